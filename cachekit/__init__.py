@@ -1,0 +1,52 @@
+"""The cache layer for text generation with Hugging Face transformers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cachekit.errors import CacheError
+
+if TYPE_CHECKING:
+    from cachekit.decoding.decode import decode
+    from cachekit.decoding.prefill import prefill
+    from cachekit.decoding.state import DecodeState
+    from cachekit.factory import prepare_cache
+    from cachekit.integration.patch import patch, unpatch
+    from cachekit.layers.cache import Cache
+    from cachekit.plan.plan import CachePlan
+    from cachekit.plan.planner import plan_cache
+
+__all__ = [
+    "Cache",
+    "CacheError",
+    "CachePlan",
+    "DecodeState",
+    "decode",
+    "patch",
+    "plan_cache",
+    "prefill",
+    "prepare_cache",
+    "unpatch",
+]
+
+# Imported on first use: torch and transformers take seconds, and `cachekit --help` needs neither.
+_HOMES = {
+    "Cache": "layers.cache",
+    "CachePlan": "plan.plan",
+    "DecodeState": "decoding.state",
+    "decode": "decoding.decode",
+    "patch": "integration.patch",
+    "plan_cache": "plan.planner",
+    "prefill": "decoding.prefill",
+    "prepare_cache": "factory",
+    "unpatch": "integration.patch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cachekit' has no attribute {name!r}")
+    return getattr(import_module(f"cachekit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Attention over data as it is stored."""

@@ -1,0 +1,33 @@
+"""The refusal type, and the checks and wording that refusals share."""
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+
+class CacheError(ValueError):
+    """cachekit refused a call. The message names the cause and the way out, and nothing has changed."""
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an int, or refuse it."""
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= minimum:
+            return number
+    except TypeError:
+        pass
+    raise CacheError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def unknown_option(name: str, known: Iterable[str], hint: str) -> CacheError:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return CacheError(f"Unknown option {name!r}. " + (f"Did you mean {close[0]!r}?" if close else hint))
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"

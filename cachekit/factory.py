@@ -1,0 +1,30 @@
+"""From a model to its cache."""
+
+from typing import Any
+
+from transformers import GenerationConfig
+
+from cachekit.layers.cache import Cache
+from cachekit.layers.encoder_decoder import EncoderDecoderCache
+from cachekit.plan.plan import CachePlan
+from cachekit.plan.planner import plan_cache, unwrap
+
+
+def prepare_cache(
+    model: Any, generation_config: GenerationConfig | None = None, *, batch_size: int | None = None, **overrides: Any
+) -> Cache | EncoderDecoderCache:
+    """Build an empty cache for `model`. `overrides` are `GenerationConfig` fields, as in `generate`.
+
+    `batch_size` sizes `.plan` and the check that a reservation fits. The real batch comes from the first update.
+    """
+    model = unwrap(model)
+    plan = plan_cache(model, generation_config, batch_size=1 if batch_size is None else batch_size, **overrides)
+    return EncoderDecoderCache(plan) if model.config.is_encoder_decoder else build_cache(model, plan)
+
+
+def build_cache(model: Any, plan: CachePlan) -> Cache:
+    cache = Cache(plan)
+    cache._spread = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+    if plan._sizing.reserved:
+        cache._check_memory(plan.batch_size, plan._sizing.headroom + 1, model.device)
+    return cache

@@ -1,0 +1,1 @@
+"""Everything that replaces or calls a private name of transformers."""

@@ -1,0 +1,113 @@
+"""Sends keys that come from our cache to our attention, and leaves every other call as it was."""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from functools import lru_cache, partial, wraps
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from cachekit.attention.exact import attend_exact
+from cachekit.attention.scoring import Scoring
+from cachekit.layers.handle import Handle
+
+# Longer steps are bound by arithmetic, not by reading the cache, and transformers' own functions serve them well.
+_SHORT_STEP = 16
+_UNDERSTOOD = frozenset(
+    "module query key value attention_mask scaling dropout softcap position_bias sliding_window is_causal kwargs".split()
+)
+
+_lock = threading.RLock()
+_lease: Callable[[], "Lease | None"] = lambda: None  # noqa: E731
+_installed: tuple[Any, Any] | None = None
+
+
+class Lease:
+    """The hook is in place while one of these is alive. Every cache holds it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return routed_attention, ()
+
+
+def routed_attention() -> Lease:
+    global _lease, _installed
+    with _lock:
+        if (lease := _lease()) is None:
+            lease = Lease()
+            _lease = weakref.ref(lease)
+            weakref.finalize(lease, _uninstall)
+        if _installed is None:
+            original = AttentionInterface.get_interface
+
+            @wraps(original)
+            def get_interface(*args: Any, **kwargs: Any) -> Any:
+                return partial(_route, original(*args, **kwargs))
+
+            AttentionInterface.get_interface = get_interface
+            _installed = original, get_interface
+        return lease
+
+
+def _uninstall() -> None:
+    global _installed
+    with _lock:
+        # If someone has wrapped our wrapper, taking it out would take theirs too.
+        if _lease() is None and _installed is not None and AttentionInterface.get_interface is _installed[1]:
+            AttentionInterface.get_interface = _installed[0]
+            _installed = None
+
+
+def _route(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 4 or type(args[2]) is not Handle or type(args[3]) is not Handle:
+        return function(*args, **kwargs)
+    module, query, key, value, *rest = args
+    if key.span is value.span and (key.side, value.side) == (0, 1) and len(rest) <= 1:
+        mask = rest[0] if rest else kwargs.get("attention_mask")
+        if (scoring := _scoring(function, module, query, key.span, mask, kwargs)) is not None:
+            return attend_exact(query, key.span, scoring, with_weights=function is not sdpa_attention_forward)
+    return function(module, query, key.ordered(), value.ordered(), *rest, **kwargs)
+
+
+def _scoring(
+    function: Any, module: Any, query: torch.Tensor, span: Any, mask: Any, kwargs: dict[str, Any]
+) -> Scoring | None:
+    """What `function` would compute for this call, or None if we cannot be sure."""
+    reads = _reads(function)
+    new, width = query.shape[2:]
+    if reads is None or new > _SHORT_STEP or kwargs.get("dropout") or query.requires_grad:
+        return None
+    if mask is None and new > 1:
+        return None  # causal or not, as the function decides
+    scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
+    if function is sdpa_attention_forward:
+        if softcap is not None or kwargs.get("output_attentions"):
+            return None  # for its own error or warning
+    elif scale is None or (mask is not None and mask.dtype == torch.bool):
+        return None
+    bias = kwargs.get("position_bias") if "position_bias" in reads else None
+    if any(t is not None and (t.ndim != 4 or t.shape[-1] != span.count) for t in (mask, bias)):
+        return None
+    return Scoring(
+        scale=width**-0.5 if scale is None else scale,
+        mask=mask,
+        bias=bias,
+        softcap=softcap if "softcap" in reads else None,
+        sinks=module.sinks if "sinks" in reads else None,
+    )
+
+
+@lru_cache(maxsize=256)
+def _reads(function: Any) -> frozenset[str] | None:
+    """The extras that one of transformers' own attention functions honours. None for any other function."""
+    if function is not sdpa_attention_forward and not (
+        inspect.isfunction(function)
+        and function.__name__ == "eager_attention_forward"
+        and function.__globals__["__name__"].startswith("transformers.models.")
+    ):
+        return None
+    parameters = frozenset(inspect.signature(function).parameters)
+    return parameters | ({"sinks"} & set(function.__code__.co_names)) if parameters <= _UNDERSTOOD else None

@@ -1,0 +1,1 @@
+"""The cache and its layers: the code that speaks transformers' layer protocol."""

@@ -1,0 +1,195 @@
+"""The cache: a list of layers, and the operations that must reach all of them or none."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from cachekit.errors import CacheError
+from cachekit.integration.attention_hook import routed_attention
+from cachekit.layers.attention import AttentionLayer
+from cachekit.layers.base import Layer, Rows, crop_layers, repeated_rows, row_list
+from cachekit.layers.recurrent import HybridLayer, RecurrentLayer
+from cachekit.layers.stock import EmptyLayer, StockLayer
+from cachekit.plan.kinds import LayerSpec
+from cachekit.plan.plan import CachePlan
+from cachekit.plan.shapes import stock_layer
+from cachekit.storage.memory import device_memory, require_memory
+from cachekit.storage.part import Part, Record
+
+Snapshot = dict[str, Record]
+
+_LAYERS: dict[str, Callable[[LayerSpec, CachePlan], Any]] = {
+    "full": AttentionLayer,
+    "sliding": AttentionLayer,
+    "chunked": AttentionLayer,
+    "conv": RecurrentLayer,
+    "recurrent": RecurrentLayer,
+    "hybrid": HybridLayer,
+    "none": EmptyLayer,
+    "stock": lambda spec, plan: stock_layer(spec),
+}
+
+
+class Cache(transformers.Cache):
+    """A `transformers.Cache` built from a plan. Each layer allocates on its first update."""
+
+    def __init__(self, plan: CachePlan) -> None:
+        if not isinstance(plan, CachePlan):
+            raise CacheError(f"Cache takes a CachePlan, not {type(plan).__name__}. Call prepare_cache(model).")
+        super().__init__(layers=[_LAYERS[spec.kind](spec, plan) for spec in plan._specs])
+        self.plan = plan
+        self._edits = 0  # lets a DecodeState see that someone else wrote here
+        self._spread = False  # whether the layers lie on several devices
+        self._routing = routed_attention()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the cache holds, spare slots included."""
+        return sum(part.nbytes for part in self._parts().values())
+
+    @property
+    def batch_size(self) -> int:
+        return next((layer.rows for layer in self._own_layers() if layer.rows), -1)
+
+    @property
+    def is_compileable(self) -> bool:
+        return False
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, torch.Tensor | None]]:
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield getattr(layer, "keys", None), getattr(layer, "values", None), window and torch.tensor(window)
+
+    def __repr__(self) -> str:
+        return f"cachekit.Cache({self.plan.model_type}, {len(self)} layers, {self.get_seq_length()} tokens)"
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        if layer_idx < len(self.layers) and isinstance(self.layers[layer_idx], EmptyLayer):
+            return max(layer.length for layer in self._own_layers())
+        return super().get_seq_length(layer_idx)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if layer_idx >= len(self.layers) or not hasattr(self.layers[layer_idx], "update"):
+            raise CacheError(
+                f"This cache was made for a {self.plan.model_type} with no attention in layer {layer_idx}. "
+                "Call prepare_cache with the model that will use it."
+            )
+        layer = self.layers[layer_idx]
+        if key_states.ndim == 4 and not isinstance(layer, EmptyLayer):
+            self._admit(layer_idx, layer.get_seq_length(), key_states.shape[2], key_states)
+        result = layer.update(key_states, value_states, *args, **kwargs)
+        self._edits += 1
+        return result
+
+    def update_conv_state(
+        self, conv_states: torch.Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> torch.Tensor:
+        if state_idx == 0 and isinstance(layer := self.layers[layer_idx], RecurrentLayer):
+            self._admit(layer_idx, layer.state.length, conv_states.shape[-1], conv_states)
+        result = super().update_conv_state(conv_states, layer_idx, state_idx, **kwargs)
+        self._edits += 1
+        return result
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = super().update_recurrent_state(*args, **kwargs)
+        self._edits += 1
+        return result
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        if state_idx == 0:
+            self.plan._sizing.check(self.layers[layer_idx].state.length + 1)
+        self._edits += 1
+        super().increase_count(layer_idx, state_idx)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        if layer_idx is not None and isinstance(layer := self.layers[layer_idx], RecurrentLayer):
+            return layer.states_to_keep()
+        return super().get_recurrent_states_to_keep(layer_idx)
+
+    def reset(self) -> None:
+        self._edits += 1
+        for layer in self._own_layers():
+            layer.reset()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last `-tokens_to_remove` tokens exactly, or refuse and change nothing."""
+        crop_layers(self._own_layers(), tokens_to_remove)
+        self._edits += bool(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Rows) -> None:
+        if (batch := self.batch_size) > 0:
+            self._select(row_list(beam_idx, batch))
+
+    def batch_select_indices(self, indices: Rows) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if (batch := self.batch_size) > 0:
+            self._select(repeated_rows(batch, repeats))
+
+    # The rest is for cachekit's own use.
+
+    def _own_layers(self) -> list[Layer]:
+        return [layer if isinstance(layer, Layer) else StockLayer(layer) for layer in self.layers]
+
+    def _parts(self) -> dict[str, Part]:
+        layers = enumerate(self._own_layers())
+        return {f"{index}.{name}": part for index, layer in layers for name, part in layer.parts.items()}
+
+    def _admit(self, layer_idx: int, length: int, new: int, given: torch.Tensor) -> None:
+        self.plan._sizing.check(length + new)
+        if length == 0 and layer_idx == 0:
+            self._check_memory(given.shape[0], new + self.plan._sizing.headroom * self.plan._sizing.reserved, given.device)
+
+    def _check_memory(self, rows: int, length: int, device: torch.device) -> None:
+        plan = self.plan
+        # Exact sizes take a run on the meta device, so a generous bound settles the usual case.
+        bound = rows * plan._sizing.slots(length) * len(self.layers) * 16 * (plan._width or 1 << 20) * plan.dtype.itemsize
+        if bound > device_memory(device) and not self._spread:
+            length = min(length, plan._sizing.limit or length)
+            try:
+                nbytes = replace(plan, batch_size=rows, length=length).nbytes
+            except CacheError:
+                return  # the model cannot be sized ahead; each allocation still checks itself
+            require_memory(nbytes, device)
+
+    def _expect(self, rows: int, length: int, device: torch.device) -> None:
+        """Check that the cache can reach `length`, and have it allocate for that in one go."""
+        self.plan._sizing.check(length)
+        self._check_memory(rows, length, device)
+        for layer in self._own_layers():
+            layer.expect(length)
+
+    def _select(self, rows: list[int]) -> None:
+        if len(rows) > self.batch_size and not self._spread:
+            device = next(tensor.device for part in self._parts().values() for tensor in part.tensors.values())
+            require_memory(self.nbytes // self.batch_size * len(rows), device)
+        self._edits += 1
+        for layer in self._own_layers():
+            layer.select(rows)
+
+    def _snapshot(self, ahead: float | None = None, rows: list[int] | None = None) -> Snapshot:
+        """Copy what `ahead` more tokens would destroy; with None, everything."""
+        return {name: part.record(ahead, rows) for name, part in self._parts().items()}
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self._edits += 1
+        for name, part in self._parts().items():
+            if name in snapshot:
+                part.restore(snapshot[name])
+            else:
+                part.reset()  # of a layer that the model added since
+
+    @property
+    def _can_realign(self) -> bool:
+        return all(isinstance(layer, Layer) for layer in self.layers)
+
+    def _realign(self, snapshot: Snapshot, rows: list[int]) -> None:
+        self._edits += 1
+        for name, part in self._parts().items():
+            part.realign(snapshot[name], rows)

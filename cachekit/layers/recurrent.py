@@ -1,0 +1,111 @@
+"""Layers of conv and recurrent state, alone or beside keys and values."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
+
+from cachekit.errors import CacheError
+from cachekit.layers.attention import AttentionLayer
+from cachekit.layers.base import Layer
+from cachekit.plan.kinds import LayerSpec
+from cachekit.plan.plan import CachePlan
+from cachekit.storage.memory import check_alike
+from cachekit.storage.part import Part
+from cachekit.storage.state import FixedState
+
+States = dict[int, torch.Tensor | None]
+
+
+class RecurrentLayer(Layer, LinearAttentionCacheLayerMixin):
+    is_croppable = False
+    record_past = False
+
+    def __init__(self, spec: LayerSpec, plan: CachePlan) -> None:
+        self.number_of_states = spec.states
+        self.cold_scan = plan._traits.cold_scan
+        self.state = FixedState()
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {"state": self.state}
+
+    @property
+    def conv_states(self) -> States:
+        return self._states("conv")
+
+    @property
+    def recurrent_states(self) -> States:
+        return self._states("recurrent")
+
+    @property
+    def has_previous_state(self) -> dict[int, bool]:
+        return {index: f"conv.{index}" in self.state.tensors for index in range(self.number_of_states)}
+
+    def _states(self, kind: str) -> States:
+        # Models write into these. Through a detached alias, that leaves no autograd history in the cache.
+        held = [self.state.tensors.get(f"{kind}.{index}") for index in range(self.number_of_states)]
+        return {index: None if tensor is None else tensor.detach() for index, tensor in enumerate(held)}
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        """Each state is allocated by its first write."""
+
+    def update_conv_state(
+        self, conv_states: torch.Tensor, state_idx: int = 0, conv_kernel_size: int | None = None, **kwargs: Any
+    ) -> torch.Tensor:
+        """Store the end of `[batch, channels, new]` and return it with the context that its convolution needs."""
+        name, new = f"conv.{state_idx}", conv_states.shape[-1]
+        if (held := self.state.tensors.get(name)) is not None:
+            check_alike(held, conv_states, free_axis=conv_states.ndim - 1)
+            if new > 1 and self.cold_scan == "refuse":
+                raise CacheError(
+                    "This model forgets its recurrent state when it is given several tokens at once. "
+                    "Feed one token a call, or use cachekit.prefill and DecodeState.extend, which do."
+                )
+            width, context = held.shape[-1], torch.cat([held, conv_states], -1)
+        else:
+            width = conv_kernel_size or new
+            context = F.pad(conv_states, (width - new, 0)) if new < width else conv_states
+        self.state.write(name, context[..., -width:])
+        if state_idx == 0:
+            self.state.length += new
+        return context
+
+    def update_recurrent_state(
+        self, recurrent_states: torch.Tensor | list[torch.Tensor], state_idx: int = 0, **kwargs: Any
+    ) -> torch.Tensor:
+        """Store a state, or the last of a list of states."""
+        last = recurrent_states if isinstance(recurrent_states, torch.Tensor) else recurrent_states[-1]
+        name = f"recurrent.{state_idx}"
+        if (held := self.state.tensors.get(name)) is not None:
+            check_alike(held, last.to(held.dtype))
+        return self.state.write(name, last)
+
+    def increase_count(self, state_idx: int) -> None:
+        if state_idx == 0:
+            self.state.length += 1
+
+    def states_to_keep(self) -> int:
+        """How many of a step's last tokens the model should run one by one."""
+        return sys.maxsize if self.cold_scan == "replay" and "recurrent.0" in self.state.tensors else 0
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        raise CacheError("A recurrent layer cannot take tokens back. Call generate without this cache.")
+
+
+class HybridLayer(AttentionLayer, RecurrentLayer):
+    """Attention and recurrent state side by side."""
+
+    def __init__(self, spec: LayerSpec, plan: CachePlan) -> None:
+        AttentionLayer.__init__(self, spec, plan)
+        RecurrentLayer.__init__(self, spec, plan)
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {**self.store.parts, "state": self.state}
+
+    def reset(self) -> None:
+        super().reset()
+        self.state.reset()

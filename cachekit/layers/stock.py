@@ -1,0 +1,90 @@
+"""Gives transformers' own layers the operations that ours have."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DummyLayer
+
+from cachekit.layers.base import Layer
+from cachekit.plan.kinds import LayerSpec
+from cachekit.plan.plan import CachePlan
+from cachekit.storage.part import Part, Record, Tensors
+
+
+class EmptyLayer(Layer, DummyLayer):
+    """A layer that stores nothing: it has no attention, or reads another layer's keys."""
+
+    def __init__(self, spec: LayerSpec, plan: CachePlan) -> None:
+        DummyLayer.__init__(self)
+
+
+class StockPart(Part):
+    """The batched tensors among a stock layer's attributes, also those inside a dict."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    @property
+    def length(self) -> int:  # type: ignore[override]
+        return int(self.layer.get_seq_length()) if self.tensors else 0
+
+    @property
+    def tensors(self) -> Tensors:  # type: ignore[override]
+        found = {}
+        for name, value in vars(self.layer).items():
+            items = {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+            found |= {path: item for path, item in items.items() if isinstance(item, torch.Tensor) and item.ndim > 1}
+        return found
+
+    def select(self, rows: list[int]) -> None:
+        self.layer.reorder_cache(torch.tensor(rows))
+
+    def reset(self) -> None:
+        if self.tensors:
+            self.layer.reset()
+
+    def record(self, ahead: float | None = None, rows: list[int] | None = None) -> Record:
+        return Record(self.length, _unshared(self.tensors))
+
+    def restore(self, record: Record) -> None:
+        self.reset()
+        if not record.tensors:
+            return
+        self.layer.lazy_initialization(record.tensors["keys"], record.tensors["values"])
+        for path, tensor in _unshared(record.tensors).items():
+            name, _, key = path.partition(".")
+            if key:
+                getattr(self.layer, name)[key] = tensor
+            else:
+                setattr(self.layer, name, tensor)
+        if hasattr(self.layer, "cumulative_length"):
+            self.layer.cumulative_length = record.length
+
+    def reach(self, length: int) -> int:
+        forgets = getattr(self.layer, "is_sliding", False) or getattr(self.layer, "compression_tails", None)
+        return length if length == self.length or not forgets or getattr(self.layer, "record_past", False) else 0
+
+    def cut(self, length: int) -> None:
+        if length == 0:
+            self.reset()
+        elif length < self.length or getattr(self.layer, "record_past", False):
+            self.layer.crop(length - self.length)
+
+    def realign(self, record: Record, rows: list[int]) -> None:
+        raise NotImplementedError("a cache with stock layers is recomputed instead")
+
+
+def _unshared(tensors: Tensors) -> Tensors:
+    # A growing stock layer replaces its keys and values on each step, and may write into anything else.
+    return {name: t.detach() if name in ("keys", "values") else t.detach().clone() for name, t in tensors.items()}
+
+
+class StockLayer(Layer):
+    """A view of a stock layer. The layer itself stays in `Cache.layers`, where models expect it."""
+
+    def __init__(self, layer: Any) -> None:
+        self.part = StockPart(layer)
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {"stock": self.part}

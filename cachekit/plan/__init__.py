@@ -1,0 +1,1 @@
+"""Config and generation config in, `CachePlan` out. Nothing here allocates a cache."""

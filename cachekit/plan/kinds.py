@@ -1,0 +1,110 @@
+"""Reads each layer's kind and window from a config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING
+
+from cachekit.architectures import traits_of
+from cachekit.errors import CacheError, whole_number
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    layer_type: str  # transformers' name
+    kind: str  # ours; "stock" where transformers' own layer serves
+    window: int | None = None
+    states: int = 0  # conv and recurrent state pairs
+
+    @property
+    def attends(self) -> bool:
+        return self.kind not in ("conv", "recurrent", "none")
+
+
+# Layer type -> kind, the field that holds its window, and its kind when that window is off.
+_KINDS = {
+    "full_attention": ("full", None, "full"),
+    "sliding_attention": ("sliding", "sliding_window", "full"),
+    "chunked_attention": ("chunked", "attention_chunk_size", "full"),
+    "conv": ("conv", None, "conv"),
+    "linear_attention": ("recurrent", None, "recurrent"),
+    "hybrid": ("hybrid", None, "hybrid"),
+    "hybrid_sliding": ("hybrid", "sliding_window", "hybrid"),
+    **dict.fromkeys(("dummy", "mlp", "moe"), ("none", None, "none")),
+}
+
+
+def decoder_of(config: Any) -> Any:
+    try:
+        return config.get_text_config(decoder=True)
+    except ValueError as error:
+        raise CacheError(f"{type(config).__name__} has several decoders. Pass the one that generates.") from error
+
+
+def layer_specs(config: Any) -> tuple[LayerSpec, ...]:
+    traits = traits_of(config)
+    if traits.refusal:
+        raise CacheError(f"cachekit cannot serve {config.model_type}: {traits.refusal}. Use model.generate instead.")
+    decoder = decoder_of(config)
+    layers = _layer_configs(decoder)
+    types = _declared_types(decoder) or [_implied_type(layer) for layer in layers]
+    layers += layers[-1:] * (len(types) - len(layers))
+    sharing = getattr(decoder, "kv_sharing_modes", None) or [None] * len(types)
+    return tuple(
+        _spec("dummy" if mode == "reuse" else name, layer, stock=bool(traits.stock_layers))
+        for name, layer, mode in zip(types, layers, sharing, strict=False)
+    )
+
+
+def mask_ignores_window(config: Any, specs: tuple[LayerSpec, ...]) -> bool:
+    """Whether the cache slides although a forward without a cache attends to everything."""
+    if not any(spec.window for spec in specs):
+        return False
+    decoder = decoder_of(config)
+    declared = any(_declares(decoder, name) for name in ("sliding_window", "attention_chunk_size", "layer_types"))
+    return traits_of(config).mask_ignores_window or not declared
+
+
+def _declares(config: Any, field: str) -> bool:
+    """False for a stray key, which the model's code never reads. Code from outside transformers may read any."""
+    cls = type(config)
+    return hasattr(cls, field) or field in cls.attribute_map or not cls.__module__.startswith("transformers.")
+
+
+def _layer_configs(decoder: Any) -> list[Any]:
+    # In the BART family num_hidden_layers counts the encoder's layers, even in a model that has no encoder.
+    if count := getattr(decoder, "decoder_layers", None):
+        return [decoder] * count
+    if not getattr(decoder, "num_hidden_layers", None):
+        raise CacheError(f"{type(decoder).__name__} has no num_hidden_layers. Pass a model that generates text.")
+    return list(decoder.per_layer_config)
+
+
+def _declared_types(decoder: Any) -> list[str] | None:
+    return getattr(decoder, "layer_types", None) if _declares(decoder, "layer_types") else None
+
+
+def _implied_type(layer: Any) -> str:
+    if _window(layer, "sliding_window") and getattr(layer, "use_sliding_window", None) is not False:
+        return "sliding_attention"
+    return "chunked_attention" if _window(layer, "attention_chunk_size") else "full_attention"
+
+
+def _window(layer: Any, field: str | None) -> int | None:
+    value = getattr(layer, field, None) if field else None
+    return whole_number(f"The config's {field}", value) if value else None
+
+
+def _spec(layer_type: str, layer: Any, stock: bool) -> LayerSpec:
+    if layer_type in _KINDS and not stock:
+        kind, field, kind_without = _KINDS[layer_type]
+        window = _window(layer, field)
+        states = getattr(layer, "number_of_conv_states", 1) if kind in ("conv", "recurrent", "hybrid") else 0
+        return LayerSpec(layer_type, kind if window else kind_without, window, states)
+    if layer_type not in DYNAMIC_LAYER_TYPE_MAPPING:
+        raise CacheError(
+            f"Neither cachekit nor transformers has a cache layer of type {layer_type!r}. "
+            "Import the model's code first, so that it can register one."
+        )
+    slides = getattr(DYNAMIC_LAYER_TYPE_MAPPING[layer_type], "is_sliding", False)
+    return LayerSpec(layer_type, "stock", _window(layer, "sliding_window") if slides else None)

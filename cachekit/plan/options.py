@@ -1,0 +1,68 @@
+"""Merges and checks generation options."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+from cachekit.errors import CacheError, unknown_option, whole_number
+from cachekit.plan.sizing import Sizing
+
+# The deprecated names once chose a kind of layer. Now the config does, and they mean "static".
+_STATIC = ("static", "sliding_window", "hybrid", "hybrid_chunked")
+_GROWING = (None, "dynamic")
+_ELSEWHERE = ("quantized", "offloaded", "offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked", "paged")
+_COUNTS = ("max_cache_len", "prefill_chunk_size", "max_new_tokens", "max_length", "num_beams", "num_return_sequences")
+
+CACHE_OPTIONS = frozenset({"cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"})
+GENERATION_OPTIONS = frozenset(name for name in vars(GenerationConfig()) if not name.startswith("_"))
+
+
+def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> GenerationConfig:
+    """A new config with `generate`'s priorities: `overrides`, then `given`, then the model's `defaults`."""
+    if given is not None and not isinstance(given, GenerationConfig):
+        raise CacheError(
+            f"generation_config must be a GenerationConfig, not {type(given).__name__}. "
+            "Single options can be passed by keyword."
+        )
+    merged = copy.deepcopy(given) if given is not None else GenerationConfig()
+    for name, value in vars(defaults).items() if defaults is not None else ():
+        # `generate` drops this one too: old checkpoints were saved with it by default.
+        stale = name == "cache_implementation" and value == "hybrid"
+        if not name.startswith("_") and getattr(merged, name, None) is None and not stale:
+            setattr(merged, name, copy.deepcopy(value))
+    for name, value in overrides.items():
+        if name not in GENERATION_OPTIONS and name not in vars(merged):
+            raise unknown_option(name, GENERATION_OPTIONS, "Options are the fields of GenerationConfig.")
+        setattr(merged, name, value)
+    for name in _COUNTS:
+        if (value := getattr(merged, name)) is not None:
+            setattr(merged, name, whole_number(name, value))
+    # A checkpoint saved during training often says use_cache=False, so only the caller's word counts.
+    if overrides.get("use_cache") is False:
+        raise CacheError("use_cache=False asks for no cache. Drop it, or call model.generate without cachekit.")
+    return merged
+
+
+def is_served(cache_implementation: str | None) -> bool:
+    return cache_implementation in _STATIC + _GROWING
+
+
+def sizing_of(options: GenerationConfig) -> Sizing:
+    name = options.cache_implementation
+    if name in _ELSEWHERE:
+        raise CacheError(
+            f"cachekit has no {name!r} cache. Use 'dynamic' or 'static', or pass this option to model.generate, "
+            "which builds transformers' own."
+        )
+    if not is_served(name):
+        raise CacheError(f"Unknown cache_implementation {name!r}. Use 'dynamic' or 'static'.")
+    if options.cache_config:
+        raise CacheError(f"cache_config sets up a quantized cache, and this one is {name or 'dynamic'!r}. Drop it.")
+    return Sizing(
+        reserved=name in _STATIC,
+        limit=options.max_cache_len,
+        headroom=options.max_new_tokens or 0,
+        floor=0 if options.max_new_tokens else options.max_length or 0,
+    )

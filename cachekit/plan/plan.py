@@ -1,0 +1,87 @@
+"""What a cache will hold, before it holds anything."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from cachekit.architectures import Traits
+from cachekit.errors import format_bytes
+from cachekit.plan.kinds import LayerSpec
+from cachekit.plan.shapes import LayerShape, Shapes
+from cachekit.plan.sizing import Sizing, ring_slots
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    kind: str
+    window: int | None
+    nbytes: int
+    note: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class CachePlan:
+    """The layers and bytes of a cache with `batch_size` rows of `length` tokens. Made by `plan_cache`."""
+
+    model_type: str
+    batch_size: int = field(compare=False)
+    length: int = field(compare=False)
+    dtype: torch.dtype
+    _specs: tuple[LayerSpec, ...]
+    _sizing: Sizing
+    _traits: Traits
+    _width: int  # the model's hidden size
+    _shapes: Shapes = field(compare=False)
+
+    @cached_property
+    def layers(self) -> tuple[LayerPlan, ...]:
+        # A model that loops over its layers appends cache layers as it runs; they are like the last one.
+        shapes = self._shapes.layers
+        specs = self._specs + self._specs[-1:] * (len(shapes) - len(self._specs))
+        return tuple(map(self._layer, specs, shapes))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def _layer(self, spec: LayerSpec, shape: LayerShape) -> LayerPlan:
+        notes = ["estimated from the config"] if self._shapes.estimated else []
+        if spec.kind == "stock":
+            notes.append(f"transformers' own growing layer for {spec.layer_type}")
+            slots = min(self.length, spec.window or self.length)
+        else:
+            slots = self._sizing.slots(self.length)
+            slots = min(slots, ring_slots(spec.window)) if spec.window else slots
+        row = slots * shape.token_bytes + shape.state_bytes + round(self.length * shape.other_bytes_per_token)
+        return LayerPlan(spec.kind, spec.window, self.batch_size * row, "; ".join(notes))
+
+    def _summary(self) -> dict[str, Any]:
+        return {
+            "model_type": self.model_type,
+            "memory": "static" if self._sizing.reserved else "dynamic",
+            "batch_size": self.batch_size,
+            "length": self.length,
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
+
+    def __repr__(self) -> str:
+        title = "{model_type}: {memory} cache, {batch_size} x {length:,} tokens, {dtype}".format(**self._summary())
+        rows = [("layers", "kind", "window", "each", "total", "")]
+        ordered = sorted(range(len(self.layers)), key=lambda index: self.layers.index(self.layers[index]))
+        for layer, group in groupby(ordered, key=self.layers.__getitem__):
+            indices = list(group)
+            sizes = format_bytes(layer.nbytes), format_bytes(layer.nbytes * len(indices))
+            rows.append((_ranges(indices), layer.kind, str(layer.window or "-"), *sizes, layer.note))
+        rows.append(("all", "", "", "", format_bytes(self.nbytes), ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join([title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+
+
+def _ranges(indices: list[int]) -> str:
+    """[0, 1, 2, 4] -> "0-2,4". A long list is cut, with its count."""
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), key=lambda pair: pair[1] - pair[0])]
+    names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(names) if len(names) <= 4 else f"{names[0]},{names[1]},...,{names[-1]} ({len(indices)})"

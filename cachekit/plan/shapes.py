@@ -1,0 +1,124 @@
+"""Finds what each layer stores, by running the model on the meta device."""
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache
+
+from cachekit.errors import CacheError
+from cachekit.plan.kinds import LayerSpec, decoder_of
+
+_PROBE_TOKENS = 16
+
+
+@dataclass
+class LayerShape:
+    """One row of one layer."""
+
+    per_token: list[tuple[int, int, int]] = field(default_factory=list)  # heads, width, item size: keys, then values
+    state_bytes: int = 0
+    other_bytes_per_token: float = 0  # the compressed streams of transformers' own layers
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(heads * width * size for heads, width, size in self.per_token)
+
+
+def stock_layer(spec: LayerSpec) -> Any:
+    """transformers' own growing layer for `spec`."""
+    name = {"full": "full_attention", "none": "dummy"}.get(spec.kind, spec.layer_type)
+    if spec.kind == "hybrid" and not spec.window:
+        name = "hybrid"
+    options = {"sliding_window": spec.window, "number_of_states": spec.states}
+    return DYNAMIC_LAYER_TYPE_MAPPING[name](**{key: value for key, value in options.items() if value})
+
+
+class Shapes:
+    """Measured when first asked for: building a cache does not need them, and a probe takes a moment."""
+
+    def __init__(self, config: Any, model_class: Any, dtype: torch.dtype, specs: tuple[LayerSpec, ...]) -> None:
+        self.config, self.model_class, self.dtype, self.specs = config, model_class, dtype, specs
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Shapes":
+        return self
+
+    @property
+    def layers(self) -> list[LayerShape]:
+        return self._found[0]
+
+    @property
+    def estimated(self) -> bool:
+        return self._found[1]
+
+    @cached_property
+    def _found(self) -> tuple[list[LayerShape], bool]:
+        try:
+            return self._probe(), False
+        except Exception as error:  # model code can fail in any way on tensors that hold no data
+            if any(spec.states for spec in self.specs):
+                raise CacheError(
+                    f"Cannot size {self.config.model_type}'s recurrent state without running it ({error}). "
+                    "Fill a cache and read its .nbytes instead."
+                ) from error
+            return [self._estimate() if spec.attends else LayerShape() for spec in self.specs], True
+
+    def _probe(self) -> list[LayerShape]:
+        config = copy.deepcopy(self.config)
+        cache = Cache(layers=[stock_layer(spec) for spec in self.specs])
+        with torch.device("meta"), torch.no_grad():
+            model = self._build(config).eval()
+            ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.long)
+            if config.is_encoder_decoder:
+                model.get_decoder()(input_ids=ids, cache=cache, use_cache=True)
+            else:
+                model(input_ids=ids, cache=cache, use_cache=True)
+        return [_measure(layer) for layer in cache.layers]
+
+    def _build(self, config: Any) -> Any:
+        # Eager attention and batched experts are the forms that never branch on data.
+        options = {"dtype": self.dtype, "attn_implementation": "eager"}
+        if self.model_class is not None:
+            model = self.model_class._from_config(config, **options)
+        else:
+            model = auto_class(config).from_config(config, trust_remote_code=False, **options)
+        for module in model.modules():
+            if hasattr(module, "config") and hasattr(module.config, "_experts_implementation"):
+                module.config._experts_implementation_internal = "batched_mm"
+        return model
+
+    def _estimate(self) -> LayerShape:
+        values: dict[str, Any] = defaultdict(lambda: None)
+        decoder = decoder_of(self.config)
+        for name in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "kv_lora_rank"):
+            values[name] = getattr(decoder, name, None)
+        size = self.dtype.itemsize
+        if values["kv_lora_rank"]:
+            return LayerShape([(1, values["kv_lora_rank"], size), (1, decoder.qk_rope_head_dim, size)])
+        if not (values["hidden_size"] and values["num_attention_heads"]):
+            raise CacheError(f"Cannot size a cache for {self.config.model_type}. Fill one and read its .nbytes.")
+        width = values["head_dim"] or values["hidden_size"] // values["num_attention_heads"]
+        return LayerShape([(values["num_key_value_heads"] or values["num_attention_heads"], width, size)] * 2)
+
+
+def auto_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
+
+
+def _measure(layer: Any) -> LayerShape:
+    def held(*names: str) -> int:
+        tensors = [tensor for name in names for tensor in getattr(layer, name, {}).values()]
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    pair = [getattr(layer, name, None) for name in ("keys", "values")]
+    return LayerShape(
+        per_token=[(t.shape[1], t.shape[3], t.element_size()) for t in pair if t is not None],
+        state_bytes=held("conv_states", "recurrent_states", "compression_tails"),
+        other_bytes_per_token=held("compressed_states") / _PROBE_TOKENS,
+    )
