@@ -8,7 +8,8 @@ from cachekit.errors import CacheError
 if TYPE_CHECKING:
     from cachekit.decoding.decode import decode
     from cachekit.decoding.prefill import prefill
-    from cachekit.decoding.state import DecodeState
+    from cachekit.decoding.prefix import PrefixCache
+    from cachekit.decoding.state import DecodeState, load
     from cachekit.factory import prepare_cache
     from cachekit.integration.patch import patch, unpatch
     from cachekit.layers.cache import Cache
@@ -20,7 +21,9 @@ __all__ = [
     "CacheError",
     "CachePlan",
     "DecodeState",
+    "PrefixCache",
     "decode",
+    "load",
     "patch",
     "plan_cache",
     "prefill",
@@ -33,7 +36,9 @@ _HOMES = {
     "Cache": "layers.cache",
     "CachePlan": "plan.plan",
     "DecodeState": "decoding.state",
+    "PrefixCache": "decoding.prefix",
     "decode": "decoding.decode",
+    "load": "decoding.state",
     "patch": "integration.patch",
     "plan_cache": "plan.planner",
     "prefill": "decoding.prefill",

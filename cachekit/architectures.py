@@ -17,8 +17,12 @@ class Traits:
     cold_scan: str | None = None
     # The model multiplies its input by the mask, so the mask covers the new tokens alone.
     mask_new_tokens_only: bool = False
-    # Positions follow columns, so padding moves them.
-    column_positions: bool = False
+    # The model counts padding as positions: always (True), or from the length in this config field.
+    counts_padding: bool | str = False
+    # It takes no position_ids and needs none, as ALiBi depends on distances alone.
+    relative_positions: bool = False
+    # A step's recurrent state cannot be recorded token by token, so speculation cannot take tokens back.
+    no_rollback: bool = False
     # Positions start after the pad token's id.
     positions_after_pad: bool = False
 
@@ -37,7 +41,11 @@ _TABLE = {
     **_each("moshi kyutai_speech_to_text", Traits(mask_ignores_window=True)),
     **_each("mamba falcon_mamba", Traits(cold_scan="replay", mask_new_tokens_only=True)),
     "jamba": Traits(cold_scan="replay"),
-    "zamba": Traits(cold_scan="refuse"),
+    "zamba": Traits(cold_scan="refuse", no_rollback=True),
+    **_each("git minimax_m3_vl_text", Traits(counts_padding=True)),
+    **_each("bloom mpt", Traits(relative_positions=True)),
+    "zaya": Traits(no_rollback=True),
+    "llama4_text": Traits(counts_padding="floor_scale"),
     **_each(
         "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod",
         Traits(positions_after_pad=True),

@@ -25,9 +25,9 @@ def unknown_option(name: str, known: Iterable[str], hint: str) -> CacheError:
     return CacheError(f"Unknown option {name!r}. " + (f"Did you mean {close[0]!r}?" if close else hint))
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:,.1f} TiB"
+def one_line(error: Any) -> str:
+    if hasattr(error, "format_message"):  # a usage error of the command line
+        message = error.format_message()
+    else:
+        message = str(error) if isinstance(error, CacheError | ImportError) else f"{type(error).__name__}: {error}"
+    return " ".join(message.split())

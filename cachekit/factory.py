@@ -22,9 +22,9 @@ def prepare_cache(
     return EncoderDecoderCache(plan) if model.config.is_encoder_decoder else build_cache(model, plan)
 
 
-def build_cache(model: Any, plan: CachePlan) -> Cache:
+def build_cache(model: Any, plan: CachePlan, check: bool = True) -> Cache:
     cache = Cache(plan)
     cache._spread = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
-    if plan._sizing.reserved:
+    if check and plan._sizing.reserved:
         cache._check_memory(plan.batch_size, plan._sizing.headroom + 1, model.device)
     return cache

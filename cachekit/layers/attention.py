@@ -75,5 +75,9 @@ class AttentionLayer(Layer, CacheLayerMixin):
     def expect(self, length: int) -> None:
         self.store.tape.expected = length
 
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
+        """Let `crop` take back this many tokens."""
+        self.store.allow_undo(recurrent_states_to_keep or 0)
+
     def reset(self) -> None:
         self.store.tape.reset(keep_memory=self.sizing.reserved)

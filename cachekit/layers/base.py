@@ -13,6 +13,7 @@ Rows = torch.Tensor | Sequence[int]
 class Layer:
     is_compileable = False
     is_croppable = True
+    can_realign = True  # whether single rows can be moved along the token axis
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -28,6 +29,9 @@ class Layer:
 
     def expect(self, length: int) -> None:
         """Learn the length that the coming updates will reach."""
+
+    def stop_recording(self) -> None:
+        """Undo `activate_past_recording`."""
 
     def reach(self, length: int) -> int:
         """The greatest length up to `length` that this layer can be cut to exactly."""
@@ -74,7 +78,7 @@ def crop_layers(layers: Sequence[Layer], tokens_to_remove: int) -> None:
     if any(layer.reach(layer.length - count) != layer.length - count for layer in filled):
         raise CacheError(
             f"Cannot crop {count} tokens exactly: a sliding or recurrent layer no longer holds what came before them. "
-            "Prefill the shorter prompt again."
+            "Use DecodeState.rewind, which recomputes what is missing."
         )
     for layer in filled:
         layer.cut(layer.length - count)

@@ -1,5 +1,6 @@
 """The cache: a list of layers, and the operations that must reach all of them or none."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -42,6 +43,7 @@ class Cache(transformers.Cache):
         super().__init__(layers=[_LAYERS[spec.kind](spec, plan) for spec in plan._specs])
         self.plan = plan
         self._edits = 0  # lets a DecodeState see that someone else wrote here
+        self._ledger: Any = None  # which tokens these are, if cachekit fed them
         self._spread = False  # whether the layers lie on several devices
         self._routing = routed_attention()
 
@@ -113,6 +115,7 @@ class Cache(transformers.Cache):
 
     def reset(self) -> None:
         self._edits += 1
+        self._ledger = None
         for layer in self._own_layers():
             layer.reset()
 
@@ -144,12 +147,16 @@ class Cache(transformers.Cache):
     def _admit(self, layer_idx: int, length: int, new: int, given: torch.Tensor) -> None:
         self.plan._sizing.check(length + new)
         if length == 0 and layer_idx == 0:
-            self._check_memory(given.shape[0], new + self.plan._sizing.headroom * self.plan._sizing.reserved, given.device)
+            self._check_memory(
+                given.shape[0], new + self.plan._sizing.headroom * self.plan._sizing.reserved, given.device
+            )
 
     def _check_memory(self, rows: int, length: int, device: torch.device) -> None:
         plan = self.plan
         # Exact sizes take a run on the meta device, so a generous bound settles the usual case.
-        bound = rows * plan._sizing.slots(length) * len(self.layers) * 16 * (plan._width or 1 << 20) * plan.dtype.itemsize
+        bound = (
+            rows * plan._sizing.slots(length) * len(self.layers) * 16 * (plan._width or 1 << 20) * plan.dtype.itemsize
+        )
         if bound > device_memory(device) and not self._spread:
             length = min(length, plan._sizing.limit or length)
             try:
@@ -165,10 +172,13 @@ class Cache(transformers.Cache):
         for layer in self._own_layers():
             layer.expect(length)
 
-    def _select(self, rows: list[int]) -> None:
-        if len(rows) > self.batch_size and not self._spread:
+    def _check_rows(self, rows: int) -> None:
+        if rows > self.batch_size and not self._spread:
             device = next(tensor.device for part in self._parts().values() for tensor in part.tensors.values())
-            require_memory(self.nbytes // self.batch_size * len(rows), device)
+            require_memory(self.nbytes // self.batch_size * rows, device)
+
+    def _select(self, rows: list[int]) -> None:
+        self._check_rows(len(rows))
         self._edits += 1
         for layer in self._own_layers():
             layer.select(rows)
@@ -185,11 +195,41 @@ class Cache(transformers.Cache):
             else:
                 part.reset()  # of a layer that the model added since
 
+    def _load(self, snapshot: Snapshot) -> None:
+        """Take over records from a file, allocating no more than they hold."""
+        self._edits += 1
+        for name, part in self._parts().items():
+            part.load(snapshot[name])
+
     @property
     def _can_realign(self) -> bool:
-        return all(isinstance(layer, Layer) for layer in self.layers)
+        return all(layer.can_realign for layer in self._own_layers())
 
     def _realign(self, snapshot: Snapshot, rows: list[int]) -> None:
         self._edits += 1
         for name, part in self._parts().items():
             part.realign(snapshot[name], rows)
+
+    @property
+    def _complete(self) -> bool:
+        return all(part.complete for part in self._parts().values())
+
+    def _slide(self, shifts: list[int]) -> None:
+        self._edits += 1
+        for part in self._parts().values():
+            part.slide(shifts)
+
+    def _reach(self, length: int) -> int:
+        """The greatest length up to `length` that every layer can be cut to exactly."""
+        layers = [layer for layer in self._own_layers() if layer.length]
+        while (reached := min((layer.reach(length) for layer in layers), default=0)) < length:
+            length = reached
+        return length
+
+    def _lowest_cut(self) -> int:
+        """The least length near which the layers can go back without a checkpoint."""
+        return bisect_left(range(self.get_seq_length() + 1), True, key=lambda length: self._reach(length) > 0)
+
+    def _stop_recording(self) -> None:
+        for layer in self._own_layers():
+            layer.stop_recording()

@@ -20,13 +20,17 @@ States = dict[int, torch.Tensor | None]
 
 
 class RecurrentLayer(Layer, LinearAttentionCacheLayerMixin):
-    is_croppable = False
     record_past = False
 
     def __init__(self, spec: LayerSpec, plan: CachePlan) -> None:
         self.number_of_states = spec.states
         self.cold_scan = plan._traits.cold_scan
         self.state = FixedState()
+        self.step = 1  # tokens in the forward that is running
+
+    @property
+    def is_croppable(self) -> bool:  # type: ignore[override]
+        return self.record_past
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -68,7 +72,12 @@ class RecurrentLayer(Layer, LinearAttentionCacheLayerMixin):
         else:
             width = conv_kernel_size or new
             context = F.pad(conv_states, (width - new, 0)) if new < width else conv_states
-        self.state.write(name, context[..., -width:])
+        between = []
+        if self.state.depth:
+            tail = context[..., -width - min(new - 1, self.state.depth) :].detach().clone()
+            between = list(tail.unfold(-1, width, 1).unbind(-2))[:-1]
+        self.state.advance(name, context[..., -width:], new, between)
+        self.step = new
         if state_idx == 0:
             self.state.length += new
         return context
@@ -77,22 +86,27 @@ class RecurrentLayer(Layer, LinearAttentionCacheLayerMixin):
         self, recurrent_states: torch.Tensor | list[torch.Tensor], state_idx: int = 0, **kwargs: Any
     ) -> torch.Tensor:
         """Store a state, or the last of a list of states."""
-        last = recurrent_states if isinstance(recurrent_states, torch.Tensor) else recurrent_states[-1]
+        *between, last = [recurrent_states] if isinstance(recurrent_states, torch.Tensor) else recurrent_states
         name = f"recurrent.{state_idx}"
         if (held := self.state.tensors.get(name)) is not None:
             check_alike(held, last.to(held.dtype))
-        return self.state.write(name, last)
+        return self.state.advance(name, last, self.step, between)
 
     def increase_count(self, state_idx: int) -> None:
+        self.step = 1
         if state_idx == 0:
             self.state.length += 1
 
     def states_to_keep(self) -> int:
         """How many of a step's last tokens the model should run one by one."""
-        return sys.maxsize if self.cold_scan == "replay" and "recurrent.0" in self.state.tensors else 0
+        return sys.maxsize if self.cold_scan == "replay" and "recurrent.0" in self.state.tensors else self.state.depth
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        raise CacheError("A recurrent layer cannot take tokens back. Call generate without this cache.")
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
+        """Let `crop` take back this many tokens."""
+        self.record_past, self.state.depth = True, recurrent_states_to_keep or 0
+
+    def stop_recording(self) -> None:
+        self.record_past, self.state.depth, self.state.past = False, 0, {}
 
 
 class HybridLayer(AttentionLayer, RecurrentLayer):
@@ -105,6 +119,10 @@ class HybridLayer(AttentionLayer, RecurrentLayer):
     @property
     def parts(self) -> dict[str, Part]:
         return {**self.store.parts, "state": self.state}
+
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
+        AttentionLayer.activate_past_recording(self, recurrent_states_to_keep)
+        RecurrentLayer.activate_past_recording(self, recurrent_states_to_keep)
 
     def reset(self) -> None:
         super().reset()

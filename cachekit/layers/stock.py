@@ -8,7 +8,7 @@ from transformers.cache_utils import DummyLayer
 from cachekit.layers.base import Layer
 from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
-from cachekit.storage.part import Part, Record, Tensors
+from cachekit.storage.part import Part, Record, Tensors, copy_rows
 
 
 class EmptyLayer(Layer, DummyLayer):
@@ -44,7 +44,8 @@ class StockPart(Part):
             self.layer.reset()
 
     def record(self, ahead: float | None = None, rows: list[int] | None = None) -> Record:
-        return Record(self.length, _unshared(self.tensors))
+        record = Record(self.length, _unshared(self.tensors))
+        return record if rows is None else record.select(rows)
 
     def restore(self, record: Record) -> None:
         self.reset()
@@ -60,6 +61,9 @@ class StockPart(Part):
         if hasattr(self.layer, "cumulative_length"):
             self.layer.cumulative_length = record.length
 
+    def load(self, record: Record) -> None:
+        self.restore(Record(record.length, copy_rows(record.tensors or {}, None)))
+
     def reach(self, length: int) -> int:
         forgets = getattr(self.layer, "is_sliding", False) or getattr(self.layer, "compression_tails", None)
         return length if length == self.length or not forgets or getattr(self.layer, "record_past", False) else 0
@@ -70,8 +74,9 @@ class StockPart(Part):
         elif length < self.length or getattr(self.layer, "record_past", False):
             self.layer.crop(length - self.length)
 
-    def realign(self, record: Record, rows: list[int]) -> None:
-        raise NotImplementedError("a cache with stock layers is recomputed instead")
+    def fits(self, record: Record) -> bool:
+        names = {path.partition(".")[0] for path in record.tensors or {}}
+        return not names or {"keys", "values"} <= names <= set(vars(self.layer))
 
 
 def _unshared(tensors: Tensors) -> Tensors:
@@ -82,8 +87,15 @@ def _unshared(tensors: Tensors) -> Tensors:
 class StockLayer(Layer):
     """A view of a stock layer. The layer itself stays in `Cache.layers`, where models expect it."""
 
+    can_realign = False
+
     def __init__(self, layer: Any) -> None:
         self.part = StockPart(layer)
+
+    def stop_recording(self) -> None:
+        if getattr(self.part.layer, "record_past", False):
+            self.part.cut(self.length)
+            self.part.layer.record_past = False
 
     @property
     def parts(self) -> dict[str, Part]:

@@ -66,3 +66,19 @@ def sizing_of(options: GenerationConfig) -> Sizing:
         headroom=options.max_new_tokens or 0,
         floor=0 if options.max_new_tokens else options.max_length or 0,
     )
+
+
+def generate_sizing(options: GenerationConfig, tokens: int) -> Sizing:
+    """For a cache that `generate` builds, where `max_cache_len` is a floor and `tokens` is all that the call needs."""
+    if options.cache_implementation in _STATIC:
+        return Sizing(reserved=True, floor=max(tokens, options.max_cache_len or 0))
+    return Sizing()
+
+
+def options_of(sizing: Sizing) -> dict[str, Any]:
+    """The options from which `sizing_of` builds a cache of this kind."""
+    return {
+        "cache_implementation": "static" if sizing.reserved else "dynamic",
+        "max_cache_len": sizing.limit,
+        "cache_config": None,
+    }

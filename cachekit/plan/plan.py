@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cachekit.architectures import Traits
-from cachekit.errors import format_bytes
+from cachekit.formatting import format_bytes, table
 from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.shapes import LayerShape, Shapes
 from cachekit.plan.sizing import Sizing, ring_slots
@@ -38,14 +38,23 @@ class CachePlan:
 
     @cached_property
     def layers(self) -> tuple[LayerPlan, ...]:
-        # A model that loops over its layers appends cache layers as it runs; they are like the last one.
+        # A model that loops over its layers appends cache layers as it runs; only the probe sees those.
         shapes = self._shapes.layers
-        specs = self._specs + self._specs[-1:] * (len(shapes) - len(self._specs))
+        specs = [*self._specs, *(shape.spec or LayerSpec("dummy", "none") for shape in shapes[len(self._specs) :])]
         return tuple(map(self._layer, specs, shapes))
 
     @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
+
+    @cached_property
+    def _widest_window(self) -> int:
+        return max(spec.window or 0 for spec in self._specs)
+
+    @cached_property
+    def _forgets(self) -> bool:
+        """Whether some layer may be unable to go back by itself."""
+        return any(spec.kind not in ("full", "none") for spec in self._specs)
 
     def _layer(self, spec: LayerSpec, shape: LayerShape) -> LayerPlan:
         notes = ["estimated from the config"] if self._shapes.estimated else []
@@ -76,8 +85,7 @@ class CachePlan:
             sizes = format_bytes(layer.nbytes), format_bytes(layer.nbytes * len(indices))
             rows.append((_ranges(indices), layer.kind, str(layer.window or "-"), *sizes, layer.note))
         rows.append(("all", "", "", "", format_bytes(self.nbytes), ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join([title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+        return f"{title}\n{table(rows)}"
 
 
 def _ranges(indices: list[int]) -> str:

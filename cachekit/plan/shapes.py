@@ -1,7 +1,6 @@
 """Finds what each layer stores, by running the model on the meta device."""
 
 import copy
-from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,6 +21,7 @@ class LayerShape:
 
     per_token: list[tuple[int, int, int]] = field(default_factory=list)  # heads, width, item size: keys, then values
     state_bytes: int = 0
+    spec: LayerSpec | None = None  # for a layer that the model added by copying another
     other_bytes_per_token: float = 0  # the compressed streams of transformers' own layers
 
     @property
@@ -70,6 +70,8 @@ class Shapes:
     def _probe(self) -> list[LayerShape]:
         config = copy.deepcopy(self.config)
         cache = Cache(layers=[stock_layer(spec) for spec in self.specs])
+        for layer, spec in zip(cache.layers, self.specs, strict=True):
+            layer.cachekit_spec = spec
         with torch.device("meta"), torch.no_grad():
             model = self._build(config).eval()
             ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.long)
@@ -85,30 +87,29 @@ class Shapes:
         if self.model_class is not None:
             model = self.model_class._from_config(config, **options)
         else:
-            model = auto_class(config).from_config(config, trust_remote_code=False, **options)
+            model = model_from_config(config, trust_remote_code=False, **options)
         for module in model.modules():
             if hasattr(module, "config") and hasattr(module.config, "_experts_implementation"):
                 module.config._experts_implementation_internal = "batched_mm"
         return model
 
     def _estimate(self) -> LayerShape:
-        values: dict[str, Any] = defaultdict(lambda: None)
-        decoder = decoder_of(self.config)
-        for name in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "kv_lora_rank"):
-            values[name] = getattr(decoder, name, None)
-        size = self.dtype.itemsize
-        if values["kv_lora_rank"]:
-            return LayerShape([(1, values["kv_lora_rank"], size), (1, decoder.qk_rope_head_dim, size)])
-        if not (values["hidden_size"] and values["num_attention_heads"]):
+        decoder, size = decoder_of(self.config), self.dtype.itemsize
+        if rank := getattr(decoder, "kv_lora_rank", None):
+            return LayerShape([(1, rank, size), (1, decoder.qk_rope_head_dim, size)])
+        hidden, heads = getattr(decoder, "hidden_size", None), getattr(decoder, "num_attention_heads", None)
+        if not (hidden and heads):
             raise CacheError(f"Cannot size a cache for {self.config.model_type}. Fill one and read its .nbytes.")
-        width = values["head_dim"] or values["hidden_size"] // values["num_attention_heads"]
-        return LayerShape([(values["num_key_value_heads"] or values["num_attention_heads"], width, size)] * 2)
+        width = getattr(decoder, "head_dim", None) or hidden // heads
+        return LayerShape([(getattr(decoder, "num_key_value_heads", None) or heads, width, size)] * 2)
 
 
-def auto_class(config: Any) -> Any:
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModel
+def model_from_config(config: Any, **options: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModel.from_config(config, **options)
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText.from_config(config, **options)
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
 def _measure(layer: Any) -> LayerShape:
@@ -120,5 +121,6 @@ def _measure(layer: Any) -> LayerShape:
     return LayerShape(
         per_token=[(t.shape[1], t.shape[3], t.element_size()) for t in pair if t is not None],
         state_bytes=held("conv_states", "recurrent_states", "compression_tails"),
+        spec=getattr(layer, "cachekit_spec", None),
         other_bytes_per_token=held("compressed_states") / _PROBE_TOKENS,
     )

@@ -6,7 +6,8 @@ from functools import cache
 import psutil
 import torch
 
-from cachekit.errors import CacheError, format_bytes
+from cachekit.errors import CacheError
+from cachekit.formatting import format_bytes
 
 
 @cache

@@ -1,7 +1,9 @@
 """The one description of state that every layer is built from."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -21,6 +23,9 @@ class Record:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.tensors or {}).values())
 
+    def select(self, rows: list[int]) -> "Record":
+        return Record(self.length, self.tensors and copy_rows(self.tensors, rows))
+
 
 class Part(ABC):
     """Named tensors with the batch on axis 0, and a count of what was written to them."""
@@ -38,6 +43,13 @@ class Part(ABC):
     @property
     def rows(self) -> int | None:
         return next((tensor.shape[0] for tensor in self.tensors.values()), None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
+        twin = copy.copy(self)
+        twin.tensors = {name: allocate(tensor, tensor.shape) for name, tensor in self.tensors.items()}
+        for name, tensor in self.tensors.items():
+            self.used(twin.tensors[name]).copy_(self.used(tensor).detach())
+        return twin
 
     def used(self, tensor: torch.Tensor) -> torch.Tensor:
         """The region of one of `tensors` that is worth copying."""
@@ -69,6 +81,10 @@ class Part(ABC):
     @abstractmethod
     def restore(self, record: Record) -> None: ...
 
+    def load(self, record: Record) -> None:
+        """`restore` into an empty part, with no spare room and no tie to the record's memory."""
+        self.restore(record)
+
     @abstractmethod
     def reach(self, length: int) -> int:
         """The greatest length up to `length` that `cut` can return to exactly."""
@@ -76,9 +92,22 @@ class Part(ABC):
     @abstractmethod
     def cut(self, length: int) -> None: ...
 
-    @abstractmethod
+    @property
+    def complete(self) -> bool:
+        """Whether the part still holds every token, so that `slide` and any `cut` work."""
+        return self.length == 0
+
+    def slide(self, shifts: list[int]) -> None:  # noqa: B027
+        """Move each row's tokens right by its shift. A part that is not complete is restored instead."""
+
     def realign(self, record: Record, rows: list[int]) -> None:
         """Put `rows` back as recorded, but ending at the present length, with more padding on their left."""
+        for name, value in (record.tensors or {}).items():
+            self.tensors[name][rows] = value
+
+    def fits(self, record: Record) -> bool:
+        """Whether a record from outside is one that `record()` could have made."""
+        return bool(record.tensors) == bool(record.length)
 
 
 def copy_rows(tensors: Tensors, rows: list[int] | None) -> Tensors:

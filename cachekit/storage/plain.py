@@ -40,6 +40,10 @@ class PlainStore:
     def length(self) -> int:
         return self.tape.length
 
+    def allow_undo(self, tokens: int) -> None:
+        if self.tape.ring is not None:
+            self.tape.ring = max(self.tape.ring, self.tape.keep + 1 + tokens)
+
     def span(self, start: int) -> PlainSpan:
         tape = self.tape
         return PlainSpan(tape.tensors["keys"], tape.tensors["values"], start % tape.slots, tape.length - start)

@@ -87,18 +87,40 @@ class Tape(Part):
         if not record.tensors:
             self.cut(record.length)
             return
-        if not self.length:
+        if not self.length or self.slots < min(record.length, self.ring or record.length):
+            self.length = self.first = 0
             self.reserve(record.tensors, record.length)
         for name, entries in record.tensors.items():
             _write(self.tensors[name], entries, record.length)
             self.first = record.length - min(entries.shape[AXIS], self.slots)
         self.length = record.length
 
+    def load(self, record: Record) -> None:
+        size, self.size = self.size, lambda entries, fresh: entries
+        self.restore(record)
+        self.size = size
+
     def reach(self, length: int) -> int:
         return length if self.needed_from(length) >= self.first else 0
 
     def cut(self, length: int) -> None:
         self.length, self.first, self.expected = length, min(self.first, length), 0
+
+    @property
+    def complete(self) -> bool:
+        return self.first == 0
+
+    def slide(self, shifts: list[int]) -> None:
+        for tensor in self.tensors.values() if self.complete and self.length else ():
+            for row, shift in enumerate(shifts):
+                if shift:
+                    entries = tensor[row : row + 1].narrow(AXIS, 0, self.length)
+                    entries.copy_(entries.roll(shift, AXIS)).narrow(AXIS, 0, max(shift, 0)).zero_()
+
+    def fits(self, record: Record) -> bool:
+        needed = record.length - self.needed_from(record.length)
+        counts = {t.shape[AXIS] if t.ndim > AXIS else -1 for t in (record.tensors or {}).values()}
+        return super().fits(record) and len(counts) <= 1 and all(needed <= n <= record.length for n in counts)
 
     def realign(self, record: Record, rows: list[int]) -> None:
         for name, tensor in self.tensors.items():

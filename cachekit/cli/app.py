@@ -1,0 +1,187 @@
+"""The commands and their options. Each command imports its work only when it runs."""
+
+import os
+import sys
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from cachekit.cli.settings import CacheSettings, Reply, Source
+from cachekit.cli.textfile import read_text
+from cachekit.errors import CacheError, one_line
+
+app = typer.Typer(
+    help="Generate text through cachekit, plan a cache, or compare it with transformers' own.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Dtype(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+class Memory(StrEnum):
+    dynamic = "dynamic"
+    static = "static"
+
+
+class Attention(StrEnum):
+    sdpa = "sdpa"
+    eager = "eager"
+
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
+Precision = Annotated[Dtype, Option(help="The weights' type; auto takes the checkpoint's.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...; the default is cuda if there is one.")]
+Batch = Annotated[int, Option("--batch", "--batch-size", min=1, help="Rows in the batch.")]
+Kind = Annotated[Memory | None, Option("--cache", help="How the cache holds its memory; the default is dynamic.")]
+Limit = Annotated[int | None, Option(min=1, help="The most tokens that the cache may hold.")]
+NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many tokens.")]
+Temperature = Annotated[float | None, Option(min=0, help="0 is greedy; the default is the model's own setting.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+System = Annotated[str | None, Option(help="A system message for the chat template.")]
+Save = Annotated[Path | None, Option(help="Write the state to this file after each reply.")]
+Resume = Annotated[Path | None, Option(help="Go on from a file written by --save.")]
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to answer or continue.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="Read the prompt from this file; - is standard input.")] = None,
+    max_new_tokens: NewTokens = 256,
+    raw: Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")] = False,
+    system: System = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    cache: Kind = None,
+    max_cache_len: Limit = None,
+    save: Save = None,
+    resume: Resume = None,
+    dtype: Precision = Dtype.auto,
+    device: Device = None,
+    as_json: Json = False,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Stream a reply to one prompt."""
+    if (prompt is None) == (prompt_file is None):
+        raise CacheError("Give either a PROMPT or --prompt-file.")
+    text = prompt if prompt_file is None else read_text(prompt_file)
+    if not text:
+        raise CacheError("The prompt is empty.")
+    reply = Reply(max_new_tokens, temperature, seed, system, raw, save, resume, as_json)
+    from cachekit.cli.conversation import Conversation
+
+    source = Source(model, revision, trust_remote_code, dtype, device)
+    Conversation(source, CacheSettings(cache, max_cache_len), reply).answer(text)
+
+
+@app.command()
+def chat(
+    model: Model,
+    max_new_tokens: NewTokens = 512,
+    system: System = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    cache: Kind = None,
+    max_cache_len: Limit = None,
+    save: Save = None,
+    resume: Resume = None,
+    dtype: Precision = Dtype.auto,
+    device: Device = None,
+    as_json: Json = False,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Talk to a model, one line a turn, feeding only what is new. Ctrl-D ends it."""
+    reply = Reply(max_new_tokens, temperature, seed, system, False, save, resume, as_json)
+    from cachekit.cli.conversation import Conversation
+
+    source = Source(model, revision, trust_remote_code, dtype, device)
+    Conversation(source, CacheSettings(cache, max_cache_len), reply).chat()
+
+
+@app.command()
+def plan(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, a folder, or a config.json.")],
+    batch: Batch = 1,
+    length: Annotated[int | None, Option(min=1, help="Tokens a row; the default is the model's context.")] = None,
+    dtype: Precision = Dtype.auto,
+    cache: Kind = None,
+    max_cache_len: Limit = None,
+    as_json: Json = False,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Print a cache's layers and bytes without loading weights."""
+    from cachekit.cli.planning import print_plan
+
+    source = Source(model, revision, trust_remote_code, dtype)
+    print_plan(source, CacheSettings(cache, max_cache_len), batch, length, as_json)
+
+
+@app.command()
+def bench(
+    model: Model,
+    prompt: Annotated[str, Option(help="The prompt.")] = "The future of artificial intelligence is",
+    context: Annotated[int | None, Option(min=1, help="Repeat or cut the prompt to this many tokens.")] = None,
+    batch: Batch = 1,
+    tokens: Annotated[int, Option(min=2, help="Tokens to measure.")] = 64,
+    warmup: Annotated[int, Option(min=0, help="Tokens to discard first.")] = 32,
+    reserve: Annotated[int | None, Option(min=1, help="Add static caches of this many slots.")] = None,
+    compile: Annotated[bool, Option(help="Include the torch.compile contenders.")] = True,
+    only: Annotated[str | None, Option(help="Run only these contenders, separated by commas.")] = None,
+    reuse: Annotated[bool, Option("--reuse", help="Time the first token after a shared prefix instead.")] = False,
+    dtype: Precision = Dtype.float32,
+    threads: Annotated[int, Option(min=1, help="torch's thread count.")] = 1,
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1, ...")] = "cpu",
+    attention: Annotated[Attention | None, Option("--attention", "--attn-implementation")] = None,
+    as_json: Json = False,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare cachekit with transformers' caches in one interleaved run."""
+    from cachekit.cli.bench import Workload, run
+
+    source = Source(model, revision, trust_remote_code, dtype, device, attention)
+    workload = Workload(prompt, context, batch, tokens, warmup, threads, reserve, compile, only)
+    run(source, workload, reuse, as_json)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = app(arguments or ["--help"], prog_name="cachekit", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again while flushing
+        status = 1
+    except Exception as error:
+        if os.environ.get("CACHEKIT_TRACEBACK"):
+            raise
+        print(f"cachekit: {one_line(error)}", file=sys.stderr)
+        status = getattr(error, "exit_code", 1)
+    sys.exit(status or 0)
+
+
+def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:
+    print(f"cachekit: warning: {message}", file=sys.stderr)

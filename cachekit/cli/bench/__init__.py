@@ -1,0 +1,41 @@
+"""`cachekit bench`."""
+
+import json
+import platform
+from typing import Any
+
+import torch
+import transformers
+
+from cachekit.cli.bench import reuse as reuse_bench
+from cachekit.cli.bench import speed
+from cachekit.cli.bench.workload import Workload
+from cachekit.cli.loading import load_model
+from cachekit.cli.settings import Source
+
+__all__ = ["Workload", "run"]
+
+
+def run(source: Source, workload: Workload, reuse: bool, as_json: bool) -> None:
+    torch.set_num_threads(workload.threads)
+    model, tokenizer = load_model(source)
+    # Plain greedy decoding that never stops early, so that every contender does the same work.
+    model.generation_config = transformers.GenerationConfig(pad_token_id=tokenizer.pad_token_id or 0)
+    setup: dict[str, Any] = {
+        "model": source.name,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": str(model.device),
+        "threads": workload.threads,
+        "attention": model.config._attn_implementation,
+        "machine": platform.machine(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    mode = reuse_bench if reuse else speed
+    with torch.no_grad():
+        report = {"setup": setup, **mode.measure(model, tokenizer, workload)}
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print(", ".join(f"{name} {value}" for name, value in setup.items()))
+        print(mode.render(report))

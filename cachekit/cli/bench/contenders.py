@@ -1,0 +1,66 @@
+"""The ways of decoding that are compared. Each yields its tokens, with the cache that made them."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import StaticCache
+
+from cachekit.cli.bench.workload import Workload
+from cachekit.decoding.decode import decode
+from cachekit.decoding.prefill import prefill
+from cachekit.factory import prepare_cache
+
+Steps = Iterator[tuple[torch.Tensor, Any]]
+STOCK = "stock-generate"
+
+
+def contenders(model: Any, ids: torch.Tensor, workload: Workload) -> dict[str, Callable[[], Steps] | None]:
+    """`STOCK` has no steps: `generate` cannot be paused, so the others take their turns from inside it."""
+    new = 1 + workload.warmup + workload.tokens
+    fitted = ids.shape[1] + new
+
+    def static(slots: int, **options: Any) -> Callable[[], Steps]:
+        return lambda: _loop(model, ids, StaticCache(config=model.config, max_cache_len=slots), **options)
+
+    found: dict[str, Callable[[], Steps] | None] = {STOCK: None, "stock-static": static(fitted)}
+    if workload.compile:
+        found["stock-compiled"] = static(fitted, dynamic=False)
+        found["stock-compiled-dynamic"] = static(fitted, dynamic=True)
+    found["cachekit"] = lambda: _decode(model, ids, new)
+    found["cachekit-bare"] = lambda: _loop(model, ids, prepare_cache(model))
+    if slots := workload.reserve:
+        found["stock-reserved"] = static(slots)
+        found["cachekit-reserved"] = lambda: _decode(
+            model, ids, new, cache_implementation="static", max_cache_len=slots
+        )
+    return workload.chosen(found)
+
+
+def _decode(model: Any, ids: torch.Tensor, new: int, **options: Any) -> Steps:
+    state = prefill(model, ids, **options)
+    for token in decode(state, max_new_tokens=new):
+        yield token, state._timeline.cache
+
+
+def _loop(model: Any, ids: torch.Tensor, cache: Any, dynamic: bool | None = None) -> Steps:
+    """Bare `model(...)` calls. With `dynamic` set, the step is compiled."""
+    parameters = inspect.signature(model.forward).parameters
+
+    def step(tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        extra = {
+            name: value for name, value in [("position_ids", positions), ("logits_to_keep", 1)] if name in parameters
+        }
+        return model(tokens, cache=cache, use_cache=True, **extra).logits[:, -1].argmax(-1)
+
+    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+    token = step(ids, positions)
+    if dynamic is not None:
+        # Dynamo keeps its graphs on the code object, so each contender needs its own.
+        step.__code__ = step.__code__.replace(co_name=f"step_{dynamic}")
+    run = step if dynamic is None else torch.compile(step, dynamic=dynamic)
+    while True:
+        yield token, cache
+        positions = positions[:, -1:] + 1
+        token = run(token[:, None], positions)

@@ -1,0 +1,72 @@
+"""Clocks and memory readings."""
+
+import ctypes
+import gc
+import threading
+import time
+from typing import Any
+
+import psutil
+import torch
+from torch._dynamo.utils import counters
+
+
+def now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def dynamo_counts() -> dict[str, int]:
+    return {f"{group}.{name}": count for group, found in counters.items() for name, count in found.items()}
+
+
+class PeakMemory:
+    """The most memory in use from its making until `stop`, above the level at the start."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.done = device, threading.Event()
+        gc.collect()
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            self.base = self.peak = torch.cuda.memory_allocated(device)
+            return
+        _release_freed_memory()
+        self.process = psutil.Process()
+        self.base = self.peak = self.process.memory_info().rss
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while not self.done.wait(0.005):
+            self.peak = max(self.peak, self.process.memory_info().rss)
+
+    def stop(self) -> int:
+        self.done.set()
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) - self.base
+        return max(self.peak, self.process.memory_info().rss) - self.base
+
+
+def _release_freed_memory() -> None:
+    """Or a contender would reuse, unseen, what the one before it freed."""
+    try:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    except (AttributeError, OSError):
+        return
+
+
+def cache_bytes(cache: Any) -> int:
+    """The memory under any cache's tensors, counting each allocation once."""
+    if hasattr(cache, "nbytes"):
+        return cache.nbytes
+    storages = {}
+    pending = [vars(layer) for layer in getattr(cache, "layers", ())]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict | list | tuple):
+            pending += item.values() if isinstance(item, dict) else item
+        elif hasattr(item, "__tensor_flatten__"):
+            pending += [getattr(item, name) for name in item.__tensor_flatten__()[0]]
+        elif isinstance(item, torch.Tensor):
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+    return sum(storages.values())

@@ -1,0 +1,38 @@
+"""What a benchmark is asked to run."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from cachekit.errors import CacheError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt: str
+    context: int | None
+    batch: int
+    tokens: int
+    warmup: int
+    threads: int
+    reserve: int | None
+    compile: bool
+    only: str | None
+
+    def ids(self, tokenizer: Any, device: torch.device, length: int | None) -> torch.Tensor:
+        """The prompt, repeated or cut to `length`: `[batch, length]`."""
+        if not (ids := tokenizer(self.prompt)["input_ids"]):
+            raise CacheError("The prompt is empty.")
+        length = length or len(ids)
+        return torch.tensor([(ids * (length // len(ids) + 1))[:length]] * self.batch, device=device)
+
+    def chosen(self, contenders: dict[str, T]) -> dict[str, T]:
+        if self.only is None:
+            return contenders
+        names = [name.strip() for name in self.only.split(",")]
+        if unknown := [name for name in names if name not in contenders]:
+            raise CacheError(f"No contender {unknown[0]!r} in this run. It has: {', '.join(contenders)}.")
+        return {name: value for name, value in contenders.items() if name in names}

@@ -1,0 +1,94 @@
+"""Loads configs and models, and says in one line why it could not."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from cachekit.cli.settings import Source
+from cachekit.cli.textfile import read_text
+from cachekit.errors import CacheError
+
+
+def load_config(source: Source) -> Any:
+    transformers.logging.set_verbosity_error()
+    huggingface_hub.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    path = Path(source.name).expanduser()
+    if not path.exists() and (source.name.startswith((".", "/", "~")) or path.suffix == ".json"):
+        raise CacheError(f"Cannot load {source.name}: no such file or folder.")
+    with _explained(source):
+        if not path.exists():
+            return transformers.AutoConfig.from_pretrained(source.name, **_hub(source))
+        if source.revision is not None:
+            raise CacheError(f"--revision picks a version on the hub, and {source.name} is on this disk.")
+        file = path / "config.json" if path.is_dir() else path
+        try:
+            values = json.loads(read_text(file))
+        except json.JSONDecodeError as error:
+            raise CacheError(f"{file} is not valid JSON: {error}.") from error
+        if not isinstance(values, dict) or "model_type" not in values:
+            raise CacheError(f"{file} is not a model's config: it has no model_type.")
+        if "auto_map" in values:  # its code lies beside it
+            return transformers.AutoConfig.from_pretrained(
+                file.parent if file.name == "config.json" else file, **_hub(source)
+            )
+        with TemporaryDirectory() as folder:  # transformers reads plain UTF-8 only
+            Path(folder, "config.json").write_text(json.dumps(values))
+            return transformers.AutoConfig.from_pretrained(folder)
+
+
+def load_model(source: Source) -> tuple[Any, Any]:
+    """The model, on its device, and its tokenizer."""
+    device = _device(source.device)
+    if Path(source.name).is_file():
+        raise CacheError(f"{source.name} is a file. Pass the folder that holds the model's config and weights.")
+    config = load_config(source)
+    if config.is_encoder_decoder:
+        raise CacheError(f"{source.name} is an encoder-decoder model, and this command runs decoder-only ones.")
+    attention = {"attn_implementation": str(source.attention)} if source.attention else {}
+    with _explained(source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **_hub(source))
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            source.name, dtype=source.dtype, **attention, **_hub(source)
+        )
+    return model.to(device), tokenizer
+
+
+def _hub(source: Source) -> dict[str, Any]:
+    return {"revision": source.revision or "main", "trust_remote_code": source.trust_remote_code}
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise CacheError(f"Cannot use the device {name!r}: {_first_sentence(error)}. Try --device cpu.") from error
+
+
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except CacheError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise CacheError(f"{source.name} comes with its own code. Pass --trust-remote-code to run it.") from error
+        reason = _first_sentence(error)
+        if isinstance(error, OSError) and not Path(source.name).exists():
+            at = f" at revision {source.revision!r}" if source.revision else ""
+            reason = f"it is not a folder, and the hub did not give a model of that name{at} ({reason})"
+        raise CacheError(f"Cannot load {source.name}: {reason}.") from error
+
+
+def _first_sentence(error: Exception) -> str:
+    return " ".join(str(error).split()).split(". ")[0].rstrip(".")[:240] or type(error).__name__

@@ -1,0 +1,57 @@
+"""Groups of options that several commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cachekit.errors import CacheError
+
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+    precision: str
+    device: str | None = None
+    attention: str | None = None
+
+    @property
+    def dtype(self) -> str:
+        return _SHORT_DTYPES.get(self.precision, str(self.precision))
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    memory: str | None
+    max_cache_len: int | None
+
+    def overrides(self) -> dict[str, Any]:
+        return {"cache_implementation": str(self.memory or "dynamic"), "max_cache_len": self.max_cache_len}
+
+    @property
+    def given(self) -> bool:
+        return any(value is not None for value in vars(self).values())
+
+
+@dataclass(frozen=True)
+class Reply:
+    max_new_tokens: int
+    temperature: float | None
+    seed: int | None
+    system: str | None
+    raw: bool
+    save: Path | None
+    resume: Path | None
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        # Checked before a model loads, and before there is a reply to lose.
+        if self.save and (self.save.is_dir() or not self.save.parent.is_dir()):
+            raise CacheError(f"Cannot write {self.save}: --save takes a file name in a folder that exists.")
+        if self.resume and not self.resume.is_file():
+            raise CacheError(f"Cannot read {self.resume}: no such file.")
+        if self.system is not None and (self.raw or self.resume):
+            raise CacheError("--system starts a chat, so it cannot go with --raw or --resume.")

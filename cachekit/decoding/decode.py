@@ -1,0 +1,121 @@
+"""The decode loop."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, MaxLengthCriteria, MaxTimeCriteria
+
+from cachekit.decoding.prompt import EMBEDDED
+from cachekit.decoding.state import DecodeState
+from cachekit.errors import CacheError
+from cachekit.integration.upstream import generation_rules
+from cachekit.plan.options import CACHE_OPTIONS, merge_options
+
+# What only `generate` does, with the value that leaves each off.
+_GENERATE_ONLY = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    **dict.fromkeys(
+        "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
+        "token_healing return_dict_in_generate output_scores output_logits output_attentions output_hidden_states "
+        "compile_config".split(),
+        False,
+    ),
+}
+
+
+def decode(
+    state: DecodeState,
+    generation_config: GenerationConfig | None = None,
+    *,
+    logits_processor: Any = None,
+    stopping_criteria: Any = None,
+    tokenizer: Any = None,
+    generator: torch.Generator | None = None,
+    **overrides: Any,
+) -> Iterator[torch.Tensor]:
+    """Yield one `[batch]` tensor of tokens a step, chosen and stopped as `generate` would, and add it to `state`."""
+    if not isinstance(state, DecodeState):
+        raise CacheError(f"decode takes a DecodeState, not {type(state).__name__}. Get one from cachekit.prefill.")
+    timeline = state._live()
+    options = _options(state, generation_config, overrides)
+    device = timeline.runner.device
+    if generator is not None and (not isinstance(generator, torch.Generator) or generator.device.type != device.type):
+        raise CacheError(f"generator must be a torch.Generator on the model's device, {device.type}.")
+
+    # Processors see no gaps and no embeddings, as in `generate`.
+    tokens, mask = timeline.prompt.left_padded()
+    known = ~(tokens == EMBEDDED).any(0)
+    history, embedded = tokens[:, known].clamp(0, timeline.runner.vocab - 1).to(device), int((~known).sum())
+    processors, criteria = generation_rules(
+        timeline.runner.model,
+        options,
+        history,
+        mask[:, known].to(device, torch.long),
+        embedded,
+        logits_processor,
+        stopping_criteria,
+        tokenizer,
+    )
+    if history.shape[1] >= options.max_length:
+        raise CacheError(
+            f"The state has {state.length} tokens and max_length is {options.max_length + embedded}. "
+            "Set max_new_tokens instead."
+        )
+    return _loop(state, timeline.prompt, options, history, processors, criteria, generator)
+
+
+def _options(state: DecodeState, given: GenerationConfig | None, overrides: dict[str, Any]) -> GenerationConfig:
+    if late := sorted(CACHE_OPTIONS.intersection(overrides)):
+        raise CacheError(f"{late[0]} sets up the cache, which this state already has. Pass it to prefill.")
+    options = merge_options(state._options, given, overrides)
+    for name, off in _GENERATE_ONLY.items():
+        if (value := getattr(options, name, None)) and value != off:
+            raise CacheError(
+                f"decode yields one token a row and cannot honour {name}={value!r}. "
+                f"Use state.generate(...), or pass {name}={off or None}."
+            )
+    options.cache_implementation = options.max_cache_len = options.cache_config = None
+    return options
+
+
+def _loop(
+    state: DecodeState,
+    prompt: Any,
+    options: GenerationConfig,
+    history: torch.Tensor,
+    processors: Any,
+    criteria: Any,
+    generator: torch.Generator | None,
+) -> Iterator[torch.Tensor]:
+    timeline = state._timeline
+    pad = 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
+    out_of_budget = False
+    while not (out_of_budget or state._finished.all()):
+        if timeline.prompt is not prompt:
+            raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
+        timeline.cache.plan._sizing.check(prompt.length + 1)
+        with torch.no_grad():
+            scores = processors(history, state.logits.to(history.device, torch.float32, copy=True))
+            if options.do_sample:
+                tokens = torch.multinomial(scores.softmax(-1), 1, generator=generator)[:, 0]
+            else:
+                tokens = scores.argmax(-1)
+            finished = state._finished
+            tokens = tokens.masked_fill(finished.to(tokens.device), pad)
+            history = torch.cat([history, tokens[:, None]], 1)
+            longer = prompt.append(tokens[:, None].cpu(), ~finished[:, None])
+            for criterion in criteria:
+                stop = torch.as_tensor(criterion(history, None)).cpu()
+                if isinstance(criterion, MaxLengthCriteria | MaxTimeCriteria):
+                    out_of_budget |= bool(stop.any())
+                else:
+                    finished = finished | stop
+        if state._after_prompt:
+            state._mark()
+        # The token is fed when its logits are asked for, so the last one costs no forward.
+        timeline.commit(replace(timeline.ledger, prompt=(prompt := longer)))
+        state._finished, state._after_prompt = finished, False
+        yield tokens

@@ -1,0 +1,188 @@
+"""Saved states. docs/file-format.md describes the layout."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from transformers import GenerationConfig
+
+from cachekit.decoding.identity import config_facts, digest, stamp_of, weights_digest
+from cachekit.decoding.ledger import Ledger
+from cachekit.decoding.prompt import Media, Prompt
+from cachekit.decoding.runner import Runner
+from cachekit.decoding.timeline import Timeline
+from cachekit.errors import CacheError
+from cachekit.factory import build_cache
+from cachekit.layers.cache import Snapshot
+from cachekit.plan.options import merge_options, options_of, sizing_of
+from cachekit.plan.planner import make_plan
+from cachekit.storage.part import Record, Tensors
+
+VERSION = 1
+
+Loaded = tuple[Timeline, GenerationConfig, torch.Tensor, list[dict[str, str]] | None]
+
+
+def write(
+    path: str | os.PathLike[str],
+    timeline: Timeline,
+    options: GenerationConfig,
+    finished: torch.Tensor,
+    messages: list[dict[str, str]] | None,
+) -> None:
+    model = timeline.runner.model
+    timeline.settle()
+    ledger, prompt = timeline.ledger, timeline.prompt
+    if ledger.stamp != stamp_of(model):
+        raise CacheError("The model's weights, adapter or autocast changed after this state was made. Prefill again.")
+    assert ledger.logits is not None
+    tensors = {"tokens": prompt.tokens, "mask": prompt.mask, "finished": finished, "logits": ledger.logits}
+    tensors |= {f"embeds/{row}": embeds for row, embeds in enumerate(prompt.embeds or ())}
+    snapshot = timeline.cache._snapshot()
+    for part, record in snapshot.items():
+        tensors |= {f"cache/{part}/{name}": tensor for name, tensor in (record.tensors or {}).items()}
+    header = {
+        "config": config_facts(model.config),
+        "dtype": str(model.dtype),
+        "weights": weights_digest(model),
+        "options": {**options_of(timeline.cache.plan._sizing), "prefill_chunk_size": options.prefill_chunk_size},
+        "lengths": {part: record.length for part, record in snapshot.items()},
+        "long": ledger.long,
+        "media": None,
+        "messages": messages,
+    }
+    if media := prompt.media:
+        held = {name: value for name, value in media.inputs.items() if isinstance(value, torch.Tensor)}
+        plain = {name: value for name, value in media.inputs.items() if name not in held}
+        header["media"] = {"inputs": plain, "offsets": media.offsets, "rows": media.rows}
+        tensors |= {f"media/inputs/{name}": value for name, value in held.items()}
+        tensors |= {"media/tokens": media.tokens, "media/mask": media.mask, "media/positions": media.positions}
+    # safetensors takes neither views nor tensors that share memory. The snapshot's are copies already.
+    tensors = {name: (t if name.startswith("cache/") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
+    text = json.dumps(header)
+    metadata = {"format": "cachekit", "version": str(VERSION), "state": text, "checksum": _checksum(text, tensors)}
+    _write_atomically(Path(path), tensors, metadata)
+
+
+def _write_atomically(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    draft = path.parent / f".cachekit-{secrets.token_hex(8)}.tmp"
+    try:
+        draft.touch()
+        save_file(tensors, draft, metadata)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    total = xxhash.xxh3_128(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode() + digest(tensor))
+    return total.hexdigest()
+
+
+def read(path: str | os.PathLike[str], model: Any) -> Loaded:
+    runner = Runner(model)
+    text, tensors = _read_checked(Path(path))
+    try:
+        header = json.loads(text)
+        _check_model(path, header, runner.model)
+        return _rebuild(header, tensors, runner)
+    except CacheError:
+        raise
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise _damaged(path, f"its contents contradict each other: {error}") from error
+
+
+def _damaged(path: object, reason: str) -> CacheError:
+    return CacheError(f"{path} is truncated or damaged ({reason}). Prefill and save it again.")
+
+
+def _read_checked(path: Path) -> tuple[str, Tensors]:
+    try:
+        path.open("rb").close()
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "cachekit":
+                raise CacheError(f"{path} is a safetensors file but not a saved state. Pass a file from state.save.")
+            if not (version := metadata.get("version", "")).isdecimal() or int(version) < 1:
+                raise _damaged(path, "it names no format version")
+            if int(version) > VERSION:
+                raise CacheError(
+                    f"{path} has the newer format version {version}; this cachekit reads {VERSION}. Upgrade cachekit."
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise CacheError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
+        raise _damaged(path, str(error)) from error
+    if _checksum(text := metadata.get("state", ""), tensors) != metadata.get("checksum"):
+        raise _damaged(path, "its checksum does not match")
+    return text, tensors
+
+
+def _check_model(path: object, header: dict[str, Any], model: Any) -> None:
+    # Only keys that both have: transformers adds and drops config keys between releases.
+    saved, ours = header["config"], config_facts(model.config)
+    for key in sorted(saved.keys() & ours.keys(), key=lambda key: (key != "model_type", key)):
+        if saved[key] != ours[key]:
+            raise CacheError(
+                f"{path} was saved with another config: {key} was {saved[key]!r} and is now {ours[key]!r}. "
+                "Load it with the model that saved it."
+            )
+    if header["dtype"] != str(model.dtype):
+        raise CacheError(f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model so.")
+    if header["weights"] != weights_digest(model):
+        raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
+
+
+def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Loaded:
+    def folder(prefix: str) -> Tensors:
+        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+    def own(name: str) -> torch.Tensor:
+        return tensors[name].clone()  # or the file would stay mapped
+
+    media = None
+    if saved := header["media"]:
+        inputs = {**saved["inputs"], **{name: t.clone() for name, t in folder("media/inputs/").items()}}
+        opening = own("media/tokens"), own("media/mask"), own("media/positions")
+        media = Media(inputs, *opening, tuple(saved["offsets"]), tuple(saved["rows"]))
+    embeds = tuple(own(f"embeds/{row}").to(runner.device) for row in range(len(folder("embeds/"))))
+    prompt = Prompt(own("tokens"), own("mask"), embeds or None, media)
+    snapshot: Snapshot = {
+        part: Record(length, {name: t.to(runner.device) for name, t in folder(f"cache/{part}/").items()})
+        for part, length in header["lengths"].items()
+    }
+    options = merge_options(runner.model.generation_config, None, header["options"])
+    runner.chunk = options.prefill_chunk_size
+    cache = build_cache(runner.model, make_plan(runner.model, sizing_of(options), prompt.rows), check=False)
+    runner.make_room(cache, snapshot)
+
+    parts, batched = cache._parts(), [tensors["finished"], tensors["logits"], *folder("cache/").values()]
+    if (
+        prompt.mask.shape != prompt.tokens.shape
+        or any(tensor.shape[0] != prompt.rows or not tensor.numel() for tensor in batched)
+        or parts.keys() != snapshot.keys()
+        or not all(
+            0 <= record.length <= prompt.length and parts[name].fits(record) for name, record in snapshot.items()
+        )
+    ):
+        raise ValueError("the tensors do not fit the tokens")
+    cache._load(snapshot)
+    if cache.get_seq_length() != prompt.length:
+        raise ValueError("the cache is not as long as the tokens")
+    logits, stamp = own("logits").to(runner.device), stamp_of(runner.model)
+    ledger = Ledger(prompt, prompt.totals, prompt.length, logits, bool(header["long"]), stamp=stamp)
+    return Timeline(runner, cache, ledger), options, own("finished"), header["messages"]

@@ -1,0 +1,109 @@
+"""Runs a prompt once and hands over the state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from cachekit.decoding.identity import Stamp, stamp_of
+from cachekit.decoding.inputs import build_prompt
+from cachekit.decoding.ledger import Ledger, ledger_of
+from cachekit.decoding.prompt import Prompt
+from cachekit.decoding.rewind import only_appends, restored_on_failure, retell
+from cachekit.decoding.runner import Runner
+from cachekit.decoding.state import DecodeState
+from cachekit.decoding.timeline import Timeline
+from cachekit.errors import CacheError
+from cachekit.factory import build_cache
+from cachekit.layers.cache import Cache
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, merge_options, sizing_of
+from cachekit.plan.planner import make_plan
+
+
+def prefill(
+    model: Any,
+    input_ids: torch.Tensor | None = None,
+    attention_mask: torch.Tensor | None = None,
+    *,
+    cache: Cache | None = None,
+    generation_config: GenerationConfig | None = None,
+    compile: bool | str | None = None,
+    **model_inputs: Any,
+) -> DecodeState:
+    """Run the prompt `[batch, length]` in chunks, keeping only the last logits.
+
+    `model_inputs` are `inputs_embeds`, a processor's images or audio, and fields of `GenerationConfig`.
+    """
+    return run_prefill(model, input_ids, attention_mask, cache, generation_config, compile, model_inputs, fill)
+
+
+def fill(timeline: Timeline, prompt: Prompt) -> int:
+    with restored_on_failure(timeline.cache, only_appends(timeline, prompt)):
+        return retell(timeline, prompt)
+
+
+def run_prefill(
+    model: Any,
+    input_ids: Any,
+    attention_mask: Any,
+    cache: Cache | None,
+    generation_config: GenerationConfig | None,
+    compile: bool | str | None,
+    model_inputs: dict[str, Any],
+    filler: Callable[[Timeline, Prompt], object],
+) -> DecodeState:
+    check_compile(compile)
+    inputs = dict(model_inputs)
+    if cache is None:
+        cache = inputs.pop("past_key_values", None)
+    overrides = {name: inputs.pop(name) for name in list(inputs) if name in GENERATION_OPTIONS}
+    extras = {name: overrides.pop(name) for name in ("output_attentions", "output_hidden_states") if name in overrides}
+    runner = Runner(model)
+    options = merge_options(runner.model.generation_config, generation_config, overrides)
+    runner.chunk = options.prefill_chunk_size
+    prompt = build_prompt(runner, input_ids, attention_mask, inputs)
+    if cache is None:
+        cache = build_cache(runner.model, make_plan(runner.model, sizing_of(options), prompt.rows))
+    elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
+        raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
+    timeline = open_timeline(runner, cache, prompt, stamp_of(runner.model))
+    runner.extras = extras
+    try:
+        filler(timeline, prompt)
+    finally:
+        runner.extras, runner.progress = {}, None
+    return DecodeState(timeline, options)
+
+
+def check_compile(compile: bool | str | None) -> None:
+    if compile is not None and compile is not False:
+        raise CacheError(f"compile={compile!r} is not available: cachekit decodes eagerly. Pass None or False.")
+
+
+def open_timeline(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | None) -> Timeline:
+    """A timeline over an empty cache, or over one whose tokens are known. Without a stamp it is for one use."""
+    check_owner(runner.model, cache)
+    if not cache.get_seq_length() and cache.batch_size < 0:
+        return Timeline(runner, cache, Ledger(prompt, (0,) * prompt.rows, stamp=stamp), rewindable=stamp is not None)
+    if (ledger := ledger_of(cache)) is None:
+        raise CacheError(
+            "This cache already holds tokens, and cachekit did not see which. Call cache.reset(), or pass a new one."
+        )
+    if ledger.stamp != stamp:
+        raise CacheError(
+            "This cache was filled by another model, or before the weights, adapter or autocast changed. "
+            "Call cache.reset(), or pass a new one."
+        )
+    return Timeline(runner, cache, ledger)
+
+
+def check_owner(model: Any, cache: Any) -> None:
+    if not isinstance(cache, Cache):
+        raise CacheError(f"cache is a {type(cache).__name__}. Build one with cachekit.prepare_cache(model).")
+    ours, theirs = make_plan(model, cache.plan._sizing), cache.plan
+    if (ours.model_type, ours._specs, ours._width) != (theirs.model_type, theirs._specs, theirs._width):
+        raise CacheError(
+            f"This cache was made for another model: a {theirs.model_type} of {len(theirs._specs)} layers, whose kinds "
+            f"or sizes differ from this {ours.model_type} of {len(ours._specs)}. Call prepare_cache with this model."
+        )

@@ -1,0 +1,156 @@
+"""The tokens of a state, and the checks on what a caller passes as tokens."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from cachekit.errors import CacheError
+
+EMBEDDED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """Images or audio with the opening columns that they fill. These run in one forward, in their original batch."""
+
+    inputs: dict[str, Any]
+    tokens: torch.Tensor
+    mask: torch.Tensor
+    positions: torch.Tensor | None
+    offsets: tuple[int, ...]  # how far each row's later positions lie from its token count
+    rows: tuple[int, ...]  # the original row of each present one
+
+    @property
+    def length(self) -> int:
+        return self.tokens.shape[1]
+
+    def same_as(self, other: "Media") -> bool:
+        pairs = [(self.tokens, other.tokens), (self.mask, other.mask)]
+        pairs += [(value, other.inputs.get(name)) for name, value in self.inputs.items()]
+        return self.inputs.keys() == other.inputs.keys() and all(_equal(*pair) for pair in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """`tokens` and a boolean `mask`, both `[batch, length]` and on the CPU. Never changed in place."""
+
+    tokens: torch.Tensor
+    mask: torch.Tensor
+    embeds: tuple[torch.Tensor, ...] | None = None  # for each row's leading EMBEDDED tokens, `[count, hidden]`
+    media: Media | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.tokens.shape[0]
+
+    @property
+    def length(self) -> int:
+        return self.tokens.shape[1]
+
+    @cached_property
+    def totals(self) -> tuple[int, ...]:
+        return self.counts(self.length)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any padding follows a real token."""
+        return bool((self.mask[:, :-1] & ~self.mask[:, 1:]).any())
+
+    @property
+    def nbytes(self) -> int:
+        held = [self.tokens, self.mask, *(self.embeds or ()), *(self.media.inputs.values() if self.media else ())]
+        return sum(item.nbytes for item in held if isinstance(item, torch.Tensor))
+
+    def counts(self, column: int) -> tuple[int, ...]:
+        """Each row's real tokens before `column`."""
+        return tuple(self.mask[:, :column].sum(1).tolist())
+
+    def real(self, row: int) -> torch.Tensor:
+        return self.tokens[row][self.mask[row]]
+
+    def append(self, tokens: torch.Tensor, mask: torch.Tensor) -> "Prompt":
+        return replace(self, tokens=torch.cat([self.tokens, tokens], 1), mask=torch.cat([self.mask, mask], 1))
+
+    def cut(self, length: int) -> "Prompt":
+        embeds = self.embeds and tuple(e[:count] for e, count in zip(self.embeds, self.counts(length), strict=True))
+        return replace(self, tokens=self.tokens[:, :length], mask=self.mask[:, :length], embeds=embeds)
+
+    def select(self, rows: list[int]) -> "Prompt":
+        media = self.media and replace(self.media, rows=tuple(self.media.rows[row] for row in rows))
+        return Prompt(self.tokens[rows], self.mask[rows], self.embeds and tuple(self.embeds[r] for r in rows), media)
+
+    def left_padded(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Tokens and mask with all of each row's padding in front, which is how the cache holds them."""
+        order = self.mask.to(torch.uint8).argsort(dim=1, stable=True)
+        return self.tokens.gather(1, order), self.mask.gather(1, order)
+
+    def shared(self, row: int, other: "Prompt", other_row: int) -> int:
+        """How many real tokens of `other`'s row are this row's, images and embeddings included."""
+        if other.media and not (
+            self.media and self.media.same_as(other.media) and self.media.rows[row] == other.media.rows[other_row]
+        ):
+            return 0
+        ours, theirs = self.real(row), other.real(other_row)
+        count = min(len(ours), len(theirs))
+        same = ours[:count] == theirs[:count]
+        if self.embeds and other.embeds:
+            first, second = self.embeds[row], other.embeds[other_row]
+            both = min(len(first), len(second), count)
+            same[:both] &= (first[:both] == second[:both].to(first.device)).all(-1).cpu()
+        shared = int(same.long().cumprod(0).sum())
+        return 0 if self.media and shared < self.counts(self.media.length)[row] else shared
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return first.dtype == second.dtype and torch.equal(first, second.to(first.device))
+    return type(first) is type(second) and bool(first == second)
+
+
+def checked_tokens(
+    input_ids: Any, attention_mask: Any, vocab: int, rows: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Copies of ids and mask, `[batch, new]`, on the CPU."""
+    tokens = as_tensor("input_ids", input_ids)
+    if tokens.numel() == 0:
+        raise CacheError("The prompt is empty. Pass at least one token; most models start with their BOS token.")
+    if tokens.ndim != 2:
+        raise CacheError(f"input_ids must be [batch, tokens], not {list(tokens.shape)}. For one row, use ids[None].")
+    if rows is not None and tokens.shape[0] != rows:
+        raise CacheError(f"The state has {rows} rows and this call gives {tokens.shape[0]}. Pass tokens for each row.")
+    if tokens.is_floating_point() or tokens.dtype == torch.bool:
+        raise CacheError(f"Token ids must be integers, not {tokens.dtype}.")
+    mask = checked_mask(attention_mask, tokens.shape)
+    tokens = tokens.to("cpu", torch.long, copy=True)
+    if (bad := mask & ((tokens < 0) | (tokens >= vocab))).any():
+        raise CacheError(
+            f"Token id {int(tokens[bad][0])} is outside the model's vocabulary, 0 to {vocab - 1}. "
+            "Use the tokenizer that belongs to this model."
+        )
+    return tokens, mask
+
+
+def checked_mask(attention_mask: Any, shape: torch.Size) -> torch.Tensor:
+    if attention_mask is None:
+        return torch.ones(shape, dtype=torch.bool)
+    mask = as_tensor("attention_mask", attention_mask).cpu()
+    if mask.shape != shape:
+        raise CacheError(
+            f"attention_mask is {list(mask.shape)} and the tokens passed with it are {list(shape)}. "
+            "Give one entry for each token of this call; the state keeps the earlier ones."
+        )
+    if not ((mask == 0) | (mask == 1)).all():
+        raise CacheError("attention_mask must hold only 1, for a token, and 0, for padding.")
+    return mask != 0
+
+
+def as_tensor(name: str, value: Any) -> torch.Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError, KeyError) as error:
+        raise CacheError(
+            f"{name} must be a tensor, not {type(value).__name__}. "
+            "Tokenize with return_tensors='pt' and pass the result with **."
+        ) from error

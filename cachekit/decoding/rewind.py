@@ -1,0 +1,159 @@
+"""Takes a timeline back: to an earlier length, or to what it shares with another prompt."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from cachekit.decoding.ledger import Checkpoint, Ledger
+from cachekit.decoding.prompt import Prompt
+from cachekit.decoding.timeline import Timeline
+from cachekit.errors import CacheError
+from cachekit.layers.cache import Cache
+
+
+def rewind(timeline: Timeline, length: int) -> None:
+    """Runs no forward: what has to be computed again is fed when it is next needed."""
+    prompt = timeline.prompt
+    if prompt.media and length < prompt.media.length:
+        raise CacheError(
+            f"The first {prompt.media.length} columns hold images or audio and were read as one piece. "
+            f"Rewind to {prompt.media.length} or more, or prefill the shorter prompt."
+        )
+    shorter = prompt.cut(length)
+    _retreat(timeline, min(length, timeline.ledger.fed), shorter)
+    timeline.commit(replace(timeline.ledger, prompt=shorter))
+
+
+def retell(timeline: Timeline, prompt: Prompt, stop: int | None = None) -> int:
+    """Make the timeline hold `prompt`, keeping what matches. Returns the number of real tokens kept.
+
+    With `stop`, a checkpoint is kept at that column on the way. A failure leaves the timeline unusable.
+    """
+    old = timeline.prompt
+    timeline.check_fits(prompt)
+    if timeline.ledger.fed:
+        shared = [old.shared(row, prompt, row) for row in range(prompt.rows)] if old.rows == prompt.rows else [0]
+        if min(shared) == 0 or (timeline.runner.drifts and timeline.runner.is_long(max(prompt.totals))):
+            timeline.forget()
+        else:
+            prompt = replace(prompt, media=old.media)
+            limit = _last_usable_column(timeline.ledger, prompt, shared)
+            _retreat(timeline, limit, prompt)
+    ledger = timeline.ledger
+    if ledger.fed:
+        agree = _agreeing_columns(old, prompt)
+        kept = tuple(checkpoint for checkpoint in ledger.checkpoints if checkpoint.column <= agree)
+        timeline.commit(replace(ledger, prompt=prompt, checkpoints=kept))
+        # Prompts that part here once are likely to do so again.
+        stops = [limit, stop] if agree >= limit else []
+    else:
+        timeline.commit(replace(ledger, prompt=prompt).emptied())
+        stops = [stop]
+    reused = 0 if timeline.restarts(prompt) else sum(timeline.ledger.counts)
+    if timeline.cache.plan._forgets and timeline.rewindable and not timeline.runner.is_long(max(prompt.totals)):
+        first = prompt.media.length if prompt.media else 1
+        for column in sorted(filter(None, stops)):
+            if max(timeline.ledger.fed, first) <= column < prompt.length and prompt.mask[:, column - 1].all():
+                timeline.feed(prompt.cut(column))
+                timeline.mark()
+    timeline.feed(prompt)
+    return reused
+
+
+def _agreeing_columns(old: Prompt, new: Prompt) -> int:
+    width = min(old.length, new.length)
+    return int((old.mask[:, :width] == new.mask[:, :width]).all(0).long().cumprod(0).sum())
+
+
+def _last_usable_column(ledger: Ledger, prompt: Prompt, shared: list[int]) -> int:
+    """The last column at which the cache holds only shared tokens and leaves room for the rest of each row."""
+    counts = ledger.prompt.mask[:, : ledger.fed].long().cumsum(1)
+    columns = torch.arange(1, ledger.fed + 1)
+    missing = torch.tensor(prompt.totals)[:, None] - counts
+    usable = ((counts <= torch.tensor(shared)[:, None]) & (columns + missing <= prompt.length)).all(0)
+    return int((columns * usable).max())
+
+
+def _retreat(timeline: Timeline, limit: int, goal: Prompt) -> None:
+    """Take the cache back to the latest column up to `limit` from which `goal` and its logits can be reached."""
+    ledger, cache, runner = timeline.ledger, timeline.cache, timeline.runner
+    prompt = ledger.prompt
+    # Without logits for a column, every row must have a token left to feed.
+    counts = prompt.mask[:, :limit].long().cumsum(1)
+    blind_limit = int((counts < torch.tensor(goal.totals)[:, None]).all(0).sum())
+    if ledger.long and (limit < ledger.fed if runner.drifts else not runner.is_long(max(goal.totals))):
+        return timeline.forget()
+    if limit == ledger.fed and (ledger.logits is not None or blind_limit == limit):
+        return None
+
+    def shifts(column: int) -> list[int]:
+        return [column - count - pad for count, pad in zip(prompt.counts(column), ledger.pads, strict=True)]
+
+    can_slide = cache._can_realign
+    column = blind_limit if can_slide and cache._complete else min([blind_limit, *(p.at for p in ledger.pauses)])
+    column = cache._reach(column)
+    if any(shifts(column)) and not (can_slide and cache._complete):
+        column = 0
+    checkpoint: Checkpoint | None = None
+    for candidate in ledger.checkpoints:
+        reachable = candidate.column <= (blind_limit if candidate.logits is None else limit)
+        if reachable and candidate.column >= column and (can_slide or not any(shifts(candidate.column))):
+            checkpoint, column = candidate, candidate.column
+    if column < (prompt.media.length if prompt.media else 1):
+        return timeline.forget()
+
+    with timeline.rearranging():
+        if any(moves := shifts(column)):
+            cache._slide(moves)
+        if checkpoint is None:
+            cache.crop(column - ledger.fed)
+        else:
+            cache._restore(checkpoint.snapshot)
+        timeline.commit(
+            replace(
+                ledger,
+                fed=column,
+                counts=prompt.counts(column),
+                logits=None if checkpoint is None or checkpoint.logits is None else checkpoint.logits.clone(),
+                pauses=(),
+                checkpoints=tuple(item for item in ledger.checkpoints if item.column <= column),
+            )
+        )
+
+
+@contextmanager
+def restored_on_failure(cache: Cache, only_appends: bool) -> Iterator[None]:
+    """Put a caller's cache back as it was if the block fails.
+
+    The block may repeat each row in place. Unless it otherwise `only_appends`, the whole cache is copied first.
+    """
+    ledger, rows = cache._ledger, cache.batch_size
+    known = ledger is not None and ledger.edits == cache._edits
+    snapshot = cache._snapshot(math.inf if only_appends else None)
+    try:
+        yield
+    except BaseException:
+        if not only_appends or rows < 0:
+            cache.reset()
+        elif cache.batch_size != rows:
+            cache._select(list(range(0, cache.batch_size, cache.batch_size // rows)))
+        cache._restore(snapshot)
+        cache._ledger = replace(ledger, edits=cache._edits) if known else None
+        raise
+
+
+def only_appends(timeline: Timeline, prompt: Prompt) -> bool:
+    """Whether `retell` will leave all that the cache holds where it is."""
+    ledger = timeline.ledger
+    if not ledger.fed:
+        return True
+    if ledger.pauses or ledger.prompt.rows != prompt.rows or timeline.runner.threshold is not None:
+        return False
+    rest = prompt.length - ledger.fed
+    return (rest > 0 or (rest == 0 and ledger.logits is not None)) and all(
+        count > 0 and total - count == rest and ledger.prompt.shared(row, prompt, row) >= count
+        for row, (count, total) in enumerate(zip(ledger.counts, prompt.totals, strict=True))
+    )

@@ -1,0 +1,147 @@
+"""The hand-off between prefill and a decode loop."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from cachekit.decoding import files
+from cachekit.decoding.prompt import as_tensor, checked_tokens
+from cachekit.decoding.rewind import rewind
+from cachekit.decoding.timeline import Timeline
+from cachekit.errors import CacheError, whole_number
+from cachekit.layers.base import Rows, repeated_rows, row_list
+from cachekit.layers.cache import Cache
+
+
+class DecodeState:
+    """Tokens, their cache, and the prediction after them. Made by `prefill` or `load`.
+
+    A call that fails or is interrupted leaves the state as it was.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        options: GenerationConfig,
+        finished: torch.Tensor | None = None,
+        messages: list[dict[str, str]] | None = None,
+    ) -> None:
+        self._messages = messages  # the command line's conversation, which is saved along
+        self._timeline, self._options = timeline, options
+        self._finished = torch.zeros(timeline.prompt.rows, dtype=torch.bool) if finished is None else finished
+        self._after_prompt = True  # the tokens end with a prompt, a place that callers come back to
+
+    def __repr__(self) -> str:
+        return f"DecodeState({self._timeline.prompt.rows} x {self.length} tokens)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DecodeState":
+        return self.fork()
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        """`[batch, length]`. Positions given as embeddings hold -1."""
+        return self._timeline.prompt.tokens.to(self._timeline.runner.device, copy=True)
+
+    @property
+    def attention_mask(self) -> torch.Tensor:
+        """`[batch, length]`: 1 for a token, 0 for padding."""
+        return self._timeline.prompt.mask.to(self._timeline.runner.device, torch.long)
+
+    @property
+    def finished(self) -> torch.Tensor:
+        """`[batch]`: the rows that `decode` has stopped, other than for length or time."""
+        return self._finished.to(self._timeline.runner.device, copy=True)
+
+    @property
+    def length(self) -> int:
+        return self._timeline.prompt.length
+
+    @property
+    def logits(self) -> torch.Tensor:
+        """`[batch, vocab]`: each row's prediction after its last real token."""
+        timeline = self._live()
+        timeline.feed()
+        assert timeline.ledger.logits is not None
+        return timeline.ledger.logits
+
+    @property
+    def cache(self) -> Cache:
+        """Holds all of `tokens`, with each row's padding moved to its left."""
+        self._live().settle()
+        return self._timeline.cache
+
+    def step(self, tokens: torch.Tensor) -> None:
+        """Feed one token, `[batch]`, to each row."""
+        tokens = as_tensor("tokens", tokens)
+        if tokens.ndim != 1:
+            raise CacheError(f"step takes one token a row, [batch], not {list(tokens.shape)}. For more, use extend.")
+        self._feed(tokens[:, None], None, is_prompt=False)
+
+    def extend(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> None:
+        """Feed `[batch, new]`, padded on either side. The mask covers the new tokens only."""
+        self._feed(input_ids, attention_mask, is_prompt=True)
+
+    def rewind(self, length: int) -> None:
+        """Go back to the first `length` columns."""
+        timeline, length = self._live(), whole_number("length", length)
+        if length > self.length:
+            raise CacheError(f"Cannot rewind to {length} tokens: the state has {self.length}.")
+        untouched = ~timeline.prompt.mask[:, length:].any(1)
+        rewind(timeline, length)
+        self._finished = self._finished & untouched
+        self._after_prompt = True
+
+    def select(self, rows: Rows) -> None:
+        """Keep these rows, in this order. A row may be named more than once."""
+        chosen = row_list(rows, self._timeline.prompt.rows)
+        self._live().select(chosen)
+        self._finished = self._finished[chosen]
+
+    def fork(self, n: int = 1) -> "DecodeState":
+        """An independent state in which each row stands `n` times in a row."""
+        rows = repeated_rows(self._timeline.prompt.rows, n)
+        twin = copy.copy(self)
+        twin._timeline = self._live().fork()
+        if n > 1:
+            twin.select(rows)
+        return twin
+
+    def generate(self, **kwargs: Any) -> Any:
+        """Run `model.generate`, with any of its strategies, on a fork."""
+        from cachekit.integration.patch import generate_from  # the patch is built on states
+
+        return generate_from(self.fork()._timeline, self._options, kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state to one safetensors file, atomically."""
+        files.write(path, self._live(), self._options, self._finished, self._messages)
+
+    def _live(self) -> Timeline:
+        self._timeline.check_untouched()
+        return self._timeline
+
+    def _feed(self, input_ids: Any, attention_mask: Any, is_prompt: bool) -> None:
+        timeline = self._live()
+        tokens, mask = checked_tokens(input_ids, attention_mask, timeline.runner.vocab, timeline.prompt.rows)
+        prompt = timeline.prompt.append(tokens, mask)
+        if is_prompt or self._after_prompt:
+            timeline.check_fits(prompt)
+            self._mark()
+        timeline.feed(prompt)
+        self._finished, self._after_prompt = self._finished & ~mask.any(1), is_prompt
+
+    def _mark(self) -> None:
+        timeline = self._timeline
+        if timeline.cache.plan._forgets:
+            timeline.feed()
+            if timeline.cache._can_realign:
+                timeline.resume()
+            timeline.mark()
+
+
+def load(path: str | os.PathLike[str], model: Any) -> DecodeState:
+    """Read a state that `DecodeState.save` wrote with the same model and weights."""
+    return DecodeState(*files.read(path, model))

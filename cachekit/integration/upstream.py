@@ -1,0 +1,57 @@
+"""The private steps of `generate` that `prefill` and `decode` borrow, so that both follow its rules."""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
+
+from cachekit.errors import CacheError
+
+MEDIA_INPUTS = frozenset(MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL) - {"mm_encoder_outputs"}
+
+
+def prompt_positions(model: Any, tokens: torch.Tensor, mask: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
+    """`[batch, length]`, or `[axes, batch, length]` for a model that numbers an image's rows and columns."""
+    given = {**inputs, "attention_mask": mask.to(model.device, torch.long)}
+    return model._prepare_position_ids_for_generation(tokens.to(model.device), given).cpu()
+
+
+def generation_rules(
+    model: Any,
+    options: GenerationConfig,
+    tokens: torch.Tensor,
+    mask: torch.Tensor,
+    embedded: int,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    tokenizer: Any,
+) -> tuple[LogitsProcessorList, StoppingCriteriaList]:
+    """Complete `options` for this prompt, which follows `embedded` embeddings, and build its processors and criteria."""
+    length, default_length = tokens.shape[1], options.max_length is None
+    try:
+        options.update(**options._get_default_generation_params(), defaults_only=True)
+        model._prepare_special_tokens(options, True, device=tokens.device, batch_size=tokens.shape[0])
+        if options.max_new_tokens is not None:
+            options.max_length = length + options.max_new_tokens
+        elif default_length:
+            context = getattr(model.config, "max_position_embeddings", None)
+            options.max_length = min(length + options.max_length, context or length + options.max_length)
+        else:
+            options.max_length -= embedded
+        if options.min_new_tokens is not None:
+            options.min_length = length + options.min_new_tokens
+        else:
+            options.min_length = max(options.min_length - embedded, 0)
+        processors = model._get_logits_processor(
+            generation_config=options,
+            input_ids_seq_length=length,
+            encoder_input_ids=tokens,
+            logits_processor=LogitsProcessorList(logits_processor or ()),
+            device=tokens.device,
+            model_kwargs={"attention_mask": mask if length else None},
+        )
+        criteria = model._get_stopping_criteria(options, StoppingCriteriaList(stopping_criteria or ()), tokenizer)
+    except (TypeError, ValueError) as error:
+        raise CacheError(f"These generation options cannot be used: {error}") from error
+    return processors, criteria
