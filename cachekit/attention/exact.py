@@ -21,7 +21,7 @@ def attend_exact(
     fused = not with_weights and scoring.softcap is None and scoring.sinks is None
     mask = scoring.mask if fused and scoring.bias is None else scoring.additive(query.dtype)
 
-    wrapped = span.head + span.count > slots
+    wrapped = span.start + span.count > slots
     if wrapped:
         keys, values = span.keys, span.values
         mask = _in_slot_order(mask if mask is not None else query.new_zeros(1, 1, 1, span.count), span)
@@ -37,7 +37,7 @@ def attend_exact(
         weights = _softmax((rows * scoring.scale) @ keys.mT, mask, scoring, new).to(values.dtype)
         output = weights @ values
         if wrapped:
-            weights = weights.roll(-span.head, -1)[..., : span.count]
+            weights = weights.roll(-span.start, -1)[..., : span.count]
         weights = weights.reshape(batch, heads, new, -1)
     return output.reshape(batch, heads, new, -1).transpose(1, 2).contiguous(), weights
 
@@ -45,7 +45,7 @@ def attend_exact(
 def _in_slot_order(mask: torch.Tensor, span: PlainSpan) -> torch.Tensor:
     """Turning the mask costs a number a token; turning the ring would cost a key and a value."""
     hidden = False if mask.dtype == torch.bool else -torch.inf
-    return F.pad(mask, (0, span.keys.shape[2] - span.count), value=hidden).roll(span.head, -1)
+    return F.pad(mask, (0, span.keys.shape[2] - span.count), value=hidden).roll(span.start, -1)
 
 
 def _softmax(scores: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring, new: int) -> torch.Tensor:

@@ -20,7 +20,7 @@ from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.layers.cache import Snapshot
-from cachekit.plan.options import merge_options, options_of, sizing_of
+from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.storage.part import Record, Tensors
 
@@ -36,7 +36,7 @@ def write(
     finished: torch.Tensor,
     messages: list[dict[str, str]] | None,
 ) -> None:
-    model = timeline.runner.model
+    model, plan = timeline.runner.model, timeline.cache.plan
     timeline.settle()
     ledger, prompt = timeline.ledger, timeline.prompt
     if ledger.stamp != stamp_of(model):
@@ -51,7 +51,7 @@ def write(
         "config": config_facts(model.config),
         "dtype": str(model.dtype),
         "weights": weights_digest(model),
-        "options": {**options_of(timeline.cache.plan._sizing), "prefill_chunk_size": options.prefill_chunk_size},
+        "options": {**options_of(plan._sizing, plan._packing), "prefill_chunk_size": options.prefill_chunk_size},
         "lengths": {part: record.length for part, record in snapshot.items()},
         "long": ledger.long,
         "media": None,
@@ -167,13 +167,13 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Loaded
     }
     options = merge_options(runner.model.generation_config, None, header["options"])
     runner.chunk = options.prefill_chunk_size
-    cache = build_cache(runner.model, make_plan(runner.model, sizing_of(options), prompt.rows), check=False)
+    cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows), check=False)
     runner.make_room(cache, snapshot)
 
     parts, batched = cache._parts(), [tensors["finished"], tensors["logits"], *folder("cache/").values()]
     if (
         prompt.mask.shape != prompt.tokens.shape
-        or any(tensor.shape[0] != prompt.rows or not tensor.numel() for tensor in batched)
+        or any(tensor.shape[0] != prompt.rows for tensor in batched)
         or parts.keys() != snapshot.keys()
         or not all(
             0 <= record.length <= prompt.length and parts[name].fits(record) for name, record in snapshot.items()

@@ -17,7 +17,7 @@ from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.layers.cache import Cache
-from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, merge_options, sizing_of
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, memory_of, merge_options
 from cachekit.plan.planner import make_plan
 
 
@@ -64,7 +64,7 @@ def run_prefill(
     runner.chunk = options.prefill_chunk_size
     prompt = build_prompt(runner, input_ids, attention_mask, inputs)
     if cache is None:
-        cache = build_cache(runner.model, make_plan(runner.model, sizing_of(options), prompt.rows))
+        cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
     elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
     timeline = open_timeline(runner, cache, prompt, stamp_of(runner.model))
@@ -101,7 +101,7 @@ def open_timeline(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | N
 def check_owner(model: Any, cache: Any) -> None:
     if not isinstance(cache, Cache):
         raise CacheError(f"cache is a {type(cache).__name__}. Build one with cachekit.prepare_cache(model).")
-    ours, theirs = make_plan(model, cache.plan._sizing), cache.plan
+    ours, theirs = make_plan(model, (cache.plan._sizing, None)), cache.plan
     if (ours.model_type, ours._specs, ours._width) != (theirs.model_type, theirs._specs, theirs._width):
         raise CacheError(
             f"This cache was made for another model: a {theirs.model_type} of {len(theirs._specs)} layers, whose kinds "

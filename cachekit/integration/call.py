@@ -23,7 +23,7 @@ from cachekit.factory import build_cache
 from cachekit.integration.request import Request
 from cachekit.layers.base import repeated_rows
 from cachekit.layers.cache import Cache
-from cachekit.plan.options import generate_sizing
+from cachekit.plan.options import generate_memory
 from cachekit.plan.planner import make_plan
 
 Original = Callable[..., Any]
@@ -86,8 +86,8 @@ class Call:
                 self._leave_to_stock(self.cache, model_kwargs, generation_config, batch_size)
         elif request.served:
             drafts = generation_config.prompt_lookup_num_tokens or generation_config.num_assistant_tokens
-            sizing = generate_sizing(generation_config, max_cache_length + drafts * request.speculates)
-            plan = make_plan(self.model, sizing, batch_size * self.copies)
+            memory = generate_memory(generation_config, max_cache_length + drafts * request.speculates)
+            plan = make_plan(self.model, memory, batch_size * self.copies)
             model_kwargs["cache"] = self.cache = build_cache(self.model, plan)
             return None
         return original(self.model, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)

@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import transformers
@@ -15,6 +15,7 @@ from cachekit.decoding.prefix import PrefixCache
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.integration.call import Call
+from cachekit.integration.hooks import Replacement
 from cachekit.integration.request import Request, state_arguments
 
 # The methods that are replaced, with the parameters that the replacements rely on.
@@ -28,7 +29,6 @@ _HOOKS = {
 
 _lock = threading.RLock()
 _patches: list["Patch"] = []
-_installed: dict[str, tuple[Any, Any]] = {}
 _users = 0  # patches, and calls that are running: their hooks must outlast an unpatch on another thread
 _call: ContextVar[Call | None] = ContextVar("cachekit_call", default=None)
 _source: ContextVar[Timeline | None] = ContextVar("cachekit_source", default=None)
@@ -83,37 +83,31 @@ def generate_from(timeline: Timeline, options: GenerationConfig, kwargs: dict[st
 def _acquire() -> None:
     global _users
     with _lock:
-        for name, parameters in _HOOKS.items():
-            method = vars(GenerationMixin).get(name)
-            if name not in _installed and not (callable(method) and _takes(method, parameters)):
+        for hook in _replacements:
+            if hook.ours is None and not _takes(getattr(GenerationMixin, hook.name, None), _HOOKS[hook.name]):
                 raise CacheError(
-                    f"GenerationMixin.{name} in transformers {transformers.__version__} is not what cachekit expects, "
-                    "so nothing was patched. Install 'transformers>=5.25.1,<5.28', and patch before other libraries do."
+                    f"GenerationMixin.{hook.name} in transformers {transformers.__version__} is not what cachekit "
+                    "expects, so nothing was patched. Install 'transformers>=5.25.1,<5.28', and patch before other "
+                    "libraries do."
                 )
-        for name in _HOOKS.keys() - _installed.keys():
-            original = vars(GenerationMixin)[name]
-            _installed[name] = original, _generate(original) if name == "generate" else _hook(name, original)
-            setattr(GenerationMixin, name, _installed[name][1])
+        for hook in _replacements:
+            hook.install()
         _users += 1
 
 
-def _takes(method: Callable[..., Any], parameters: tuple[str, ...]) -> bool:
-    return tuple(inspect.signature(method).parameters)[1 : len(parameters) + 1] == parameters
+def _takes(method: Any, parameters: tuple[str, ...]) -> bool:
+    return callable(method) and tuple(inspect.signature(method).parameters)[1 : len(parameters) + 1] == parameters
 
 
 def _release() -> None:
     global _users
     with _lock:
         _users -= 1
-        for name, (original, ours) in list(_installed.items()) if _users == 0 else ():
-            # If someone has wrapped ours since, it stays under theirs and passes every call through.
-            if vars(GenerationMixin)[name] is ours:
-                setattr(GenerationMixin, name, original)
-                del _installed[name]
+        for hook in () if _users else _replacements:
+            hook.remove()
 
 
 def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         source = _source.get() if _call.get() is None else None
         with _lock:
@@ -136,7 +130,6 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _hook(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = _call.get()
         if call is None or call.model is not self:
@@ -144,3 +137,8 @@ def _hook(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         return getattr(call, name.lstrip("_"))(original, *args, **kwargs)
 
     return method
+
+
+_replacements = [
+    Replacement(GenerationMixin, name, _generate if name == "generate" else partial(_hook, name)) for name in _HOOKS
+]

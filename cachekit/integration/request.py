@@ -88,9 +88,12 @@ class Request:
     def _builds_cache(self) -> bool:
         model, name = self.model, self.option("cache_implementation")
         # transformers compiles over a static cache on an accelerator, which beats our eager step.
-        compiles = name not in (None, "dynamic", "hybrid") and not self.option("disable_compile")
+        compiles = name not in (None, "dynamic", "hybrid", "quantized") and not self.option("disable_compile")
         if not is_served(name) or (compiles and (model.device.type != "cpu" or self.option("compile_config"))):
             return False
+        config = self.option("cache_config")
+        if isinstance(config, dict) and config.get("backend") == "hqq" and config.get("nbits") in (1, 3):
+            return False  # widths that only transformers' own cache packs
         try:
             layer_specs(model.config)
         except CacheError:

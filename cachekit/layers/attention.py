@@ -11,6 +11,7 @@ from cachekit.layers.handle import Handle
 from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import ring_slots
+from cachekit.storage.packed import PackedStore
 from cachekit.storage.part import Part
 from cachekit.storage.plain import PlainStore
 
@@ -20,11 +21,15 @@ class AttentionLayer(Layer, CacheLayerMixin):
         self.sliding_window = window = spec.window
         self.is_sliding = window is not None
         self.sizing = plan._sizing
-        self.store = PlainStore(self.sizing.slots, ring_slots(window) if window else None, (window or 1) - 1)
+        self.store: PlainStore | PackedStore
+        if packing := plan._packing_for(spec):
+            self.store, self.can_realign = PackedStore(self.sizing.slots, window, packing), False
+        else:
+            self.store = PlainStore(self.sizing.slots, window and ring_slots(window), (window or 1) - 1)
 
     @property
     def parts(self) -> dict[str, Part]:
-        return self.store.parts
+        return {"tokens": self.store}
 
     @property
     def length(self) -> int:
@@ -32,7 +37,7 @@ class AttentionLayer(Layer, CacheLayerMixin):
 
     @property
     def is_initialized(self) -> bool:
-        return bool(self.store.tape.tensors)
+        return bool(self.store.tensors)
 
     @property
     def keys(self) -> torch.Tensor | None:
@@ -47,7 +52,7 @@ class AttentionLayer(Layer, CacheLayerMixin):
         return self.store.span(self.get_mask_sizes(0)[1]).ordered() if self.is_initialized else (None, None)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        self.store.append(key_states[:, :, :0], value_states[:, :, :0])
+        self.store.add(key_states[:, :, :0], value_states[:, :, :0])
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -59,10 +64,13 @@ class AttentionLayer(Layer, CacheLayerMixin):
                 "Keys and values must be [batch, heads, tokens, width] with the same batch and tokens, "
                 f"not {list(ours)} and {list(theirs)}."
             )
-        span = self.store.append(key_states, value_states)
+        span = self.store.add(key_states, value_states, kwargs.get("real"))
         if key_states.requires_grad or value_states.requires_grad or torch.compiler.is_compiling():
             return span.ordered()
         return Handle(span, 0, key_states), Handle(span, 1, value_states)
+
+    def get_seq_length(self) -> int:
+        return self.store.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         length = self.store.length
@@ -73,11 +81,11 @@ class AttentionLayer(Layer, CacheLayerMixin):
         return min(filter(None, (self.sliding_window, self.sizing.limit)), default=-1)
 
     def expect(self, length: int) -> None:
-        self.store.tape.expected = length
+        self.store.expected = length
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
         """Let `crop` take back this many tokens."""
         self.store.allow_undo(recurrent_states_to_keep or 0)
 
     def reset(self) -> None:
-        self.store.tape.reset(keep_memory=self.sizing.reserved)
+        self.store.reset(keep_memory=self.sizing.reserved)

@@ -75,7 +75,7 @@ def crop_layers(layers: Sequence[Layer], tokens_to_remove: int) -> None:
     filled = [layer for layer in layers if layer.length]
     if count > (held := min((layer.length for layer in filled), default=0)):
         raise CacheError(f"Cannot crop {count} tokens from a cache that holds {held}. To empty it, call reset().")
-    if any(layer.reach(layer.length - count) != layer.length - count for layer in filled):
+    if not all(part.can_cut(layer.length - count) for layer in filled for part in layer.parts.values()):
         raise CacheError(
             f"Cannot crop {count} tokens exactly: a sliding or recurrent layer no longer holds what came before them. "
             "Use DecodeState.rewind, which recomputes what is missing."

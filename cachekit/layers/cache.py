@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from cachekit.errors import CacheError
-from cachekit.integration.attention_hook import routed_attention
+from cachekit.integration.hooks import Lease
 from cachekit.layers.attention import AttentionLayer
 from cachekit.layers.base import Layer, Rows, crop_layers, repeated_rows, row_list
 from cachekit.layers.recurrent import HybridLayer, RecurrentLayer
@@ -45,7 +45,8 @@ class Cache(transformers.Cache):
         self._edits = 0  # lets a DecodeState see that someone else wrote here
         self._ledger: Any = None  # which tokens these are, if cachekit fed them
         self._spread = False  # whether the layers lie on several devices
-        self._routing = routed_attention()
+        self._padding: torch.Tensor | None = None  # the mask of the forward that is running
+        self._hooks = Lease()
 
     @property
     def nbytes(self) -> int:
@@ -76,14 +77,22 @@ class Cache(transformers.Cache):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if layer_idx >= len(self.layers) or not hasattr(self.layers[layer_idx], "update"):
+        layer: Any = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+        if not hasattr(layer, "update"):
             raise CacheError(
                 f"This cache was made for a {self.plan.model_type} with no attention in layer {layer_idx}. "
                 "Call prepare_cache with the model that will use it."
             )
-        layer = self.layers[layer_idx]
-        if key_states.ndim == 4 and not isinstance(layer, EmptyLayer):
-            self._admit(layer_idx, layer.get_seq_length(), key_states.shape[2], key_states)
+        if key_states is not None and key_states.ndim == 4 and type(layer) is not EmptyLayer:
+            length, new = layer.get_seq_length(), key_states.shape[2]
+            if length == 0 or self.plan._sizing.limit:
+                self._admit(layer_idx, length, new, key_states)
+            if (
+                self.plan._packing
+                and (mask := self._padding) is not None
+                and mask.shape == (len(key_states), length + new)
+            ):
+                kwargs["real"] = mask[:, length:] != 0
         result = layer.update(key_states, value_states, *args, **kwargs)
         self._edits += 1
         return result
@@ -115,7 +124,7 @@ class Cache(transformers.Cache):
 
     def reset(self) -> None:
         self._edits += 1
-        self._ledger = None
+        self._ledger = self._padding = None
         for layer in self._own_layers():
             layer.reset()
 

@@ -16,7 +16,7 @@ class EncoderDecoderCache(transformers.EncoderDecoderCache):
 
     def __init__(self, plan: CachePlan) -> None:
         full = (LayerSpec("full_attention", "full"),) * len(plan._specs)
-        super().__init__(Cache(plan), Cache(replace(plan, _specs=full, _sizing=Sizing())))
+        super().__init__(Cache(plan), Cache(replace(plan, _specs=full, _sizing=Sizing(), _packing=None)))
         self.plan = plan
 
     @property

@@ -118,7 +118,7 @@ class HybridLayer(AttentionLayer, RecurrentLayer):
 
     @property
     def parts(self) -> dict[str, Part]:
-        return {**self.store.parts, "state": self.state}
+        return {"tokens": self.store, "state": self.state}
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
         AttentionLayer.activate_past_recording(self, recurrent_states_to_keep)

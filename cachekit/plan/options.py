@@ -7,12 +7,15 @@ from typing import Any
 from transformers import GenerationConfig
 
 from cachekit.errors import CacheError, unknown_option, whole_number
+from cachekit.plan.packing import Packing, packing_of
 from cachekit.plan.sizing import Sizing
+
+Memory = tuple[Sizing, Packing | None]
 
 # The deprecated names once chose a kind of layer. Now the config does, and they mean "static".
 _STATIC = ("static", "sliding_window", "hybrid", "hybrid_chunked")
 _GROWING = (None, "dynamic")
-_ELSEWHERE = ("quantized", "offloaded", "offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked", "paged")
+_ELSEWHERE = ("offloaded", "offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked", "paged")
 _COUNTS = ("max_cache_len", "prefill_chunk_size", "max_new_tokens", "max_length", "num_beams", "num_return_sequences")
 
 CACHE_OPTIONS = frozenset({"cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"})
@@ -46,39 +49,41 @@ def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> Ge
 
 
 def is_served(cache_implementation: str | None) -> bool:
-    return cache_implementation in _STATIC + _GROWING
+    return cache_implementation in (*_STATIC, *_GROWING, "quantized")
 
 
-def sizing_of(options: GenerationConfig) -> Sizing:
+def memory_of(options: GenerationConfig) -> Memory:
     name = options.cache_implementation
     if name in _ELSEWHERE:
         raise CacheError(
-            f"cachekit has no {name!r} cache. Use 'dynamic' or 'static', or pass this option to model.generate, "
-            "which builds transformers' own."
+            f"cachekit has no {name!r} cache. Use 'dynamic', 'static' or 'quantized', or pass this option to "
+            "model.generate, which builds transformers' own."
         )
     if not is_served(name):
-        raise CacheError(f"Unknown cache_implementation {name!r}. Use 'dynamic' or 'static'.")
-    if options.cache_config:
-        raise CacheError(f"cache_config sets up a quantized cache, and this one is {name or 'dynamic'!r}. Drop it.")
-    return Sizing(
-        reserved=name in _STATIC,
-        limit=options.max_cache_len,
-        headroom=options.max_new_tokens or 0,
-        floor=0 if options.max_new_tokens else options.max_length or 0,
-    )
+        raise CacheError(f"Unknown cache_implementation {name!r}. Use 'dynamic', 'static' or 'quantized'.")
+    if options.cache_config and name != "quantized":
+        raise CacheError("cache_config sets up a quantized cache. Add cache_implementation='quantized', or drop it.")
+    limit = options.max_cache_len
+    if name not in _STATIC:
+        packing = packing_of(options.cache_config) if name == "quantized" else None
+        return Sizing(reserved=bool(packing and limit), limit=limit), packing
+    floor = 0 if options.max_new_tokens else options.max_length or 0
+    return Sizing(reserved=True, limit=limit, floor=floor, headroom=options.max_new_tokens or 0), None
 
 
-def generate_sizing(options: GenerationConfig, tokens: int) -> Sizing:
+def generate_memory(options: GenerationConfig, tokens: int) -> Memory:
     """For a cache that `generate` builds, where `max_cache_len` is a floor and `tokens` is all that the call needs."""
-    if options.cache_implementation in _STATIC:
-        return Sizing(reserved=True, floor=max(tokens, options.max_cache_len or 0))
-    return Sizing()
+    name = options.cache_implementation
+    packing = packing_of(options.cache_config) if name == "quantized" else None
+    if name in _STATIC or (packing and options.max_cache_len):
+        return Sizing(reserved=True, floor=max(tokens, options.max_cache_len or 0)), packing
+    return Sizing(), packing
 
 
-def options_of(sizing: Sizing) -> dict[str, Any]:
-    """The options from which `sizing_of` builds a cache of this kind."""
+def options_of(sizing: Sizing, packing: Packing | None) -> dict[str, Any]:
+    """The options from which `memory_of` builds a cache of this kind."""
     return {
-        "cache_implementation": "static" if sizing.reserved else "dynamic",
+        "cache_implementation": "quantized" if packing else "static" if sizing.reserved else "dynamic",
         "max_cache_len": sizing.limit,
-        "cache_config": None,
+        "cache_config": packing and packing.as_config(),
     }

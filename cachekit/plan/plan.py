@@ -10,6 +10,7 @@ import torch
 from cachekit.architectures import Traits
 from cachekit.formatting import format_bytes, table
 from cachekit.plan.kinds import LayerSpec
+from cachekit.plan.packing import Packing
 from cachekit.plan.shapes import LayerShape, Shapes
 from cachekit.plan.sizing import Sizing, ring_slots
 
@@ -32,6 +33,7 @@ class CachePlan:
     dtype: torch.dtype
     _specs: tuple[LayerSpec, ...]
     _sizing: Sizing
+    _packing: Packing | None
     _traits: Traits
     _width: int  # the model's hidden size
     _shapes: Shapes = field(compare=False)
@@ -56,21 +58,31 @@ class CachePlan:
         """Whether some layer may be unable to go back by itself."""
         return any(spec.kind not in ("full", "none") for spec in self._specs)
 
+    def _packing_for(self, spec: LayerSpec) -> Packing | None:
+        if self._packing is None or not spec.attends or spec.kind == "stock":
+            return None
+        return self._packing if self._packing.gains(spec.window, self.dtype.itemsize) else None
+
     def _layer(self, spec: LayerSpec, shape: LayerShape) -> LayerPlan:
         notes = ["estimated from the config"] if self._shapes.estimated else []
+        slots = self._sizing.slots(self.length)
         if spec.kind == "stock":
-            notes.append(f"transformers' own growing layer for {spec.layer_type}")
-            slots = min(self.length, spec.window or self.length)
+            notes.append(f"transformers' own growing, exact layer for {spec.layer_type}")
+            row = min(self.length, spec.window or self.length) * shape.token_bytes
+        elif (packing := self._packing_for(spec)) and shape.per_token:
+            notes.append(f"{packing.key_bits}-bit keys, {packing.value_bits}-bit values ({packing.backend})")
+            row = packing.row_bytes(slots, spec.window, shape.per_token)
         else:
-            slots = self._sizing.slots(self.length)
-            slots = min(slots, ring_slots(spec.window)) if spec.window else slots
-        row = slots * shape.token_bytes + shape.state_bytes + round(self.length * shape.other_bytes_per_token)
+            if self._packing and spec.kind != "none":
+                notes.append("exact: the window is too small to gain" if spec.window else "exact")
+            row = (min(slots, ring_slots(spec.window)) if spec.window else slots) * shape.token_bytes
+        row += shape.state_bytes + round(self.length * shape.other_bytes_per_token)
         return LayerPlan(spec.kind, spec.window, self.batch_size * row, "; ".join(notes))
 
     def _summary(self) -> dict[str, Any]:
         return {
             "model_type": self.model_type,
-            "memory": "static" if self._sizing.reserved else "dynamic",
+            "memory": "quantized" if self._packing else "static" if self._sizing.reserved else "dynamic",
             "batch_size": self.batch_size,
             "length": self.length,
             "dtype": str(self.dtype).removeprefix("torch."),

@@ -9,10 +9,9 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from cachekit.architectures import traits_of
 from cachekit.errors import CacheError, whole_number
 from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window
-from cachekit.plan.options import merge_options, sizing_of
+from cachekit.plan.options import Memory, memory_of, merge_options
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.shapes import Shapes
-from cachekit.plan.sizing import Sizing
 
 # For models whose context has no limit, such as Mamba and BLOOM.
 _DEFAULT_CONTEXT = 2048
@@ -33,15 +32,16 @@ def plan_cache(
     """
     options = merge_options(getattr(model_or_config, "generation_config", None), generation_config, overrides)
     rows = whole_number("batch_size", batch_size) * max(options.num_beams or 1, options.num_return_sequences or 1)
-    return make_plan(model_or_config, sizing_of(options), rows, length, dtype)
+    return make_plan(model_or_config, memory_of(options), rows, length, dtype)
 
 
 def make_plan(
-    source: Any, sizing: Sizing, rows: int = 1, length: int | None = None, dtype: torch.dtype | str | None = None
+    source: Any, memory: Memory, rows: int = 1, length: int | None = None, dtype: torch.dtype | str | None = None
 ) -> CachePlan:
     model = None if isinstance(source, PreTrainedConfig) else unwrap(source)
     config = source if model is None else model.config
     specs, decoder = layer_specs(config), decoder_of(config)
+    sizing, packing = memory
     if length is None:
         length = sizing.limit or context_of(config) or _DEFAULT_CONTEXT
     sizing.check(length := whole_number("length", length))
@@ -55,7 +55,7 @@ def make_plan(
     dtype = _dtype(dtype or (config.dtype if model is None else model.dtype) or torch.float32)
     shapes = Shapes(config, None if model is None else type(model), dtype, specs)
     width = getattr(decoder, "hidden_size", 0)
-    return CachePlan(config.model_type, rows, length, dtype, specs, sizing, traits_of(config), width, shapes)
+    return CachePlan(config.model_type, rows, length, dtype, specs, sizing, packing, traits_of(config), width, shapes)
 
 
 def context_of(config: Any) -> int | None:

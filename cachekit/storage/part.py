@@ -46,6 +46,7 @@ class Part(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
         twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "tensors"}, memo))
         twin.tensors = {name: allocate(tensor, tensor.shape) for name, tensor in self.tensors.items()}
         for name, tensor in self.tensors.items():
             self.used(twin.tensors[name]).copy_(self.used(tensor).detach())
@@ -88,6 +89,9 @@ class Part(ABC):
     @abstractmethod
     def reach(self, length: int) -> int:
         """The greatest length up to `length` that `cut` can return to exactly."""
+
+    def can_cut(self, length: int) -> bool:
+        return self.reach(length) == length
 
     @abstractmethod
     def cut(self, length: int) -> None: ...

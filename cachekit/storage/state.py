@@ -12,7 +12,7 @@ class FixedState(Part):
     def __init__(self) -> None:
         super().__init__()
         self.depth = 0
-        self.past: dict[str, list[torch.Tensor]] = {}  # oldest first; replaced, never changed, so copies share it
+        self.past: dict[str, list[torch.Tensor]] = {}  # oldest first
 
     @property
     def nbytes(self) -> int:

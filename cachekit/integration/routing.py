@@ -1,75 +1,39 @@
 """Sends keys that come from our cache to our attention, and leaves every other call as it was."""
 
 import inspect
-import threading
-import weakref
-from collections.abc import Callable
-from functools import lru_cache, partial, wraps
+from functools import lru_cache
 from typing import Any
 
 import torch
-from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from cachekit.attention.exact import attend_exact
+from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.layers.handle import Handle
+from cachekit.plan.packing import SHORT_STEP
+from cachekit.storage.plain import PlainSpan
 
-# Longer steps are bound by arithmetic, not by reading the cache, and transformers' own functions serve them well.
-_SHORT_STEP = 16
-_UNDERSTOOD = frozenset(
-    "module query key value attention_mask scaling dropout softcap position_bias sliding_window is_causal kwargs".split()
-)
-
-_lock = threading.RLock()
-_lease: Callable[[], "Lease | None"] = lambda: None  # noqa: E731
-_installed: tuple[Any, Any] | None = None
+_UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
+_UNDERSTOOD |= {"softcap", "position_bias", "sliding_window", "is_causal"}
 
 
-class Lease:
-    """The hook is in place while one of these is alive. Every cache holds it."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return routed_attention, ()
-
-
-def routed_attention() -> Lease:
-    global _lease, _installed
-    with _lock:
-        if (lease := _lease()) is None:
-            lease = Lease()
-            _lease = weakref.ref(lease)
-            weakref.finalize(lease, _uninstall)
-        if _installed is None:
-            original = AttentionInterface.get_interface
-
-            @wraps(original)
-            def get_interface(*args: Any, **kwargs: Any) -> Any:
-                return partial(_route, original(*args, **kwargs))
-
-            AttentionInterface.get_interface = get_interface
-            _installed = original, get_interface
-        return lease
-
-
-def _uninstall() -> None:
-    global _installed
-    with _lock:
-        # If someone has wrapped our wrapper, taking it out would take theirs too.
-        if _lease() is None and _installed is not None and AttentionInterface.get_interface is _installed[1]:
-            AttentionInterface.get_interface = _installed[0]
-            _installed = None
-
-
-def _route(function: Any, *args: Any, **kwargs: Any) -> Any:
+def route(function: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) < 4 or type(args[2]) is not Handle or type(args[3]) is not Handle:
         return function(*args, **kwargs)
     module, query, key, value, *rest = args
     if key.span is value.span and (key.side, value.side) == (0, 1) and len(rest) <= 1:
         mask = rest[0] if rest else kwargs.get("attention_mask")
         if (scoring := _scoring(function, module, query, key.span, mask, kwargs)) is not None:
-            return attend_exact(query, key.span, scoring, with_weights=function is not sdpa_attention_forward)
+            return attend(query, key.span, scoring, _wants_weights(function, module, key.span, kwargs))
     return function(module, query, key.ordered(), value.ordered(), *rest, **kwargs)
+
+
+def _wants_weights(function: Any, module: Any, span: Any, kwargs: dict[str, Any]) -> bool:
+    """Eager attention always returns its weights. Packed storage must be unpacked for them, so they must be asked for."""
+    if function is sdpa_attention_forward:
+        return False
+    asked = kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
+    return bool(asked) or isinstance(span, PlainSpan)
 
 
 def _scoring(
@@ -78,7 +42,8 @@ def _scoring(
     """What `function` would compute for this call, or None if we cannot be sure."""
     reads = _reads(function)
     new, width = query.shape[2:]
-    if reads is None or new > _SHORT_STEP or kwargs.get("dropout") or query.requires_grad:
+    # Long steps are bound by arithmetic, not by reading the cache, and transformers' own functions serve them well.
+    if reads is None or new > SHORT_STEP or kwargs.get("dropout") or query.requires_grad:
         return None
     if mask is None and new > 1:
         return None  # causal or not, as the function decides

@@ -1,0 +1,1 @@
+"""The CPU kernel: written as LLVM vector code, compiled for this processor on first use, and kept on disk."""

@@ -1,0 +1,87 @@
+"""Turns a variant of the kernel into a callable, through a cache on disk."""
+
+import ctypes
+import os
+import secrets
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from cachekit.attention.cpu.interface import Variant
+
+_lock = threading.Lock()
+_engines: list[Any] = []  # each owns the memory of its code
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("CACHEKIT_CACHE") or Path(base, "cachekit"))
+
+
+@cache
+def kernel_for(variant: Variant) -> Callable[[Any], int] | None:
+    """None, after a warning, where the kernel cannot run."""
+    try:
+        with _lock:
+            return _load(variant)
+    except (ImportError, OSError, RuntimeError) as error:
+        warnings.warn(f"cachekit's CPU kernel is not available ({error}). Attention runs in torch.", stacklevel=1)
+        return None
+
+
+def _load(variant: Variant) -> Callable[[Any], int]:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.check_jit_execution()
+    processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    if "-f16c" in features:
+        raise RuntimeError("this processor has no F16C instructions")
+    machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=3, jit=True)
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    name = xxhash.xxh3_128_hexdigest(
+        sources + repr((variant, machine.triple, processor, features, llvm.llvm_version_info)).encode()
+    )
+    if (code := _read(name)) is None:
+        _write(name, code := _compile(llvm, machine, variant))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(engine.get_function_address("attend"))
+
+
+def _compile(llvm: Any, machine: Any, variant: Variant) -> bytes:
+    from cachekit.attention.cpu.kernel import build
+
+    module = llvm.parse_assembly(str(build(variant)))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # the code is vectorized already
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+def _read(name: str) -> bytes | None:
+    with suppress(OSError, RuntimeError):
+        data = (cache_folder() / "kernels" / name).read_bytes()
+        if data[:16] == xxhash.xxh3_128_digest(data[16:]):  # damaged code would crash the process
+            return data[16:]
+    return None
+
+
+def _write(name: str, code: bytes) -> None:
+    with suppress(OSError, RuntimeError):  # without a writable folder, the next process compiles again
+        folder = cache_folder() / "kernels"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = folder / f"{secrets.token_hex(8)}.tmp"
+        draft.write_bytes(xxhash.xxh3_128_digest(code) + code)
+        draft.replace(folder / name)

@@ -1,0 +1,220 @@
+"""A thin layer over llvmlite's builder, so that the kernel reads as arithmetic."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+F32, F16 = ir.FloatType(), ir.HalfType()
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+VOID = ir.VoidType()
+Operand = Any  # a Value, or a Python number that takes the other operand's type
+
+
+def _binary(for_floats: str | None, for_ints: str) -> Any:
+    def apply(self: "Value", other: Operand) -> "Value":
+        left, right = self.aligned(other)
+        if left.is_float:
+            assert for_floats
+            return self.wrap(getattr(self.code.ir, for_floats)(left.raw, right.raw, flags=["contract"]))
+        return self.wrap(getattr(self.code.ir, for_ints)(left.raw, right.raw))
+
+    return apply
+
+
+def _comparison(sign: str) -> Any:
+    def apply(self: "Value", other: Operand) -> "Value":
+        left, right = self.aligned(other)
+        compare = self.code.ir.fcmp_ordered if left.is_float else self.code.ir.icmp_signed
+        return self.wrap(compare(sign, left.raw, right.raw))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector of any width; LLVM splits it into the processor's registers. Addresses are 64-bit ints."""
+
+    def __init__(self, code: "Code", raw: Any) -> None:
+        self.code, self.raw = code, raw
+        self.width: int = getattr(raw.type, "count", 0)
+        self.element = raw.type.element if self.width else raw.type
+        self.is_float = self.element in (F32, F16)
+
+    def wrap(self, raw: Any) -> "Value":
+        return Value(self.code, raw)
+
+    def aligned(self, other: Operand) -> tuple["Value", "Value"]:
+        if not isinstance(other, Value):
+            other = self.code.constant(self.element, other)
+        width = self.width or other.width
+        return self.spread(width), other.spread(width)
+
+    __add__, __sub__, __mul__ = _binary("fadd", "add"), _binary("fsub", "sub"), _binary("fmul", "mul")
+    __truediv__, __floordiv__, __mod__ = _binary("fdiv", "sdiv"), _binary(None, "sdiv"), _binary(None, "srem")
+    __and__, __or__ = _binary(None, "and_"), _binary(None, "or_")
+    __lshift__, __rshift__ = _binary(None, "shl"), _binary(None, "lshr")
+    __lt__, __gt__, __ge__, equals = _comparison("<"), _comparison(">"), _comparison(">="), _comparison("==")
+
+    def pick(self, if_true: "Value", if_false: Operand) -> "Value":
+        first, second = if_true.spread(self.width).aligned(if_false)
+        return self.wrap(self.code.ir.select(self.raw, first.raw, second.raw))
+
+    def at_least(self, other: Operand) -> "Value":
+        own, other = self.aligned(other)
+        return (own < other).pick(other, own)
+
+    def at_most(self, other: Operand) -> "Value":
+        own, other = self.aligned(other)
+        return (own > other).pick(other, own)
+
+    def to(self, conversion: str, element: Any) -> "Value":
+        return self.wrap(getattr(self.code.ir, conversion)(self.raw, vector(element, self.width)))
+
+    def spread(self, width: int) -> "Value":
+        if self.width or not width:
+            return self
+        return self.wrap(
+            self.code.ir.insert_element(ir.Constant(vector(self.element, 1), None), self.raw, I32(0))
+        ).lanes([0] * width)
+
+    def lanes(self, indices: Iterable[int], following: "Value | None" = None) -> "Value":
+        """The chosen lanes of this vector followed by another, or by zeros."""
+        chosen = [I32(index) for index in indices]
+        rest = ir.Constant(self.raw.type, None) if following is None else following.raw
+        return self.wrap(self.code.ir.shuffle_vector(self.raw, rest, ir.Constant(vector(I32, len(chosen)), chosen)))
+
+    def lane(self, index: int) -> "Value":
+        return self.wrap(self.code.ir.extract_element(self.raw, I32(index)))
+
+    def total(self) -> "Value":
+        name, zero = f"llvm.vector.reduce.fadd.v{self.width}f32", self.code.constant(F32, 0)
+        return self.code.call(name, F32, zero, self, fastmath=["reassoc"])
+
+    def largest(self) -> "Value":
+        value = self
+        while value.width > 1:
+            half = (value.width + 1) // 2
+            value = value.lanes(range(half)).at_least(value.lanes(range(value.width - half, value.width)))
+        return value.lane(0)
+
+    def exp(self) -> "Value":
+        """For arguments up to 0. Splits off a power of two and takes a polynomial of the rest."""
+        clamped = self.at_least(-87.0)
+        power = (clamped * 1.4426950408889634 - 0.5).to("fptosi", I32)
+        whole = power.to("sitofp", F32)
+        rest = clamped - whole * 0.693359375 + whole * 2.1219444005e-4
+        series = rest * (1 / 5040) + 1 / 720
+        for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+            series = series * rest + coefficient
+        scaled = series * ((power + 127) << 23).to("bitcast", F32)
+        return (self > -87.0).pick(scaled, (clamped - clamped))  # 0, unless the argument was NaN
+
+    def tanh(self) -> "Value":
+        negative = self < 0
+        decay = (negative.pick(self, self * -1) * 2).exp()
+        size = (decay * -1 + 1) / (decay + 1)
+        return negative.pick(size * -1, size)
+
+
+class Variable:
+    def __init__(self, initial: Value) -> None:
+        self.code = initial.code
+        with self.code.ir.goto_entry_block():
+            self.slot = self.code.ir.alloca(initial.raw.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(self.code, self.code.ir.load(self.slot))
+
+    def set(self, value: Value) -> None:
+        self.code.ir.store(value.raw, self.slot)
+
+    def add(self, value: Operand) -> None:
+        self.set(self.get() + value)
+
+
+class Code:
+    """The body of one function, which takes an address."""
+
+    def __init__(self, module: Any, name: str, result: Any = VOID) -> None:
+        self.module = module
+        self.function = ir.Function(module, ir.FunctionType(result, [I64]), name)
+        self.ir = ir.IRBuilder(self.function.append_basic_block())
+        self.ir.branch(body := self.function.append_basic_block())
+        self.ir.position_at_end(body)
+        self.argument = Value(self, self.function.args[0])
+
+    def constant(self, element: Any, number: float | list[Any]) -> Value:
+        if isinstance(number, list):
+            return Value(self, ir.Constant(vector(element, len(number)), [element(item) for item in number]))
+        return Value(self, element(number))
+
+    def zeros(self, width: int) -> Value:
+        return self.constant(F32, 0).spread(width)
+
+    def pointer(self, address: Value, kind: Any) -> Any:
+        return self.ir.inttoptr(address.raw, kind.as_pointer())
+
+    def load(self, address: Value, element: Any, width: int = 0) -> Value:
+        return Value(self, self.ir.load(self.pointer(address, vector(element, width)), align=1))
+
+    def load_where(self, address: Value, element: Any, wanted: Value) -> Value:
+        """Reads only the wanted lanes, so the others may lie outside the buffer."""
+        kind, suffix = vector(element, wanted.width), "f32" if element == F32 else str(element)
+        pointer, zeros = Value(self, self.pointer(address, I8)), Value(self, ir.Constant(kind, None))
+        return self.call(
+            f"llvm.masked.load.v{wanted.width}{suffix}.p0", kind, pointer, self.constant(I32, 1), wanted, zeros
+        )
+
+    def store(self, address: Value, value: Value) -> None:
+        self.ir.store(value.raw, self.pointer(address, value.raw.type), align=1)
+
+    def prefetch(self, address: Value, nbytes: int) -> None:
+        for offset in range(0, nbytes, 64):
+            pointer = Value(self, self.pointer(address + offset, I8))
+            self.call("llvm.prefetch.p0", VOID, pointer, *(self.constant(I32, n) for n in (0, 2, 1)))
+
+    def scratch(self, floats: int) -> Value:
+        with self.ir.goto_entry_block():
+            slot = self.ir.alloca(ir.ArrayType(F32, floats))
+            slot.align = 64
+            return Value(self, self.ir.ptrtoint(slot, I64))
+
+    def call(self, name: str, result: Any, *arguments: Value, **options: Any) -> Value:
+        kind = ir.FunctionType(result, [argument.raw.type for argument in arguments])
+        function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
+        return Value(self, self.ir.call(function, [argument.raw for argument in arguments], **options))
+
+    def take_next(self, counter: Value) -> Value:
+        return Value(self, self.ir.atomic_rmw("add", self.pointer(counter, I64), I64(1), "monotonic"))
+
+    @contextmanager
+    def repeat(self, index: Variable, stop: Operand) -> Iterator[Value]:
+        """While `index < stop`; the body moves the index."""
+        test, body, after = (self.function.append_basic_block() for _ in range(3))
+        self.ir.branch(test)
+        self.ir.position_at_end(test)
+        self.ir.cbranch((index.get() < stop).raw, body, after)
+        self.ir.position_at_end(body)
+        yield index.get()
+        self.ir.branch(test)
+        self.ir.position_at_end(after)
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+        index = Variable(start if isinstance(start, Value) else self.constant(I64, start))
+        with self.repeat(index, stop) as value:
+            yield value
+            index.add(step)
+
+
+def vector(element: Any, width: int) -> Any:
+    return ir.VectorType(element, width) if width else element
+
+
+def joined(parts: list[Value]) -> Value:
+    """One vector from a power-of-two number of equal ones."""
+    while len(parts) > 1:
+        parts = [a.lanes(range(2 * a.width), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]

@@ -1,0 +1,295 @@
+"""Attention for a few new tokens, over exact tokens and packed blocks, in one pass with a running softmax.
+
+A task is one stretch of columns, one KV head and up to `rows` of its queries. Tasks are independent, and their partial
+results are merged in a fixed order, so the thread count never changes the output.
+"""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from llvmlite import ir
+
+from cachekit.attention.cpu.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value, Variable, joined
+from cachekit.attention.cpu.interface import FLOAT_FIELDS, INT_FIELDS, Variant
+
+_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_TILE = 64  # exact tokens between two updates of the softmax
+_LANES = 16
+_LOWEST = -3.0e38
+_MASKED = -1.0e30
+
+
+def build(variant: Variant) -> ir.Module:
+    module = ir.Module()
+    worker = Code(module, "worker")
+    args = _arguments(worker)
+    task = Variable(worker.take_next(args.counter))
+    with worker.repeat(task, args.groups * args.stretches) as index:
+        _Task(worker, variant, args, index).run()
+        task.set(worker.take_next(args.counter))
+    worker.ir.ret_void()
+    _entry(Code(module, "attend", I64), variant, worker.function)
+    return module
+
+
+def _arguments(code: Code) -> Any:
+    def address(name: str) -> Value:
+        return code.argument + 8 * INT_FIELDS.index(name)
+
+    values = {name: code.load(address(name), I64) for name in INT_FIELDS}
+    values |= {name: code.load(code.argument + 8 * len(INT_FIELDS) + 4 * i, F32) for i, name in enumerate(FLOAT_FIELDS)}
+    groups = values["batch"] * values["kv_heads"] * values["tiles"]
+    return SimpleNamespace(**values, groups=groups, counter=address("next_task"), partials_field=address("partials"))
+
+
+def _read(code: Code, address: Value, dtype: str, width: int) -> Value:
+    if dtype == "bfloat16":
+        return (code.load(address, I16, width).to("zext", I32) << 16).to("bitcast", F32)
+    return code.load(address, F16, width).to("fpext", F32) if dtype == "float16" else code.load(address, F32, width)
+
+
+def _write(code: Code, address: Value, dtype: str, value: Value) -> None:
+    if dtype == "bfloat16":
+        bits = value.to("bitcast", I32)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
+        value = value.equals(value).pick(rounded, 0x7FC0).to("trunc", I16)
+    code.store(address, value.to("fptrunc", F16) if dtype == "float16" else value)
+
+
+def _query_of(args: Any, variant: Variant, group: Value, row: Value | int) -> tuple[Value, Value, Value]:
+    """The batch row, query head and new token behind one row of a group of tasks. The last tile repeats its end."""
+    kv_head = group // args.tiles % args.kv_heads
+    index = (group % args.tiles * variant.rows + row).at_most(args.sharing * args.new - 1)
+    return group // args.tiles // args.kv_heads, kv_head * args.sharing + index // args.new, index % args.new
+
+
+def _partial(args: Any, variant: Variant, group: Value, stretch: Value, row: Value | int) -> Value:
+    """Where a row's largest score, sum of weights and weighted values lie."""
+    return args.partials + ((group * args.stretches + stretch) * variant.rows + row) * (4 * variant.value_width + 8)
+
+
+def _entry(code: Code, variant: Variant, worker: Any) -> None:
+    args, width = _arguments(code), variant.value_width
+    args.partials = code.call("malloc", I64, args.groups * args.stretches * (variant.rows * (4 * width + 8)))
+    with code.ir.if_then(args.partials.equals(0).raw):
+        code.ir.ret(I64(1))
+    code.store(args.partials_field, args.partials)
+    with code.ir.if_else((args.threads > 1).raw) as (many, one):
+        with many:
+            team = code.pointer(args.parallel, ir.FunctionType(VOID, [worker.type, I64, I32, I32]))
+            code.ir.call(team, [worker, code.argument.raw, args.threads.to("trunc", I32).raw, I32(0)])
+        with one:
+            code.ir.call(worker, [code.argument.raw])
+
+    with code.loop(0, args.groups) as group, code.loop(0, variant.rows) as row:
+        batch, head, token = _query_of(args, variant, group, row)
+        sink = code.load(args.sinks + head * 4, F32) if variant.sinks else code.constant(F32, _LOWEST)
+        top = Variable(sink)
+        with code.loop(0, args.stretches) as stretch:
+            top.set(top.get().at_least(code.load(_partial(args, variant, group, stretch, row), F32)))
+        weight = Variable((sink - top.get()).exp() * float(variant.sinks))
+        output = Variable(code.zeros(width))
+        with code.loop(0, args.stretches) as stretch:
+            partial = _partial(args, variant, group, stretch, row)
+            share = (code.load(partial, F32) - top.get()).exp()
+            weight.add(code.load(partial + 4, F32) * share)
+            output.add(code.load(partial + 8, F32, width) * share)
+        index = (batch * args.new + token) * args.kv_heads * args.sharing + head
+        address = args.output + index * (width * _SIZES[variant.dtype])
+        _write(code, address, variant.dtype, output.get() / weight.get().at_least(1e-30))
+    code.call("free", VOID, args.partials)
+    code.ir.ret(I64(0))
+
+
+@dataclass
+class _Row:
+    query: Value  # scaled
+    mask: Value  # the address that column 0 would have
+    top: Variable
+    weight: Variable
+    output: list[Variable]  # one for each group of value channels
+
+
+class _Task:
+    def __init__(self, code: Code, variant: Variant, args: Any, index: Value) -> None:
+        self.code, self.variant, self.args, self.size = code, variant, args, _SIZES[variant.dtype]
+        # Tiles change fastest, so that those of one stretch find it in the processor's cache.
+        self.head = index // args.tiles // args.stretches  # counted across the batch
+        self.group = self.head * args.tiles + index % args.tiles
+        self.stretch = index // args.tiles % args.stretches
+        self.batch, self.kv_head = self.head // args.kv_heads, self.head % args.kv_heads
+        begin = (args.start // args.stretch + self.stretch) * args.stretch
+        self.low, self.high = begin.at_least(args.start), (begin + args.stretch).at_most(args.stop)
+        self.channels = variant.blocks.channels if variant.blocks else variant.value_width
+        self.rows = [self._row(row) for row in range(variant.rows)]
+
+    def _row(self, row: int) -> _Row:
+        code, args, variant = self.code, self.args, self.variant
+        batch, head, token = _query_of(args, variant, self.group, row)
+        offset = batch * args.query_batch + head * args.query_head + token * args.query_token
+        query = _read(code, args.query + offset * self.size, variant.dtype, variant.key_width) * args.scale
+        offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token - args.start
+        mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
+        output = [Variable(code.zeros(self.channels)) for _ in range(variant.value_width // self.channels)]
+        return _Row(query, mask, Variable(code.constant(F32, _LOWEST)), Variable(code.zeros(0)), output)
+
+    def run(self) -> None:
+        code, args, variant = self.code, self.args, self.variant
+        key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
+        if variant.blocks:
+            self._packed(self.high.at_most(args.packed))
+        keys = args.keys + (self.batch * args.keys_batch + self.kv_head * args.keys_head) * self.size
+        values = args.values + (self.batch * args.values_batch + self.kv_head * args.values_head) * self.size
+        # Each turn takes one run of tokens that lie side by side: the first tokens, then either side of a ring's end.
+        column = Variable(self.low.at_least(args.packed))
+        with code.loop(0 if variant.blocks and variant.blocks.first else 1, 3) as turn:
+            slot = column.get() % args.slots
+            low, high = column.get(), (column.get() + args.slots - slot).at_most(self.high)
+            run = [low, high, keys + slot * key_line, values + slot * value_line]
+            if variant.blocks and variant.blocks.first:
+                origin = code.load(args.origins + self.batch * 8, I64)
+                low = origin.at_least(self.low)
+                high = (origin + variant.blocks.first).at_most(self.high).at_most(args.packed)
+                slot = self.head * variant.blocks.first + low - origin
+                first = [low, high, args.first_keys + slot * key_line, args.first_values + slot * value_line]
+                run = [turn.equals(0).pick(a, b) for a, b in zip(first, run, strict=True)]
+            self._exact(*run)
+            column.set(turn.equals(0).pick(column.get(), run[1].at_least(column.get())))
+        for index, row in enumerate(self.rows):
+            partial = _partial(args, variant, self.group, self.stretch, index)
+            code.store(partial, row.top.get())
+            code.store(partial + 4, row.weight.get())
+            for part, output in enumerate(row.output):
+                code.store(partial + (8 + 4 * part * self.channels), output.get())
+
+    def _weights(self, row: _Row, scores: Value, column: Value, valid: Value) -> Value:
+        """Take the scores of the columns from `column` on into the row's softmax, and return their weights."""
+        code, variant = self.code, self.variant
+        if variant.softcap:
+            scores = (scores / self.args.softcap).tanh() * self.args.softcap
+        if variant.mask == "bool":
+            scores = code.load_where(row.mask + column, I8, valid).equals(0).pick(code.constant(F32, _MASKED), scores)
+        elif variant.mask:
+            scores = scores + code.load_where(row.mask + column * 4, F32, valid)
+        scores = valid.pick(scores, float("-inf"))
+        top = row.top.get().at_least(scores.largest())
+        fade, weights = (row.top.get() - top).exp(), (scores - top).exp()
+        row.top.set(top)
+        row.weight.set(row.weight.get() * fade + weights.total())
+        for output in row.output:
+            output.set(output.get() * fade)
+        return weights
+
+    def _between(self, column: Value, count: int, low: Value, high: Value) -> Value:
+        lane = self.code.constant(I32, list(range(count)))
+        first, last = ((end - column).at_least(0).at_most(count).to("trunc", I32) for end in (low, high))
+        return (lane >= first) & (lane < last)
+
+    def _exact(self, low: Value, high: Value, keys: Value, values: Value) -> None:
+        code, variant, rows = self.code, self.variant, self.rows
+        key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
+        products, scores = code.scratch(len(rows) * _TILE * _LANES), code.scratch(len(rows) * _TILE)
+        queries = [_pieces(row.query) for row in rows]
+        with code.loop(low, high, _TILE) as column:
+            count = (high - column).at_most(_TILE)
+            tile_keys, tile_values = keys + (column - low) * key_line, values + (column - low) * value_line
+            with code.loop(0, count) as token:
+                code.prefetch(tile_values + token * value_line, value_line)
+                key = _pieces(_read(code, tile_keys + token * key_line, variant.dtype, variant.key_width))
+                for index, query in enumerate(queries):
+                    first, *rest = (a * b for a, b in zip(query, key, strict=True))
+                    code.store(products + (token + index * _TILE) * (4 * _LANES), sum(rest, first))
+            with code.loop(0, len(rows) * _TILE, _LANES) as at:
+                lines = [code.load(products + (at + line) * (4 * _LANES), F32, _LANES) for line in range(_LANES)]
+                code.store(scores + at * 4, _totals(lines))
+            valid = self._between(column, _TILE, column, high)
+            for index, row in enumerate(rows):
+                own = scores + 4 * index * _TILE
+                code.store(own, self._weights(row, code.load(own, F32, _TILE), column, valid))
+            with code.loop(0, count) as token:
+                code.prefetch(tile_keys + (token + _TILE) * key_line, key_line)
+                for part in range(len(rows[0].output)):
+                    address = tile_values + token * value_line + part * self.channels * self.size
+                    value = _read(code, address, variant.dtype, self.channels)
+                    for index, row in enumerate(rows):
+                        row.output[part].add(value * code.load(scores + (token + index * _TILE) * 4, F32))
+
+    def _packed(self, high: Value) -> None:
+        code, args, variant, blocks = self.code, self.args, self.variant, self.variant.blocks
+        assert blocks is not None
+        tokens, parts = blocks.tokens, len(self.rows[0].output)
+        with code.loop(self.low // tokens * tokens, high, tokens) as column:
+            block = self.head * args.block_slots + column // tokens % args.block_slots
+            valid = self._between(column, tokens, self.low, high)
+            if blocks.first:
+                origin = code.load(args.origins + self.batch * 8, I64)
+                valid = valid & self._between(column, tokens, origin, origin + blocks.first).equals(0)
+            queries = [row.query for row in self.rows]
+            scores = self._product(
+                queries, args.key_codes, args.key_ranges, block, tokens, blocks.key_bits, variant.dtype
+            )
+            weights = [self._weights(row, own, column, valid) for row, own in zip(self.rows, scores, strict=True)]
+            for part in range(parts):
+                matrix = args.value_codes, args.value_ranges, block * parts + part
+                sums = self._product(weights, *matrix, self.channels, blocks.value_bits, "bfloat16")
+                for row, own in zip(self.rows, sums, strict=True):
+                    row.output[part].add(own)
+        for row in self.rows:
+            for output in row.output:
+                output.set(_hadamard(output.get()))
+
+    def _product(
+        self, factors: list[Value], codes: Value, ranges: Value, matrix: Value, width: int, bits: int, dtype: str
+    ) -> list[Value]:
+        """Each factor times a packed matrix. Line `i` is `codes[i] * scale[i] + zero[i]`, and is never formed."""
+        code, lines, planes = self.code, factors[0].width, 8 // bits
+        floating = self.variant.blocks is not None and self.variant.blocks.floating
+        line_bytes, range_bytes = -(-width // planes), lines * _SIZES[dtype]
+        codes, ranges = codes + matrix * (lines * line_bytes), ranges + matrix * (2 * range_bytes)
+        code.prefetch(ranges + 4 * range_bytes, 2 * range_bytes)
+        scale, zero = _read(code, ranges, dtype, lines), _read(code, ranges + range_bytes, dtype, lines)
+        scaled = code.scratch(len(factors) * lines)
+        for index, factor in enumerate(factors):
+            code.store(scaled + 4 * index * lines, factor * (scale * 256.0 if floating else scale))
+        sums = [[Variable(code.zeros(line_bytes)) for _ in range(planes)] for _ in factors]
+        with code.loop(0, lines) as line:
+            address = codes + line * line_bytes
+            code.prefetch(address + lines * line_bytes, line_bytes)
+            packed = code.load(address, I8, line_bytes)
+            if floating:  # e4m3 is a half whose exponent is 8 short
+                wide = packed.to("zext", I16)
+                numbers = [(((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
+            else:
+                wide = packed.to("zext", I32)
+                numbers = [((wide >> bits * plane) & (2**bits - 1)).to("sitofp", F32) for plane in range(planes)]
+            for index, own in enumerate(sums):
+                factor = code.load(scaled + (line + index * lines) * 4, F32)
+                for total, plane in zip(own, numbers, strict=True):
+                    total.add(plane * factor)
+        return [
+            joined([total.get() for total in own]).lanes(range(width)) + (factor * zero).total()
+            for own, factor in zip(sums, factors, strict=True)
+        ]
+
+
+def _pieces(value: Value) -> list[Value]:
+    """Vectors of `_LANES`, the last filled up with zeros."""
+    return [value.lanes(min(i, value.width) for i in range(at, at + _LANES)) for at in range(0, value.width, _LANES)]
+
+
+def _totals(lines: list[Value]) -> Value:
+    """Lane `i` is the sum of line `i`. Adding neighbours pairwise takes a third of the steps of summing each."""
+    even, odd = range(0, 2 * _LANES, 2), range(1, 2 * _LANES, 2)
+    while len(lines) > 1:
+        lines = [a.lanes(even, b) + a.lanes(odd, b) for a, b in zip(lines[::2], lines[1::2], strict=True)]
+    return lines[0]
+
+
+def _hadamard(value: Value) -> Value:
+    """Undoes `storage.codes.rotate`."""
+    size, step = value.width & -value.width, 1
+    while step < size:
+        signs = value.code.constant(F32, [-1.0 if lane & step else 1.0 for lane in range(value.width)])
+        value, step = value * signs + value.lanes(lane ^ step for lane in range(value.width)), step * 2
+    return value * size**-0.5

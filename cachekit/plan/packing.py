@@ -1,0 +1,96 @@
+"""The layout of a quantized cache, read from `cache_config`, and its size."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cachekit.errors import CacheError, whole_number
+from cachekit.plan.sizing import ring_slots
+
+BACKENDS = ("native", "quanto", "hqq", "fp8")
+WIDTHS = (8, 4, 2)
+SHORT_STEP = 16  # tokens that a step may add without the history being unpacked
+_KEYS = ("backend", "nbits", "key_bits", "value_bits", "q_group_size", "residual_length", "sink_length")
+_AXES = ("axis_key", "axis_value", "axis-key", "axis-value")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Keys share a range per channel over a `block` of tokens; values per token over a group of channels."""
+
+    backend: str = "native"
+    key_bits: int = 4
+    value_bits: int = 4
+    block: int = 64
+    recent: int = 32  # newest tokens kept exact
+    first: int = 4  # each row's first tokens, kept exact
+
+    @property
+    def floating(self) -> bool:
+        return self.backend == "fp8"
+
+    @property
+    def exact_slots(self) -> int:
+        return self.recent + self.block + SHORT_STEP
+
+    def channels(self, width: int) -> int:
+        """Channels in a group of values: the least that divides `width` and is no less than a block."""
+        return next(size for size in range(min(self.block, width), width + 1) if width % size == 0)
+
+    def ring_blocks(self, window: int) -> int:
+        return -(-(window - 1) // self.block) + 1
+
+    def gains(self, window: int | None, item_size: int) -> bool:
+        """Whether a layer with this window is smaller packed, by a tenth or more."""
+        if window is None:
+            return True
+        typical = [(1, 64, item_size)] * 2
+        return (
+            self.row_bytes(2 * window + 2 * self.block, window, typical) <= 0.9 * ring_slots(window) * 128 * item_size
+        )
+
+    def row_bytes(self, slots: int, window: int | None, per_token: list[tuple[int, int, int]]) -> int:
+        (key_heads, key_width, key_size), (value_heads, value_width, value_size) = per_token
+        channels = self.channels(value_width)
+        block = key_heads * key_width * (self.block * self.key_bits // 8 + 2 * key_size)
+        block += value_heads * value_width // channels * self.block * (-(-channels * self.value_bits // 8) + 4)
+        blocks = max(slots // self.block, 1)
+        blocks = min(blocks, self.ring_blocks(window)) if window else blocks
+        exact = min(slots, self.exact_slots)
+        token = key_heads * key_width * key_size + value_heads * value_width * value_size
+        return blocks * block + (exact + self.first) * token + exact + 8
+
+    def as_config(self) -> dict[str, Any]:
+        values = self.backend, None, self.key_bits, self.value_bits, self.block, self.recent, self.first
+        return {key: value for key, value in zip(_KEYS, values, strict=True) if value is not None}
+
+
+def packing_of(cache_config: Any) -> Packing:
+    if not isinstance(cache_config, Mapping | None):
+        raise CacheError(f"cache_config must be a dict, not {type(cache_config).__name__}.")
+    given = {key: value for key, value in (cache_config or {}).items() if value is not None}
+    if unknown := [key for key in given if key not in _KEYS + _AXES]:
+        raise CacheError(f"Unknown cache_config key {unknown[0]!r}. The keys are {', '.join(_KEYS)}.")
+    if (backend := str(given.get("backend", "native")).lower()) not in BACKENDS:
+        raise CacheError(f"Unknown backend {given['backend']!r}. The backends are {', '.join(BACKENDS)}.")
+    for key in ("nbits", "key_bits", "value_bits"):
+        if key in given and (given[key] not in WIDTHS or not isinstance(given[key], int)):
+            raise CacheError(f"{key}={given[key]!r} is not a width that cachekit packs. Use 8, 4 or 2.")
+    block = whole_number("q_group_size", given.get("q_group_size", Packing.block))
+    if block % 4 or block > 512:
+        raise CacheError(f"q_group_size must be a multiple of 4 up to 512, not {block}. Try 32, 64 or 128.")
+    if given.keys() & _AXES:
+        warnings.warn(
+            "axis_key and axis_value have no effect: cachekit packs keys per channel and values per token.",
+            stacklevel=1,
+        )
+    bits = given.get("nbits", 8 if backend == "fp8" else 4)
+    return Packing(
+        backend,
+        given.get("key_bits", bits),
+        given.get("value_bits", bits),
+        block,
+        whole_number("residual_length", given.get("residual_length", Packing.recent), 0),
+        whole_number("sink_length", given.get("sink_length", Packing.first), 0),
+    )
