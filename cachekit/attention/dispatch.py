@@ -2,7 +2,7 @@
 
 import torch
 
-from cachekit.attention.cpu.launch import attend_on_cpu
+from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
 from cachekit.storage.packed import PackedSpan

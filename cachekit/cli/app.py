@@ -35,6 +35,7 @@ class Dtype(StrEnum):
 class Memory(StrEnum):
     dynamic = "dynamic"
     static = "static"
+    quantized = "quantized"
 
 
 class Attention(StrEnum):
@@ -50,6 +51,8 @@ Precision = Annotated[Dtype, Option(help="The weights' type; auto takes the chec
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...; the default is cuda if there is one.")]
 Batch = Annotated[int, Option("--batch", "--batch-size", min=1, help="Rows in the batch.")]
 Kind = Annotated[Memory | None, Option("--cache", help="How the cache holds its memory; the default is dynamic.")]
+Bits = Annotated[int | None, Option(help="Quantize the cache to 8, 4 or 2 bits.")]
+Backend = Annotated[str | None, Option(help="Quantize with native, quanto, hqq or fp8.")]
 Limit = Annotated[int | None, Option(min=1, help="The most tokens that the cache may hold.")]
 NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many tokens.")]
 Temperature = Annotated[float | None, Option(min=0, help="0 is greedy; the default is the model's own setting.")]
@@ -70,6 +73,8 @@ def generate(
     temperature: Temperature = None,
     seed: Seed = None,
     cache: Kind = None,
+    nbits: Bits = None,
+    backend: Backend = None,
     max_cache_len: Limit = None,
     save: Save = None,
     resume: Resume = None,
@@ -89,7 +94,7 @@ def generate(
     from cachekit.cli.conversation import Conversation
 
     source = Source(model, revision, trust_remote_code, dtype, device)
-    Conversation(source, CacheSettings(cache, max_cache_len), reply).answer(text)
+    Conversation(source, CacheSettings(cache, max_cache_len, nbits, backend), reply).answer(text)
 
 
 @app.command()
@@ -100,6 +105,8 @@ def chat(
     temperature: Temperature = None,
     seed: Seed = None,
     cache: Kind = None,
+    nbits: Bits = None,
+    backend: Backend = None,
     max_cache_len: Limit = None,
     save: Save = None,
     resume: Resume = None,
@@ -114,7 +121,7 @@ def chat(
     from cachekit.cli.conversation import Conversation
 
     source = Source(model, revision, trust_remote_code, dtype, device)
-    Conversation(source, CacheSettings(cache, max_cache_len), reply).chat()
+    Conversation(source, CacheSettings(cache, max_cache_len, nbits, backend), reply).chat()
 
 
 @app.command()
@@ -124,6 +131,8 @@ def plan(
     length: Annotated[int | None, Option(min=1, help="Tokens a row; the default is the model's context.")] = None,
     dtype: Precision = Dtype.auto,
     cache: Kind = None,
+    nbits: Bits = None,
+    backend: Backend = None,
     max_cache_len: Limit = None,
     as_json: Json = False,
     revision: Revision = None,
@@ -133,7 +142,7 @@ def plan(
     from cachekit.cli.planning import print_plan
 
     source = Source(model, revision, trust_remote_code, dtype)
-    print_plan(source, CacheSettings(cache, max_cache_len), batch, length, as_json)
+    print_plan(source, CacheSettings(cache, max_cache_len, nbits, backend), batch, length, as_json)
 
 
 @app.command()
@@ -147,6 +156,8 @@ def bench(
     reserve: Annotated[int | None, Option(min=1, help="Add static caches of this many slots.")] = None,
     compile: Annotated[bool, Option(help="Include the torch.compile contenders.")] = True,
     only: Annotated[str | None, Option(help="Run only these contenders, separated by commas.")] = None,
+    quantized: Annotated[bool, Option("--quantized", help="Add 4-bit caches, cachekit's and stock's.")] = False,
+    quality: Annotated[Path | None, Option(help="Score the quantized caches on this text file instead.")] = None,
     reuse: Annotated[bool, Option("--reuse", help="Time the first token after a shared prefix instead.")] = False,
     dtype: Precision = Dtype.float32,
     threads: Annotated[int, Option(min=1, help="torch's thread count.")] = 1,
@@ -157,11 +168,21 @@ def bench(
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare cachekit with transformers' caches in one interleaved run."""
+    mode = "quality" if quality else "reuse" if reuse else "speed"
+    for name, used in {
+        "reuse": reuse and quality,
+        "reserve": reserve,
+        "quantized": quantized and reuse,
+        "batch": batch > 1 and quality,
+    }.items():
+        if used and mode != "speed":
+            raise CacheError(f"--{name} cannot go with --{mode}.")
+    prompt = prompt if quality is None else read_text(quality)
     from cachekit.cli.bench import Workload, run
 
     source = Source(model, revision, trust_remote_code, dtype, device, attention)
-    workload = Workload(prompt, context, batch, tokens, warmup, threads, reserve, compile, only)
-    run(source, workload, reuse, as_json)
+    workload = Workload(prompt, context, batch, tokens, warmup, threads, reserve, compile, quantized, only)
+    run(source, workload, mode, as_json)
 
 
 def main(arguments: list[str] | None = None) -> None:

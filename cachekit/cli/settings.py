@@ -27,9 +27,17 @@ class Source:
 class CacheSettings:
     memory: str | None
     max_cache_len: int | None
+    nbits: int | None
+    backend: str | None
 
     def overrides(self) -> dict[str, Any]:
-        return {"cache_implementation": str(self.memory or "dynamic"), "max_cache_len": self.max_cache_len}
+        config = {name: value for name in ("nbits", "backend") if (value := getattr(self, name)) is not None}
+        memory = str(self.memory or ("quantized" if config else "dynamic"))
+        if config and memory != "quantized":
+            raise CacheError(
+                f"--{next(iter(config))} asks for a quantized cache, so it cannot go with --cache {memory}."
+            )
+        return {"cache_implementation": memory, "max_cache_len": self.max_cache_len, "cache_config": config or None}
 
     @property
     def given(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from cachekit.architectures import traits_of
 from cachekit.errors import CacheError
+from cachekit.kernels.products import fast_products
 from cachekit.layers.cache import Cache, Snapshot
 from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window
 from cachekit.plan.planner import context_of, unwrap
@@ -103,7 +104,13 @@ class Runner:
         if "logits_to_keep" in self.parameters:
             given["logits_to_keep"] = 1
         try:
-            with torch.no_grad():
+            # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
+            # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
+            keeps_tensors = stop - start > 1 or not start or self.threshold or cache.plan._has_stock_layers
+            with (
+                torch.no_grad() if keeps_tensors else torch.inference_mode(),
+                fast_products(device, len(pads) * (stop - start)),
+            ):
                 logits = self.call(**given, return_dict=True).logits
         except IndexError as error:
             if stop - min(pads) > (context := context_of(self.model.config) or stop):

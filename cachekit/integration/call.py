@@ -21,6 +21,7 @@ from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.integration.request import Request
+from cachekit.kernels.products import fast_products
 from cachekit.layers.base import repeated_rows
 from cachekit.layers.cache import Cache
 from cachekit.plan.options import generate_memory
@@ -200,6 +201,7 @@ class Call:
         if model_kwargs.get("position_ids") is not None:
             positions = (prompt.left_padded()[1].cumsum(1) - 1).clamp(min=0) + timeline.offsets(prompt)
             model_kwargs["position_ids"] = positions.repeat_interleave(self.copies, 0).to(input_ids.device)
+        self.cleanup.enter_context(fast_products(runner.device, input_ids.shape[0]))
         return True
 
     def _fill(self, runner: Runner, cache: Cache, prompt: Prompt, cold: bool) -> Timeline:

@@ -54,7 +54,9 @@ def _scoring(
     elif scale is None or (mask is not None and mask.dtype == torch.bool):
         return None
     bias = kwargs.get("position_bias") if "position_bias" in reads else None
-    if any(t is not None and (t.ndim != 4 or t.shape[-1] != span.count) for t in (mask, bias)):
+    if (mask is not None or bias is not None) and any(
+        t is not None and (t.ndim != 4 or t.shape[-1] != span.count) for t in (mask, bias)
+    ):
         return None
     return Scoring(
         scale=width**-0.5 if scale is None else scale,

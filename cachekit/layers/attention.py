@@ -7,7 +7,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from cachekit.errors import CacheError
 from cachekit.layers.base import Layer
-from cachekit.layers.handle import Handle
+from cachekit.layers.handle import handles
 from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import ring_slots
@@ -67,7 +67,7 @@ class AttentionLayer(Layer, CacheLayerMixin):
         span = self.store.add(key_states, value_states, kwargs.get("real"))
         if key_states.requires_grad or value_states.requires_grad or torch.compiler.is_compiling():
             return span.ordered()
-        return Handle(span, 0, key_states), Handle(span, 1, value_states)
+        return handles(span, key_states, value_states)
 
     def get_seq_length(self) -> int:
         return self.store.length

@@ -22,18 +22,6 @@ class Handle(torch.Tensor):
     span: Any
     side: int
 
-    @staticmethod
-    def __new__(cls, span: Any, side: int, like: torch.Tensor) -> "Handle":
-        batch, heads, _, width = like.shape
-        handle = torch.Tensor._make_wrapper_subclass(
-            cls, (batch, heads, span.count, width), dtype=like.dtype, device=like.device
-        )
-        handle.span, handle.side = span, side
-        return handle
-
-    def __init__(self, span: Any, side: int, like: torch.Tensor) -> None:
-        pass
-
     def ordered(self) -> torch.Tensor:
         return self.span.ordered()[self.side]
 
@@ -50,6 +38,16 @@ class Handle(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _on_ordered(func, args, kwargs)
+
+
+def handles(span: Any, keys: torch.Tensor, values: torch.Tensor) -> tuple[Handle, Handle]:
+    """For a span whose newest tokens are `keys` and `values`."""
+    (batch, heads, _, width), (_, value_heads, _, value_width) = keys.shape, values.shape
+    make, device = torch.Tensor._make_wrapper_subclass, keys.device
+    first = make(Handle, (batch, heads, span.count, width), dtype=keys.dtype, device=device)
+    second = make(Handle, (batch, value_heads, span.count, value_width), dtype=values.dtype, device=device)
+    first.span, first.side, second.span, second.side = span, 0, span, 1
+    return first, second
 
 
 def _is_device_of(tensor: torch.Tensor, target: Any) -> bool:

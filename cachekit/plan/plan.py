@@ -58,6 +58,10 @@ class CachePlan:
         """Whether some layer may be unable to go back by itself."""
         return any(spec.kind not in ("full", "none") for spec in self._specs)
 
+    @cached_property
+    def _has_stock_layers(self) -> bool:
+        return any(spec.kind == "stock" for spec in self._specs)
+
     def _packing_for(self, spec: LayerSpec) -> Packing | None:
         if self._packing is None or not spec.attends or spec.kind == "stock":
             return None

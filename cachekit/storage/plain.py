@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from cachekit.storage.loans import Loans
+from cachekit.storage.part import Record
 from cachekit.storage.tape import AXIS, Tape, read_around
 
 
@@ -29,6 +30,15 @@ class PlainStore(Tape):
     def __init__(self, size: Callable[[int, bool], int], ring: int | None, keep: int) -> None:
         super().__init__(size, ring, keep)
         self.loans = Loans()
+        self._form: tuple[object, ...] = ()  # of the last step, which passed the checks
+
+    def select(self, rows: list[int]) -> None:
+        self._form = ()
+        super().select(rows)
+
+    def restore(self, record: Record) -> None:
+        self._form = ()
+        super().restore(record)
 
     def allow_undo(self, tokens: int) -> None:
         if self.ring is not None:
@@ -39,8 +49,18 @@ class PlainStore(Tape):
 
     def add(self, keys: torch.Tensor, values: torch.Tensor, real: torch.Tensor | None = None) -> PlainSpan:
         """Store `[batch, heads, new, width]` and return all that those tokens may attend to."""
-        entries, new = {"keys": keys, "values": values}, keys.shape[AXIS]
+        shape, length, held = keys.shape, self.length, self.tensors
+        new = shape[AXIS]
+        form = (shape, values.shape, keys.dtype, values.dtype, keys.device, keys.requires_grad or values.requires_grad)
+        # The usual step, taken in every layer for every token: like the last one, and with room for it.
+        if form == self._form and self.ring is None and 0 < length <= self.slots - new and not form[5]:
+            held["keys"].narrow(AXIS, length, new).copy_(keys)
+            held["values"].narrow(AXIS, length, new).copy_(values)
+            self.length = length + new
+            return PlainSpan(held["keys"], held["values"], 0, length + new)
+        entries = {"keys": keys, "values": values}
         self.check(entries)
+        self._form = form
         start = 0
         if self.ring is not None:
             start = self.needed_from(self.length)

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 import transformers
 
-from cachekit.cli.bench import reuse as reuse_bench
-from cachekit.cli.bench import speed
+from cachekit.cli.bench import quality, reuse, speed
 from cachekit.cli.bench.workload import Workload
 from cachekit.cli.loading import load_model
 from cachekit.cli.settings import Source
+from cachekit.kernels.compiler import processor
 
 __all__ = ["Workload", "run"]
 
 
-def run(source: Source, workload: Workload, reuse: bool, as_json: bool) -> None:
+def run(source: Source, workload: Workload, mode_name: str, as_json: bool) -> None:
     torch.set_num_threads(workload.threads)
     model, tokenizer = load_model(source)
     # Plain greedy decoding that never stops early, so that every contender does the same work.
@@ -27,11 +27,11 @@ def run(source: Source, workload: Workload, reuse: bool, as_json: bool) -> None:
         "device": str(model.device),
         "threads": workload.threads,
         "attention": model.config._attn_implementation,
-        "machine": platform.machine(),
+        "processor": processor() or platform.machine(),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
-    mode = reuse_bench if reuse else speed
+    mode = {"speed": speed, "reuse": reuse, "quality": quality}[mode_name]
     with torch.no_grad():
         report = {"setup": setup, **mode.measure(model, tokenizer, workload)}
     if as_json:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import StaticCache
+from transformers import QuantizedCache, StaticCache
 
 from cachekit.cli.bench.workload import Workload
 from cachekit.decoding.decode import decode
@@ -35,6 +35,10 @@ def contenders(model: Any, ids: torch.Tensor, workload: Workload) -> dict[str, C
         found["cachekit-reserved"] = lambda: _decode(
             model, ids, new, cache_implementation="static", max_cache_len=slots
         )
+    if workload.quantized:
+        found["stock-quanto"] = lambda: _loop(model, ids, QuantizedCache("quanto", model.config))
+        found["cachekit-4bit"] = lambda: _decode(model, ids, new, cache_implementation="quantized")
+        found["cachekit-4bit-bare"] = lambda: _loop(model, ids, prepare_cache(model, cache_implementation="quantized"))
     return workload.chosen(found)
 
 

@@ -12,7 +12,7 @@ from cachekit.cli.bench.meters import now
 from cachekit.cli.bench.workload import Workload
 from cachekit.decoding.prefix import PrefixCache
 from cachekit.decoding.state import load
-from cachekit.errors import CacheError, one_line
+from cachekit.errors import one_line
 from cachekit.formatting import table
 from cachekit.integration.patch import patch
 
@@ -21,8 +21,6 @@ _PEERS = {"cachekit-store": "stock", "cachekit-file": "stock", "cachekit-beams":
 
 
 def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
-    if workload.reserve is not None:
-        raise CacheError("--reserve belongs to the speed benchmark and cannot go with --reuse.")
     prefix = workload.ids(tokenizer, model.device, workload.context or _PREFIX)
     store, random = PrefixCache(1 << 62), torch.Generator().manual_seed(0)
 

@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable
+from operator import truediv
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class Lane:
         self.memory.stop()
         self.error = one_line(error)[:200]
 
-    def result(self, rows: int, reference: list[list[int]]) -> dict[str, Any]:
+    def result(self, rows: int, reference: "Lane") -> dict[str, Any]:
         if self.error is not None:
             return {"failed": self.error}
         measured = self.seconds[1 + self.warmup :]
@@ -58,7 +59,9 @@ class Lane:
             "cache_bytes": cache_bytes(self.cache),
             "peak_bytes": self.peak,
             "dynamo_changes": dict(self.dynamo),
-            "same_tokens": self.tokens == reference,
+            "same_tokens": self.tokens == reference.tokens,
+            # Turn by turn, so that a slow moment of the machine cancels.
+            "speedup": statistics.median(map(truediv, reference.seconds[1 + self.warmup :], measured)),
         }
 
 
@@ -114,11 +117,9 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
     while turns < new:
         turn()
 
-    reference = next((lane.tokens for lane in lanes.values() if lane.error is None), [])
+    reference = min(lanes.values(), key=lambda lane: lane.error is not None)  # the first that finished
     results = {name: lane.result(workload.batch, reference) for name, lane in lanes.items()}
     finished = [result for result in results.values() if "failed" not in result]
-    for result in finished:
-        result["speedup"] = finished[0]["step_ms"] / result["step_ms"]
     return {
         "workload": {
             "batch": ids.shape[0],

@@ -20,6 +20,7 @@ class Workload:
     threads: int
     reserve: int | None
     compile: bool
+    quantized: bool
     only: str | None
 
     def ids(self, tokenizer: Any, device: torch.device, length: int | None) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Turns a variant of the kernel into a callable, through a cache on disk."""
+"""Turns a variant of a kernel into a callable, through a cache on disk."""
 
 import ctypes
 import os
@@ -11,9 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 
-from cachekit.attention.cpu.interface import Variant
+from cachekit.kernels.interface import LinearVariant, Variant
 
 _lock = threading.Lock()
 _engines: list[Any] = []  # each owns the memory of its code
@@ -25,13 +26,38 @@ def cache_folder() -> Path:
 
 
 @cache
+def thread_team() -> int:
+    """The OpenMP entry that torch itself uses. Threads of our own would fight its idle ones for the cores."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+    except (AttributeError, OSError):
+        return 0
+
+
+@cache
+def processor() -> str:
+    """LLVM's name for this processor, or "" if the kernels are off."""
+    with suppress(ImportError, OSError):
+        import llvmlite.binding as llvm
+
+        return "" if _switched_off() else llvm.get_host_cpu_name()
+    return ""
+
+
+def _switched_off() -> bool:
+    return os.environ.get("CACHEKIT_KERNELS") == "0"
+
+
+@cache
 def kernel_for(variant: Variant) -> Callable[[Any], int] | None:
     """None, after a warning, where the kernel cannot run."""
+    if _switched_off():
+        return None
     try:
         with _lock:
             return _load(variant)
     except (ImportError, OSError, RuntimeError) as error:
-        warnings.warn(f"cachekit's CPU kernel is not available ({error}). Attention runs in torch.", stacklevel=1)
+        warnings.warn(f"cachekit's CPU kernels are not available ({error}). It uses torch's.", stacklevel=1)
         return None
 
 
@@ -41,13 +67,13 @@ def _load(variant: Variant) -> Callable[[Any], int]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
-    processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    features = llvm.get_host_cpu_features().flatten()
     if "-f16c" in features:
         raise RuntimeError("this processor has no F16C instructions")
-    machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=3, jit=True)
+    machine = llvm.Target.from_default_triple().create_target_machine(processor(), features, opt=3, jit=True)
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     name = xxhash.xxh3_128_hexdigest(
-        sources + repr((variant, machine.triple, processor, features, llvm.llvm_version_info)).encode()
+        sources + repr((variant, machine.triple, processor(), features, llvm.llvm_version_info)).encode()
     )
     if (code := _read(name)) is None:
         _write(name, code := _compile(llvm, machine, variant))
@@ -55,13 +81,14 @@ def _load(variant: Variant) -> Callable[[Any], int]:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(engine.get_function_address("attend"))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(engine.get_function_address("run"))
 
 
 def _compile(llvm: Any, machine: Any, variant: Variant) -> bytes:
-    from cachekit.attention.cpu.kernel import build
+    from cachekit.kernels import attention, linear
 
-    module = llvm.parse_assembly(str(build(variant)))
+    source = linear.build(variant) if isinstance(variant, LinearVariant) else attention.build(variant)
+    module = llvm.parse_assembly(str(source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # the code is vectorized already

@@ -1,7 +1,8 @@
-"""A thin layer over llvmlite's builder, so that the kernel reads as arithmetic."""
+"""A thin layer over llvmlite's builder, so that the kernels read as arithmetic."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
@@ -169,6 +170,34 @@ class Code:
 
     def store(self, address: Value, value: Value) -> None:
         self.ir.store(value.raw, self.pointer(address, value.raw.type), align=1)
+
+    def read(self, address: Value, dtype: str, width: int) -> Value:
+        """Load numbers of a torch type as float32."""
+        if dtype == "bfloat16":
+            return (self.load(address, I16, width).to("zext", I32) << 16).to("bitcast", F32)
+        return self.load(address, F16, width).to("fpext", F32) if dtype == "float16" else self.load(address, F32, width)
+
+    def write(self, address: Value, dtype: str, value: Value) -> None:
+        if dtype == "bfloat16":
+            bits = value.to("bitcast", I32)
+            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
+            value = value.equals(value).pick(rounded, 0x7FC0).to("trunc", I16)
+        self.store(address, value.to("fptrunc", F16) if dtype == "float16" else value)
+
+    def fields(self, ints: Sequence[str], floats: Sequence[str] = ()) -> Any:
+        """The block of arguments, by name."""
+        values = {name: self.load(self.argument + 8 * index, I64) for index, name in enumerate(ints)}
+        values |= {name: self.load(self.argument + (8 * len(ints) + 4 * i), F32) for i, name in enumerate(floats)}
+        return SimpleNamespace(**values)
+
+    def run_team(self, worker: Any, team: Value, threads: Value) -> None:
+        """Run `worker` on the same arguments in each thread, through OpenMP's entry at address `team`."""
+        with self.ir.if_else((threads > 1).raw) as (many, one):
+            with many:
+                start = self.pointer(team, ir.FunctionType(VOID, [worker.type, I64, I32, I32]))
+                self.ir.call(start, [worker, self.argument.raw, threads.to("trunc", I32).raw, I32(0)])
+            with one:
+                self.ir.call(worker, [self.argument.raw])
 
     def prefetch(self, address: Value, nbytes: int) -> None:
         for offset in range(0, nbytes, 64):

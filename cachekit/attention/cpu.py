@@ -1,31 +1,20 @@
-"""Calls the kernel. It reads raw memory, so every shape is checked here."""
+"""Calls the CPU attention kernel. It reads raw memory, so every shape is checked here."""
 
 import ctypes
-from functools import cache
 
 import torch
 
-from cachekit.attention.cpu.compiler import kernel_for
-from cachekit.attention.cpu.interface import ARGUMENTS, Blocks, Variant
 from cachekit.attention.scoring import Scoring
+from cachekit.kernels.compiler import kernel_for, thread_team
+from cachekit.kernels.interface import ATTENTION_ARGUMENTS, DTYPES, AttentionVariant, Blocks
 from cachekit.storage.packed import PackedSpan
 from cachekit.storage.plain import PlainSpan
 
-_DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _STRETCH = 512  # columns in a task
 _ROWS = 4
 _WIDEST = 512
-_Buffer = ctypes.c_char * ARGUMENTS.size
+_Buffer = ctypes.c_char * ATTENTION_ARGUMENTS.size
 _NO_BLOCKS = (0,) * 9
-
-
-@cache
-def _thread_team() -> int:
-    """The OpenMP entry that torch itself uses. Threads of our own would fight its idle ones for the cores."""
-    try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
-    except (AttributeError, OSError):
-        return 0
 
 
 def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Scoring) -> torch.Tensor | None:
@@ -35,9 +24,9 @@ def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Sc
     rows, kv_heads, slots, key_width = keys.shape
     value_width = values.shape[3]
     query_strides, key_strides, value_strides = query.stride(), keys.stride(), values.stride()
-    threads, team = torch.get_num_threads(), _thread_team()
+    threads, team = torch.get_num_threads(), thread_team()
     if (
-        not (type(query) is torch.Tensor and query.is_cpu and keys.is_cpu and dtype in _DTYPES)
+        not (type(query) is torch.Tensor and query.is_cpu and keys.is_cpu and dtype in DTYPES)
         or not (dtype is keys.dtype is values.dtype and not torch.is_autocast_enabled("cpu"))
         or (rows, key_width, values.shape[1], heads % kv_heads) != (batch, width, kv_heads, 0)
         or (query_strides[3], key_strides[2:], value_strides[2:]) != (1, (width, 1), (value_width, 1))
@@ -75,8 +64,8 @@ def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Sc
     queries = heads // kv_heads * new
     tiles = -(-queries // _ROWS)
     softcap = scoring.softcap
-    variant = Variant(
-        _DTYPES[dtype], width, value_width, -(-queries // tiles), kind, bool(softcap), sinks is not None, blocks
+    variant = AttentionVariant(
+        DTYPES[dtype], width, value_width, -(-queries // tiles), kind, bool(softcap), sinks is not None, blocks
     )
     if (kernel := kernel_for(variant)) is None:
         return None
@@ -84,7 +73,7 @@ def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Sc
     stretches = (stop - 1) // stretch - start // stretch + 1
     output = query.new_empty((batch, new, heads, value_width))
     threads = min(threads if team else 1, batch * kv_heads * tiles * span.count // 256)
-    ARGUMENTS.pack_into(
+    ATTENTION_ARGUMENTS.pack_into(
         buffer := _Buffer(),
         0,
         *(0, 0, team, threads, output.data_ptr(), batch, kv_heads, heads // kv_heads, new),

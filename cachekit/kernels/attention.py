@@ -5,82 +5,57 @@ results are merged in a fixed order, so the thread count never changes the outpu
 """
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
 
-from cachekit.attention.cpu.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value, Variable, joined
-from cachekit.attention.cpu.interface import FLOAT_FIELDS, INT_FIELDS, Variant
+from cachekit.kernels.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value, Variable, joined
+from cachekit.kernels.interface import ATTENTION_FIELDS, ATTENTION_FLOATS, ITEM_SIZES, AttentionVariant
 
-_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _TILE = 64  # exact tokens between two updates of the softmax
 _LANES = 16
 _LOWEST = -3.0e38
 _MASKED = -1.0e30
 
 
-def build(variant: Variant) -> ir.Module:
+def build(variant: AttentionVariant) -> ir.Module:
     module = ir.Module()
     worker = Code(module, "worker")
     args = _arguments(worker)
-    task = Variable(worker.take_next(args.counter))
+    task = Variable(worker.take_next(worker.argument))
     with worker.repeat(task, args.groups * args.stretches) as index:
         _Task(worker, variant, args, index).run()
-        task.set(worker.take_next(args.counter))
+        task.set(worker.take_next(worker.argument))
     worker.ir.ret_void()
-    _entry(Code(module, "attend", I64), variant, worker.function)
+    _entry(Code(module, "run", I64), variant, worker.function)
     return module
 
 
 def _arguments(code: Code) -> Any:
-    def address(name: str) -> Value:
-        return code.argument + 8 * INT_FIELDS.index(name)
-
-    values = {name: code.load(address(name), I64) for name in INT_FIELDS}
-    values |= {name: code.load(code.argument + 8 * len(INT_FIELDS) + 4 * i, F32) for i, name in enumerate(FLOAT_FIELDS)}
-    groups = values["batch"] * values["kv_heads"] * values["tiles"]
-    return SimpleNamespace(**values, groups=groups, counter=address("next_task"), partials_field=address("partials"))
+    args = code.fields(ATTENTION_FIELDS, ATTENTION_FLOATS)
+    args.groups = args.batch * args.kv_heads * args.tiles
+    return args
 
 
-def _read(code: Code, address: Value, dtype: str, width: int) -> Value:
-    if dtype == "bfloat16":
-        return (code.load(address, I16, width).to("zext", I32) << 16).to("bitcast", F32)
-    return code.load(address, F16, width).to("fpext", F32) if dtype == "float16" else code.load(address, F32, width)
-
-
-def _write(code: Code, address: Value, dtype: str, value: Value) -> None:
-    if dtype == "bfloat16":
-        bits = value.to("bitcast", I32)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
-        value = value.equals(value).pick(rounded, 0x7FC0).to("trunc", I16)
-    code.store(address, value.to("fptrunc", F16) if dtype == "float16" else value)
-
-
-def _query_of(args: Any, variant: Variant, group: Value, row: Value | int) -> tuple[Value, Value, Value]:
+def _query_of(args: Any, variant: AttentionVariant, group: Value, row: Value | int) -> tuple[Value, Value, Value]:
     """The batch row, query head and new token behind one row of a group of tasks. The last tile repeats its end."""
     kv_head = group // args.tiles % args.kv_heads
     index = (group % args.tiles * variant.rows + row).at_most(args.sharing * args.new - 1)
     return group // args.tiles // args.kv_heads, kv_head * args.sharing + index // args.new, index % args.new
 
 
-def _partial(args: Any, variant: Variant, group: Value, stretch: Value, row: Value | int) -> Value:
+def _partial(args: Any, variant: AttentionVariant, group: Value, stretch: Value, row: Value | int) -> Value:
     """Where a row's largest score, sum of weights and weighted values lie."""
     return args.partials + ((group * args.stretches + stretch) * variant.rows + row) * (4 * variant.value_width + 8)
 
 
-def _entry(code: Code, variant: Variant, worker: Any) -> None:
+def _entry(code: Code, variant: AttentionVariant, worker: Any) -> None:
     args, width = _arguments(code), variant.value_width
     args.partials = code.call("malloc", I64, args.groups * args.stretches * (variant.rows * (4 * width + 8)))
     with code.ir.if_then(args.partials.equals(0).raw):
         code.ir.ret(I64(1))
-    code.store(args.partials_field, args.partials)
-    with code.ir.if_else((args.threads > 1).raw) as (many, one):
-        with many:
-            team = code.pointer(args.parallel, ir.FunctionType(VOID, [worker.type, I64, I32, I32]))
-            code.ir.call(team, [worker, code.argument.raw, args.threads.to("trunc", I32).raw, I32(0)])
-        with one:
-            code.ir.call(worker, [code.argument.raw])
+    code.store(code.argument + 8 * ATTENTION_FIELDS.index("partials"), args.partials)
+    code.run_team(worker, args.team, args.threads)
 
     with code.loop(0, args.groups) as group, code.loop(0, variant.rows) as row:
         batch, head, token = _query_of(args, variant, group, row)
@@ -96,8 +71,8 @@ def _entry(code: Code, variant: Variant, worker: Any) -> None:
             weight.add(code.load(partial + 4, F32) * share)
             output.add(code.load(partial + 8, F32, width) * share)
         index = (batch * args.new + token) * args.kv_heads * args.sharing + head
-        address = args.output + index * (width * _SIZES[variant.dtype])
-        _write(code, address, variant.dtype, output.get() / weight.get().at_least(1e-30))
+        address = args.output + index * (width * ITEM_SIZES[variant.dtype])
+        code.write(address, variant.dtype, output.get() / weight.get().at_least(1e-30))
     code.call("free", VOID, args.partials)
     code.ir.ret(I64(0))
 
@@ -112,8 +87,8 @@ class _Row:
 
 
 class _Task:
-    def __init__(self, code: Code, variant: Variant, args: Any, index: Value) -> None:
-        self.code, self.variant, self.args, self.size = code, variant, args, _SIZES[variant.dtype]
+    def __init__(self, code: Code, variant: AttentionVariant, args: Any, index: Value) -> None:
+        self.code, self.variant, self.args, self.size = code, variant, args, ITEM_SIZES[variant.dtype]
         # Tiles change fastest, so that those of one stretch find it in the processor's cache.
         self.head = index // args.tiles // args.stretches  # counted across the batch
         self.group = self.head * args.tiles + index % args.tiles
@@ -128,7 +103,7 @@ class _Task:
         code, args, variant = self.code, self.args, self.variant
         batch, head, token = _query_of(args, variant, self.group, row)
         offset = batch * args.query_batch + head * args.query_head + token * args.query_token
-        query = _read(code, args.query + offset * self.size, variant.dtype, variant.key_width) * args.scale
+        query = code.read(args.query + offset * self.size, variant.dtype, variant.key_width) * args.scale
         offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token - args.start
         mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
         output = [Variable(code.zeros(self.channels)) for _ in range(variant.value_width // self.channels)]
@@ -196,7 +171,7 @@ class _Task:
             tile_keys, tile_values = keys + (column - low) * key_line, values + (column - low) * value_line
             with code.loop(0, count) as token:
                 code.prefetch(tile_values + token * value_line, value_line)
-                key = _pieces(_read(code, tile_keys + token * key_line, variant.dtype, variant.key_width))
+                key = _pieces(code.read(tile_keys + token * key_line, variant.dtype, variant.key_width))
                 for index, query in enumerate(queries):
                     first, *rest = (a * b for a, b in zip(query, key, strict=True))
                     code.store(products + (token + index * _TILE) * (4 * _LANES), sum(rest, first))
@@ -211,7 +186,7 @@ class _Task:
                 code.prefetch(tile_keys + (token + _TILE) * key_line, key_line)
                 for part in range(len(rows[0].output)):
                     address = tile_values + token * value_line + part * self.channels * self.size
-                    value = _read(code, address, variant.dtype, self.channels)
+                    value = code.read(address, variant.dtype, self.channels)
                     for index, row in enumerate(rows):
                         row.output[part].add(value * code.load(scores + (token + index * _TILE) * 4, F32))
 
@@ -245,10 +220,10 @@ class _Task:
         """Each factor times a packed matrix. Line `i` is `codes[i] * scale[i] + zero[i]`, and is never formed."""
         code, lines, planes = self.code, factors[0].width, 8 // bits
         floating = self.variant.blocks is not None and self.variant.blocks.floating
-        line_bytes, range_bytes = -(-width // planes), lines * _SIZES[dtype]
+        line_bytes, range_bytes = -(-width // planes), lines * ITEM_SIZES[dtype]
         codes, ranges = codes + matrix * (lines * line_bytes), ranges + matrix * (2 * range_bytes)
         code.prefetch(ranges + 4 * range_bytes, 2 * range_bytes)
-        scale, zero = _read(code, ranges, dtype, lines), _read(code, ranges + range_bytes, dtype, lines)
+        scale, zero = code.read(ranges, dtype, lines), code.read(ranges + range_bytes, dtype, lines)
         scaled = code.scratch(len(factors) * lines)
         for index, factor in enumerate(factors):
             code.store(scaled + 4 * index * lines, factor * (scale * 256.0 if floating else scale))

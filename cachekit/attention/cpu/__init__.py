@@ -1,1 +1,0 @@
-"""The CPU kernel: written as LLVM vector code, compiled for this processor on first use, and kept on disk."""

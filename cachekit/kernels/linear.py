@@ -1,0 +1,43 @@
+"""A few rows times a weight matrix, at the speed at which the weights can be read."""
+
+from llvmlite import ir
+
+from cachekit.kernels.emit import I64, Code, Variable
+from cachekit.kernels.interface import ITEM_SIZES, LINEAR_FIELDS, LINEAR_STEP, LinearVariant
+
+_TASK = 64  # outputs
+_AHEAD = 8  # lines of weights between the one being read and the one being fetched
+
+
+def build(variant: LinearVariant) -> ir.Module:
+    module, dtype, size = ir.Module(), variant.dtype, ITEM_SIZES[variant.dtype]
+    together = 4 if variant.rows <= 4 else 2  # outputs that share each load of the input; their sums fill the registers
+    code = Code(module, "worker")
+    args = code.fields(LINEAR_FIELDS)
+    task, line_bytes = Variable(code.take_next(code.argument)), args.inputs * size
+    with code.repeat(task, (args.outputs + (_TASK - 1)) // _TASK) as index:
+        with code.loop(index * _TASK, (index * _TASK + _TASK).at_most(args.outputs), together) as first:
+            outputs = [(first + offset).at_most(args.outputs - 1) for offset in range(together)]
+            sums = [[Variable(code.zeros(LINEAR_STEP)) for _ in range(variant.rows)] for _ in outputs]
+            with code.loop(0, line_bytes, LINEAR_STEP * size) as at:
+                rows = [
+                    code.read(args.input + line_bytes * row + at, dtype, LINEAR_STEP) for row in range(variant.rows)
+                ]
+                for output, own in zip(outputs, sums, strict=True):
+                    address = args.weight + output * line_bytes + at
+                    code.prefetch(address + line_bytes * _AHEAD, LINEAR_STEP * size)
+                    weights = code.read(address, dtype, LINEAR_STEP)
+                    for total, row in zip(own, rows, strict=True):
+                        total.add(weights * row)
+            for output, own in zip(outputs, sums, strict=True):
+                bias = code.read(args.bias + output * size, dtype, 0) if variant.bias else 0.0
+                for number, total in enumerate(own):
+                    code.write(args.output + (args.outputs * number + output) * size, dtype, total.get().total() + bias)
+        task.set(code.take_next(code.argument))
+    code.ir.ret_void()
+
+    entry = Code(module, "run", I64)
+    args = entry.fields(LINEAR_FIELDS)
+    entry.run_team(code.function, args.team, args.threads)
+    entry.ir.ret(I64(0))
+    return module
