@@ -17,11 +17,15 @@ def _least_squares(unit: torch.Tensor, top: int, rounds: int) -> Ranges:
     """Round to codes, fit a straight line from the codes to the data, and repeat."""
     mean = unit.mean(1, keepdim=True)
     scale, zero = torch.full_like(mean, 1 / top), torch.zeros_like(mean)
-    for _ in range(rounds):
+    for remaining in reversed(range(rounds)):
         codes = (unit - zero).div_(scale).round_().clamp_(0, top)
         middle = codes.mean(1, keepdim=True)
         codes -= middle
         spread = (codes * codes).sum(1, keepdim=True)
-        scale = torch.where(spread > 0, (codes * unit).sum(1, keepdim=True) / spread, scale)
+        if remaining:
+            fitted = (codes * unit).sum(1, keepdim=True) / spread
+        else:  # A least-squares fit shrinks the line, which flattens attention. End by matching its variance.
+            fitted = ((unit - mean).square_().sum(1, keepdim=True) / spread).sqrt_()
+        scale = torch.where(spread > 0, fitted, scale)
         zero = mean - scale * middle
     return scale, zero

@@ -1,0 +1,17 @@
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+transformers.logging.set_verbosity_error()
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield

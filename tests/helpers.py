@@ -1,0 +1,131 @@
+"""Models, inputs and the oracle: the same model run with no cache, one unpadded row at a time."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import torch
+
+from tests import zoo
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CORE = (
+    "llama gpt2 mistral gemma2 gpt_oss deepseek_v3 llama4_text afmoe mamba mamba2 bamba qwen3_5_text lfm2 falcon_h1"
+).split()
+PACKED = {"nbits": 8, "q_group_size": 8, "residual_length": 2, "sink_length": 2}
+MEMORY = {
+    "growing": {},
+    "static": {"cache_implementation": "static", "max_cache_len": 400},
+    "packed": {"cache_implementation": "quantized", "cache_config": PACKED},
+    "packed-reserved": {"cache_implementation": "quantized", "cache_config": PACKED, "max_cache_len": 400},
+}
+# One model for each kind of layer. A window of 48 is wide enough to be packed.
+LAYERS = {
+    "full": ("llama", 8),
+    "sliding": ("mistral", 8),
+    "wide-sliding": ("gpt_oss", 48),
+    "chunked": ("llama4_text", 48),
+    "latent": ("deepseek_v3", 8),
+    "shared": ("gemma4_text", 8),
+    "mamba": ("mamba", 8),
+    "recurrent": ("qwen3_5_text", 8),
+    "conv": ("lfm2", 8),
+    "hybrid": ("falcon_h1", 8),
+    "hybrid-sliding": ("inkling_text", 48),
+    "stock": ("deepseek_v32", 8),
+}
+KINDS = [
+    *((layer, memory) for layer in LAYERS for memory in ("growing", "static")),
+    *((layer, "packed") for layer in ("full", "wide-sliding", "chunked", "latent", "hybrid", "hybrid-sliding")),
+    *((layer, "packed-reserved") for layer in ("full", "wide-sliding")),
+]
+every_kind = pytest.mark.parametrize("kind", [pytest.param(kind, id="-".join(kind)) for kind in KINDS])
+
+
+@cache
+def tiny(name, window=8, seed=0):
+    """Shared between tests, so never change it."""
+    return zoo.tiny_model(name, window=window, seed=seed)
+
+
+def set_up(kind):
+    """The model, the cache options, and how far logits may lie from the oracle's."""
+    layer, memory = kind
+    name, window = LAYERS[layer]
+    # Eight-bit rounding can flip a choice of experts, which is no small error. Let every token use them all.
+    model = _dense(name, window) if "packed" in memory and name in _EXPERTS else tiny(name, window)
+    return model, MEMORY[memory], 0.25 if "packed" in memory else 1e-3
+
+
+_EXPERTS = ("gpt_oss", "llama4_text", "deepseek_v3", "inkling_text")
+
+
+@cache
+def _dense(name, window):
+    return zoo.tiny_model(name, window=window, num_experts_per_tok=4)
+
+
+def tokens(rows, length, seed=0):
+    return torch.randint(3, 120, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(length, *pads):
+    return (torch.arange(length) >= torch.tensor(pads)[:, None]).long()
+
+
+def oracle(model, ids, mask=None):
+    mask = torch.ones_like(ids) if mask is None else mask
+    rows = [row[real.bool()][None] for row, real in zip(ids, mask, strict=True)]
+    return torch.stack([model(row, use_cache=False).logits[0, -1] for row in rows]).float()
+
+
+def close(found, expected, tolerance=1e-3):
+    torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=0)
+
+
+def assert_right(model, state, tolerance=1e-3):
+    close(state.logits, oracle(model, state.tokens, state.attention_mask), tolerance)
+
+
+def greedy(model, ids, count):
+    """Tokens by the oracle, for models on which stock's own cache is not to be trusted."""
+    for _ in range(count):
+        ids = torch.cat([ids, oracle(model, ids).argmax(-1, keepdim=True)], 1)
+    return ids
+
+
+@contextmanager
+def forwards(model):
+    """Collects (rows, tokens) of each forward."""
+    seen = []
+
+    def note(module, args, kwargs):
+        given = args[0] if args else kwargs.get("input_ids")
+        seen.append(tuple((kwargs["inputs_embeds"] if given is None else given).shape[:2]))
+
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        yield seen
+
+
+def fed(seen):
+    return sum(rows * count for rows, count in seen)
+
+
+@contextmanager
+def failing(model, after=0, error=KeyboardInterrupt):
+    """Raise in the middle layer of the forward that follows `after` good ones."""
+    layers = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    calls = iter(range(10**6))
+
+    def fail(*args):
+        if next(calls) >= after:
+            raise error
+
+    with layers[len(layers) // 2].register_forward_hook(fail):
+        yield
+
+
+def longrope(threshold=16):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    rope["original_max_position_embeddings"] = threshold
+    return zoo.tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=threshold, sliding_window=None)

@@ -1,0 +1,55 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cachekit
+from cachekit.kernels import compiler, products
+from cachekit.kernels.interface import LinearVariant
+from tests.helpers import MEMORY, assert_right, tiny, tokens
+
+
+@pytest.fixture
+def fresh(monkeypatch, tmp_path):
+    monkeypatch.setenv("CACHEKIT_CACHE", str(tmp_path))
+    compiler.kernel_for.cache_clear()
+    yield tmp_path
+    compiler.kernel_for.cache_clear()
+    compiler.processor.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "bias"), [(1, 64, 131, True), (3, 16, 1, False), (8, 96, 70, True)]
+)
+def test_the_linear_kernel_matches_float64(dtype, rows, inputs, outputs, bias, monkeypatch):
+    given = [torch.randn(size).to(dtype) for size in ((rows, 1, inputs), (outputs, inputs), (outputs,))][: 2 + bias]
+    expected = F.linear(*(tensor.double() for tensor in given)).to(dtype)
+    monkeypatch.setattr(F, "linear", None)
+    torch.testing.assert_close(products.linear(*given), expected)
+
+
+def test_what_the_linear_kernel_does_not_serve_goes_to_torch():
+    for x, weight in [(torch.randn(1, 20), torch.randn(5, 20)), (torch.randn(1, 16), torch.randn(16, 5).T)]:
+        assert torch.equal(products.linear(x, weight), F.linear(x, weight))
+    with pytest.raises(RuntimeError):
+        products.linear(torch.randn(1, 32), torch.randn(5, 16))
+
+
+def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch):
+    compiled, original = [], compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *args: compiled.append(1) or original(*args))
+    for expected, damage in [(1, False), (1, True), (2, False)]:
+        compiler.kernel_for.cache_clear()
+        assert compiler.kernel_for(LinearVariant("float32", 1, False)) and len(compiled) == expected
+        (file,) = (fresh / "kernels").iterdir()
+        if damage:
+            file.write_bytes(file.read_bytes()[:-40])
+
+
+@pytest.mark.parametrize("memory", ["growing", "packed"])
+def test_everything_works_with_the_kernels_off(fresh, monkeypatch, memory):
+    monkeypatch.setenv("CACHEKIT_KERNELS", "0")
+    state = cachekit.prefill(tiny("gemma2"), tokens(2, 40), **MEMORY[memory])
+    state.step(tokens(2, 1)[:, 0])
+    assert_right(tiny("gemma2"), state, 0.1 if memory == "packed" else 1e-3)
+    assert not list(fresh.iterdir())
