@@ -15,3 +15,7 @@ torch.set_num_threads(1)
 def no_grad():
     with torch.no_grad():
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, default=8, help="random runs of the stateful test for each kind of layer")

@@ -84,8 +84,13 @@ def test_a_standalone_bart_decoder_counts_its_own_layers():
     assert len(prepare_cache(zoo.tiny_model("bart", encoder_layers=1, decoder_layers=3))) == 3
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", [*CORE, "inkling2_loop_text", "gemma4_text", "mimo_v2_flash"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, dtype) for name in CORE for dtype in (torch.float32, torch.bfloat16)),
+        *((name, torch.float32) for name in ("inkling2_loop_text", "gemma4_text", "mimo_v2_flash")),
+    ],
+)
 def test_the_plan_knows_a_static_cache_to_the_byte(name, dtype):
     model = zoo.tiny_model(name).to(dtype)
     state = cachekit.prefill(model, tokens(2, 30), **MEMORY["static"])

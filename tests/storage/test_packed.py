@@ -1,11 +1,11 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import LlamaConfig
 
 import cachekit
 from cachekit import CacheError
@@ -175,17 +175,15 @@ def test_stocks_axes_are_taken_with_a_warning(config):
 
 def test_a_missing_library_fails_in_the_constructor_and_not_in_the_planner(tmp_path):
     """In an environment that has every installed package but these two."""
-    from pathlib import Path
-
     for entry in Path(torch.__file__).parents[1].iterdir():
         if not entry.name.startswith(("hqq", "optimum")):
             (tmp_path / entry.name).symlink_to(entry)
-    LlamaConfig().save_pretrained(tmp_path / "model")
     script = f"""
 import sys; sys.path[:0] = [{str(Path(cachekit.__file__).parents[1])!r}, {str(tmp_path)!r}]
 import cachekit, transformers
 for backend in ("quanto", "hqq"):
-    plan = cachekit.plan_cache(transformers.LlamaConfig(), cache_implementation="quantized", cache_config={{"backend": backend}})
+    options = dict(cache_implementation="quantized", cache_config=dict(backend=backend))
+    plan = cachekit.plan_cache(transformers.LlamaConfig(), **options)
     try:
         cachekit.Cache(plan)
     except ImportError as error:

@@ -1,0 +1,30 @@
+import json
+
+from cachekit.cli.bench import contenders
+
+QUICK = ("--warmup", 1, "--tokens", 3, "--no-compile")
+
+
+def test_every_contender_is_measured_and_compared(run, folder):
+    report = json.loads(run("bench", folder, *QUICK, "--context", 30, "--batch", 2, "--reserve", 64, "--json")[1])
+    assert report["same_tokens"] and {"stock-generate", "stock-static", "cachekit"} < report["contenders"].keys()
+    assert all(result["cache_bytes"] > 0 < result["tokens_per_second"] for result in report["contenders"].values())
+
+
+def test_a_contender_that_fails_or_differs_is_reported(run, folder, monkeypatch):
+    original = contenders._decode
+    monkeypatch.setattr(contenders, "_decode", lambda *a, **k: ((t + 1, cache) for t, cache in original(*a, **k)))
+    status, out, _ = run("bench", folder, *QUICK, "--quantized")
+    assert status == 0 and "stock-quanto failed" in out and "same tokens: no" in out
+
+
+def test_quality_falls_with_the_width(run, folder):
+    only = "cachekit-8bit,cachekit-4bit,cachekit-2bit"
+    report = json.loads(run("bench", folder, "--quality", "LICENSE", "--context", 256, "--only", only, "--json")[1])
+    exact, *others = (result["mean_kl"] for result in report["contenders"].values())
+    assert exact == 0 < others[0] < others[1] < others[2]
+
+
+def test_reuse_gives_stocks_first_token(run, folder):
+    results = json.loads(run("bench", folder, "--reuse", "--context", 50, "--json")[1])["contenders"]
+    assert [result["same_tokens"] for name, result in results.items() if name.startswith("cachekit")] == [True] * 3

@@ -1,0 +1,72 @@
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import torch
+
+import cachekit
+from cachekit import CacheError
+from tests import zoo
+from tests.helpers import close, fed, forwards, tokens
+
+every_model = pytest.mark.parametrize("name", ["llava", "llava_next", "qwen2_vl", "gemma3"])
+seeing = cache(zoo.tiny_special_model)
+
+
+def longer(inputs, ids):
+    added = {name: ids * 0 for name in inputs if name.endswith("type_ids")}
+    added |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return {name: torch.cat([value, added[name]], 1) if name in added else value for name, value in inputs.items()}
+
+
+def oracle(model, inputs):
+    return model(**inputs, use_cache=False).logits[:, -1]
+
+
+@contextmanager
+def images_seen(model):
+    seen = []
+    tower = getattr(model.model, "vision_tower", None) or model.model.visual
+    with tower.register_forward_pre_hook(lambda *args: seen.append(1)):
+        yield seen
+
+
+@every_model
+def test_chunks_rewinds_forks_and_files_keep_the_image(name, tmp_path):
+    model = seeing(name)
+    inputs, more = zoo.sample_inputs(model, 2, 24), tokens(2, 14)
+    with images_seen(model) as seen:
+        state = cachekit.prefill(model, **inputs, prefill_chunk_size=3)
+        state.extend(more)
+    assert len(seen) == 1
+    close(state.logits, oracle(model, longer(inputs, more)))
+    state.save(tmp_path / "state")
+    state = cachekit.load(tmp_path / "state", model).fork(2)
+    state.rewind(25)
+    state.step(more[:, 1].repeat_interleave(2))
+    close(state.logits[::2], oracle(model, longer(inputs, more[:, :2])))
+    with pytest.raises(CacheError, match="read as one piece"):
+        state.rewind(2)
+
+
+@every_model
+@pytest.mark.parametrize("beams", [1, 3])
+def test_patched_generate_runs_the_prompt_and_the_tower_once(name, beams):
+    model = seeing(name)
+    inputs = {**zoo.sample_inputs(model, 2, 20), "max_new_tokens": 6, "num_beams": beams}
+    expected = model.generate(**inputs)
+    with cachekit.patch(), images_seen(model) as seen, forwards(model) as steps:
+        assert torch.equal(model.generate(**inputs), expected)
+    assert len(seen) == 1 and fed(steps) == 2 * 20 + 2 * beams * 5
+
+
+@every_model
+def test_another_image_with_the_same_tokens_reuses_nothing(name):
+    model, store = seeing(name), cachekit.PrefixCache(10**8)
+    first = zoo.sample_inputs(model, 1, 20)
+    for inputs, hits in [(first, 0), ({**first, "pixel_values": -first["pixel_values"]}, 0), (longer(first, tokens(1, 3)), 1)]:
+        close(store.prefill(model, **inputs).logits, oracle(model, inputs))
+        with cachekit.patch():
+            warm = cachekit.prefill(model, **first).cache
+            found = model.generate(**inputs, max_new_tokens=4, cache=warm)
+        assert store.hits == hits and torch.equal(found, model.generate(**inputs, max_new_tokens=4))
