@@ -1,6 +1,7 @@
 """The table of exceptions: every architecture that needs more than its config says, with the reason."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 
@@ -25,36 +26,45 @@ class Traits:
     no_rollback: bool = False
     # Positions start after the pad token's id.
     positions_after_pad: bool = False
+    # Why its step cannot run with the position in a tensor, as a compiled or replayed step must.
+    no_graph: str | None = None
+    # Its step makes tensors from Python data or reads them back, which a CUDA graph cannot record.
+    no_capture: bool = False
+    # Its images, audio or encoder are tested under the patch. Other such models go to transformers unless asked.
+    inputs_tested: bool = False
 
 
-def _each(names: str, traits: Traits) -> dict[str, Traits]:
-    return dict.fromkeys(names.split(), traits)
-
-
-_TABLE = {
-    **_each("minimax reformer rwkv xlnet xlstm", Traits(refusal="it has a cache class of its own")),
-    "recurrent_gemma": Traits(refusal="it keeps its state on the model, where two caches would corrupt each other"),
-    "blt": Traits(refusal="transformers cannot run it with a cache"),
-    "openai-gpt": Traits(refusal="it takes no cache"),
-    **_each("cpmant prophetnet xlm", Traits(refusal="its results with any cache differ from those without")),
-    "dory": Traits(stock_layers="its loops accept only transformers' own layer classes"),
-    **_each("moshi kyutai_speech_to_text", Traits(mask_ignores_window=True)),
-    **_each("mamba falcon_mamba", Traits(cold_scan="replay", mask_new_tokens_only=True)),
-    "jamba": Traits(cold_scan="replay"),
-    "zamba": Traits(cold_scan="refuse", no_rollback=True),
-    **_each("git minimax_m3_vl_text", Traits(counts_padding=True)),
-    **_each("bloom mpt", Traits(relative_positions=True)),
-    "zaya": Traits(no_rollback=True),
-    "llama4_text": Traits(counts_padding="floor_scale"),
-    **_each(
+# Model types, and the traits that they share. A type may stand in several rows.
+_TABLE: list[tuple[str, dict[str, Any]]] = [
+    ("minimax reformer rwkv xlnet xlstm", {"refusal": "it has a cache class of its own"}),
+    ("recurrent_gemma", {"refusal": "it keeps its state on the model, where two caches would corrupt each other"}),
+    ("blt", {"refusal": "transformers cannot run it with a cache"}),
+    ("openai-gpt", {"refusal": "it takes no cache"}),
+    ("cpmant prophetnet xlm", {"refusal": "its results with any cache differ from those without"}),
+    ("dory", {"stock_layers": "its loops accept only transformers' own layer classes"}),
+    ("moshi kyutai_speech_to_text", {"mask_ignores_window": True}),
+    ("mamba falcon_mamba jamba", {"cold_scan": "replay"}),
+    ("zamba", {"cold_scan": "refuse"}),
+    ("mamba falcon_mamba", {"mask_new_tokens_only": True}),
+    ("git minimax_m3_vl_text", {"counts_padding": True}),
+    ("llama4_text", {"counts_padding": "floor_scale"}),
+    ("bloom mpt t5 mt5 umt5", {"relative_positions": True}),
+    ("zamba zaya", {"no_rollback": True}),
+    (
         "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod",
-        Traits(positions_after_pad=True),
+        {"positions_after_pad": True},
     ),
-}
-_ORDINARY = Traits()
+    ("dbrx git gpt_neo jetmoe mpt mvp phimoe roformer trocr xglm xmod", {"no_capture": True}),
+    ("bart t5 whisper llava llava_next qwen2_vl gemma3", {"inputs_tested": True}),
+]
 
 
 def traits_of(config: Any) -> Traits:
-    """Look a full config up, by its own type and then by its decoder's."""
-    decoder = getattr(config, "text_config", None)
-    return _TABLE.get(config.model_type) or _TABLE.get(getattr(decoder, "model_type", ""), _ORDINARY)
+    """The traits of a full config's own type and of its decoder's."""
+    return _traits(config.model_type, getattr(getattr(config, "text_config", None), "model_type", None))
+
+
+@cache
+def _traits(*model_types: str | None) -> Traits:
+    rows = [traits for names, traits in _TABLE if set(model_types).intersection(names.split())]
+    return Traits(**{name: value for traits in rows for name, value in traits.items()})

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from cachekit.layers.cache import Cache
-from cachekit.layers.encoder_decoder import EncoderDecoderCache
+from cachekit.layers.encoder_decoder import EncoderDecoderCache, outer
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.planner import plan_cache, unwrap
 
@@ -19,7 +19,7 @@ def prepare_cache(
     """
     model = unwrap(model)
     plan = plan_cache(model, generation_config, batch_size=1 if batch_size is None else batch_size, **overrides)
-    return EncoderDecoderCache(plan) if model.config.is_encoder_decoder else build_cache(model, plan)
+    return outer(build_cache(model, plan))
 
 
 def build_cache(model: Any, plan: CachePlan, check: bool = True) -> Cache:

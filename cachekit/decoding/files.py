@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 
 from cachekit.decoding.identity import config_facts, digest, stamp_of, weights_digest
 from cachekit.decoding.ledger import Ledger
-from cachekit.decoding.prompt import Media, Prompt
+from cachekit.decoding.prompt import Media, Prompt, Source
 from cachekit.decoding.runner import Runner
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
@@ -22,6 +22,7 @@ from cachekit.factory import build_cache
 from cachekit.layers.cache import Snapshot
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
+from cachekit.steps.settings import compiling_of
 from cachekit.storage.part import Record, Tensors
 
 VERSION = 1
@@ -41,13 +42,16 @@ def write(
     ledger, prompt = timeline.ledger, timeline.prompt
     if ledger.stamp != stamp_of(model):
         raise CacheError("The model's weights, adapter or autocast changed after this state was made. Prefill again.")
+    if ledger.pauses:
+        raise CacheError("This cache cannot line up the rows that have finished. Save them apart, with state.select.")
     assert ledger.logits is not None
     tensors = {"tokens": prompt.tokens, "mask": prompt.mask, "finished": finished, "logits": ledger.logits}
     tensors |= {f"embeds/{row}": embeds for row, embeds in enumerate(prompt.embeds or ())}
+    tensors |= {f"source/{name}": tensor for name, tensor in (prompt.source.tensors if prompt.source else {}).items()}
     snapshot = timeline.cache._snapshot()
     for part, record in snapshot.items():
         tensors |= {f"cache/{part}/{name}": tensor for name, tensor in (record.tensors or {}).items()}
-    header = {
+    header: dict[str, Any] = {
         "config": config_facts(model.config),
         "dtype": str(model.dtype),
         "weights": weights_digest(model),
@@ -160,7 +164,8 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Loaded
         opening = own("media/tokens"), own("media/mask"), own("media/positions")
         media = Media(inputs, *opening, tuple(saved["offsets"]), tuple(saved["rows"]))
     embeds = tuple(own(f"embeds/{row}").to(runner.device) for row in range(len(folder("embeds/"))))
-    prompt = Prompt(own("tokens"), own("mask"), embeds or None, media)
+    source = {name: tensor.to(runner.device, copy=True) for name, tensor in folder("source/").items()}
+    prompt = Prompt(own("tokens"), own("mask"), embeds or None, media, Source(**source) if source else None)
     snapshot: Snapshot = {
         part: Record(length, {name: t.to(runner.device) for name, t in folder(f"cache/{part}/").items()})
         for part, length in header["lengths"].items()
@@ -169,8 +174,9 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Loaded
     runner.chunk = options.prefill_chunk_size
     cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows), check=False)
     runner.make_room(cache, snapshot)
+    runner.compile_for(cache, compiling_of(None, options))
 
-    parts, batched = cache._parts(), [tensors["finished"], tensors["logits"], *folder("cache/").values()]
+    parts, batched = cache._parts(), [tensors["finished"], tensors["logits"], *folder("cache/").values(), *source.values()]
     if (
         prompt.mask.shape != prompt.tokens.shape
         or any(tensor.shape[0] != prompt.rows for tensor in batched)

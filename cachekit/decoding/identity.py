@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import xxhash
 
-_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+from cachekit.steps.watch import ADAPTER_SWITCHES
+
 # Config keys that describe where a model came from or what it returns, not what it computes.
 _INCIDENTAL = frozenset(
     "architectures dtype torch_dtype transformers_version use_cache return_dict output_attentions "
@@ -29,7 +30,7 @@ def stamp_of(model: Any) -> Stamp:
     samples = []
     for module in model.modules():
         if "_disable_adapters" in vars(module):
-            facts.append([vars(module).get(name) for name in _ADAPTER_SWITCHES])
+            facts.append([vars(module).get(name) for name in ADAPTER_SWITCHES])
         for weight in module._parameters.values():
             if type(weight) is torch.nn.Parameter and not weight.is_meta:
                 facts.append((weight.data_ptr(), 0 if weight.is_inference() else weight._version))
@@ -52,7 +53,7 @@ def weights_digest(model: Any) -> str:
     tensors = {id(t): t for t in model.state_dict(keep_vars=True).values() if isinstance(t, torch.Tensor)}
     digests = sorted(digest(tensor) for tensor in tensors.values() if not tensor.is_meta)
     switches = [
-        [vars(module).get(name) for name in _ADAPTER_SWITCHES]
+        [vars(module).get(name) for name in ADAPTER_SWITCHES]
         for module in model.modules()
         if "_disable_adapters" in vars(module)
     ]

@@ -49,11 +49,11 @@ def placeholders(config: Any, tokens: torch.Tensor) -> torch.Tensor:
 def _refusal(runner: Runner, name: str) -> CacheError:
     if name == "position_ids":
         return CacheError("The state numbers positions itself, from attention_mask. Drop position_ids.")
-    if name in runner.parameters or is_media(name):
+    if name in runner.convention.parameters or is_media(name):
         return CacheError(
             f"A state cannot carry {name} from step to step. Drop it, or pass prepare_cache(model) to model.generate."
         )
-    known = [*GENERATION_OPTIONS, *runner.parameters]
+    known = [*GENERATION_OPTIONS, *runner.convention.parameters]
     return unknown_option(name, known, "Pass the model's inputs and fields of GenerationConfig.")
 
 

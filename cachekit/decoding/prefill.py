@@ -12,13 +12,17 @@ from cachekit.decoding.ledger import Ledger, ledger_of
 from cachekit.decoding.prompt import Prompt
 from cachekit.decoding.rewind import only_appends, restored_on_failure, retell
 from cachekit.decoding.runner import Runner
+from cachekit.decoding.source import encoded_prompt
 from cachekit.decoding.state import DecodeState
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.layers.cache import Cache
+from cachekit.layers.encoder_decoder import inner
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, memory_of, merge_options
 from cachekit.plan.planner import make_plan
+from cachekit.steps.settings import compiling_of
+from cachekit.steps.stepper import stepper_for
 
 
 def prefill(
@@ -26,7 +30,7 @@ def prefill(
     input_ids: torch.Tensor | None = None,
     attention_mask: torch.Tensor | None = None,
     *,
-    cache: Cache | None = None,
+    cache: Any = None,
     generation_config: GenerationConfig | None = None,
     compile: bool | str | None = None,
     **model_inputs: Any,
@@ -47,44 +51,43 @@ def run_prefill(
     model: Any,
     input_ids: Any,
     attention_mask: Any,
-    cache: Cache | None,
+    cache: Any,
     generation_config: GenerationConfig | None,
     compile: bool | str | None,
     model_inputs: dict[str, Any],
     filler: Callable[[Timeline, Prompt], object],
 ) -> DecodeState:
-    check_compile(compile)
     inputs = dict(model_inputs)
-    if cache is None:
-        cache = inputs.pop("past_key_values", None)
+    cache = inner(inputs.pop("past_key_values", None) if cache is None else cache)
     overrides = {name: inputs.pop(name) for name in list(inputs) if name in GENERATION_OPTIONS}
     extras = {name: overrides.pop(name) for name in ("output_attentions", "output_hidden_states") if name in overrides}
     runner = Runner(model)
     options = merge_options(runner.model.generation_config, generation_config, overrides)
-    runner.chunk = options.prefill_chunk_size
-    prompt = build_prompt(runner, input_ids, attention_mask, inputs)
+    runner.chunk, compiling = options.prefill_chunk_size, compiling_of(compile, options)
+    if runner.convention.side:
+        prompt = encoded_prompt(runner, options, input_ids, attention_mask, inputs)
+    else:
+        prompt = build_prompt(runner, input_ids, attention_mask, inputs)
     if cache is None:
         cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
     elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
     timeline = open_timeline(runner, cache, prompt, stamp_of(runner.model))
+    stepper = stepper_for(runner.model, cache, compiling)  # may refuse, which must come before any forward
     runner.extras = extras
     try:
         filler(timeline, prompt)
     finally:
         runner.extras, runner.progress = {}, None
+    runner.compiling, runner.stepper = compiling, stepper
     return DecodeState(timeline, options)
-
-
-def check_compile(compile: bool | str | None) -> None:
-    if compile is not None and compile is not False:
-        raise CacheError(f"compile={compile!r} is not available: cachekit decodes eagerly. Pass None or False.")
 
 
 def open_timeline(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | None) -> Timeline:
     """A timeline over an empty cache, or over one whose tokens are known. Without a stamp it is for one use."""
     check_owner(runner.model, cache)
     if not cache.get_seq_length() and cache.batch_size < 0:
+        cache._clear()
         return Timeline(runner, cache, Ledger(prompt, (0,) * prompt.rows, stamp=stamp), rewindable=stamp is not None)
     if (ledger := ledger_of(cache)) is None:
         raise CacheError(

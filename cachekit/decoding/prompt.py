@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cachekit.errors import CacheError
+from cachekit.storage.memory import copy_of
 
 EMBEDDED = -1
 
@@ -27,9 +28,33 @@ class Media:
         return self.tokens.shape[1]
 
     def same_as(self, other: "Media") -> bool:
-        pairs = [(self.tokens, other.tokens), (self.mask, other.mask)]
+        pairs: list[tuple[Any, Any]] = [(self.tokens, other.tokens), (self.mask, other.mask)]
         pairs += [(value, other.inputs.get(name)) for name, value in self.inputs.items()]
         return self.inputs.keys() == other.inputs.keys() and all(_equal(*pair) for pair in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What an encoder made of its input. Each tensor has the batch on axis 0."""
+
+    hidden: torch.Tensor
+    mask: torch.Tensor | None = None
+    tokens: torch.Tensor | None = None  # for processors that penalize copying the input
+
+    @classmethod
+    def of(cls, *tensors: Any) -> "Source":
+        return cls(*(tensor if tensor is None else copy_of(tensor) for tensor in tensors))  # type: ignore[arg-type]
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def select(self, rows: list[int]) -> "Source":
+        return Source(**{name: copy_of(tensor[rows]) for name, tensor in self.tensors.items()})
+
+    def same_row(self, row: int, other: "Source", other_row: int) -> bool:
+        masks = [None if s.mask is None or s.mask[r].all() else s.mask[r] for s, r in ((self, row), (other, other_row))]
+        return _equal(self.hidden[row], other.hidden[other_row]) and _equal(*masks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +65,7 @@ class Prompt:
     mask: torch.Tensor
     embeds: tuple[torch.Tensor, ...] | None = None  # for each row's leading EMBEDDED tokens, `[count, hidden]`
     media: Media | None = None
+    source: Source | None = None
 
     @property
     def rows(self) -> int:
@@ -54,6 +80,11 @@ class Prompt:
         return self.counts(self.length)
 
     @property
+    def pads_early(self) -> bool:
+        """Whether any padding precedes a real token."""
+        return bool((~self.mask[:, :-1] & self.mask[:, 1:]).any())
+
+    @property
     def has_gaps(self) -> bool:
         """Whether any padding follows a real token."""
         return bool((self.mask[:, :-1] & ~self.mask[:, 1:]).any())
@@ -61,6 +92,7 @@ class Prompt:
     @property
     def nbytes(self) -> int:
         held = [self.tokens, self.mask, *(self.embeds or ()), *(self.media.inputs.values() if self.media else ())]
+        held += self.source.tensors.values() if self.source else ()
         return sum(item.nbytes for item in held if isinstance(item, torch.Tensor))
 
     def counts(self, column: int) -> tuple[int, ...]:
@@ -79,7 +111,8 @@ class Prompt:
 
     def select(self, rows: list[int]) -> "Prompt":
         media = self.media and replace(self.media, rows=tuple(self.media.rows[row] for row in rows))
-        return Prompt(self.tokens[rows], self.mask[rows], self.embeds and tuple(self.embeds[r] for r in rows), media)
+        embeds = self.embeds and tuple(self.embeds[row] for row in rows)
+        return Prompt(self.tokens[rows], self.mask[rows], embeds, media, self.source and self.source.select(rows))
 
     def left_padded(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Tokens and mask with all of each row's padding in front, which is how the cache holds them."""
@@ -87,7 +120,9 @@ class Prompt:
         return self.tokens.gather(1, order), self.mask.gather(1, order)
 
     def shared(self, row: int, other: "Prompt", other_row: int) -> int:
-        """How many real tokens of `other`'s row are this row's, images and embeddings included."""
+        """How many real tokens of `other`'s row are this row's, images, embeddings and encoder included."""
+        if self.source and other.source and not self.source.same_row(row, other.source, other_row):
+            return 0
         if other.media and not (
             self.media and self.media.same_as(other.media) and self.media.rows[row] == other.media.rows[other_row]
         ):

@@ -137,7 +137,7 @@ def restored_on_failure(cache: Cache, only_appends: bool) -> Iterator[None]:
         yield
     except BaseException:
         if not only_appends or rows < 0:
-            cache.reset()
+            cache._clear()
         elif cache.batch_size != rows:
             cache._select(list(range(0, cache.batch_size, cache.batch_size // rows)))
         cache._restore(snapshot)

@@ -1,17 +1,21 @@
 """One forward of a model over a cache, and the rules for splitting a prompt into such forwards."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from cachekit.architectures import traits_of
+from cachekit.decoding.prompt import Source
 from cachekit.errors import CacheError
 from cachekit.kernels.products import fast_products
 from cachekit.layers.cache import Cache, Snapshot
-from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window
+from cachekit.layers.encoder_decoder import outer
+from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window, rotary_threshold
 from cachekit.plan.planner import context_of, unwrap
+from cachekit.steps.convention import Convention
+from cachekit.steps.settings import Compiling
+from cachekit.steps.stepper import Stepper, stepper_for
 
 # Tokens in one forward, over all rows. A CPU gains nothing from more, and masked attention wastes half a chunk squared.
 _CHUNK_TOKENS = {"cpu": 512}
@@ -23,21 +27,23 @@ class Runner:
     def __init__(self, model: Any, chunk: int | None = None) -> None:
         self.call, self.model = model, unwrap(model)
         config = self.model.config
-        if config.is_encoder_decoder:
-            raise CacheError(
-                "prefill serves decoder-only models. For this one, pass prepare_cache(model) to model.generate."
-            )
         if not self.model.can_generate():
             raise CacheError(f"{type(self.model).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")
         self.chunk = chunk
         self.traits, self.decoder = traits_of(config), decoder_of(config)
-        self.parameters = inspect.signature(self.model.forward).parameters
-        self.threshold, self.drifts = _rotary_threshold(self.decoder)
+        self.convention = Convention.of(self.model)
+        self.threshold, self.drifts = rotary_threshold(self.decoder)
         self.first_position = self.decoder.pad_token_id + 1 if self.traits.positions_after_pad else 0
-        self.vocab = getattr(self.model.get_input_embeddings(), "num_embeddings", None) or self.decoder.vocab_size
+        embeddings = (self.model.get_output_embeddings if self.convention.side else self.model.get_input_embeddings)()
+        self.vocab = getattr(embeddings, "num_embeddings", None) or self.decoder.vocab_size
         self.attends = any(spec.attends for spec in layer_specs(config))
         self.extras: dict[str, Any] = {}
         self.progress: Callable[[int], None] | None = None
+        self.compiling = Compiling(False)
+        self.stepper: Stepper | None = None
+
+    def compile_for(self, cache: Cache, compiling: Compiling) -> None:
+        self.stepper, self.compiling = stepper_for(self.model, cache, compiling), compiling
 
     @property
     def device(self) -> torch.device:
@@ -48,7 +54,7 @@ class Runner:
         return self.threshold is not None and tokens > self.threshold
 
     def takes_padding(self, length: int) -> bool:
-        if "position_ids" not in self.parameters and not self.traits.relative_positions:
+        if not self.convention.takes_positions and not self.traits.relative_positions:
             return not self.attends
         field = self.traits.counts_padding
         return length < getattr(self.decoder, field) if isinstance(field, str) else not field
@@ -88,30 +94,30 @@ class Runner:
         stop: int,
         pads: list[int],
         positions: torch.Tensor | None,
+        source: Source | None = None,
     ) -> torch.Tensor:
         """Feed columns `start` to `stop`, of which each row's first `pads` are padding. Returns `[batch, vocab]`."""
-        device = self.device
-        given = {name: t.to(device) if isinstance(t, torch.Tensor) else t for name, t in inputs.items()}
-        old_name = "past_key_values" in self.parameters and "cache" not in self.parameters
-        given |= {"past_key_values" if old_name else "cache": cache, "use_cache": True, **self.extras}
-        if any(pads):
-            columns = torch.arange(start if self.traits.mask_new_tokens_only else 0, stop)
-            given["attention_mask"] = (columns >= torch.tensor(pads)[:, None]).to(device, torch.long)
-        if positions is not None and "position_ids" in self.parameters:
-            given["position_ids"] = positions.to(device)
-        if "cache_position" in self.parameters:
-            given["cache_position"] = torch.arange(start, stop, device=device)
-        if "logits_to_keep" in self.parameters:
-            given["logits_to_keep"] = 1
-        try:
+        device, encoded = self.device, None if source is None else (source.hidden, source.mask)
+
+        def eager() -> torch.Tensor:
+            moved = {name: t.to(device) if isinstance(t, torch.Tensor) else t for name, t in inputs.items()}
+            mask = (torch.arange(stop) >= torch.tensor(pads)[:, None]).to(device, torch.long) if any(pads) else None
+            places = None if positions is None else positions.to(device)
+            given = self.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
             # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
             # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
             keeps_tensors = stop - start > 1 or not start or self.threshold or cache.plan._has_stock_layers
             with (
                 torch.no_grad() if keeps_tensors else torch.inference_mode(),
-                fast_products(device, len(pads) * (stop - start)),
+                fast_products(device, len(pads) * (stop - start), cache.plan.dtype),
             ):
-                logits = self.call(**given, return_dict=True).logits
+                return self.call(**given, **self.extras).logits
+
+        try:
+            if self.stepper and stop - start == 1 and inputs.keys() == {"input_ids"} and positions is not None:
+                logits = self.stepper.run(cache, inputs["input_ids"], positions, pads, encoded, eager)
+            else:
+                logits = eager()
         except IndexError as error:
             if stop - min(pads) > (context := context_of(self.model.config) or stop):
                 raise CacheError(
@@ -132,16 +138,4 @@ class Runner:
         if snapshot.keys() - cache._parts().keys():
             token = torch.zeros(1, 1, dtype=torch.long)
             self.forward(cache, {"input_ids": token}, 0, 1, [0], token)
-            cache.reset()
-
-
-def _rotary_threshold(decoder: Any) -> tuple[int | None, bool]:
-    """The length past which rotary frequencies change, and whether they then go on changing with each token."""
-    rope = getattr(decoder, "rope_parameters", None) or {}
-    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        kind = parameters.get("rope_type") or ""
-        if "dynamic" in kind:
-            return decoder.max_position_embeddings, True
-        if kind == "longrope" or (kind != "default" and "long_mscale" in parameters):
-            return parameters["original_max_position_embeddings"], False
-    return None, False
+            cache._clear()

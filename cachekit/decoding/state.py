@@ -14,6 +14,7 @@ from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError, whole_number
 from cachekit.layers.base import Rows, repeated_rows, row_list
 from cachekit.layers.cache import Cache
+from cachekit.layers.encoder_decoder import EncoderDecoderCache, outer
 
 
 class DecodeState:
@@ -68,10 +69,10 @@ class DecodeState:
         return timeline.ledger.logits
 
     @property
-    def cache(self) -> Cache:
+    def cache(self) -> Cache | EncoderDecoderCache:
         """Holds all of `tokens`, with each row's padding moved to its left."""
         self._live().settle()
-        return self._timeline.cache
+        return outer(self._timeline.cache)
 
     def step(self, tokens: torch.Tensor) -> None:
         """Feed one token, `[batch]`, to each row."""

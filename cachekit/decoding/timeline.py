@@ -47,7 +47,7 @@ class Timeline:
 
     def check_fits(self, prompt: Prompt) -> None:
         self.cache.plan._sizing.check(prompt.length)
-        if min(prompt.totals) < prompt.length and not self.runner.takes_padding(prompt.length):
+        if min(prompt.totals) < prompt.length and not self.runner.takes_padding(prompt.length) and prompt.pads_early:
             raise CacheError(
                 f"{self.cache.plan.model_type} counts padding as positions, so padded rows would come out wrong. "
                 "Run rows of unequal length in separate states."
@@ -55,7 +55,7 @@ class Timeline:
 
     def forget(self) -> None:
         """Empty the cache. The prompt stays, and is computed again when it is next needed."""
-        self.cache.reset()
+        self.cache._clear()
         self.commit(self.ledger.emptied())
 
     @contextmanager
@@ -152,7 +152,7 @@ class Timeline:
         if not ledger.fed and prompt.media:
             ledger = self._run_media(ledger)
         start = ledger.fed
-        if start == 0:
+        if start == 0 and self.runner.takes_padding(prompt.length):
             pads = [prompt.length - total for total in prompt.totals]
             tokens, mask = prompt.left_padded()
             tokens = tokens * mask
@@ -164,7 +164,7 @@ class Timeline:
             for stop in self._stops(ledger, end, pads):
                 inputs = self._inputs(prompt, tokens[:, ledger.fed - start : stop - start], ledger.fed, pads)
                 positions = self._positions(prompt, ledger.fed, stop, pads)
-                logits = self.runner.forward(self.cache, inputs, ledger.fed, stop, pads, positions)
+                logits = self.runner.forward(self.cache, inputs, ledger.fed, stop, pads, positions, prompt.source)
                 if done and ledger.logits is not None:
                     logits[list(done)] = ledger.logits[list(done)]
                 counts = tuple(max(min(stop - pad, n), 0) for pad, n in zip(pads, prompt.totals, strict=True))

@@ -136,7 +136,7 @@ class Call:
         restart = whole and ledger_of(cache) is not None
         self.cleanup.enter_context(restored_on_failure(cache, only_appends=not restart))
         if restart:
-            cache.reset()
+            cache._clear()
         self._continue_unknown(cache, length, whole, rows)
 
     def _continue_unknown(self, cache: Cache, length: int, whole: bool, rows: int) -> None:
@@ -201,7 +201,7 @@ class Call:
         if model_kwargs.get("position_ids") is not None:
             positions = (prompt.left_padded()[1].cumsum(1) - 1).clamp(min=0) + timeline.offsets(prompt)
             model_kwargs["position_ids"] = positions.repeat_interleave(self.copies, 0).to(input_ids.device)
-        self.cleanup.enter_context(fast_products(runner.device, input_ids.shape[0]))
+        self.cleanup.enter_context(fast_products(runner.device, input_ids.shape[0], self.model.dtype))
         return True
 
     def _fill(self, runner: Runner, cache: Cache, prompt: Prompt, cold: bool) -> Timeline:

@@ -17,19 +17,22 @@ class Replacement:
 
     def __init__(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         self.owner, self.name, self.wrap = owner, name, wrap
-        self.original = self.ours = None
+        self.original: Any = None
+        self.ours: Any = None
+        self.installed = False
 
     def install(self) -> None:
-        if self.ours is None:
-            self.original = getattr(self.owner, self.name)
-            self.ours = wraps(self.original)(self.wrap(self.original))
+        if not self.installed:
+            if (found := getattr(self.owner, self.name)) is not self.original:  # a new wrapper would recompile graphs
+                self.original, self.ours = found, wraps(found)(self.wrap(found))
             setattr(self.owner, self.name, self.ours)
+            self.installed = True
 
     def remove(self) -> None:
         # If someone has wrapped ours since, taking it out would take theirs too. It stays, and passes calls through.
-        if self.ours is not None and getattr(self.owner, self.name) is self.ours:
+        if self.installed and getattr(self.owner, self.name) is self.ours:
             setattr(self.owner, self.name, self.original)
-            self.ours = None
+            self.installed = False
 
 
 def _routing(original: Any) -> Any:

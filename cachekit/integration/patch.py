@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from transformers import GenerationConfig, GenerationMixin
 
-from cachekit.decoding.prefill import check_compile
+from cachekit.steps.settings import Compile, check_compile
 from cachekit.decoding.prefix import PrefixCache
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
@@ -84,7 +84,7 @@ def _acquire() -> None:
     global _users
     with _lock:
         for hook in _replacements:
-            if hook.ours is None and not _takes(getattr(GenerationMixin, hook.name, None), _HOOKS[hook.name]):
+            if not hook.installed and not _takes(getattr(GenerationMixin, hook.name, None), _HOOKS[hook.name]):
                 raise CacheError(
                     f"GenerationMixin.{hook.name} in transformers {transformers.__version__} is not what cachekit "
                     "expects, so nothing was patched. Install 'transformers>=5.25.1,<5.28', and patch before other "

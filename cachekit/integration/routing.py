@@ -18,18 +18,22 @@ _UNDERSTOOD |= {"softcap", "position_bias", "sliding_window", "is_causal"}
 
 
 def route(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) < 4 or type(args[2]) is not Handle or type(args[3]) is not Handle:
+    if len(args) < 4 or not (hasattr(args[2], "span") and hasattr(args[3], "span")):
         return function(*args, **kwargs)
     module, query, key, value, *rest = args
     if key.span is value.span and (key.side, value.side) == (0, 1) and len(rest) <= 1:
         mask = rest[0] if rest else kwargs.get("attention_mask")
         if (scoring := _scoring(function, module, query, key.span, mask, kwargs)) is not None:
+            if type(key) is not Handle:  # a graph is being traced
+                return key.span.attend(query, scoring), None
             return attend(query, key.span, scoring, _wants_weights(function, module, key.span, kwargs))
-    return function(module, query, key.ordered(), value.ordered(), *rest, **kwargs)
+    if type(key) is Handle and type(value) is Handle:
+        key, value = key.ordered(), value.ordered()
+    return function(module, query, key, value, *rest, **kwargs)
 
 
 def _wants_weights(function: Any, module: Any, span: Any, kwargs: dict[str, Any]) -> bool:
-    """Eager attention always returns its weights. Packed storage must be unpacked for them, so they must be asked for."""
+    """Eager attention always returns its weights. From packed storage they cost unpacking, so only if asked for."""
     if function is sdpa_attention_forward:
         return False
     asked = kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
@@ -67,9 +71,14 @@ def _scoring(
     )
 
 
-@lru_cache(maxsize=256)
-def _reads(function: Any) -> frozenset[str] | None:
+@torch.compiler.assume_constant_result
+def _reads(function: Any) -> tuple[str, ...] | None:
     """The extras that one of transformers' own attention functions honours. None for any other function."""
+    return _inspected(function)
+
+
+@lru_cache(maxsize=256)
+def _inspected(function: Any) -> tuple[str, ...] | None:
     if function is not sdpa_attention_forward and not (
         inspect.isfunction(function)
         and function.__name__ == "eager_attention_forward"
@@ -77,4 +86,4 @@ def _reads(function: Any) -> frozenset[str] | None:
     ):
         return None
     parameters = frozenset(inspect.signature(function).parameters)
-    return parameters | ({"sinks"} & set(function.__code__.co_names)) if parameters <= _UNDERSTOOD else None
+    return (*parameters, *{"sinks"} & set(function.__code__.co_names)) if parameters <= _UNDERSTOOD else None

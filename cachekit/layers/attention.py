@@ -10,7 +10,6 @@ from cachekit.layers.base import Layer
 from cachekit.layers.handle import handles
 from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
-from cachekit.plan.sizing import ring_slots
 from cachekit.storage.packed import PackedStore
 from cachekit.storage.part import Part
 from cachekit.storage.plain import PlainStore
@@ -25,7 +24,7 @@ class AttentionLayer(Layer, CacheLayerMixin):
         if packing := plan._packing_for(spec):
             self.store, self.can_realign = PackedStore(self.sizing.slots, window, packing), False
         else:
-            self.store = PlainStore(self.sizing.slots, window and ring_slots(window), (window or 1) - 1)
+            self.store = PlainStore(self.sizing.slots, window)
 
     @property
     def parts(self) -> dict[str, Part]:

@@ -12,12 +12,14 @@ from cachekit.errors import CacheError
 from cachekit.integration.hooks import Lease
 from cachekit.layers.attention import AttentionLayer
 from cachekit.layers.base import Layer, Rows, crop_layers, repeated_rows, row_list
+from cachekit.layers.cross import CrossLayer
 from cachekit.layers.recurrent import HybridLayer, RecurrentLayer
 from cachekit.layers.stock import EmptyLayer, StockLayer
 from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.shapes import stock_layer
 from cachekit.storage.memory import device_memory, require_memory
+from cachekit.storage.packed import PackedStore
 from cachekit.storage.part import Part, Record
 
 Snapshot = dict[str, Record]
@@ -46,7 +48,12 @@ class Cache(transformers.Cache):
         self._ledger: Any = None  # which tokens these are, if cachekit fed them
         self._spread = False  # whether the layers lie on several devices
         self._padding: torch.Tensor | None = None  # the mask of the forward that is running
+        self._cross = [CrossLayer() for _ in plan._specs if plan._has_encoder]
+        self._replays: dict[int, Any] = {}  # captured steps over these very buffers, by their number of tokens
         self._hooks = Lease()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_replays": {}}
 
     @property
     def nbytes(self) -> int:
@@ -135,14 +142,14 @@ class Cache(transformers.Cache):
 
     def reorder_cache(self, beam_idx: Rows) -> None:
         if (batch := self.batch_size) > 0:
-            self._select(row_list(beam_idx, batch))
+            self._select(row_list(beam_idx, batch), cross=False)
 
     def batch_select_indices(self, indices: Rows) -> None:
         self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if (batch := self.batch_size) > 0:
-            self._select(repeated_rows(batch, repeats))
+            self._select(repeated_rows(batch, repeats), cross=False)
 
     # The rest is for cachekit's own use.
 
@@ -150,7 +157,7 @@ class Cache(transformers.Cache):
         return [layer if isinstance(layer, Layer) else StockLayer(layer) for layer in self.layers]
 
     def _parts(self) -> dict[str, Part]:
-        layers = enumerate(self._own_layers())
+        layers = [*enumerate(self._own_layers()), *enumerate(self._cross)]
         return {f"{index}.{name}": part for index, layer in layers for name, part in layer.parts.items()}
 
     def _admit(self, layer_idx: int, length: int, new: int, given: torch.Tensor) -> None:
@@ -186,11 +193,37 @@ class Cache(transformers.Cache):
             device = next(tensor.device for part in self._parts().values() for tensor in part.tensors.values())
             require_memory(self.nbytes // self.batch_size * rows, device)
 
-    def _select(self, rows: list[int]) -> None:
+    def _select(self, rows: list[int], cross: bool = True) -> None:
         self._check_rows(len(rows))
         self._edits += 1
-        for layer in self._own_layers():
+        for layer in [*self._own_layers(), *(self._cross if cross else ())]:
             layer.select(rows)
+
+    def _clear(self) -> None:
+        """`reset`, of cross-attention too."""
+        self.reset()
+        for layer in self._cross:
+            layer.reset()
+
+    def _takes_graph(self, new: int) -> bool:
+        """A graph leaves only the last recurrent state, so it cannot serve a step that may be taken back."""
+        return all(new == 1 and not layer.state.depth for layer in self.layers if isinstance(layer, RecurrentLayer))
+
+    def _make_room(self, new: int, capacity: int) -> int | None:
+        """Prepare for `new` tokens to be written in place. Returns how many are packed, or None if they cannot be."""
+        layers = [layer for layer in self.layers if isinstance(layer, AttentionLayer) and layer.store.length]
+        for layer in layers:
+            layer.expect(capacity)
+        fit = [layer.store.make_room(new) for layer in layers]
+        packed = {layer.store.packed for layer in layers if isinstance(layer.store, PackedStore)}
+        return max(packed, default=0) if all(fit) and len(packed) <= 1 else None
+
+    def _count_to(self, length: int) -> None:
+        self._edits += 1
+        for layer in self.layers:
+            for part in layer.parts.values():
+                if part.length:
+                    part.count_to(length)
 
     def _snapshot(self, ahead: float | None = None, rows: list[int] | None = None) -> Snapshot:
         """Copy what `ahead` more tokens would destroy; with None, everything."""

@@ -1,27 +1,35 @@
 """The cache of a model with an encoder."""
 
-from dataclasses import replace
+from typing import Any
 
 import transformers
 
 from cachekit.layers.base import Rows
 from cachekit.layers.cache import Cache
-from cachekit.plan.kinds import LayerSpec
+from cachekit.layers.cross import CrossLayer
 from cachekit.plan.plan import CachePlan
-from cachekit.plan.sizing import Sizing
 
 
-class EncoderDecoderCache(transformers.EncoderDecoderCache):
-    """`plan` describes self-attention. Cross-attention is sized by the encoder's output when that arrives."""
+class Crossed(transformers.EncoderDecoderCache):
+    """A view with no state of its own, so that any number can stand for the same layers."""
 
-    def __init__(self, plan: CachePlan) -> None:
-        full = (LayerSpec("full_attention", "full"),) * len(plan._specs)
-        super().__init__(Cache(plan), Cache(replace(plan, _specs=full, _sizing=Sizing(), _packing=None)))
-        self.plan = plan
+    def __init__(self, own: Any, cross: list[CrossLayer]) -> None:
+        self.self_attention_cache, self.cross_attention_cache = own, transformers.Cache(layers=cross)
+
+    @property
+    def is_updated(self) -> dict[int, bool]:
+        return {index: layer.is_initialized for index, layer in enumerate(self.cross_attention_cache.layers)}
+
+
+class EncoderDecoderCache(Crossed):
+    @property
+    def plan(self) -> CachePlan:
+        """Describes self-attention. Cross-attention is sized by the encoder's output when that arrives."""
+        return self.self_attention_cache.plan
 
     @property
     def nbytes(self) -> int:
-        return self.self_attention_cache.nbytes + self.cross_attention_cache.nbytes
+        return self.self_attention_cache.nbytes
 
     def batch_select_indices(self, indices: Rows) -> None:
         self.reorder_cache(indices)
@@ -29,3 +37,12 @@ class EncoderDecoderCache(transformers.EncoderDecoderCache):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.self_attention_cache.batch_repeat_interleave(repeats)
         self.cross_attention_cache.batch_repeat_interleave(repeats)
+
+
+def outer(cache: Cache) -> Cache | EncoderDecoderCache:
+    """The cache as its model takes it."""
+    return EncoderDecoderCache(cache, cache._cross) if cache._cross else cache
+
+
+def inner(cache: Any) -> Any:
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache

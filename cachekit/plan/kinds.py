@@ -65,6 +65,18 @@ def mask_ignores_window(config: Any, specs: tuple[LayerSpec, ...]) -> bool:
     return traits_of(config).mask_ignores_window or not declared
 
 
+def rotary_threshold(decoder: Any) -> tuple[int | None, bool]:
+    """The length past which rotary frequencies change, and whether they then go on changing with each token."""
+    rope = getattr(decoder, "rope_parameters", None) or {}
+    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        kind = parameters.get("rope_type") or ""
+        if "dynamic" in kind:
+            return decoder.max_position_embeddings, True
+        if kind == "longrope" or (kind != "default" and "long_mscale" in parameters):
+            return parameters["original_max_position_embeddings"], False
+    return None, False
+
+
 def _declares(config: Any, field: str) -> bool:
     """False for a stray key, which the model's code never reads. Code from outside transformers may read any."""
     cls = type(config)

@@ -36,6 +36,7 @@ class CachePlan:
     _packing: Packing | None
     _traits: Traits
     _width: int  # the model's hidden size
+    _has_encoder: bool
     _shapes: Shapes = field(compare=False)
 
     @cached_property

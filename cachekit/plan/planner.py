@@ -55,7 +55,8 @@ def make_plan(
     dtype = _dtype(dtype or (config.dtype if model is None else model.dtype) or torch.float32)
     shapes = Shapes(config, None if model is None else type(model), dtype, specs)
     width = getattr(decoder, "hidden_size", 0)
-    return CachePlan(config.model_type, rows, length, dtype, specs, sizing, packing, traits_of(config), width, shapes)
+    facts = traits_of(config), width, bool(config.is_encoder_decoder), shapes
+    return CachePlan(config.model_type, rows, length, dtype, specs, sizing, packing, *facts)
 
 
 def context_of(config: Any) -> int | None:

@@ -10,7 +10,7 @@ def ring_slots(window: int) -> int:
     return window + min(max(window // 8, 8), 64)
 
 
-def _round_up(count: int, smallest_step: int, steps_per_doubling: int) -> int:
+def round_up(count: int, smallest_step: int, steps_per_doubling: int) -> int:
     step = max(smallest_step, (1 << max(count.bit_length() - 1, 0)) // steps_per_doubling)
     return -(-count // step) * step
 
@@ -21,15 +21,16 @@ class Sizing:
     limit: int | None = None  # never hold more tokens than this
     floor: int = 0  # when reserving, take at least this many slots
     headroom: int = 0  # when reserving, expect this many tokens after the prompt
+    offloaded: bool = False  # keys and values rest in host memory
 
     def slots(self, tokens: int, fresh: bool = False) -> int:
         """Slots for `tokens`. `fresh` marks the first allocation, where `tokens` is the prompt."""
         if not self.reserved:
-            slots = _round_up(tokens, 64, 16)
+            slots = round_up(tokens, 64, 16)
             return max(tokens, min(slots, self.limit or slots))
         if self.limit is not None:
             return max(tokens, self.limit)
-        return _round_up(max(tokens + self.headroom * fresh, self.floor), 256, 2)
+        return round_up(max(tokens + self.headroom * fresh, self.floor), 256, 2)
 
     def check(self, tokens: int) -> None:
         if self.limit is not None and tokens > self.limit:

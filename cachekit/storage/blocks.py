@@ -7,6 +7,7 @@ from cachekit.storage.backends import Backend
 from cachekit.storage.codes import decode, encode, rotate
 from cachekit.storage.part import Tensors
 
+BLOCK_NAMES = ("key_codes", "key_ranges", "value_codes", "value_ranges")
 # Rotated values may outgrow float16, and lie around 0, where bfloat16's few digits are enough.
 _VALUE_RANGES = torch.bfloat16
 

@@ -8,7 +8,7 @@ import torch
 
 from cachekit.plan.packing import SHORT_STEP, Packing
 from cachekit.storage.backends import BACKENDS
-from cachekit.storage.blocks import empty_blocks, pack, unpack
+from cachekit.storage.blocks import BLOCK_NAMES, empty_blocks, pack, unpack
 from cachekit.storage.loans import Loans
 from cachekit.storage.memory import allocate
 from cachekit.storage.part import Part, Record, Tensors, copy_rows
@@ -17,14 +17,13 @@ from cachekit.storage.state import FixedState
 from cachekit.storage.tape import AXIS, Tape, read_around
 
 _EXACT = ("keys", "values", "real")
-_BLOCKS = ("key_codes", "key_ranges", "value_codes", "value_ranges")
 _FIRST = ("first_keys", "first_values", "origins")
 _NOWHERE = 1 << 40  # the origin of a row that has only padding in its blocks
 _PIECE = 1024  # tokens converted at a time, which bounds the float32 copies
 
 
 class PackedSpan:
-    """`count` tokens from column `start`. Those before column `packed` lie in blocks, the rest in `keys` and `values`."""
+    """`count` tokens from column `start`: in blocks before column `packed`, and from there in `keys` and `values`."""
 
     def __init__(self, held: Tensors, layout: Packing, start: int, count: int, packed: int) -> None:
         self.held, self.layout, self.start, self.count, self.packed = held, layout, start, count, packed
@@ -49,7 +48,7 @@ class PackedSpan:
         piece = max(_PIECE // block, 1) * block
         for low in range(start // block * block, split if split > start else 0, piece):
             high, slot = min(low + piece, split), low // block % held["key_codes"].shape[AXIS]
-            blocks = {name: read_around(held[name], slot, -(-(high - low) // block)) for name in _BLOCKS}
+            blocks = {name: read_around(held[name], slot, -(-(high - low) // block)) for name in BLOCK_NAMES}
             for out, data in zip((keys, values), unpack(blocks, values.shape[3], self.layout), strict=True):
                 if out.dtype.itemsize < 4:
                     data.clamp_(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
@@ -139,6 +138,19 @@ class PackedStore(Part):
         self.exact.append(entries)
         return PlainSpan(keys, values, 0, keys.shape[AXIS])
 
+    def make_room(self, new: int) -> bool:
+        """Do all that `add` does before it writes, so that a replayed step can write in place."""
+        stop = self.length + new
+        self.loans.recall(stop)
+        if max(stop, self.expected) > self.capacity:
+            self._reserve(self.exact.tensors["keys"], self.exact.tensors["values"], stop)
+        self._pack_due({}, self.length)
+        self.exact.make_room(new)
+        return True
+
+    def count_to(self, length: int) -> None:
+        self.exact.count_to(length)
+
     def _reserve(self, keys: torch.Tensor, values: torch.Tensor, stop: int) -> None:
         fresh = not self.length
         capacity = self.size(max(stop, self.expected), fresh)
@@ -196,7 +208,7 @@ class PackedStore(Part):
             return Record(self.length)
         live = {name: self.exact.read(name, self.packed, self.length) for name in _EXACT}
         if ahead is None or self.window:
-            live |= {name: self.blocks.read(name, self.blocks.first, self.blocks.length) for name in _BLOCKS}
+            live |= {name: self.blocks.read(name, self.blocks.first, self.blocks.length) for name in BLOCK_NAMES}
             live |= self.first.tensors
         return Record(self.length, copy_rows(live, rows))
 
@@ -212,12 +224,12 @@ class PackedStore(Part):
         blocks = (record.length - held["keys"].shape[AXIS]) // self.layout.block
         take(self.exact, Record(record.length, {name: held[name] for name in _EXACT}))
         if "origins" in held:
-            take(self.blocks, Record(blocks, {name: held[name] for name in _BLOCKS}))
+            take(self.blocks, Record(blocks, {name: held[name] for name in BLOCK_NAMES}))
             self.first.restore(Record(0, {name: held[name] for name in _FIRST}))
         self._drop_blocks(blocks)
 
     def fits(self, record: Record) -> bool:
-        if not (held := record.tensors) or held.keys() != {*_EXACT, *_BLOCKS, *_FIRST}:
+        if not (held := record.tensors) or held.keys() != {*_EXACT, *BLOCK_NAMES, *_FIRST}:
             return not held and not record.length
         keys, values, block = held["keys"], held["values"], self.layout.block
         (batch, _, exact, _), count = keys.shape, held["key_codes"].shape[AXIS]

@@ -72,6 +72,10 @@ class Part(ABC):
                 self.used(new)[to] = self.used(self.tensors[name])[source]
         self.tensors = fresh
 
+    def count_to(self, length: int) -> None:
+        """Note that a graph, which runs no Python, has written up to `length`."""
+        self.length = length
+
     def reset(self) -> None:
         self.tensors, self.length = {}, 0
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from cachekit.plan.sizing import ring_slots
 from cachekit.storage.loans import Loans
 from cachekit.storage.part import Record
 from cachekit.storage.tape import AXIS, Tape, read_around
@@ -27,8 +28,9 @@ class PlainSpan:
 
 
 class PlainStore(Tape):
-    def __init__(self, size: Callable[[int, bool], int], ring: int | None, keep: int) -> None:
-        super().__init__(size, ring, keep)
+    def __init__(self, size: Callable[[int, bool], int], window: int | None) -> None:
+        super().__init__(size, window and ring_slots(window), (window or 1) - 1)
+        self.window = window
         self.loans = Loans()
         self._form: tuple[object, ...] = ()  # of the last step, which passed the checks
 
@@ -43,6 +45,10 @@ class PlainStore(Tape):
     def allow_undo(self, tokens: int) -> None:
         if self.ring is not None:
             self.ring = max(self.ring, self.keep + 1 + tokens)
+
+    def make_room(self, new: int) -> bool:
+        self.loans.recall(self.length + new)
+        return super().make_room(new)
 
     def span(self, start: int) -> PlainSpan:
         return PlainSpan(self.tensors["keys"], self.tensors["values"], start % self.slots, self.length - start)

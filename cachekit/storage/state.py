@@ -34,6 +34,9 @@ class FixedState(Part):
             self.past = {**self.past, name: past[max(len(past) - self.depth, 0) :]}
         return self.write(name, value)
 
+    def count_to(self, length: int) -> None:
+        self.length, self.past = length, {}
+
     def select(self, rows: list[int]) -> None:
         super().select(rows)
         self.past = {name: [value[rows] for value in values] for name, values in self.past.items()}

@@ -49,6 +49,14 @@ class Tape(Part):
             _write(self.tensors[name], entry.detach() if entry.requires_grad else entry, stop)
         self.length = stop
 
+    def make_room(self, new: int) -> bool:
+        """Allocate up to `expected`. Returns whether `new` entries can then be written in place."""
+        self.reserve(self.tensors, max(self.length + new, self.expected))
+        return self.survives(new)
+
+    def count_to(self, length: int) -> None:
+        self.length, self.first = length, max(self.first, length - self.slots)
+
     def reserve(self, like: Tensors, length: int) -> None:
         fresh = self.length == 0
         if not fresh and self.slots >= min(length, self.ring or length):

@@ -9,7 +9,7 @@ from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
 from cachekit.plan.packing import Packing
-from cachekit.plan.sizing import Sizing, ring_slots
+from cachekit.plan.sizing import Sizing
 from cachekit.storage.packed import PackedStore
 from cachekit.storage.plain import PlainSpan, PlainStore
 from tests.helpers import left_padded
@@ -41,7 +41,7 @@ def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.fl
     if layout:
         store = PackedStore(Sizing().slots, window, layout)
     else:
-        store = PlainStore(Sizing().slots, window and ring_slots(window), (window or 1) - 1)
+        store = PlainStore(Sizing().slots, window)
     real = left_padded(length + new, 0, length // 3).bool()
     for own in real.split([length, new], 1):
         span = store.add(*(torch.randn(2, 2, own.shape[1], width).to(dtype) for width in widths), own)

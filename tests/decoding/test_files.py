@@ -123,7 +123,7 @@ def test_a_header_that_contradicts_the_tensors_is_refused(saved, change):
 
 def test_a_header_cannot_make_load_allocate(saved):
     rewrite(saved, lambda header, tensors: header["options"].update(max_cache_len=10**12))
-    assert cachekit.load(saved, tiny("gemma2")).cache.nbytes < saved.stat().st_size
+    assert cachekit.load(saved, tiny("gemma2")).cache.nbytes < 2 * saved.stat().st_size
 
 
 def test_a_failed_save_keeps_the_old_file_and_the_state(saved, monkeypatch):

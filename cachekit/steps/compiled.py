@@ -1,0 +1,38 @@
+"""Compiles a function in this process, into one graph."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+from transformers import CompileConfig
+
+from cachekit.steps.products import speed_up_products
+
+_numbers = count()
+
+
+def inductor_options(config: CompileConfig) -> dict[str, Any]:
+    import torch._inductor
+
+    options = {**torch._inductor.list_mode_options(config.mode or "default"), **(config.options or {})}
+    # The operators find their cache at run time, so a CUDA graph must be captured for each cache, which Replay does.
+    return {**options, "triton.cudagraphs": False}
+
+
+def compiled(function: Callable[..., Any], config: CompileConfig) -> Callable[..., Any]:
+    def entry(*args: Any) -> Any:
+        return function(*args)
+
+    # Dynamo keeps graphs, and a limit on their number, with the code object. Each function gets its own.
+    entry.__code__ = entry.__code__.replace(co_name=f"cachekit_graph_{next(_numbers)}")
+    settings: dict[str, Any] = {"fullgraph": True, "dynamic": bool(config.dynamic)}
+    if config.backend != "inductor":
+        mode = None if config.mode == CompileConfig.mode else config.mode
+        return torch.compile(entry, backend=config.backend, mode=mode, options=config.options, **settings)
+    options = inductor_options(config)
+
+    def inductor(module: Any, inputs: Any) -> Any:
+        return torch._inductor.compile(speed_up_products(module), inputs, options)
+
+    return torch.compile(entry, backend=inductor, **settings)

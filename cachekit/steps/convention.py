@@ -1,0 +1,56 @@
+"""The names under which a model's forward takes its inputs."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import BaseModelOutput
+
+from cachekit.architectures import traits_of
+
+Encoded = tuple[torch.Tensor, torch.Tensor | None]  # an encoder's output and its mask
+
+
+@dataclass(frozen=True)
+class Convention:
+    parameters: tuple[str, ...]
+    side: str  # "decoder_" where the plain names are the encoder's
+    mask_new_tokens_only: bool
+
+    @classmethod
+    def of(cls, model: Any) -> "Convention":
+        side = "decoder_" if model.config.is_encoder_decoder else ""
+        return cls(tuple(inspect.signature(model.forward).parameters), side, traits_of(model.config).mask_new_tokens_only)
+
+    @property
+    def takes_positions(self) -> bool:
+        return self.side + "position_ids" in self.parameters
+
+    def arguments(
+        self,
+        inputs: dict[str, Any],
+        cache: Any,
+        start: int | torch.Tensor,
+        mask: torch.Tensor | None,
+        positions: torch.Tensor | None,
+        encoded: Encoded | None,
+        keep: int,
+    ) -> dict[str, Any]:
+        """For `inputs` that follow `start` columns. `mask` begins at column 0; `keep` counts logits, 0 for all."""
+        side, parameters = self.side, self.parameters
+        first = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"]
+        given = {side + name: value for name, value in inputs.items()}
+        old_name = "past_key_values" in parameters and "cache" not in parameters
+        given.update({"past_key_values" if old_name else "cache": cache, "use_cache": True, "return_dict": True})
+        if mask is not None:
+            given[side + "attention_mask"] = mask[:, start:] if self.mask_new_tokens_only else mask
+        if positions is not None and self.takes_positions:
+            given[side + "position_ids"] = positions
+        if encoded is not None:
+            given.update(encoder_outputs=BaseModelOutput(last_hidden_state=encoded[0]), attention_mask=encoded[1])
+        if "cache_position" in parameters:
+            given["cache_position"] = torch.arange(first.shape[1], device=first.device) + start
+        if "logits_to_keep" in parameters:
+            given["logits_to_keep"] = keep
+        return given

@@ -1,0 +1,112 @@
+"""The operators through which a graph reaches keys and values.
+
+They find their cache when they run, so one graph serves any cache: growing or static, plain or packed, of any size.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from cachekit.attention.dispatch import attend
+from cachekit.attention.scoring import Scoring
+from cachekit.kernels.products import linear
+from cachekit.layers.cache import Cache
+from cachekit.layers.handle import handles
+from cachekit.storage.pinned import PinnedSpan
+
+
+class _Binding:
+    def __init__(self, cache: Cache, cursor: torch.Tensor | None) -> None:
+        self.cache, self.cursor = cache, cursor
+        self.spans: dict[int, Any] = {}
+
+    def span(self, layer: int, keys: torch.Tensor, values: torch.Tensor, width: int) -> Any:
+        """The first operator to need a layer's new tokens stores them."""
+        if layer not in self.spans:
+            store = self.cache.layers[layer].store
+            pinned = self.cursor is not None and PinnedSpan(store, self.cursor, keys, values, width)
+            self.spans[layer] = pinned or store.add(keys, values)
+        return self.spans[layer]
+
+
+_binding: ContextVar[_Binding] = ContextVar("cachekit_binding")
+
+
+@contextmanager
+def bound(cache: Cache, cursor: torch.Tensor | None = None) -> Iterator[None]:
+    """Point the operators at `cache` for one step. With a `cursor` they read its length there, and count nothing."""
+    token = _binding.set(_Binding(cache, cursor))
+    try:
+        yield
+    finally:
+        _binding.reset(token)
+
+
+class TracedSpan:
+    """What attention finds on the keys while a graph is traced."""
+
+    def __init__(self, layer: int, keys: torch.Tensor, values: torch.Tensor, count: int) -> None:
+        self.layer, self.keys, self.values, self.count = layer, keys, values, count
+
+    def attend(self, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        extras = scoring.mask, scoring.bias, scoring.sinks, scoring.scale, scoring.softcap
+        return torch.ops.cachekit.attend(self.layer, self.keys, self.values, self.count, query, *extras)
+
+
+def update(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Store `[batch, heads, new, size]` and return columns 0 to `width`."""
+    if not torch.compiler.is_compiling():
+        return handles(_binding.get().span(layer, keys, values, width), keys, values)
+    # Where our attention takes over, nothing reads these, and the compiler drops the operator.
+    pair = [torch.ops.cachekit.gather(layer, keys, values, width, side) for side in range(2)]
+    span = TracedSpan(layer, keys, values, width)
+    for side, tensor in enumerate(pair):
+        tensor.span, tensor.side = span, side
+    return pair[0], pair[1]
+
+
+def _attend(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, query: torch.Tensor, *extras: Any) -> Any:
+    binding = _binding.get()
+    span, (mask, bias, sinks, scale, softcap) = binding.span(layer, keys, values, width), extras
+    if binding.cursor is None:
+        start = binding.cache.layers[layer].store.length - span.count
+        mask, bias = (t if t is None else t.narrow(3, start, span.count) for t in (mask, bias))
+    return attend(query, span, Scoring(scale, mask, bias, softcap, sinks), False)[0].to(query.dtype)
+
+
+def _gather(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, side: int) -> torch.Tensor:
+    binding = _binding.get()
+    span, out = binding.span(layer, keys, values, width), _gathered(layer, keys, values, width, side)
+    stop = binding.cache.layers[layer].store.length if binding.cursor is None else width
+    start = stop - span.count
+    out[:, :, :start], out[:, :, start:stop], out[:, :, stop:] = 0, span.ordered()[side], 0
+    return out
+
+
+def _attended(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, query: torch.Tensor, *_: Any) -> Any:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], values.shape[3])
+
+
+def _gathered(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, side: int) -> torch.Tensor:
+    new = values if side else keys
+    return new.new_empty(*new.shape[:2], width, new.shape[3])
+
+
+def _multiplied(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return input.new_empty(*input.shape[:-1], weight.shape[0])
+
+
+_UPDATE = "int layer, Tensor keys, Tensor values, SymInt width"
+_SCORING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap"
+_library = torch.library.Library("cachekit", "DEF")
+for _schema, _real, _fake in [
+    (f"attend({_UPDATE}, Tensor query, {_SCORING}) -> Tensor", _attend, _attended),
+    (f"gather({_UPDATE}, int side) -> Tensor", _gather, _gathered),
+    ("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", linear, _multiplied),
+]:
+    _name = _library.define(_schema)
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cachekit::{_name}", _fake, lib=_library)

@@ -1,0 +1,71 @@
+"""The compiled steps of each model, which all its states and calls share."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cachekit.steps.background import Build
+from cachekit.steps.compiled import compiled
+from cachekit.steps.settings import Compiling
+from cachekit.steps.traced import Step
+from cachekit.storage.part import Tensors
+
+Function = Callable[[Any, Tensors], torch.Tensor]
+_KEPT = 32  # programs for each model
+
+
+@dataclass(eq=False)
+class Program:
+    function: Function | None = None  # None while a child process builds it, and after a failure
+    build: Build | None = None
+    checked: bool = False
+    failure: str | None = None
+    free_axes: dict[str, int] = field(default_factory=dict)
+
+    def poll(self) -> None:
+        with _lock:
+            if self.build is not None and (function := self.build.result()) is not None:
+                self.function, self.build = function, None
+
+    def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
+        assert self.function is not None
+        for name, axis in self.free_axes.items():
+            torch._dynamo.maybe_mark_dynamic(inputs[name], axis)
+        return self.function(model, inputs)
+
+
+_lock = threading.RLock()
+_programs: "weakref.WeakKeyDictionary[Any, dict[Any, Program]]" = weakref.WeakKeyDictionary()
+
+
+def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: Compiling) -> Program:
+    """`facts` holds whatever else a graph depends on. A program that is new has yet to be `start`ed."""
+    free = {} if compiling.config.dynamic is False else _free_axes(inputs)
+    sizes = tuple((name, *(n for axis, n in enumerate(t.shape) if axis != free.get(name))) for name, t in inputs.items())
+    key = facts, step, sizes, compiling.mode, repr(compiling.config)
+    with _lock:
+        known = _programs.setdefault(model, {})
+        known[key] = program = known.pop(key, None) or Program(free_axes=free)
+        if len(known) > _KEPT:
+            del known[next(iter(known))]
+    return program
+
+
+def start(program: Program, model: Any, step: Step, inputs: Tensors, compiling: Compiling) -> None:
+    with _lock:
+        if program.function is None and program.build is None:
+            if compiling.mode is True:
+                program.function = compiled(step, compiling.config)
+            else:
+                program.build = Build(model, step, inputs, program.free_axes, compiling.config)
+
+
+def _free_axes(inputs: Tensors) -> dict[str, int]:
+    """The sizes that one graph takes any value of. Compilers treat a size of 1 apart."""
+    axes = {"mask": 1, "tokens": 1, "positions": inputs["positions"].ndim - 1, "encoded": 1, "encoded_mask": 1}
+    axes |= {name: 2 for name in inputs if name.startswith("cross")}
+    return {name: axis for name, axis in axes.items() if name in inputs and inputs[name].shape[axis] > 1}
