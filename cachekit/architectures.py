@@ -54,7 +54,10 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
         "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod",
         {"positions_after_pad": True},
     ),
-    ("dbrx git gpt_neo jetmoe mpt mvp phimoe roformer trocr xglm xmod", {"no_capture": True}),
+    ("dbrx git mpt mvp roformer trocr", {"no_graph": "it branches or slices on the position or on its data"}),
+    ("gpt_neo", {"no_graph": "it applies its window from the number of keys"}),
+    ("ctrl mllama_text_model", {"no_graph": "torch.compile cannot trace it"}),
+    ("jetmoe phimoe xglm xmod", {"no_capture": True}),
     ("bart t5 whisper llava llava_next qwen2_vl gemma3", {"inputs_tested": True}),
 ]
 

@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import EncoderDecoderCache, outer
 from cachekit.plan.plan import CachePlan
-from cachekit.plan.planner import plan_cache, unwrap
+from cachekit.plan.planner import is_spread, plan_cache, unwrap
 
 
 def prepare_cache(
@@ -24,7 +24,7 @@ def prepare_cache(
 
 def build_cache(model: Any, plan: CachePlan, check: bool = True) -> Cache:
     cache = Cache(plan)
-    cache._spread = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+    cache._spread = is_spread(model)
     if check and plan._sizing.reserved:
         cache._check_memory(plan.batch_size, plan._sizing.headroom + 1, model.device)
     return cache

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import CompileConfig
 
 from tests import zoo
 
@@ -123,6 +124,25 @@ def failing(model, after=0, error=KeyboardInterrupt):
 
     with layers[len(layers) // 2].register_forward_hook(fail):
         yield
+
+
+class Counting:
+    """A cheap compiler that keeps each graph and counts its runs."""
+
+    def __init__(self):
+        self.graphs, self.runs = [], 0
+        self.config = CompileConfig(backend=self.compile)
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def compile(self, graph, inputs):
+        def run(*arguments):
+            self.runs += 1
+            return graph(*arguments)
+
+        self.graphs.append(graph)
+        return run
 
 
 def longrope(threshold=16):

@@ -13,6 +13,10 @@ class Scoring:
     softcap: float | None = None
     sinks: torch.Tensor | None = None  # [heads], one more logit each that carries no value
 
+    def to(self, device: torch.device) -> "Scoring":
+        mask, bias, sinks = (t if t is None else t.to(device) for t in (self.mask, self.bias, self.sinks))
+        return Scoring(self.scale, mask, bias, self.softcap, sinks)
+
     def additive(self, dtype: torch.dtype) -> torch.Tensor | None:
         """The mask and the bias as one tensor to add to the scores."""
         mask = self.mask

@@ -1,17 +1,20 @@
 """The decode loop."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, MaxLengthCriteria, MaxTimeCriteria
+from transformers import GenerationConfig
 
-from cachekit.decoding.prompt import EMBEDDED
+from cachekit.decoding.choice import Chooser
+from cachekit.decoding.prompt import EMBEDDED, Prompt
 from cachekit.decoding.state import DecodeState
 from cachekit.errors import CacheError
 from cachekit.integration.upstream import generation_rules
 from cachekit.plan.options import CACHE_OPTIONS, merge_options
+from cachekit.steps.settings import compiling_of
 
 # What only `generate` does, with the value that leaves each off.
 _GENERATE_ONLY = {
@@ -19,8 +22,7 @@ _GENERATE_ONLY = {
     "num_return_sequences": 1,
     **dict.fromkeys(
         "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
-        "token_healing return_dict_in_generate output_scores output_logits output_attentions output_hidden_states "
-        "compile_config".split(),
+        "token_healing return_dict_in_generate output_scores output_logits output_attentions output_hidden_states".split(),
         False,
     ),
 }
@@ -55,6 +57,7 @@ def decode(
         history,
         mask[:, known].to(device, torch.long),
         embedded,
+        source.tokens.to(device) if (source := timeline.prompt.source) and source.tokens is not None else history,
         logits_processor,
         stopping_criteria,
         tokenizer,
@@ -64,7 +67,18 @@ def decode(
             f"The state has {state.length} tokens and max_length is {options.max_length + embedded}. "
             "Set max_new_tokens instead."
         )
-    return _loop(state, timeline.prompt, options, history, processors, criteria, generator)
+    runner, pad = timeline.runner, 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
+    if (options.compile_config, options.disable_compile) != (
+        state._options.compile_config,
+        state._options.disable_compile,
+    ):
+        runner = copy.copy(runner)  # forks share the old one
+        runner.compile_for(timeline.cache, compiling_of(runner.compiling.mode or None, options))
+    choose = Chooser(processors, criteria, bool(options.do_sample), pad, generator, runner.compiling)
+    if runner is not timeline.runner:
+        timeline.runner, state._options = runner, copy.copy(state._options)
+        state._options.compile_config, state._options.disable_compile = options.compile_config, options.disable_compile
+    return _loop(state, timeline.prompt, history, choose)
 
 
 def _options(state: DecodeState, given: GenerationConfig | None, overrides: dict[str, Any]) -> GenerationConfig:
@@ -81,38 +95,16 @@ def _options(state: DecodeState, given: GenerationConfig | None, overrides: dict
     return options
 
 
-def _loop(
-    state: DecodeState,
-    prompt: Any,
-    options: GenerationConfig,
-    history: torch.Tensor,
-    processors: Any,
-    criteria: Any,
-    generator: torch.Generator | None,
-) -> Iterator[torch.Tensor]:
+def _loop(state: DecodeState, prompt: Prompt, history: torch.Tensor, choose: Chooser) -> Iterator[torch.Tensor]:
     timeline = state._timeline
-    pad = 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
     out_of_budget = False
     while not (out_of_budget or state._finished.all()):
         if timeline.prompt is not prompt:
             raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
         timeline.cache.plan._sizing.check(prompt.length + 1)
-        with torch.no_grad():
-            scores = processors(history, state.logits.to(history.device, torch.float32, copy=True))
-            if options.do_sample:
-                tokens = torch.multinomial(scores.softmax(-1), 1, generator=generator)[:, 0]
-            else:
-                tokens = scores.argmax(-1)
-            finished = state._finished
-            tokens = tokens.masked_fill(finished.to(tokens.device), pad)
-            history = torch.cat([history, tokens[:, None]], 1)
-            longer = prompt.append(tokens[:, None].cpu(), ~finished[:, None])
-            for criterion in criteria:
-                stop = torch.as_tensor(criterion(history, None)).cpu()
-                if isinstance(criterion, MaxLengthCriteria | MaxTimeCriteria):
-                    out_of_budget |= bool(stop.any())
-                else:
-                    finished = finished | stop
+        history, finished, out_of_budget = choose(history, state.logits, state._finished)
+        tokens = history[:, -1].clone()
+        longer = prompt.append(tokens[:, None].cpu(), ~state._finished[:, None])
         if state._after_prompt:
             state._mark()
         # The token is fed when its logits are asked for, so the last one costs no forward.

@@ -166,17 +166,21 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Loaded
     embeds = tuple(own(f"embeds/{row}").to(runner.device) for row in range(len(folder("embeds/"))))
     source = {name: tensor.to(runner.device, copy=True) for name, tensor in folder("source/").items()}
     prompt = Prompt(own("tokens"), own("mask"), embeds or None, media, Source(**source) if source else None)
-    snapshot: Snapshot = {
-        part: Record(length, {name: t.to(runner.device) for name, t in folder(f"cache/{part}/").items()})
-        for part, length in header["lengths"].items()
-    }
     options = merge_options(runner.model.generation_config, None, header["options"])
     runner.chunk = options.prefill_chunk_size
     cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows), check=False)
-    runner.make_room(cache, snapshot)
+    homes = runner.homes(cache.plan, prompt.source)
+    snapshot: Snapshot = {
+        part: Record(length, {n: t.to(homes.get(part, runner.device)) for n, t in folder(f"cache/{part}/").items()})
+        for part, length in header["lengths"].items()
+    }
+    runner.add_layers(cache, snapshot)
     runner.compile_for(cache, compiling_of(None, options))
 
-    parts, batched = cache._parts(), [tensors["finished"], tensors["logits"], *folder("cache/").values(), *source.values()]
+    parts, batched = (
+        cache._parts(),
+        [tensors["finished"], tensors["logits"], *folder("cache/").values(), *source.values()],
+    )
     if (
         prompt.mask.shape != prompt.tokens.shape
         or any(tensor.shape[0] != prompt.rows for tensor in batched)

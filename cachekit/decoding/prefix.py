@@ -88,7 +88,7 @@ class PrefixCache:
         timeline.check_fits(prompt)
         entry = self._best(timeline, prompt)
         if entry is not None:
-            timeline.runner.make_room(timeline.cache, entry.snapshot)
+            timeline.runner.add_layers(timeline.cache, entry.snapshot)
             timeline.cache._expect(prompt.rows, prompt.length, timeline.runner.device)
             timeline.cache._restore(entry.snapshot)
             timeline.commit(entry.ledger)

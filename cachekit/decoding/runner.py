@@ -1,6 +1,7 @@
 """One forward of a model over a cache, and the rules for splitting a prompt into such forwards."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from cachekit.kernels.products import fast_products
 from cachekit.layers.cache import Cache, Snapshot
 from cachekit.layers.encoder_decoder import outer
 from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window, rotary_threshold
-from cachekit.plan.planner import context_of, unwrap
+from cachekit.plan.plan import CachePlan
+from cachekit.plan.planner import context_of, is_spread, unwrap
+from cachekit.plan.sizing import Sizing
 from cachekit.steps.convention import Convention
 from cachekit.steps.settings import Compiling
 from cachekit.steps.stepper import Stepper, stepper_for
@@ -29,7 +32,7 @@ class Runner:
         config = self.model.config
         if not self.model.can_generate():
             raise CacheError(f"{type(self.model).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")
-        self.chunk = chunk
+        self.chunk, self.dtype = chunk, self.model.dtype
         self.traits, self.decoder = traits_of(config), decoder_of(config)
         self.convention = Convention.of(self.model)
         self.threshold, self.drifts = rotary_threshold(self.decoder)
@@ -47,7 +50,8 @@ class Runner:
 
     @property
     def device(self) -> torch.device:
-        return self.model.device
+        """Where inputs go. accelerate leaves offloaded weights on the meta device, and moves inputs itself."""
+        return torch.device("cpu") if (device := self.model.device).type == "meta" else device
 
     def is_long(self, tokens: int) -> bool:
         """Whether a forward that reaches this many tokens uses other rotary frequencies than a short one."""
@@ -109,7 +113,7 @@ class Runner:
             keeps_tensors = stop - start > 1 or not start or self.threshold or cache.plan._has_stock_layers
             with (
                 torch.no_grad() if keeps_tensors else torch.inference_mode(),
-                fast_products(device, len(pads) * (stop - start), cache.plan.dtype),
+                fast_products(device, len(pads) * (stop - start), self.dtype),
             ):
                 return self.call(**given, **self.extras).logits
 
@@ -133,9 +137,19 @@ class Runner:
             self.progress(stop)
         return logits[:, -1].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 
-    def make_room(self, cache: Cache, snapshot: Snapshot) -> None:
+    def add_layers(self, cache: Cache, snapshot: Snapshot) -> None:
         """A model that loops over its layers adds cache layers in its first forward. Have it add them now."""
         if snapshot.keys() - cache._parts().keys():
-            token = torch.zeros(1, 1, dtype=torch.long)
-            self.forward(cache, {"input_ids": token}, 0, 1, [0], token)
+            self._probe(cache, None)
             cache._clear()
+
+    def homes(self, plan: CachePlan, source: Source | None) -> dict[str, torch.device]:
+        """The device of each part of a cache, where that may not be the model's."""
+        if not (plan._sizing.offloaded or is_spread(self.model)):
+            return {}
+        self._probe(cache := Cache(replace(plan, _sizing=Sizing(offloaded=plan._sizing.offloaded))), source)
+        return {name: t.device for name, part in cache._parts().items() for t in part.tensors.values()}
+
+    def _probe(self, cache: Cache, source: Source | None) -> None:
+        token = torch.zeros(1, 1, dtype=torch.long)
+        self.forward(cache, {"input_ids": token}, 0, 1, [0], token, source and source.select([0]))

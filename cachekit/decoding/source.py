@@ -11,7 +11,9 @@ from cachekit.errors import CacheError, unknown_option
 from cachekit.plan.options import GENERATION_OPTIONS
 
 
-def encoded_prompt(runner: Runner, options: Any, input_ids: Any, attention_mask: Any, model_inputs: dict[str, Any]) -> Prompt:
+def encoded_prompt(
+    runner: Runner, options: Any, input_ids: Any, attention_mask: Any, model_inputs: dict[str, Any]
+) -> Prompt:
     """`input_ids` and the mask are the encoder's. The decoder starts from `decoder_input_ids`, or its start token."""
     model, encoder = runner.model, runner.model.get_encoder()
     inputs = {name: value for name, value in {**model_inputs, "input_ids": input_ids}.items() if value is not None}

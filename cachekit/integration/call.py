@@ -14,18 +14,21 @@ from cachekit.decoding.inputs import build_prompt
 from cachekit.decoding.ledger import ledger_of
 from cachekit.decoding.prefill import check_owner, open_timeline
 from cachekit.decoding.prefix import PrefixCache
-from cachekit.decoding.prompt import Prompt, checked_mask, checked_tokens
+from cachekit.decoding.prompt import Prompt, Source, checked_mask, checked_tokens
 from cachekit.decoding.rewind import only_appends, restored_on_failure, retell
 from cachekit.decoding.runner import Runner
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.integration.request import Request
-from cachekit.kernels.products import fast_products
+from cachekit.integration.stand_in import StandIn
 from cachekit.layers.base import repeated_rows
 from cachekit.layers.cache import Cache
+from cachekit.layers.encoder_decoder import inner, outer
 from cachekit.plan.options import generate_memory
 from cachekit.plan.planner import make_plan
+from cachekit.steps.settings import compiling_of
+from cachekit.steps.stepper import stepper_for
 
 Original = Callable[..., Any]
 
@@ -46,6 +49,7 @@ class Call:
         self.lead = 0  # tokens in the cache before those ids
         self.speculating = False
         self.cleanup = ExitStack()
+        self.stand_in = StandIn(self.model)
 
     def run(self, generate: Original) -> Any:
         request = self.request
@@ -89,7 +93,8 @@ class Call:
             drafts = generation_config.prompt_lookup_num_tokens or generation_config.num_assistant_tokens
             memory = generate_memory(generation_config, max_cache_length + drafts * request.speculates)
             plan = make_plan(self.model, memory, batch_size * self.copies)
-            model_kwargs["cache"] = self.cache = build_cache(self.model, plan)
+            self.cache = build_cache(self.model, plan)
+            model_kwargs["cache"] = outer(self.cache)
             return None
         return original(self.model, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
 
@@ -106,7 +111,12 @@ class Call:
             return original(self.model, input_ids, generation_config, model_kwargs, *args, **kwargs)
         assert self.timeline is not None and self.timeline.ledger.logits is not None
         logits = self.timeline.ledger.logits.repeat_interleave(self.copies, 0)
-        return CausalLMOutputWithPast(logits=logits[:, None], cache=self.cache)
+        return CausalLMOutputWithPast(logits=logits[:, None], cache=model_kwargs["cache"])
+
+    def sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return original(self.stand_in if self.request.served else self.model, *args, **kwargs)
+
+    beam_search = sample
 
     def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         if self.cache is not None:
@@ -115,12 +125,12 @@ class Call:
             if input_ids.shape[0] == 1:
                 self._start(input_ids, kwargs["generation_config"], kwargs, held_back=1)
             self.cleanup.callback(self.cache._stop_recording)
-        return original(self.model, input_ids, **kwargs)
+        return self.sample(original, input_ids, **kwargs)
 
     def prepare_inputs_for_generation(
         self, original: Original, input_ids: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.speculating and self.cache is not None and kwargs.get("cache") is self.cache and not args:
+        if self.speculating and self.cache is not None and inner(kwargs.get("cache")) is self.cache and not args:
             held = self.cache.get_seq_length()
             if held:
                 kwargs["next_sequence_length"] = new = input_ids.shape[1] + self.lead - held
@@ -130,14 +140,20 @@ class Call:
 
     def _leave_to_stock(self, cache: Cache, model_kwargs: dict[str, Any], config: GenerationConfig, rows: int) -> None:
         """transformers will prefill a caller's cache. It cannot tell what matches, so a whole prompt starts anew."""
-        given = model_kwargs.get("inputs_embeds") if self.request.input_ids is None else self.request.input_ids
+        given = self.request.input_ids
+        given = model_kwargs.get("inputs_embeds") if given is None and not self.request.side else given
         length = 1 if given is None else given.shape[1]
-        whole = _mask_length(model_kwargs, config, length) <= length
+        whole = self._mask_length(model_kwargs, config, length) <= length
         restart = whole and ledger_of(cache) is not None
         self.cleanup.enter_context(restored_on_failure(cache, only_appends=not restart))
         if restart:
             cache._clear()
         self._continue_unknown(cache, length, whole, rows)
+
+    def _mask_length(self, model_kwargs: dict[str, Any], config: GenerationConfig, default: int) -> int:
+        mask = model_kwargs.get(self.request.side + "attention_mask")
+        # generate drops a mask of ones and notes its length.
+        return getattr(config, "_mask_length", default) if mask is None else mask.shape[1]
 
     def _continue_unknown(self, cache: Cache, length: int, whole: bool, rows: int) -> None:
         if whole and length <= (held := cache.get_seq_length()):
@@ -146,7 +162,7 @@ class Call:
                 "Pass those tokens and at least one more, or fill the cache with cachekit.prefill."
             )
         if self.copies > 1 and cache.batch_size == rows:
-            cache.batch_repeat_interleave(self.copies)
+            outer(cache).batch_repeat_interleave(self.copies)
 
     def _start(
         self, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], held_back: int
@@ -156,11 +172,12 @@ class Call:
         if cache is None or not self.request.served:
             return False
         runner = Runner(self.model, config.prefill_chunk_size)
-        embeds, mask = model_kwargs.get("inputs_embeds"), model_kwargs.get("attention_mask")
+        side = self.request.side
+        embeds, mask = None if side else model_kwargs.get("inputs_embeds"), model_kwargs.get(side + "attention_mask")
         self.given_length = input_ids.shape[1]
         length = self.given_length if embeds is None else embeds.shape[1]
         rows = input_ids.shape[0] // self.copies
-        earlier = _mask_length(model_kwargs, config, length) - length
+        earlier = self._mask_length(model_kwargs, config, length) - length
         self.lead = max(earlier, 0)
         known = ledger_of(cache)
         if cache.get_seq_length() and known is None:
@@ -179,16 +196,26 @@ class Call:
         else:
             inputs = {**self.request.media, "inputs_embeds": embeds}
             prompt = build_prompt(runner, ids if embeds is None else None, mask, inputs)
+        if side and self.source is None:
+            encoded = model_kwargs["encoder_outputs"][0], model_kwargs.get("attention_mask")
+            prompt = replace(prompt, source=Source.of(*(t if t is None else t[:: self.copies] for t in encoded)))
+            if earlier > 0 and known and not all(known.prompt.shared(row, prompt, row) for row in range(rows)):
+                raise CacheError(
+                    "The mask asks to continue, and the encoder's input has changed. Pass the whole prompt."
+                )
         padded = min(prompt.totals) < prompt.length
         # Where generate numbers positions otherwise than the model's forward, its tokens come first.
-        if runner.first_position or (padded and not runner.takes_padding(prompt.length)):
+        if runner.first_position or (padded and (side or not runner.takes_padding(prompt.length))):
             self._leave_to_stock(cache, model_kwargs, config, rows)
             return False
         if held_back and (runner.threshold or min(prompt.totals) == 1 or not prompt.mask[:, -1].all()):
             self._leave_to_stock(cache, model_kwargs, config, rows)
             return False
 
+        compiling = compiling_of(self.request.compile, config, lenient=self.source is None)
+        stepper = stepper_for(self.model, cache, compiling)
         self.timeline = timeline = self._fill(runner, cache, prompt.cut(prompt.length - held_back), known is None)
+        runner.stepper = stepper
         prompt = replace(prompt, media=timeline.prompt.media)
         timeline.commit(replace(timeline.ledger, prompt=prompt))
         if self.copies > 1:
@@ -197,11 +224,11 @@ class Call:
         real = prompt.left_padded()[1].repeat_interleave(self.copies, 0)
         if padded or mask is not None:
             unpadded = not padded or runner.traits.mask_new_tokens_only
-            model_kwargs["attention_mask"] = None if unpadded else real.to(input_ids.device, torch.long)
+            model_kwargs[side + "attention_mask"] = None if unpadded else real.to(input_ids.device, torch.long)
         if model_kwargs.get("position_ids") is not None:
             positions = (prompt.left_padded()[1].cumsum(1) - 1).clamp(min=0) + timeline.offsets(prompt)
             model_kwargs["position_ids"] = positions.repeat_interleave(self.copies, 0).to(input_ids.device)
-        self.cleanup.enter_context(fast_products(runner.device, input_ids.shape[0], self.model.dtype))
+        self.stand_in._route = runner, (~real).sum(1).tolist()
         return True
 
     def _fill(self, runner: Runner, cache: Cache, prompt: Prompt, cold: bool) -> Timeline:
@@ -247,12 +274,6 @@ class Call:
             self.store._keep(timeline)
 
 
-def _mask_length(model_kwargs: dict[str, Any], config: GenerationConfig, default: int) -> int:
-    mask = model_kwargs.get("attention_mask")
-    # generate drops a mask of ones and notes its length.
-    return getattr(config, "_mask_length", default) if mask is None else mask.shape[1]
-
-
 def _continued(
     runner: Runner, held: Prompt | None, ids: torch.Tensor, mask: torch.Tensor | None, earlier: int
 ) -> Prompt:
@@ -270,7 +291,7 @@ def _continued(
 
 
 def _distinct_rows(prompt: Prompt) -> tuple[Prompt, list[int] | None]:
-    if prompt.rows == 1 or prompt.embeds or prompt.media:
+    if prompt.rows == 1 or prompt.embeds or prompt.media or prompt.source:
         return prompt, None
     keys = [tuple(prompt.real(row).tolist()) + tuple(prompt.mask[row].tolist()) for row in range(prompt.rows)]
     first = {key: row for row, key in reversed(list(enumerate(keys)))}

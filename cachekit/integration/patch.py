@@ -10,19 +10,21 @@ from typing import Any
 import transformers
 from transformers import GenerationConfig, GenerationMixin
 
-from cachekit.steps.settings import Compile, check_compile
 from cachekit.decoding.prefix import PrefixCache
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.integration.call import Call
 from cachekit.integration.hooks import Replacement
 from cachekit.integration.request import Request, state_arguments
+from cachekit.steps.settings import Compile, check_compile
 
 # The methods that are replaced, with the parameters that the replacements rely on.
 _HOOKS = {
     "generate": ("inputs", "generation_config"),
     "_prepare_cache_for_generation": ("generation_config", "model_kwargs", "generation_mode", "batch_size"),
     "_prefill": ("input_ids", "generation_config", "model_kwargs"),
+    "_sample": ("input_ids",),
+    "_beam_search": ("input_ids",),
     "_assisted_decoding": ("input_ids", "logits_processor", "stopping_criteria", "generation_config"),
     "prepare_inputs_for_generation": ("input_ids", "next_sequence_length"),
 }
@@ -37,8 +39,8 @@ _source: ContextVar[Timeline | None] = ContextVar("cachekit_source", default=Non
 class Patch:
     """One active `patch()`. Leaving its `with` block undoes it."""
 
-    def __init__(self, prefix_cache: PrefixCache | None) -> None:
-        self._prefix_cache = prefix_cache
+    def __init__(self, prefix_cache: PrefixCache | None, compile: Compile) -> None:
+        self._prefix_cache, self._compile = prefix_cache, compile
 
     def __enter__(self) -> "Patch":
         return self
@@ -57,7 +59,7 @@ def patch(*, prefix_cache: PrefixCache | None = None, compile: bool | str | None
         raise CacheError(f"prefix_cache must be a cachekit.PrefixCache, not {type(prefix_cache).__name__}.")
     with _lock:
         _acquire()
-        _patches.append(Patch(prefix_cache))
+        _patches.append(Patch(prefix_cache, compile))
         return _patches[-1]
 
 
@@ -113,13 +115,15 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
         with _lock:
             active = bool(_patches) or source is not None
             store = next((p._prefix_cache for p in reversed(_patches) if p._prefix_cache is not None), None)
+            compile = next((p._compile for p in reversed(_patches) if p._compile is not None), None)
             if active:
                 _acquire()
         if not active:
             return original(self, *args, **kwargs)
         token = _call.set(None)
         try:
-            call = Call(Request(self, original, args, kwargs, wants_media=store is not None), store, source)
+            compile = compile if source is None else source.runner.compiling.mode
+            call = Call(Request(self, original, args, kwargs, store is not None, compile), store, source)
             _call.set(call)
             return call.run(original)
         finally:

@@ -23,6 +23,7 @@ def generation_rules(
     tokens: torch.Tensor,
     mask: torch.Tensor,
     embedded: int,
+    encoder_ids: torch.Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
     tokenizer: Any,
@@ -46,7 +47,7 @@ def generation_rules(
         processors = model._get_logits_processor(
             generation_config=options,
             input_ids_seq_length=length,
-            encoder_input_ids=tokens,
+            encoder_input_ids=encoder_ids,
             logits_processor=LogitsProcessorList(logits_processor or ()),
             device=tokens.device,
             model_kwargs={"attention_mask": mask if length else None},

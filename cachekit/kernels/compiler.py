@@ -40,18 +40,18 @@ def processor() -> str:
     with suppress(ImportError, OSError):
         import llvmlite.binding as llvm
 
-        return "" if _switched_off() else llvm.get_host_cpu_name()
+        return "" if switched_off() else llvm.get_host_cpu_name()
     return ""
 
 
-def _switched_off() -> bool:
+def switched_off() -> bool:
     return os.environ.get("CACHEKIT_KERNELS") == "0"
 
 
 @cache
 def kernel_for(variant: Variant) -> Callable[[Any], int] | None:
     """None, after a warning, where the kernel cannot run."""
-    if _switched_off():
+    if switched_off():
         return None
     try:
         with _lock:

@@ -57,12 +57,16 @@ class _FastLinear(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
+def kernel_pays() -> bool:
+    """torch's BLAS has no tuned small products for AMD Zen. Other processors have not been measured."""
+    return processor().startswith("znver")
+
+
 def fast_products(device: torch.device, rows: int, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Within the block, on this thread, send small linear layers to the kernel where that pays.
 
-    Watching every torch call costs a tenth of a small model's step. That is won back on AMD Zen, for which torch's
-    BLAS has no tuned small products, except for one float32 row without AVX-512. Others have not been measured.
+    Watching every torch call costs a tenth of a small model's step. One float32 row wins that back only with AVX-512.
     """
-    pays = device.type == "cpu" and rows <= MAX_ROWS and processor().startswith("znver")
+    pays = device.type == "cpu" and rows <= MAX_ROWS and kernel_pays()
     pays = pays and (rows > 1 or dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() == "AVX512")
     return _FastLinear() if pays else nullcontext()

@@ -63,9 +63,11 @@ class AttentionLayer(Layer, CacheLayerMixin):
                 "Keys and values must be [batch, heads, tokens, width] with the same batch and tokens, "
                 f"not {list(ours)} and {list(theirs)}."
             )
-        span = self.store.add(key_states, value_states, kwargs.get("real"))
+        keys, values = (key_states.cpu(), value_states.cpu()) if self.sizing.offloaded else (key_states, value_states)
+        span = self.store.add(keys, values, kwargs.get("real"))
         if key_states.requires_grad or value_states.requires_grad or torch.compiler.is_compiling():
-            return span.ordered()
+            keys, values = span.ordered()
+            return keys.to(key_states.device), values.to(value_states.device)
         return handles(span, key_states, value_states)
 
     def get_seq_length(self) -> int:

@@ -169,6 +169,7 @@ class Cache(transformers.Cache):
 
     def _check_memory(self, rows: int, length: int, device: torch.device) -> None:
         plan = self.plan
+        device = torch.device("cpu") if plan._sizing.offloaded else device
         # Exact sizes take a run on the meta device, so a generous bound settles the usual case.
         bound = (
             rows * plan._sizing.slots(length) * len(self.layers) * 16 * (plan._width or 1 << 20) * plan.dtype.itemsize

@@ -23,7 +23,7 @@ class Handle(torch.Tensor):
     side: int
 
     def ordered(self) -> torch.Tensor:
-        return self.span.ordered()[self.side]
+        return self.span.ordered()[self.side].to(self.device)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -13,9 +13,9 @@ from cachekit.plan.sizing import Sizing
 Memory = tuple[Sizing, Packing | None]
 
 # The deprecated names once chose a kind of layer. Now the config does, and they mean "static".
-_STATIC = ("static", "sliding_window", "hybrid", "hybrid_chunked")
-_GROWING = (None, "dynamic")
-_ELSEWHERE = ("offloaded", "offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked", "paged")
+_STATIC: tuple[str, ...] = ("static", "sliding_window", "hybrid", "hybrid_chunked")
+_STATIC += ("offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked")
+_GROWING = (None, "dynamic", "offloaded")
 _COUNTS = ("max_cache_len", "prefill_chunk_size", "max_new_tokens", "max_length", "num_beams", "num_return_sequences")
 
 CACHE_OPTIONS = frozenset({"cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"})
@@ -52,23 +52,27 @@ def is_served(cache_implementation: str | None) -> bool:
     return cache_implementation in (*_STATIC, *_GROWING, "quantized")
 
 
+def is_offloaded(cache_implementation: str | None) -> bool:
+    return (cache_implementation or "").startswith("offloaded")
+
+
 def memory_of(options: GenerationConfig) -> Memory:
     name = options.cache_implementation
-    if name in _ELSEWHERE:
+    if name == "paged":
         raise CacheError(
             f"cachekit has no {name!r} cache. Use 'dynamic', 'static' or 'quantized', or pass this option to "
             "model.generate, which builds transformers' own."
         )
     if not is_served(name):
-        raise CacheError(f"Unknown cache_implementation {name!r}. Use 'dynamic', 'static' or 'quantized'.")
+        raise CacheError(f"Unknown cache_implementation {name!r}. Use 'dynamic', 'static', 'quantized' or 'offloaded'.")
     if options.cache_config and name != "quantized":
         raise CacheError("cache_config sets up a quantized cache. Add cache_implementation='quantized', or drop it.")
-    limit = options.max_cache_len
+    limit, offloaded = options.max_cache_len, is_offloaded(name)
     if name not in _STATIC:
         packing = packing_of(options.cache_config) if name == "quantized" else None
-        return Sizing(reserved=bool(packing and limit), limit=limit), packing
+        return Sizing(reserved=bool(packing and limit), limit=limit, offloaded=offloaded), packing
     floor = 0 if options.max_new_tokens else options.max_length or 0
-    return Sizing(reserved=True, limit=limit, floor=floor, headroom=options.max_new_tokens or 0), None
+    return Sizing(True, limit, floor, options.max_new_tokens or 0, offloaded), None
 
 
 def generate_memory(options: GenerationConfig, tokens: int) -> Memory:
@@ -76,14 +80,16 @@ def generate_memory(options: GenerationConfig, tokens: int) -> Memory:
     name = options.cache_implementation
     packing = packing_of(options.cache_config) if name == "quantized" else None
     if name in _STATIC or (packing and options.max_cache_len):
-        return Sizing(reserved=True, floor=max(tokens, options.max_cache_len or 0)), packing
-    return Sizing(), packing
+        return Sizing(
+            reserved=True, floor=max(tokens, options.max_cache_len or 0), offloaded=is_offloaded(name)
+        ), packing
+    return Sizing(offloaded=is_offloaded(name)), packing
 
 
 def options_of(sizing: Sizing, packing: Packing | None) -> dict[str, Any]:
     """The options from which `memory_of` builds a cache of this kind."""
     return {
-        "cache_implementation": "quantized" if packing else "static" if sizing.reserved else "dynamic",
+        "cache_implementation": "quantized" if packing else sizing.name,
         "max_cache_len": sizing.limit,
         "cache_config": packing and packing.as_config(),
     }

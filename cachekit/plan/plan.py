@@ -87,7 +87,7 @@ class CachePlan:
     def _summary(self) -> dict[str, Any]:
         return {
             "model_type": self.model_type,
-            "memory": "quantized" if self._packing else "static" if self._sizing.reserved else "dynamic",
+            "memory": "quantized" if self._packing else self._sizing.name,
             "batch_size": self.batch_size,
             "length": self.length,
             "dtype": str(self.dtype).removeprefix("torch."),

@@ -64,6 +64,15 @@ def context_of(config: Any) -> int | None:
     return context if isinstance(context, int) and context > 0 else None
 
 
+def is_spread(model: Any) -> bool:
+    """Whether the layers lie on several devices, or each on several ranks."""
+    return len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1 or is_sharded(model)
+
+
+def is_sharded(model: Any) -> bool:
+    return (getattr(model, "_tp_size", None) or 1) > 1
+
+
 def unwrap(model: Any) -> PreTrainedModel:
     """The transformers model inside a wrapper such as `torch.compile`'s."""
     for module in model.modules() if isinstance(model, torch.nn.Module) else ():

@@ -23,6 +23,11 @@ class Sizing:
     headroom: int = 0  # when reserving, expect this many tokens after the prompt
     offloaded: bool = False  # keys and values rest in host memory
 
+    @property
+    def name(self) -> str:
+        """As a `cache_implementation`."""
+        return (("dynamic", "static"), ("offloaded", "offloaded_static"))[self.offloaded][self.reserved]
+
     def slots(self, tokens: int, fresh: bool = False) -> int:
         """Slots for `tokens`. `fresh` marks the first allocation, where `tokens` is the prompt."""
         if not self.reserved:

@@ -58,7 +58,9 @@ class _Describer(pickle.Pickler):
 
 
 class Build:
-    def __init__(self, model: Any, step: Step, inputs: Tensors, free_axes: dict[str, int], config: CompileConfig) -> None:
+    def __init__(
+        self, model: Any, step: Step, inputs: Tensors, free_axes: dict[str, int], config: CompileConfig
+    ) -> None:
         weights, job = weights_of(model), io.BytesIO()
         # A size that is free must not be in the description, or each prompt length would get its own.
         outlines = {
@@ -67,11 +69,21 @@ class Build:
         }
         describer = _Describer(job, list(weights.values()))
         describer.dump((model, step, outlines, config, torch.get_num_threads()))
-        sources = [Path(file) for name in sorted(describer.modules) if (file := getattr(sys.modules[name], "__file__", None))]
+        sources = [
+            Path(file) for name in sorted(describer.modules) if (file := getattr(sys.modules[name], "__file__", None))
+        ]
         sources += sorted(Path(__file__).parents[1].rglob("*.py"))
         device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else ""
-        versions = torch.__version__, transformers.__version__, processor(), torch.backends.cpu.get_cpu_capability(), device
-        name = xxhash.xxh3_128_hexdigest(b"".join([job.getvalue(), repr(versions).encode(), *map(Path.read_bytes, sources)]))
+        versions = (
+            torch.__version__,
+            transformers.__version__,
+            processor(),
+            torch.backends.cpu.get_cpu_capability(),
+            device,
+        )
+        name = xxhash.xxh3_128_hexdigest(
+            b"".join([job.getvalue(), repr(versions).encode(), *map(Path.read_bytes, sources)])
+        )
         self.device, self.package, self.child = model.device, cache_folder() / "steps" / f"{name}.pt2", None
         if not self.package.exists():
             self._launch(job.getvalue())
@@ -103,7 +115,9 @@ class Build:
             return None
         if not (built := self.folder / "step.pt2").exists() or self.child.returncode:
             reason = self.folder / "error"
-            raise CacheError(reason.read_text() if reason.exists() else f"the compiler ended with {self.child.returncode}")
+            raise CacheError(
+                reason.read_text() if reason.exists() else f"the compiler ended with {self.child.returncode}"
+            )
         with suppress(OSError):  # without a writable folder, the next process compiles again
             self.package.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             Path(shutil.copy(built, self.package.with_name(self.folder.name))).replace(self.package)

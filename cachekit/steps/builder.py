@@ -35,8 +35,6 @@ def _follow_parent(folder: Path) -> None:
 def _build(folder: Path) -> None:
     import torch  # after the watcher has started, as this takes seconds
     import torch._inductor
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     from cachekit.integration.hooks import Lease
     from cachekit.steps.background import weights_of
@@ -50,6 +48,7 @@ def _build(folder: Path) -> None:
             kind, *facts = saved
             if kind == "shape":
                 index, is_parameter, shape, stride, dtype, device = facts
+                # Never written, so on a CPU it takes no memory.
                 tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
                 return tensors.setdefault(index, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
             if kind == "values":
@@ -65,7 +64,10 @@ def _build(folder: Path) -> None:
         torch.zeros([size or hints.get(name, 23) for size in shape], dtype=dtype, device=model.device)
         for name, (shape, dtype) in outlines.items()
     ]
-    free = [{axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if not size} for shape, _ in outlines.values()]
+    free = [
+        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if not size}
+        for shape, _ in outlines.values()
+    ]
 
     class Exported(torch.nn.Module):
         def forward(self, given: list[torch.Tensor]) -> torch.Tensor:
@@ -77,7 +79,9 @@ def _build(folder: Path) -> None:
     lease = Lease()
     with torch.no_grad():
         example = [*(weight.detach() for weight in weights.values()), *inputs]
-        program = torch.export.export(Exported(), (example,), dynamic_shapes=([*[{}] * len(weights), *free],), strict=False)
+        program = torch.export.export(
+            Exported(), (example,), dynamic_shapes=([*[{}] * len(weights), *free],), strict=False
+        )
         speed_up_products(program.graph_module)
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(folder / "step.pt2"), inductor_configs=inductor_options(config)

@@ -21,7 +21,9 @@ class Convention:
     @classmethod
     def of(cls, model: Any) -> "Convention":
         side = "decoder_" if model.config.is_encoder_decoder else ""
-        return cls(tuple(inspect.signature(model.forward).parameters), side, traits_of(model.config).mask_new_tokens_only)
+        return cls(
+            tuple(inspect.signature(model.forward).parameters), side, traits_of(model.config).mask_new_tokens_only
+        )
 
     @property
     def takes_positions(self) -> bool:

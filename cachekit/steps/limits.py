@@ -2,33 +2,39 @@
 
 from typing import Any
 
-from cachekit.layers.cache import Cache
 from cachekit.plan.kinds import decoder_of, mask_ignores_window, rotary_threshold
-from cachekit.plan.planner import context_of
-from cachekit.plan.sizing import round_up
+from cachekit.plan.plan import CachePlan
+from cachekit.plan.planner import context_of, is_spread
+from cachekit.plan.sizing import Sizing, round_up
+from cachekit.steps.replay import CAPTURERS
 
 
-def obstacle(model: Any, cache: Cache) -> str | None:
-    """Why this model's step cannot be a graph over this cache."""
-    config, plan = model.config, cache.plan
+def obstacle(model: Any, plan: CachePlan) -> str | None:
+    """Why this model's step cannot be a graph."""
+    config = model.config
     reasons = {
         plan._traits.no_graph: plan._traits.no_graph,
         "some of its cache layers are transformers' own, which grow": plan._has_stock_layers,
         "its rotary frequencies change with each token": rotary_threshold(decoder_of(config))[1],
         "its mask ignores the window that its cache applies": mask_ignores_window(config, plan._specs),
         "its attention is neither sdpa nor eager": config._attn_implementation not in ("sdpa", "eager"),
-        "it or its cache lies on several devices": cache._spread or plan._sizing.offloaded or is_sharded(model),
+        "it or its cache lies on several devices": plan._sizing.offloaded or is_spread(model),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def is_sharded(model: Any) -> bool:
-    return (getattr(model, "_tp_size", None) or 1) > 1
+def can_replay(model: Any, plan: CachePlan) -> bool:
+    return (
+        model.device.type in CAPTURERS
+        and not plan._traits.no_capture
+        and getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
+        # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
+        and type(model).__module__.startswith("transformers.models.")
+    )
 
 
-def width_for(config: Any, cache: Cache, stop: int, replayed: bool, fixed: bool) -> int:
+def width_for(config: Any, sizing: Sizing, stop: int, replayed: bool, fixed: bool) -> int:
     """Columns of the mask for a step that ends at `stop`. A replay, or a graph of `fixed` shapes, serves one width."""
-    sizing = cache.plan._sizing
     if sizing.reserved and (replayed or fixed):
         width = sizing.slots(stop)
     else:

@@ -1,36 +1,43 @@
-"""Rewrites a graph's linear layers for the few rows of a step on a CPU."""
+"""Rewrites a graph's linear layers for the few rows of a step on a CPU, where torch's BLAS is slow."""
 
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from cachekit.kernels.compiler import processor
-from cachekit.kernels.products import MAX_ROWS
+from cachekit.kernels.products import MAX_ROWS, kernel_pays
 
-_LINEAR = (torch.nn.functional.linear, torch.ops.aten.linear.default)
+aten = torch.ops.aten
+_LINEAR = (torch.nn.functional.linear, aten.linear.default)
 _PLAIN = ("Tensor", "Parameter", "FakeTensor")
 
 
 def speed_up_products(module: GraphModule) -> GraphModule:
     for node in module.graph.nodes:
-        if node.target in _LINEAR and not node.kwargs and processor():
-            input, weight = map(_example, node.args[:2])
+        if node.target in _LINEAR and not node.kwargs:
+            input, weight, output = map(_example, (*node.args[:2], node))
+            plain = type(weight).__name__ in _PLAIN and weight.ndim == 2 and weight.is_contiguous()
+            if not (plain and input.is_cpu and input.dtype == weight.dtype == output.dtype):
+                continue
             rows = input.numel() // input.shape[-1]
-            plain = type(weight).__name__ in _PLAIN and input.dtype == weight.dtype == _example(node).dtype
-            if plain and input.is_cpu and weight.ndim == 2 and (isinstance(rows, torch.SymInt) or rows <= MAX_ROWS):
+            if isinstance(rows, int) and rows == 1:
+                _as_sum(node, input.dtype)
+            elif kernel_pays() and (isinstance(rows, torch.SymInt) or rows <= MAX_ROWS):
                 node.target, node.args = torch.ops.cachekit.linear.default, (*node.args, None)[:3]
-                if __import__("os").environ.get("SUM"):
-                    with module.graph.inserting_before(node):
-                        a = torch.ops.aten; c = module.graph.call_function
-                        x, w, b = node.args
-                        f = lambda t: c(a.to.dtype, (t, torch.float32))
-                        y = c(a.sum.dim_IntList, (c(a.mul.Tensor, (c(a.unsqueeze.default, (f(x), -2)), f(w))), [-1]))
-                        if b is not None: y = c(a.add.Tensor, (y, b))
-                        node.target, node.args = a.to.dtype, (y, input.dtype)
     module.recompile()
     return module
 
 
-def _example(node: Node) -> Any:
+def _as_sum(node: Node, dtype: torch.dtype) -> None:
+    """Inductor turns this into one pass over the weights, fused with what comes before and after."""
+    call, wide = node.graph.call_function, torch.promote_types(dtype, torch.float32)
+    with node.graph.inserting_before(node):
+        input, weight, *bias = (call(aten.to.dtype, (part, wide)) for part in node.args if part is not None)
+        total = call(
+            aten.sum.dim_IntList, (call(aten.mul.Tensor, (call(aten.unsqueeze.default, (input, -2)), weight)), [-1])
+        )
+        node.target, node.args = aten.to.dtype, (call(aten.add.Tensor, (total, *bias)) if bias else total, dtype)
+
+
+def _example(node: Any) -> Any:
     return node.meta["example_value"] if "example_value" in node.meta else node.meta["val"]

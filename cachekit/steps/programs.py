@@ -45,7 +45,9 @@ _programs: "weakref.WeakKeyDictionary[Any, dict[Any, Program]]" = weakref.WeakKe
 def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: Compiling) -> Program:
     """`facts` holds whatever else a graph depends on. A program that is new has yet to be `start`ed."""
     free = {} if compiling.config.dynamic is False else _free_axes(inputs)
-    sizes = tuple((name, *(n for axis, n in enumerate(t.shape) if axis != free.get(name))) for name, t in inputs.items())
+    sizes = tuple(
+        (name, *(n for axis, n in enumerate(t.shape) if axis != free.get(name))) for name, t in inputs.items()
+    )
     key = facts, step, sizes, compiling.mode, repr(compiling.config)
     with _lock:
         known = _programs.setdefault(model, {})

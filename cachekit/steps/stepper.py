@@ -13,7 +13,7 @@ from cachekit.layers.cache import Cache
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.steps import ops, replay
 from cachekit.steps.convention import Convention, Encoded
-from cachekit.steps.limits import obstacle, width_for
+from cachekit.steps.limits import can_replay, obstacle, width_for
 from cachekit.steps.programs import Function, Program, program_for, start
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step, held_tensors
@@ -25,10 +25,10 @@ Forward = Callable[[], torch.Tensor]
 
 def stepper_for(model: Any, cache: Cache, compiling: Compiling) -> "Stepper | None":
     """None where every step will be eager."""
-    replays = model.device.type in replay.CAPTURERS and not cache.plan._traits.no_capture
+    replays = can_replay(model, cache.plan)
     if compiling.mode is False or not (compiling.mode or replays):
         return None
-    if reason := obstacle(model, cache):
+    if reason := obstacle(model, cache.plan):
         if compiling.mode:
             _give_up(compiling, reason)
         return None
@@ -41,7 +41,13 @@ class Stepper:
         self.convention, self.device, self.watch = Convention.of(model), model.device, Watch(model)
 
     def run(
-        self, cache: Cache, tokens: torch.Tensor, positions: torch.Tensor, pads: list[int], encoded: Encoded | None, eager: Forward
+        self,
+        cache: Cache,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        pads: list[int],
+        encoded: Encoded | None,
+        eager: Forward,
     ) -> torch.Tensor:
         """Feed `[batch, new]` real tokens and return their logits. `eager` does the same without a graph."""
         length, new, reading = cache.get_seq_length(), tokens.shape[1], self.watch.read()
@@ -49,13 +55,17 @@ class Stepper:
             return eager()
         cache.plan._sizing.check(length + new)
         replays = self.replays and not reading.hooked and not torch.is_autocast_enabled(self.device.type)
-        width = width_for(self.model.config, cache, length + new, replays, self.compiling.config.dynamic is False)
+        width = width_for(
+            self.model.config, cache.plan._sizing, length + new, replays, self.compiling.config.dynamic is False
+        )
         with torch.inference_mode(False), torch.no_grad():
             packed = cache._make_room(new, width) if replays else 0
             given = {"tokens": tokens, "positions": positions, "pads": torch.tensor(pads)}
             given["cursor"] = torch.tensor([length, packed])
             held = held_tensors(cache)
-            held |= {name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None}
+            held |= {
+                name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None
+            }
             move = _Move(self, cache, given, held, width, eager)
             program = self._program(move, reading) if self.compiling.mode else None
             if program is not None and not program.checked:
@@ -120,7 +130,9 @@ class Stepper:
                 raise
             self.replays = False
             cache._replays.clear()
-            warnings.warn(f"cachekit cannot replay this model's step ({one_line(error)[:300]}). It goes on without.", stacklevel=1)
+            warnings.warn(
+                f"cachekit cannot replay this model's step ({one_line(error)[:300]}). It goes on without.", stacklevel=1
+            )
         return move.eager()
 
 
@@ -134,7 +146,9 @@ class _EagerFailure(Exception):
 class _Move:
     """One step on one cache, and the ways to take it."""
 
-    def __init__(self, stepper: Stepper, cache: Cache, given: Tensors, held: Tensors, width: int, eager: Forward) -> None:
+    def __init__(
+        self, stepper: Stepper, cache: Cache, given: Tensors, held: Tensors, width: int, eager: Forward
+    ) -> None:
         self.model, self.convention, self.cache, self.eager = stepper.model, stepper.convention, cache, eager
         self.given, self.held, self.width, self.new = given, held, width, given["tokens"].shape[1]
         self.length = cache.get_seq_length()

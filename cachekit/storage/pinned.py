@@ -15,7 +15,12 @@ class PinnedSpan:
     """
 
     def __init__(
-        self, store: PlainStore | PackedStore, cursor: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, count: int
+        self,
+        store: PlainStore | PackedStore,
+        cursor: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        count: int,
     ) -> None:
         self.held, self.cursor, self.count, self.new = store.tensors, cursor, count, keys.shape[AXIS]
         self.keys, self.values = self.held["keys"], self.held["values"]

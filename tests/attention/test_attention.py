@@ -38,10 +38,7 @@ def written_out(query, keys, values, scoring):
 
 def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.float32):
     torch.manual_seed(length)
-    if layout:
-        store = PackedStore(Sizing().slots, window, layout)
-    else:
-        store = PlainStore(Sizing().slots, window)
+    store = PackedStore(Sizing().slots, window, layout) if layout else PlainStore(Sizing().slots, window)
     real = left_padded(length + new, 0, length // 3).bool()
     for own in real.split([length, new], 1):
         span = store.add(*(torch.randn(2, 2, own.shape[1], width).to(dtype) for width in widths), own)

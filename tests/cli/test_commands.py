@@ -14,7 +14,9 @@ def test_generate_answers(run):
 
 
 def test_a_long_prompt_shows_progress(run, folder):
-    status, out, err = run("generate", folder, "--prompt-file", "-", "--json", "--max-new-tokens", 2, stdin="a b " * 600)
+    status, out, err = run(
+        "generate", folder, "--prompt-file", "-", "--json", "--max-new-tokens", 2, stdin="a b " * 600
+    )
     assert status == 0 and "prefill 512/" in err and len(json.loads(out)["tokens"]) == 2
 
 
@@ -69,7 +71,9 @@ def test_code_in_a_repository_runs_only_when_trusted(run, tmp_path):
 
 
 def test_help_loads_no_torch():
-    result = subprocess.run([sys.executable, "-Ximporttime", "-m", "cachekit", "--help"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-Ximporttime", "-m", "cachekit", "--help"], capture_output=True, text=True
+    )
     assert "generate" in result.stdout and "torch" not in result.stderr
 
 

@@ -64,7 +64,11 @@ def test_patched_generate_runs_the_prompt_and_the_tower_once(name, beams):
 def test_another_image_with_the_same_tokens_reuses_nothing(name):
     model, store = seeing(name), cachekit.PrefixCache(10**8)
     first = zoo.sample_inputs(model, 1, 20)
-    for inputs, hits in [(first, 0), ({**first, "pixel_values": -first["pixel_values"]}, 0), (longer(first, tokens(1, 3)), 1)]:
+    for inputs, hits in [
+        (first, 0),
+        ({**first, "pixel_values": -first["pixel_values"]}, 0),
+        (longer(first, tokens(1, 3)), 1),
+    ]:
         close(store.prefill(model, **inputs).logits, oracle(model, inputs))
         with cachekit.patch():
             warm = cachekit.prefill(model, **first).cache

@@ -31,7 +31,12 @@ def generate(model, ids=IDS, **options):
     ("name", "strategy"),
     [
         *((name, strategy) for name in CORE for strategy in ("greedy", "beams")),
-        *((name, strategy) for name in ("gemma2", "falcon_h1") for strategy in list(STRATEGIES)[1:] if strategy != "beams"),
+        *(
+            (name, strategy)
+            for name in ("gemma2", "falcon_h1")
+            for strategy in list(STRATEGIES)[1:]
+            if strategy != "beams"
+        ),
     ],
 )
 def test_stocks_tokens_from_one_prefill(name, strategy):
@@ -63,7 +68,9 @@ def test_streamers_scores_and_embeddings():
             cachekit.patch()
         options = {"streamer": (streamer := Streamer()), "return_dict_in_generate": True, "output_scores": True}
         scores = torch.stack(generate(model, **options).scores)
-        runs.append((scores, [item.tolist() for item in streamer], generate(model, None, inputs_embeds=embeds).tolist()))
+        runs.append(
+            (scores, [item.tolist() for item in streamer], generate(model, None, inputs_embeds=embeds).tolist())
+        )
     cachekit.unpatch()
     close(runs[1][0], runs[0][0])
     assert runs[1][1:] == runs[0][1:]

@@ -85,7 +85,10 @@ def test_an_interrupted_call_leaves_the_cache_as_it_was(name, ids, beams):
 def test_speculation_gives_greedys_logits_cold_and_warm(kind, drafts):
     model, options, tolerance = set_up(kind)
     how = {"prompt_lookup_num_tokens": 5} if drafts == "lookup" else {"assistant_model": tiny("llama", seed=1)}
-    for cache in (cachekit.prepare_cache(model, **options), cachekit.prefill(model, REPEATING[:, :50], **options).cache):
+    for cache in (
+        cachekit.prepare_cache(model, **options),
+        cachekit.prefill(model, REPEATING[:, :50], **options).cache,
+    ):
         held = cache.get_seq_length()
         with forwards(model) as seen:
             result = model.generate(REPEATING, cache=cache, max_new_tokens=14, **how, **LOGITS)

@@ -120,7 +120,9 @@ def test_unpatched_generate_takes_the_cache(kind):
     close(result.logits[-1], oracle(model, result.sequences[:, :-1], left_padded(65, 0, 13)), tolerance)
 
 
-@pytest.mark.parametrize("kind", [k for k in KINDS if "max_cache_len" in MEMORY[k[1]] and k[0] != "stock"], ids="-".join)
+@pytest.mark.parametrize(
+    "kind", [k for k in KINDS if "max_cache_len" in MEMORY[k[1]] and k[0] != "stock"], ids="-".join
+)
 def test_a_reserved_cache_is_as_large_as_planned_and_never_moves(kind):
     model, options, _ = set_up(kind)
     cache = cachekit.prepare_cache(model, **options)

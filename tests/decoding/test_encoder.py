@@ -1,0 +1,115 @@
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import torch
+import transformers
+
+import cachekit
+from cachekit import CacheError
+from tests import zoo
+from tests.helpers import MEMORY, Counting, close, left_padded, tokens
+
+every_model = pytest.mark.parametrize("name", ["bart", "t5", "whisper"])
+special = cache(zoo.tiny_special_model)
+
+
+def inputs_for(model, seed=0):
+    inputs = zoo.sample_inputs(model, 2, 14, seed=seed)
+    return {**inputs, "attention_mask": left_padded(14, 0, 4).flip(1)} if "input_ids" in inputs else inputs
+
+
+def assert_right(model, inputs, state, tolerance=1e-3):
+    for row, (ids, mask) in enumerate(zip(state.tokens, state.attention_mask.bool(), strict=True)):
+        own = {name: value[row : row + 1] for name, value in inputs.items()}
+        close(
+            state.logits[row], model(**own, decoder_input_ids=ids[mask][None], use_cache=False).logits[0, -1], tolerance
+        )
+
+
+@contextmanager
+def work(model):
+    """Counts runs of the encoder, and of the first layer's cross-attention keys."""
+    seen = {"encoder": 0, "cross": 0}
+    keys = next(m for name, m in model.named_modules() if name.endswith(("encoder_attn.k_proj", "EncDecAttention.k")))
+    with (
+        model.get_encoder().register_forward_hook(lambda *args: seen.update(encoder=seen["encoder"] + 1)),
+        keys.register_forward_hook(lambda *args: seen.update(cross=seen["cross"] + 1)),
+    ):
+        yield seen
+
+
+@every_model
+@pytest.mark.parametrize("memory", ["growing", "static", "packed"])
+def test_a_state_encodes_once_and_does_all_that_others_do(name, memory, tmp_path):
+    model, tolerance = special(name), 0.3 if memory == "packed" else 1e-3
+    inputs = inputs_for(model)
+    with work(model) as seen:
+        state = cachekit.prefill(model, **inputs, **MEMORY[memory])
+        list(cachekit.decode(state, max_new_tokens=24))
+        state.rewind(20)
+        state.save(tmp_path / "state")
+        state = cachekit.load(tmp_path / "state", model).fork(2)
+        state.select([2, 1])
+        state.extend(tokens(2, 3))
+    assert seen == {"encoder": 1, "cross": 1} and isinstance(state.cache, transformers.EncoderDecoderCache)
+    assert_right(model, {key: value.flip(0) for key, value in inputs.items()}, state, tolerance)
+
+
+@every_model
+@pytest.mark.parametrize("memory", ["growing", "packed"])
+def test_rows_may_finish_apart(name, memory):
+    model = special(name)
+    state = cachekit.prefill(model, **(inputs := inputs_for(model)), decoder_input_ids=tokens(2, 3), **MEMORY[memory])
+    stop = next(cachekit.decode(state.fork()))[0]
+    list(cachekit.decode(state, max_new_tokens=6, eos_token_id=int(stop)))
+    assert state.finished[0] and not state.finished[1]
+    assert_right(model, inputs, state.fork(), 0.3 if memory == "packed" else 1e-3)
+
+
+@every_model
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True, "cache_implementation": "static"}])
+def test_generate_gives_stocks_tokens(name, options):
+    model, compiler = special(name), Counting()
+    arguments = {**inputs_for(model), "max_new_tokens": 10, **options}
+
+    def generate(**more):
+        torch.manual_seed(0)
+        return model.generate(**{**arguments, **more}).tolist()
+
+    expected = generate()
+    assert generate(cache=cachekit.prepare_cache(model), cache_implementation=None) == expected
+    with cachekit.patch():
+        with work(model) as seen:
+            assert generate() == expected
+        assert generate(compile_config=compiler.config) == expected
+    assert seen == {"encoder": 1, "cross": 1} and (len(compiler.graphs), compiler.runs) == (1, 9)
+
+
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_another_input_is_never_answered_from_the_old_one(name):
+    model, store, compiler = special(name), cachekit.PrefixCache(10**8), Counting()
+    cache = cachekit.prepare_cache(model)
+    for inputs in (inputs_for(model), inputs_for(model, 1), {"input_ids": tokens(2, 21)}):
+        expected = model.generate(**inputs, max_new_tokens=8)
+        with cachekit.patch():
+            assert torch.equal(model.generate(**inputs, max_new_tokens=8, cache=cache), expected)
+        state = store.prefill(model, **inputs, compile_config=compiler.config)
+        assert torch.equal(state.generate(max_new_tokens=8), expected)
+    assert store.hits == 0 and len(compiler.graphs) <= 2  # with a mask, and without
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "exactly one of"),
+        ({"input_ids": tokens(2, 0)}, "empty"),
+        ({"input_ids": tokens(2, 5), "attention_mask": torch.ones(2, 4)}, "attention_mask is"),
+        ({"input_ids": tokens(2, 5), "decoder_input_ids": tokens(3, 2)}, "2 rows"),
+        ({"input_features": torch.ones(2, 5)}, "encoder takes input_ids"),
+    ],
+)
+def test_bad_input_is_refused_before_the_encoder_runs(arguments, message):
+    with work(special("t5")) as seen, pytest.raises(CacheError, match=message):
+        cachekit.prefill(special("t5"), **arguments)
+    assert seen["encoder"] == 0

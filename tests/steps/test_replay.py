@@ -1,0 +1,141 @@
+import copy
+
+import pytest
+import torch
+
+import cachekit
+from cachekit.steps import replay
+from tests import zoo
+from tests.helpers import KINDS, Counting, assert_right, close, left_padded, oracle, set_up, tiny, tokens
+from tests.steps.stand_in import Device
+
+pytestmark = pytest.mark.filterwarnings("error:cachekit")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    stand_in = Device(monkeypatch)
+    monkeypatch.setitem(replay.CAPTURERS, "cpu", stand_in.capture)
+    return stand_in
+
+
+def steps(state, count):
+    for token in tokens(count, len(state.tokens), seed=count):
+        state.step(token)
+
+
+def capturable(model):
+    """On a GPU transformers picks this by itself while a graph is captured."""
+    model = copy.deepcopy(model)
+    if any("expert" in name for name in vars(model.config)) and model._can_set_experts_implementation():
+        model.set_experts_implementation("batched_mm")
+    return model
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[0] != "stock"], ids="-".join)
+def test_one_capture_replays_across_windows_blocks_and_rewinds(device, kind):
+    model, options, tolerance = set_up(kind)
+    model = capturable(model)
+    state = cachekit.prefill(model, tokens(2, 40), left_padded(40, 0, 7), **options)
+    steps(state, 25)
+    assert (device.captures, device.replays) == (1, 24)
+    assert_right(model, state, tolerance)
+    state.rewind(50)
+    state.select([1, 0])
+    state.extend(tokens(2, 3))
+    steps(state, 3)
+    assert_right(model, state, tolerance)
+    assert device.replays >= 26
+
+
+def test_logits_that_were_handed_out_stay(device):
+    state = cachekit.prefill(tiny("llama"), tokens(1, 9))
+    steps(state, 3)
+    kept = state.logits
+    before = kept.clone()
+    steps(state, 2)
+    assert device.replays == 4 and torch.equal(kept, before)
+
+
+def scaled(model):
+    model.model.norm.weight.data = model.model.norm.weight * 2
+
+
+def replaced(model):
+    model.lm_head = torch.nn.Linear(64, 128)
+    model.eval()
+
+
+@pytest.mark.parametrize("change", [scaled, replaced])
+def test_a_graph_is_dropped_when_weights_are_replaced(device, change):
+    model = zoo.tiny_model("llama")
+    steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
+    change(model)
+    steps(state, 3)
+    assert device.captures == 2
+    assert_right(model, state)
+
+
+def test_training_and_hooks_run_the_models_own_python(device):
+    model, seen = zoo.tiny_model("llama"), []
+    steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
+    with model.model.layers[1].register_forward_hook(lambda *args: seen.append(1)):
+        steps(state, 2)
+    model.train()
+    steps(state, 2)
+    assert len(seen) == 2 and device.replays == 2
+    with torch.enable_grad():  # a state records no gradient, so only a bare call can need one
+        assert model.eval()(tokens(1, 1), cache=state.fork().cache).logits.requires_grad
+
+
+def test_growth_forks_and_another_batch_capture_again(device):
+    model = tiny("gemma2")
+    steps(state := cachekit.prefill(model, tokens(1, 508)), 8)
+    steps(twin := state.fork(2), 3)
+    steps(state, 1)
+    assert device.captures == 3
+    for each in (state, twin):
+        assert_right(model, each)
+
+
+def test_a_step_that_counts_in_python_is_caught_by_its_first_replay(device):
+    model = zoo.tiny_model("llama")
+    forward, state = model.lm_head.forward, cachekit.prefill(model, tokens(1, 9))
+    model.lm_head.forward = lambda hidden: forward(hidden) * state.length
+    with pytest.warns(UserWarning, match="cannot replay .* differ from an eager") as caught:
+        steps(state, 5)
+    assert len(caught) == 1 and device.replays == 1
+    close(state.logits / 13, oracle(tiny("llama"), state.tokens))
+
+
+def test_a_failed_capture_warns_once_and_decoding_goes_on(device):
+    model = zoo.tiny_model("falcon_h1")
+    forward, state = model.lm_head.forward, cachekit.prefill(model, tokens(1, 9))
+    model.lm_head.forward = lambda hidden: forward(hidden) + 0 * hidden.sum().item()
+    with pytest.warns(UserWarning, match="not permitted when stream is capturing") as caught:
+        steps(state, 4)
+    assert len(caught) == 1
+    assert_right(model, state)
+
+
+@pytest.mark.parametrize("options", [{"compile": False}, {"disable_compile": True}])
+def test_replay_can_be_turned_off(device, options):
+    steps(cachekit.prefill(tiny("llama"), tokens(1, 9), **options), 3)
+    assert device.captures == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}])
+def test_patched_generate_replays(device, options):
+    model, ids = tiny("gemma2"), tokens(1, 6).repeat(1, 3)
+    expected = model.generate(ids, max_new_tokens=25, **options)
+    with cachekit.patch():
+        assert torch.equal(model.generate(ids, max_new_tokens=25, **options), expected)
+    assert device.replays > 10 and device.captures <= 4
+
+
+def test_the_compiled_step_is_what_gets_captured(monkeypatch):
+    monkeypatch.setitem(replay.CAPTURERS, "cpu", lambda action, device: action)  # no mode can watch compiled code
+    model, compiler = tiny("falcon_h1"), Counting()
+    steps(state := cachekit.prefill(model, tokens(2, 9), compile_config=compiler.config), 6)
+    assert len(compiler.graphs) == 1 and compiler.runs == 5 and state._timeline.cache._replays[1].checked
+    assert_right(model, state)
