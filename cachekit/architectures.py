@@ -9,6 +9,8 @@ from typing import Any
 class Traits:
     # Why cachekit builds no cache for it. Patched `generate` leaves such a model to transformers.
     refusal: str | None = None
+    # No cache can serve it, so patched `generate` runs it without one.
+    uncached: bool = False
     # Why its attention layers must be transformers' own.
     stock_layers: str | None = None
     # The config names a window that the model's mask does not apply.
@@ -38,7 +40,7 @@ class Traits:
 _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("minimax reformer rwkv xlnet xlstm", {"refusal": "it has a cache class of its own"}),
     ("recurrent_gemma", {"refusal": "it keeps its state on the model, where two caches would corrupt each other"}),
-    ("blt", {"refusal": "transformers cannot run it with a cache"}),
+    ("blt", {"refusal": "its hashes, patcher and global layers see only the ids of one call", "uncached": True}),
     ("openai-gpt", {"refusal": "it takes no cache"}),
     ("cpmant prophetnet xlm", {"refusal": "its results with any cache differ from those without"}),
     ("dory", {"stock_layers": "its loops accept only transformers' own layer classes"}),
@@ -58,7 +60,7 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("gpt_neo", {"no_graph": "it applies its window from the number of keys"}),
     ("ctrl mllama_text_model", {"no_graph": "torch.compile cannot trace it"}),
     ("jetmoe phimoe xglm xmod", {"no_capture": True}),
-    ("bart t5 whisper llava llava_next qwen2_vl gemma3", {"inputs_tested": True}),
+    ("bart t5 whisper llava llava_next qwen2_vl gemma3 janus", {"inputs_tested": True}),
 ]
 
 

@@ -33,13 +33,18 @@ LAYERS = {
     "conv": ("lfm2", 8),
     "hybrid": ("falcon_h1", 8),
     "hybrid-sliding": ("inkling_text", 48),
-    "stock": ("deepseek_v32", 8),
+    "indexed": ("deepseek_v32", 8),
+    "stock": ("deepseek_v4", 8),
 }
 KINDS = [
     *((layer, memory) for layer in LAYERS for memory in ("growing", "static")),
-    *((layer, "packed") for layer in ("full", "wide-sliding", "chunked", "latent", "hybrid", "hybrid-sliding")),
+    *(
+        (layer, "packed")
+        for layer in ("full", "wide-sliding", "chunked", "latent", "indexed", "hybrid", "hybrid-sliding")
+    ),
     *((layer, "packed-reserved") for layer in ("full", "wide-sliding")),
 ]
+GROWING = ("indexed", "stock")  # transformers' own layers hold all or part of these
 every_kind = pytest.mark.parametrize("kind", [pytest.param(kind, id="-".join(kind)) for kind in KINDS])
 
 
@@ -53,17 +58,17 @@ def set_up(kind):
     """The model, the cache options, and how far logits may lie from the oracle's."""
     layer, memory = kind
     name, window = LAYERS[layer]
-    # Eight-bit rounding can flip a choice of experts, which is no small error. Let every token use them all.
+    # Eight-bit rounding can flip a choice of experts or keys, which is no small error. Let every token use them all.
     model = _dense(name, window) if "packed" in memory and name in _EXPERTS else tiny(name, window)
     return model, MEMORY[memory], 0.3 if "packed" in memory else 1e-3
 
 
-_EXPERTS = ("gpt_oss", "llama4_text", "deepseek_v3", "inkling_text")
+_EXPERTS = ("gpt_oss", "llama4_text", "deepseek_v3", "inkling_text", "deepseek_v32")
 
 
 @cache
 def _dense(name, window):
-    return zoo.tiny_model(name, window=window, num_experts_per_tok=4)
+    return zoo.tiny_model(name, window=window, num_experts_per_tok=4, **({"index_topk": 512} if "v32" in name else {}))
 
 
 def tokens(rows, length, seed=0):

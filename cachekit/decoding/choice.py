@@ -13,18 +13,20 @@ from cachekit.steps.compiled import compiled
 from cachekit.steps.settings import Compiling
 
 IN_GRAPH = frozenset(
-    """EncoderRepetitionPenaltyLogitsProcessor EosTokenCriteria EpsilonLogitsWarper EtaLogitsWarper
-    InfNanRemoveLogitsProcessor LogitNormalization MaxLengthCriteria MinPLogitsWarper RepetitionPenaltyLogitsProcessor
-    SuppressTokensLogitsProcessor TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper TypicalLogitsWarper""".split()
+    """EosTokenCriteria EpsilonLogitsWarper EtaLogitsWarper ForcedBOSTokenLogitsProcessor InfNanRemoveLogitsProcessor
+    LogitNormalization MaxLengthCriteria MinPLogitsWarper NoRepeatNGramLogitsProcessor RepetitionPenaltyLogitsProcessor
+    StopStringCriteria SuppressTokensLogitsProcessor TemperatureLogitsWarper TopHLogitsWarper TopKLogitsWarper
+    TopPLogitsWarper TypicalLogitsWarper""".split()
 )
 _OUTSIDE = {
     "it branches on the length, so each prompt would compile again": """AlternatingCodebooksLogitsProcessor
-    ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor MinLengthLogitsProcessor
-    MinNewTokensLengthLogitsProcessor StopStringCriteria SuppressTokensAtBeginLogitsProcessor""",
-    "it reads tokens or scores in Python": """ConfidenceCriteria EncoderNoRepeatNGramLogitsProcessor
-    NoRepeatNGramLogitsProcessor PrefixConstrainedLogitsProcessor TopHLogitsWarper WatermarkLogitsProcessor
-    WhisperTimeStampLogitsProcessor""",
-    "it keeps state between calls": """NoBadWordsLogitsProcessor SequenceBiasLogitsProcessor
+    ExponentialDecayLengthPenalty ForcedEOSTokenLogitsProcessor MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor SuppressTokensAtBeginLogitsProcessor""",
+    "it holds the prompt, so each prompt would compile again": """EncoderNoRepeatNGramLogitsProcessor
+    EncoderRepetitionPenaltyLogitsProcessor""",
+    "it reads tokens or scores in Python": """ConfidenceCriteria PrefixConstrainedLogitsProcessor
+    WatermarkLogitsProcessor WhisperTimeStampLogitsProcessor""",
+    "it changes its own state when called": """NoBadWordsLogitsProcessor SequenceBiasLogitsProcessor
     SynthIDTextWatermarkLogitsProcessor UnbatchedClassifierFreeGuidanceLogitsProcessor""",
     "it needs a loop of its own": "ClassifierFreeGuidanceLogitsProcessor LinearTemperatureScheduleLogitsProcessor",
     "it reads the clock": "MaxTimeCriteria",
@@ -36,7 +38,7 @@ def why_outside(rule: Any) -> str | None:
     cls = type(rule)
     if not cls.__module__.startswith("transformers.generation."):
         return "it is not one of transformers' own"
-    if getattr(rule, "prompt_ignore_length", None):
+    if isinstance(getattr(rule, "prompt_ignore_length", None), int):
         return "with prompt_ignore_length, each prompt would compile again"
     return None if cls.__name__ in IN_GRAPH else OUTSIDE.get(cls.__name__, "it has not been checked")
 

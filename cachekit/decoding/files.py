@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from cachekit.decoding.identity import config_facts, digest, stamp_of, weights_digest
+from cachekit.decoding.identity import config_facts, digest, rank_of, stamp_of, weights_digest
 from cachekit.decoding.ledger import Ledger
 from cachekit.decoding.prompt import Media, Prompt, Source
 from cachekit.decoding.runner import Runner
@@ -54,6 +54,7 @@ def write(
     header: dict[str, Any] = {
         "config": config_facts(model.config),
         "dtype": str(model.dtype),
+        "rank": rank_of(model),
         "weights": weights_digest(model),
         "options": {**options_of(plan._sizing, plan._packing), "prefill_chunk_size": options.prefill_chunk_size},
         "lengths": {part: record.length for part, record in snapshot.items()},
@@ -145,6 +146,11 @@ def _check_model(path: object, header: dict[str, Any], model: Any) -> None:
                 f"{path} was saved with another config: {key} was {saved[key]!r} and is now {ours[key]!r}. "
                 "Load it with the model that saved it."
             )
+    if header["rank"] != (rank := rank_of(model)):
+        raise CacheError(
+            f"{path} was saved by rank {header['rank'][0]} of {header['rank'][1]}, and this is rank {rank[0]} of "
+            f"{rank[1]}. Each rank holds its own heads, so give each its own file."
+        )
     if header["dtype"] != str(model.dtype):
         raise CacheError(f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model so.")
     if header["weights"] != weights_digest(model):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
+from cachekit.plan.planner import is_sharded
 from cachekit.steps.watch import ADAPTER_SWITCHES
 
 # Config keys that describe where a model came from or what it returns, not what it computes.
@@ -26,7 +27,7 @@ class Stamp:
 
 
 def stamp_of(model: Any) -> Stamp:
-    facts: list[Any] = [model.training, torch.is_autocast_enabled(model.device.type)]
+    facts: list[Any] = [model.training, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
     samples = []
     for module in model.modules():
         if "_disable_adapters" in vars(module):
@@ -36,28 +37,50 @@ def stamp_of(model: Any) -> Stamp:
                 facts.append((weight.data_ptr(), 0 if weight.is_inference() else weight._version))
                 # A write through `.data` leaves the version as it was.
                 if weight.is_contiguous() and weight.is_floating_point():
-                    samples.append(weight.detach().view(-1)[:: weight.numel() // 4 + 1].to(model.device))
-    facts.append(torch.cat([sample.float() for sample in samples]).tolist() if samples else None)
+                    samples.append(weight.detach().view(-1)[:: weight.numel() // 4 + 1].float())
+            elif weight is not None and not weight.is_meta:
+                facts.append(id(weight))
+    facts.append(torch.cat([sample.to(samples[0].device) for sample in samples]).tolist() if samples else None)
     return Stamp(weakref.ref(model), xxhash.xxh3_64_hexdigest(repr(facts).encode()))
+
+
+def rank_of(model: Any) -> list[int]:
+    """This process's rank and their number, for a model that is split across ranks."""
+    return [torch.distributed.get_rank(), torch.distributed.get_world_size()] if is_sharded(model) else [0, 1]
 
 
 def digest(tensor: torch.Tensor) -> bytes:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and hasattr(tensor, "__tensor_flatten__"):
-        return b"".join(digest(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return b"".join(digest(item) for item in inner if isinstance(item, torch.Tensor))
     data = tensor.detach().as_subclass(torch.Tensor).cpu().contiguous()
     return xxhash.xxh3_128_digest(data.reshape(-1).view(torch.uint8).numpy())
 
 
 def weights_digest(model: Any) -> str:
-    """Covers every byte of every weight but no name, as transformers renames weights between releases."""
-    tensors = {id(t): t for t in model.state_dict(keep_vars=True).values() if isinstance(t, torch.Tensor)}
-    digests = sorted(digest(tensor) for tensor in tensors.values() if not tensor.is_meta)
+    """Covers every byte of every weight. Of its name only the numbers count, as transformers renames weights."""
+    known: dict[int, bytes] = {}  # tied weights are read once
+    found, weights = set(), model.state_dict(keep_vars=True)
+    for name, tensor in weights.items():
+        if isinstance(tensor, torch.Tensor):
+            if id(tensor) not in known:
+                known[id(tensor)] = digest(_offloaded(model, name) if tensor.is_meta else tensor)
+            found.add(".".join(filter(str.isdecimal, name.split("."))).encode() + known[id(tensor)])
+    digests = sorted(found)
     switches = [
         [vars(module).get(name) for name in ADAPTER_SWITCHES]
         for module in model.modules()
         if "_disable_adapters" in vars(module)
     ]
     return xxhash.xxh3_128_hexdigest(b"".join(digests) + (repr(switches).encode() if switches else b""))
+
+
+def _offloaded(model: Any, name: str) -> torch.Tensor:
+    from accelerate.utils import align_module_device  # only accelerate leaves a working model's weights on meta
+
+    home, _, own = name.rpartition(".")
+    with align_module_device(module := model.get_submodule(home), "cpu"):
+        return getattr(module, own).detach()
 
 
 def config_facts(config: Any) -> dict[str, Any]:

@@ -63,7 +63,9 @@ def run_prefill(
     extras = {name: overrides.pop(name) for name in ("output_attentions", "output_hidden_states") if name in overrides}
     runner = Runner(model)
     options = merge_options(runner.model.generation_config, generation_config, overrides)
-    runner.chunk, compiling = options.prefill_chunk_size, compiling_of(compile, options)
+    # Whoever compiled the model wants a compiled step, and only ours is one graph over this cache.
+    implied = compile is None and runner.call is not model
+    runner.chunk, compiling = options.prefill_chunk_size, compiling_of(implied or compile, options, lenient=implied)
     if runner.convention.side:
         prompt = encoded_prompt(runner, options, input_ids, attention_mask, inputs)
     else:

@@ -14,7 +14,7 @@ from cachekit.layers.cache import Cache, Snapshot
 from cachekit.layers.encoder_decoder import outer
 from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window, rotary_threshold
 from cachekit.plan.plan import CachePlan
-from cachekit.plan.planner import context_of, is_spread, unwrap
+from cachekit.plan.planner import context_of, is_spread, uncompiled, unwrap
 from cachekit.plan.sizing import Sizing
 from cachekit.steps.convention import Convention
 from cachekit.steps.settings import Compiling
@@ -28,7 +28,7 @@ _SMALLEST_CHUNK = 128
 
 class Runner:
     def __init__(self, model: Any, chunk: int | None = None) -> None:
-        self.call, self.model = model, unwrap(model)
+        self.model, self.call = unwrap(model), uncompiled(model)
         config = self.model.config
         if not self.model.can_generate():
             raise CacheError(f"{type(self.model).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")

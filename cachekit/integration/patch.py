@@ -118,17 +118,18 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
             compile = next((p._compile for p in reversed(_patches) if p._compile is not None), None)
             if active:
                 _acquire()
-        if not active:
-            return original(self, *args, **kwargs)
-        token = _call.set(None)
+        token = _call.set(None)  # a draft model's generate runs inside another, and may be the same model
         try:
+            if not active:
+                return original(self, *args, **kwargs)
             compile = compile if source is None else source.runner.compiling.mode
             call = Call(Request(self, original, args, kwargs, store is not None, compile), store, source)
             _call.set(call)
             return call.run(original)
         finally:
             _call.reset(token)
-            _release()
+            if active:
+                _release()
 
     return generate
 

@@ -17,7 +17,7 @@ from cachekit.errors import CacheError
 from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import inner, outer
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, is_offloaded, is_served
-from cachekit.plan.planner import make_plan
+from cachekit.plan.planner import make_plan, uncompiled
 from cachekit.plan.sizing import Sizing
 from cachekit.steps.limits import can_replay, obstacle
 from cachekit.steps.settings import Compile
@@ -50,6 +50,8 @@ class Request:
         self.arguments |= kwargs
         given = {name: value for name, value in self.arguments.items() if value is not None}
         self.cache = inner(next((given[name] for name in _CACHE_NAMES if name in given), None))
+        if self.traits.uncached and self.cache is None:
+            self.arguments |= {"use_cache": False}
         self.has_our_cache = isinstance(self.cache, Cache)
         self.side = "decoder_" if model.config.is_encoder_decoder else ""
         self.speculates = "assistant_model" in given or bool(self.option("prompt_lookup_num_tokens"))
@@ -103,7 +105,7 @@ class Request:
     def _builds_cache(self) -> bool:
         model, name = self.model, self.option("cache_implementation")
         # transformers' offloaded cache fetches ahead, and a model that its owner compiled is best left as traced.
-        if not is_served(name) or (is_offloaded(name) and model.device.type != "cpu") or _is_compiled(model):
+        if not is_served(name) or (is_offloaded(name) and model.device.type != "cpu") or uncompiled(model) is not model:
             return False
         config = self.option("cache_config")
         if isinstance(config, dict) and config.get("backend") == "hqq" and config.get("nbits") in (1, 3):
@@ -123,10 +125,6 @@ class Request:
             and model.config._attn_implementation in ("sdpa", "eager")
             and not (self.speculates and self.traits.no_rollback)
         )
-
-
-def _is_compiled(model: Any) -> bool:
-    return model._compiled_call_impl is not None or hasattr(model.forward, "_torchdynamo_orig_callable")
 
 
 def state_arguments(timeline: Timeline, options: GenerationConfig, kwargs: dict[str, Any]) -> dict[str, Any]:

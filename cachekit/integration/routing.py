@@ -11,7 +11,6 @@ from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.layers.handle import Handle
 from cachekit.plan.packing import SHORT_STEP
-from cachekit.storage.plain import PlainSpan
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
 _UNDERSTOOD |= {"softcap", "position_bias", "sliding_window", "is_causal"}
@@ -26,18 +25,24 @@ def route(function: Any, *args: Any, **kwargs: Any) -> Any:
         if (scoring := _scoring(function, module, query, key.span, mask, kwargs)) is not None:
             if type(key) is not Handle:  # a graph is being traced
                 return key.span.attend(query, scoring), None
-            return attend(query, key.span, scoring, _wants_weights(function, module, key.span, kwargs))
+            return attend(query, key.span, scoring, _wants_weights(function, module, kwargs))
     if type(key) is Handle and type(value) is Handle:
         key, value = key.ordered(), value.ordered()
     return function(module, query, key, value, *rest, **kwargs)
 
 
-def _wants_weights(function: Any, module: Any, span: Any, kwargs: dict[str, Any]) -> bool:
-    """Eager attention always returns its weights. From packed storage they cost unpacking, so only if asked for."""
+def _wants_weights(function: Any, module: Any, kwargs: dict[str, Any]) -> bool:
+    """Eager attention always returns its weights. Our kernels do not, so they serve unless someone may be looking."""
     if function is sdpa_attention_forward:
         return False
     asked = kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
-    return bool(asked) or isinstance(span, PlainSpan)
+    return bool(asked or module._forward_hooks or _returns_weights(type(module)))
+
+
+@lru_cache(maxsize=256)
+def _returns_weights(attention: Any) -> bool:
+    """Whether this class keeps `output_attentions` to itself, so that we never see it."""
+    return "output_attentions" in inspect.signature(attention.forward).parameters
 
 
 def _scoring(

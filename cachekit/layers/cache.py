@@ -13,6 +13,7 @@ from cachekit.integration.hooks import Lease
 from cachekit.layers.attention import AttentionLayer
 from cachekit.layers.base import Layer, Rows, crop_layers, repeated_rows, row_list
 from cachekit.layers.cross import CrossLayer
+from cachekit.layers.indexed import IndexedLayer
 from cachekit.layers.recurrent import HybridLayer, RecurrentLayer
 from cachekit.layers.stock import EmptyLayer, StockLayer
 from cachekit.plan.kinds import LayerSpec
@@ -28,6 +29,7 @@ _LAYERS: dict[str, Callable[[LayerSpec, CachePlan], Any]] = {
     "full": AttentionLayer,
     "sliding": AttentionLayer,
     "chunked": AttentionLayer,
+    "indexed": IndexedLayer,
     "conv": RecurrentLayer,
     "recurrent": RecurrentLayer,
     "hybrid": HybridLayer,

@@ -26,6 +26,7 @@ _KINDS = {
     "full_attention": ("full", None, "full"),
     "sliding_attention": ("sliding", "sliding_window", "full"),
     "chunked_attention": ("chunked", "attention_chunk_size", "full"),
+    "indexed_attention": ("indexed", None, "indexed"),
     "conv": ("conv", None, "conv"),
     "linear_attention": ("recurrent", None, "recurrent"),
     "hybrid": ("hybrid", None, "hybrid"),

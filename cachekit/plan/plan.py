@@ -61,7 +61,7 @@ class CachePlan:
 
     @cached_property
     def _has_stock_layers(self) -> bool:
-        return any(spec.kind == "stock" for spec in self._specs)
+        return any(spec.kind in ("stock", "indexed") for spec in self._specs)
 
     def _packing_for(self, spec: LayerSpec) -> Packing | None:
         if self._packing is None or not spec.attends or spec.kind == "stock":
@@ -81,6 +81,8 @@ class CachePlan:
             if self._packing and spec.kind != "none":
                 notes.append("exact: the window is too small to gain" if spec.window else "exact")
             row = (min(slots, ring_slots(spec.window)) if spec.window else slots) * shape.token_bytes
+        if spec.kind == "indexed":
+            notes.append("the index grows, exact")
         row += shape.state_bytes + round(self.length * shape.other_bytes_per_token)
         return LayerPlan(spec.kind, spec.window, self.batch_size * row, "; ".join(notes))
 

@@ -73,6 +73,15 @@ def is_sharded(model: Any) -> bool:
     return (getattr(model, "_tp_size", None) or 1) > 1
 
 
+def uncompiled(model: Any) -> Any:
+    """What to call for an eager forward: `model` itself, unless its owner has passed it through `torch.compile`."""
+    if hasattr(model, "_orig_mod"):
+        return uncompiled(model._orig_mod)
+    if model._compiled_call_impl is not None:
+        return model._call_impl
+    return getattr(model.forward, "_torchdynamo_orig_callable", model)
+
+
 def unwrap(model: Any) -> PreTrainedModel:
     """The transformers model inside a wrapper such as `torch.compile`'s."""
     for module in model.modules() if isinstance(model, torch.nn.Module) else ():

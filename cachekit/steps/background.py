@@ -41,6 +41,8 @@ class _Describer(pickle.Pickler):
         self.modules = set()
 
     def persistent_id(self, item: Any) -> Any:
+        if type(item) is str:
+            return item.encode()  # or pickle would note which equal strings happen to be one object
         if isinstance(item, torch.Tensor):
             if type(item) not in (torch.Tensor, torch.nn.Parameter):
                 raise CacheError(f"its weights are of the special type {type(item).__name__}")

@@ -45,6 +45,8 @@ def _build(folder: Path) -> None:
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, saved: Any) -> Any:
+            if isinstance(saved, bytes):
+                return saved.decode()
             kind, *facts = saved
             if kind == "shape":
                 index, is_parameter, shape, stride, dtype, device = facts

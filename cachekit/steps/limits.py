@@ -14,7 +14,7 @@ def obstacle(model: Any, plan: CachePlan) -> str | None:
     config = model.config
     reasons = {
         plan._traits.no_graph: plan._traits.no_graph,
-        "some of its cache layers are transformers' own, which grow": plan._has_stock_layers,
+        "transformers' own layers hold part of its cache, and they grow": plan._has_stock_layers,
         "its rotary frequencies change with each token": rotary_threshold(decoder_of(config))[1],
         "its mask ignores the window that its cache applies": mask_ignores_window(config, plan._specs),
         "its attention is neither sdpa nor eager": config._attn_implementation not in ("sdpa", "eager"),

@@ -68,7 +68,11 @@ def test_a_file_holds_live_tokens_only_and_packed_data_stays_packed(tmp_path):
 def test_other_weights_configs_and_types_are_told_apart(saved):
     nudged = zoo.tiny_model("gemma2")
     nudged.model.layers[2].mlp.up_proj.weight[17, 33] += 1e-6
+    swapped = zoo.tiny_model("gemma2")
+    first, second = swapped.model.layers[:2]
+    first.mlp, second.mlp = second.mlp, first.mlp
     for model, message in [
+        (swapped, "other weights"),
         (nudged, "other weights"),
         (tiny("gemma2", 9), "sliding_window was 8 and is now 9"),
         (tiny("llama"), "model_type"),

@@ -1,5 +1,7 @@
 """Real weights, from the hub."""
 
+import wave
+
 import pytest
 import torch
 import transformers
@@ -27,3 +29,45 @@ def test_real_weights_under_a_window():
     list(cachekit.decode(state, max_new_tokens=12))
     assert {layer.window for layer in state.cache.plan.layers} == {16}
     close(state.logits, oracle(model, state.tokens))
+
+
+def decoded(model, inputs, **options):
+    list(cachekit.decode(state := cachekit.prefill(model, **inputs, **options), max_new_tokens=30))
+    return state.tokens
+
+
+PACKED = {"cache_implementation": "quantized", "cache_config": {"nbits": 8, "q_group_size": 4, "residual_length": 2}}
+
+
+def test_t5_translates_as_stock_does():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
+    texts = [
+        f"translate English to German: {text}" for text in ("The house is small.", "I would like a cup of tea now.")
+    ]
+    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    expected, beams = (model.generate(**inputs, max_new_tokens=30, num_beams=count) for count in (1, 3))
+    assert tokenizer.decode(expected[0], skip_special_tokens=True) == "Das Haus ist klein."
+    for options in ({}, {"cache_implementation": "static"}, PACKED):
+        assert torch.equal(decoded(model, inputs, **options), expected)
+        with cachekit.patch():
+            assert torch.equal(model.generate(**inputs, max_new_tokens=30, num_beams=3, **options), beams)
+
+
+def test_whisper_transcribes_as_stock_does():
+    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
+    with wave.open("tests/fixtures/speech.wav") as file:  # spoken by the eSpeak NG synthesizer
+        audio = torch.frombuffer(bytearray(file.readframes(10**6)), dtype=torch.int16) / 2**15
+    inputs = processor(audio.numpy(), sampling_rate=16000, return_tensors="pt")
+
+    def text(ids):
+        return processor.decode(ids[0], skip_special_tokens=True)
+
+    expected = text(model.generate(**inputs, language="en"))
+    assert "this is a test" in expected.lower()
+    start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    start = torch.tensor([processor.tokenizer.convert_tokens_to_ids(start)])
+    assert text(decoded(model, inputs, decoder_input_ids=start)) == expected
+    with cachekit.patch():
+        assert text(model.generate(**inputs, language="en", **PACKED)) == expected

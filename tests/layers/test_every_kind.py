@@ -7,7 +7,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError
-from tests.helpers import KINDS, MEMORY, close, every_kind, left_padded, oracle, set_up, tokens
+from tests.helpers import GROWING, KINDS, MEMORY, close, every_kind, left_padded, oracle, set_up, tokens
 
 
 def feed(model, cache, ids, steps):
@@ -66,7 +66,7 @@ def test_crop_is_exact_or_changes_nothing(kind, count):
     try:
         cache.crop(-count)
     except CacheError:
-        assert count not in (0, 70) and kind[0] not in ("full", "latent", "stock")
+        assert count not in (0, 70) and kind[0] not in ("full", "latent", "indexed")
         count = 0
     assert cache.get_seq_length() == 70 - count
     close(feed(model, cache, ids[:, 70 - count : 73 - count], 1)[:, -1], oracle(model, ids[:, : 73 - count]), tolerance)
@@ -102,11 +102,11 @@ def test_overflow_names_both_sizes_and_leaves_the_cache_usable(kind):
 def test_grad_and_inference_modes_can_be_mixed(kind):
     model, options, tolerance = set_up(kind)
     cache, ids = cachekit.prepare_cache(model, **options), tokens(1, 40)
-    with torch.inference_mode(kind[0] != "stock"):
+    with torch.inference_mode(kind[0] not in GROWING):
         feed(model, cache, ids[:, :30], 30)
     with torch.enable_grad():
         feed(model, cache, ids[:, 30:39], [8, 1])
-    if kind[0] != "stock":
+    if kind[0] not in GROWING:
         cache = copy.deepcopy(cache)
     close(feed(model, cache, ids[:, 39:], 1)[:, -1], oracle(model, ids), tolerance)
 
@@ -121,7 +121,7 @@ def test_unpatched_generate_takes_the_cache(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [k for k in KINDS if "max_cache_len" in MEMORY[k[1]] and k[0] != "stock"], ids="-".join
+    "kind", [k for k in KINDS if "max_cache_len" in MEMORY[k[1]] and k[0] not in GROWING], ids="-".join
 )
 def test_a_reserved_cache_is_as_large_as_planned_and_never_moves(kind):
     model, options, _ = set_up(kind)

@@ -34,7 +34,8 @@ def kinds(source, **options):
         ("gemma3n_text", [("sliding", 8), ("full", None), ("none", None), ("none", None)]),
         ("nemotron_h", [("recurrent", None), ("none", None), ("full", None), ("none", None)]),
         ("gpt_neo", [("full", None)] * 4),
-        ("deepseek_v32", [("stock", None)] * 4),
+        ("deepseek_v32", [("indexed", None)] * 4),
+        ("deepseek_v4", [("stock", 8)] * 4),
         ("gemma3", [("sliding", 8), ("full", None)] * 2),
     ],
 )

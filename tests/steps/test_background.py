@@ -40,10 +40,11 @@ def test_the_compiled_step_takes_over_unnoticed_and_is_kept_for_the_next_process
     assert sampled(model, "background", wait_for_child) == sampled(model, False)
     assert [program.checked for program in _programs[model].values()] == [True] and counters["stats"] == before
     script = """
-import subprocess, torch
-from tests.steps.test_background import *
+import torch
+from cachekit.steps.background import Build
+from tests.steps.test_background import _programs, sampled, zoo
 torch.set_num_threads(1)
-model, subprocess.Popen = zoo.tiny_model("lfm2", seed=1), None
+model, Build._launch = zoo.tiny_model("lfm2", seed=1), None
 sampled(model, "background")
 assert [program.checked for program in _programs[model].values()] == [True]
 """

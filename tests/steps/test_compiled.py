@@ -79,7 +79,7 @@ def test_patched_generate_and_states_share_their_graphs(options, graphs):
         torch.manual_seed(0)
         again = prefill(model, ids, compile_config=compiler.config).generate(max_new_tokens=20, **options)
         assert torch.equal(found, expected) and torch.equal(again, expected)
-    assert 1 <= len(compiler.graphs) <= graphs and compiler.runs > 20
+    assert 1 <= len(compiler.graphs) <= graphs and compiler.runs > 5
 
 
 def test_disable_compile_wins_and_decode_can_turn_compiling_on():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cachekit
-from tests.helpers import KINDS, assert_right, left_padded, set_up, tiny, tokens
+from tests.helpers import GROWING, KINDS, assert_right, left_padded, set_up, tiny, tokens
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[0] != "stock"], ids="-".join)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[0] not in GROWING], ids="-".join)
 def test_the_default_step_replays(kind):
     model, options, tolerance = set_up(kind)
     model = copy.deepcopy(model).cuda()
