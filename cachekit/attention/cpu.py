@@ -14,7 +14,7 @@ _STRETCH = 512  # columns in a task
 _ROWS = 4
 _WIDEST = 512
 _Buffer = ctypes.c_char * ATTENTION_ARGUMENTS.size
-_NO_BLOCKS = (0,) * 9
+_NO_BLOCKS: tuple[int, ...] = (0,) * 9
 
 
 def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Scoring) -> torch.Tensor | None:
@@ -47,7 +47,7 @@ def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Sc
         names = "key_codes", "key_ranges", "value_codes", "value_ranges", "origins", "first_keys", "first_values"
         packed = (span.packed, held["key_codes"].shape[2], *(held[n].data_ptr() if n in held else 0 for n in names))
 
-    mask, kind, masking = scoring.mask, None, (0, 0, 0, 0)
+    mask, kind, masking = scoring.mask, None, [0, 0, 0, 0]
     if scoring.bias is not None or (mask is not None and mask.dtype != torch.bool):
         mask = scoring.additive(torch.float32)
         assert mask is not None
@@ -56,7 +56,7 @@ def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Sc
         mask = (mask if mask.stride(3) == 1 else mask.contiguous()).expand(batch, heads, new, -1)
         if not mask.is_cpu or mask.shape[3] != span.count:
             return None
-        kind, masking = "bool" if mask.dtype == torch.bool else "additive", (mask.data_ptr(), *mask.stride()[:3])
+        kind, masking = "bool" if mask.dtype == torch.bool else "additive", [mask.data_ptr(), *mask.stride()[:3]]
     sinks = (
         None if scoring.sinks is None else scoring.sinks.detach().reshape(heads).to("cpu", torch.float32).contiguous()
     )

@@ -126,10 +126,10 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
     sums = query.new_empty((total, batch * heads * new, value_width), dtype=torch.float32)
     logs, output = sums.new_empty(sums.shape[:2]), query.new_empty((batch, new, heads, value_width))
 
-    query, mask, kind, mask_strides = query.contiguous(), cursor, "none", (0, 0, 0)
+    query, mask, kind, mask_strides = query.contiguous(), cursor, "none", [0, 0, 0]
     if scoring.mask is not None:
         mask = scoring.mask.contiguous().expand(batch, heads, new, -1)
-        kind, mask_strides = "bool" if mask.dtype == torch.bool else "additive", mask.stride()[:3]
+        kind, mask_strides = "bool" if mask.dtype == torch.bool else "additive", list(mask.stride()[:3])
     queries = heads // kv_heads * new
     rows = min(max(_power(queries), 16), 64)
     small = max(width, value_width) * query.itemsize <= 256  # two tiles of keys and values must fit in shared memory

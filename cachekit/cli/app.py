@@ -36,6 +36,13 @@ class Memory(StrEnum):
     dynamic = "dynamic"
     static = "static"
     quantized = "quantized"
+    offloaded = "offloaded"
+
+
+class Compiling(StrEnum):
+    off = "off"
+    wait = "wait"
+    background = "background"
 
 
 class Attention(StrEnum):
@@ -58,6 +65,7 @@ NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many toke
 Temperature = Annotated[float | None, Option(min=0, help="0 is greedy; the default is the model's own setting.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 System = Annotated[str | None, Option(help="A system message for the chat template.")]
+Compile = Annotated[Compiling | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
 Save = Annotated[Path | None, Option(help="Write the state to this file after each reply.")]
 Resume = Annotated[Path | None, Option(help="Go on from a file written by --save.")]
 
@@ -76,6 +84,7 @@ def generate(
     nbits: Bits = None,
     backend: Backend = None,
     max_cache_len: Limit = None,
+    compile: Compile = None,
     save: Save = None,
     resume: Resume = None,
     dtype: Precision = Dtype.auto,
@@ -90,7 +99,7 @@ def generate(
     text = prompt if prompt_file is None else read_text(prompt_file)
     if not text:
         raise CacheError("The prompt is empty.")
-    reply = Reply(max_new_tokens, temperature, seed, system, raw, save, resume, as_json)
+    reply = Reply(max_new_tokens, temperature, seed, system, raw, save, resume, as_json, compile)
     from cachekit.cli.conversation import Conversation
 
     source = Source(model, revision, trust_remote_code, dtype, device)
@@ -108,6 +117,7 @@ def chat(
     nbits: Bits = None,
     backend: Backend = None,
     max_cache_len: Limit = None,
+    compile: Compile = None,
     save: Save = None,
     resume: Resume = None,
     dtype: Precision = Dtype.auto,
@@ -117,7 +127,7 @@ def chat(
     trust_remote_code: Trust = False,
 ) -> None:
     """Talk to a model, one line a turn, feeding only what is new. Ctrl-D ends it."""
-    reply = Reply(max_new_tokens, temperature, seed, system, False, save, resume, as_json)
+    reply = Reply(max_new_tokens, temperature, seed, system, False, save, resume, as_json, compile)
     from cachekit.cli.conversation import Conversation
 
     source = Source(model, revision, trust_remote_code, dtype, device)
@@ -157,6 +167,9 @@ def bench(
     compile: Annotated[bool, Option(help="Include the torch.compile contenders.")] = True,
     only: Annotated[str | None, Option(help="Run only these contenders, separated by commas.")] = None,
     quantized: Annotated[bool, Option("--quantized", help="Add 4-bit caches, cachekit's and stock's.")] = False,
+    background: Annotated[bool, Option("--background", help="Add cachekit compiling in the background.")] = False,
+    window: Annotated[int | None, Option(min=2, help="Run Llama weights as Mistral with this window.")] = None,
+    beams: Annotated[int | None, Option(min=2, help="Time a whole beam search with this many beams instead.")] = None,
     quality: Annotated[Path | None, Option(help="Score the quantized caches on this text file instead.")] = None,
     reuse: Annotated[bool, Option("--reuse", help="Time the first token after a shared prefix instead.")] = False,
     dtype: Precision = Dtype.float32,
@@ -168,21 +181,19 @@ def bench(
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare cachekit with transformers' caches in one interleaved run."""
-    mode = "quality" if quality else "reuse" if reuse else "speed"
-    for name, used in {
-        "reuse": reuse and quality,
-        "reserve": reserve,
-        "quantized": quantized and reuse,
-        "batch": batch > 1 and quality,
-    }.items():
-        if used and mode != "speed":
-            raise CacheError(f"--{name} cannot go with --{mode}.")
+    mode = "quality" if quality else "reuse" if reuse else "beams" if beams else "speed"
+    given = {"reuse": reuse, "beams": beams, "reserve": reserve, "background": background}
+    given |= {"batch": batch > 1} if quality else {"quantized": quantized}
+    if mode != "speed" and (clash := [name for name, used in given.items() if used and name != mode]):
+        raise CacheError(f"--{clash[0]} cannot go with --{mode}.")
     prompt = prompt if quality is None else read_text(quality)
     from cachekit.cli.bench import Workload, run
 
     source = Source(model, revision, trust_remote_code, dtype, device, attention)
-    workload = Workload(prompt, context, batch, tokens, warmup, threads, reserve, compile, quantized, only)
-    run(source, workload, mode, as_json)
+    workload = Workload(
+        prompt, context, batch, tokens, warmup, threads, reserve, compile, quantized, only, background, beams
+    )
+    run(source, workload, mode, window, as_json)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -23,6 +23,7 @@ from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 
 _LONG_PREFILL = 1024
+_COMPILE: dict[str | None, Any] = {None: None, "off": False, "wait": True, "background": "background"}
 
 
 class Conversation:
@@ -107,7 +108,8 @@ class Conversation:
 
         cache = None if self.state is None else self.state.cache
         options = {"max_new_tokens": self.reply.max_new_tokens, **({} if self.state else self.cache.overrides())}
-        return run_prefill(self.model, [ids], None, cache, None, None, options, watched), reused
+        compile = _COMPILE[self.reply.compile]
+        return run_prefill(self.model, [ids], None, cache, None, compile, options, watched), reused
 
     def _sampling(self) -> dict[str, Any]:
         options: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1}

@@ -54,6 +54,7 @@ class Reply:
     save: Path | None
     resume: Path | None
     as_json: bool
+    compile: str | None
 
     def __post_init__(self) -> None:
         # Checked before a model loads, and before there is a reply to lose.

@@ -22,7 +22,8 @@ _GENERATE_ONLY = {
     "num_return_sequences": 1,
     **dict.fromkeys(
         "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
-        "token_healing return_dict_in_generate output_scores output_logits output_attentions output_hidden_states".split(),
+        "token_healing return_dict_in_generate output_scores output_logits output_attentions "
+        "output_hidden_states".split(),
         False,
     ),
 }

@@ -67,7 +67,7 @@ def write(
         plain = {name: value for name, value in media.inputs.items() if name not in held}
         header["media"] = {"inputs": plain, "offsets": media.offsets, "rows": media.rows}
         tensors |= {f"media/inputs/{name}": value for name, value in held.items()}
-        tensors |= {"media/tokens": media.tokens, "media/mask": media.mask, "media/positions": media.positions}
+        tensors |= {f"media/{name}": getattr(media, name) for name in ("tokens", "mask", "positions")}
     # safetensors takes neither views nor tensors that share memory. The snapshot's are copies already.
     tensors = {name: (t if name.startswith("cache/") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
     text = json.dumps(header)

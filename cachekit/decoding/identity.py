@@ -54,7 +54,7 @@ def digest(tensor: torch.Tensor) -> bytes:
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return b"".join(digest(item) for item in inner if isinstance(item, torch.Tensor))
     data = tensor.detach().as_subclass(torch.Tensor).cpu().contiguous()
-    return xxhash.xxh3_128_digest(data.reshape(-1).view(torch.uint8).numpy())
+    return xxhash.xxh3_128_digest(data.reshape(-1).view(torch.uint8).numpy().data)
 
 
 def weights_digest(model: Any) -> str:
@@ -87,7 +87,7 @@ def config_facts(config: Any) -> dict[str, Any]:
     """The settings that shape results, flattened to "section.key"."""
 
     def flatten(values: dict[str, Any], prefix: str) -> dict[str, Any]:
-        facts = {}
+        facts: dict[str, Any] = {}
         for key, value in values.items():
             if not key.startswith("_") and key not in _INCIDENTAL:
                 facts |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -60,7 +60,7 @@ def run_prefill(
     inputs = dict(model_inputs)
     cache = inner(inputs.pop("past_key_values", None) if cache is None else cache)
     overrides = {name: inputs.pop(name) for name in list(inputs) if name in GENERATION_OPTIONS}
-    extras = {name: overrides.pop(name) for name in ("output_attentions", "output_hidden_states") if name in overrides}
+    extras = {name: overrides.pop(name) for name in overrides.keys() & {"output_attentions", "output_hidden_states"}}
     runner = Runner(model)
     options = merge_options(runner.model.generation_config, generation_config, overrides)
     # Whoever compiled the model wants a compiled step, and only ours is one graph over this cache.

@@ -45,7 +45,7 @@ class _Entry:
 class PrefixCache:
     """Holds at most `max_bytes` and drops what was used longest ago. Threads may share one."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: float) -> None:
         whole = int(max_bytes) if isinstance(max_bytes, float) and max_bytes.is_integer() else max_bytes
         self._max_bytes = whole_number("max_bytes", whole, 0)
         self._lock = threading.Lock()

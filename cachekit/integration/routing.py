@@ -36,11 +36,11 @@ def _wants_weights(function: Any, module: Any, kwargs: dict[str, Any]) -> bool:
     if function is sdpa_attention_forward:
         return False
     asked = kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
-    return bool(asked or module._forward_hooks or _returns_weights(type(module)))
+    return bool(asked or module._forward_hooks or _keeps_the_flag(module.__class__))
 
 
 @lru_cache(maxsize=256)
-def _returns_weights(attention: Any) -> bool:
+def _keeps_the_flag(attention: Any) -> bool:
     """Whether this class keeps `output_attentions` to itself, so that we never see it."""
     return "output_attentions" in inspect.signature(attention.forward).parameters
 

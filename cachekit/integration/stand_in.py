@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from cachekit.decoding.runner import Runner
 from cachekit.kernels.products import fast_products
 from cachekit.layers.encoder_decoder import inner
+from cachekit.steps.stepper import give_up
 
 
 class StandIn:
@@ -34,12 +35,12 @@ class StandIn:
         eager = partial(self._eager, runner, tokens.numel(), inputs)
         keep = given.pop("logits_to_keep", 0)
         encoded = (given.pop("encoder_outputs")[0], given.pop("attention_mask", None)) if side else None
-        if runner.stepper is None or given.keys() - {
-            side + "attention_mask",
-            "use_cache",
-            "return_dict",
-            "cache_position",
-        }:
+        others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position"}
+        if runner.stepper is not None and others:
+            if runner.stepper.compiling.mode:
+                give_up(runner.stepper.compiling, f"generate gives each step {min(others)}")
+            runner.stepper = None
+        if runner.stepper is None:
             return eager()
         if positions is None:
             positions = torch.arange(tokens.shape[1]).expand_as(tokens) + cache.get_seq_length()

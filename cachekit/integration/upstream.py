@@ -28,7 +28,7 @@ def generation_rules(
     stopping_criteria: Any,
     tokenizer: Any,
 ) -> tuple[LogitsProcessorList, StoppingCriteriaList]:
-    """Complete `options` for this prompt, which follows `embedded` embeddings, and build its processors and criteria."""
+    """Complete `options` for a prompt that follows `embedded` embeddings, and build its processors and criteria."""
     length, default_length = tokens.shape[1], options.max_length is None
     try:
         options.update(**options._get_default_generation_params(), defaults_only=True)

@@ -30,7 +30,7 @@ class StockPart(Part):
 
     @property
     def tensors(self) -> Tensors:  # type: ignore[override]
-        found = {}
+        found: Tensors = {}
         for name, value in vars(self.layer).items():
             items = {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
             found |= {path: item for path, item in items.items() if isinstance(item, torch.Tensor) and item.ndim > 1}

@@ -38,7 +38,7 @@ class _Describer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, outlined: list[torch.Tensor]) -> None:
         super().__init__(file)
         self.outlined = {id(tensor): index for index, tensor in enumerate(outlined)}
-        self.modules = set()
+        self.modules: set[str] = set()
 
     def persistent_id(self, item: Any) -> Any:
         if type(item) is str:
@@ -86,7 +86,8 @@ class Build:
         name = xxhash.xxh3_128_hexdigest(
             b"".join([job.getvalue(), repr(versions).encode(), *map(Path.read_bytes, sources)])
         )
-        self.device, self.package, self.child = model.device, cache_folder() / "steps" / f"{name}.pt2", None
+        self.device, self.package = model.device, cache_folder() / "steps" / f"{name}.pt2"
+        self.child: subprocess.Popen[bytes] | None = None
         if not self.package.exists():
             self._launch(job.getvalue())
 

@@ -102,11 +102,12 @@ def _multiplied(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | 
 _UPDATE = "int layer, Tensor keys, Tensor values, SymInt width"
 _SCORING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap"
 _library = torch.library.Library("cachekit", "DEF")
-for _schema, _real, _fake in [
+_OPERATORS: list[tuple[str, Any, Any]] = [
     (f"attend({_UPDATE}, Tensor query, {_SCORING}) -> Tensor", _attend, _attended),
     (f"gather({_UPDATE}, int side) -> Tensor", _gather, _gathered),
     ("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", linear, _multiplied),
-]:
+]
+for _schema, _real, _fake in _OPERATORS:
     _name = _library.define(_schema)
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"cachekit::{_name}", _fake, lib=_library)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cachekit.errors import one_line
 from cachekit.steps.background import Build
 from cachekit.steps.compiled import compiled
 from cachekit.steps.settings import Compiling
@@ -26,10 +27,19 @@ class Program:
     failure: str | None = None
     free_axes: dict[str, int] = field(default_factory=dict)
 
-    def poll(self) -> None:
+    def prepare(self, model: Any, step: Step, inputs: Tensors, compiling: Compiling) -> None:
+        """Set `function`, or start or poll the build that will."""
         with _lock:
-            if self.build is not None and (function := self.build.result()) is not None:
-                self.function, self.build = function, None
+            if self.function is None and compiling.mode is True:
+                self.function = compiled(step, compiling.config)
+            elif self.function is None:
+                self.build = self.build or Build(model, step, inputs, self.free_axes, compiling.config)
+                if (function := self.build.result()) is not None:
+                    self.function, self.build = function, None
+
+    def fail(self, error: Exception) -> str:
+        self.function, self.build, self.failure = None, None, one_line(error)[:300].rstrip(".")
+        return self.failure
 
     def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
         assert self.function is not None
@@ -43,7 +53,7 @@ _programs: "weakref.WeakKeyDictionary[Any, dict[Any, Program]]" = weakref.WeakKe
 
 
 def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: Compiling) -> Program:
-    """`facts` holds whatever else a graph depends on. A program that is new has yet to be `start`ed."""
+    """`facts` holds whatever else a graph depends on."""
     free = {} if compiling.config.dynamic is False else _free_axes(inputs)
     sizes = tuple(
         (name, *(n for axis, n in enumerate(t.shape) if axis != free.get(name))) for name, t in inputs.items()
@@ -55,15 +65,6 @@ def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: 
         if len(known) > _KEPT:
             del known[next(iter(known))]
     return program
-
-
-def start(program: Program, model: Any, step: Step, inputs: Tensors, compiling: Compiling) -> None:
-    with _lock:
-        if program.function is None and program.build is None:
-            if compiling.mode is True:
-                program.function = compiled(step, compiling.config)
-            else:
-                program.build = Build(model, step, inputs, program.free_axes, compiling.config)
 
 
 def _free_axes(inputs: Tensors) -> dict[str, int]:

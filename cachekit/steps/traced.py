@@ -12,7 +12,7 @@ from cachekit.layers.cross import CrossLayer
 from cachekit.layers.encoder_decoder import Crossed
 from cachekit.layers.recurrent import RecurrentLayer
 from cachekit.steps import ops
-from cachekit.steps.convention import Convention
+from cachekit.steps.convention import Convention, Encoded
 from cachekit.storage.part import Tensors
 from cachekit.storage.state import FixedState
 
@@ -56,9 +56,9 @@ class Step:
         return model(**arguments).logits
 
 
-def held_tensors(cache: Cache) -> Tensors:
-    """The part of a cache that a graph reads or writes by itself: recurrent state and cross-attention."""
-    found = {}
+def held_tensors(cache: Cache, encoded: Encoded | None) -> Tensors:
+    """What a graph reads or writes by itself: an encoder's output, recurrent state and cross-attention."""
+    found = {name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None}
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, RecurrentLayer):
             found |= {f"state{index}/{name}": tensor for name, tensor in sorted(layer.state.tensors.items())}
@@ -76,7 +76,8 @@ class _Counted:
 
     def __init__(self, index: int, window: int | None, start: torch.Tensor, width: int) -> None:
         self.index, self.sliding_window, self.is_sliding = index, window, window is not None
-        self.start, self.width, self.new = start, width, None
+        self.start, self.width = start, width
+        self.new: int | None = None
 
     def get_seq_length(self) -> Any:
         return self.start if self.new is None else self.start + self.new

@@ -1,8 +1,16 @@
 import json
 
-from cachekit.cli.bench import contenders
+import pytest
+
+from cachekit.cli.bench import contenders, floor
+from tests.helpers import SMOL
 
 QUICK = ("--warmup", 1, "--tokens", 3, "--no-compile")
+
+
+@pytest.fixture(autouse=True)
+def small_probe(monkeypatch):
+    monkeypatch.setattr(floor, "_BYTES", 1 << 20)
 
 
 def test_every_contender_is_measured_and_compared(run, folder):
@@ -23,6 +31,14 @@ def test_quality_falls_with_the_width(run, folder):
     report = json.loads(run("bench", folder, "--quality", "LICENSE", "--context", 256, "--only", only, "--json")[1])
     exact, *others = (result["mean_kl"] for result in report["contenders"].values())
     assert exact == 0 < others[0] < others[1] < others[2]
+
+
+def test_beams_and_a_window(run, folder):
+    assert json.loads(run("bench", folder, "--beams", 3, "--tokens", 4, "--json")[1])["contenders"]["cachekit"][
+        "same_tokens"
+    ]
+    report = json.loads(run("bench", SMOL, *QUICK, "--window", 8, "--only", "stock-generate,cachekit", "--json")[1])
+    assert report["same_tokens"] and report["contenders"]["cachekit"]["cache_bytes"] == 16 * 30 * 2 * 3 * 64 * 4
 
 
 def test_reuse_gives_stocks_first_token(run, folder):

@@ -11,7 +11,8 @@ import cachekit
 from cachekit import CacheError
 from cachekit.decoding import files
 from tests import zoo
-from tests.helpers import MEMORY, assert_right, every_kind, left_padded, set_up, tiny, tokens
+from tests.fixtures import states
+from tests.helpers import MEMORY, assert_right, close, every_kind, left_padded, set_up, tiny, tokens
 
 
 @pytest.fixture
@@ -143,3 +144,11 @@ def test_a_failed_save_keeps_the_old_file_and_the_state(saved, monkeypatch):
     assert_right(tiny("llama"), state)
     with pytest.raises(CacheError, match="No such file"):
         cachekit.load(saved.with_name("other"), tiny("llama"))
+
+
+@pytest.mark.parametrize("name", states.STATES)
+@pytest.mark.parametrize("version", range(1, files.VERSION + 1))
+def test_files_of_every_version_open_whole(version, name):
+    folder = states.FOLDER / f"v{version}"
+    state = cachekit.load(folder / f"{name}.safetensors", states.load_model(folder / states.STATES[name][0]))
+    close(states.continued(state), load_file(folder / "expected.safetensors")[name], 0.05 if name == "packed" else 1e-3)

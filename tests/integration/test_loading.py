@@ -173,19 +173,20 @@ def test_offloaded_caches(tmp_path, name):
     check_everything(tiny("falcon_h1"), tmp_path, cache_implementation=name)
 
 
-@pytest.mark.parametrize(("name", "homes"), [("static", ["cuda:0", "cuda:1"]), ("offloaded", ["cpu", "cpu"])])
-def test_each_layer_lies_on_its_own_device_or_on_the_host(name, homes, monkeypatch):
-    """With tensors that have a device and no data."""
-    for module in ("storage.memory", "layers.cache"):
-        monkeypatch.setattr(f"cachekit.{module}.device_memory", lambda device: 2**40)
-    cache = cachekit.prepare_cache(tiny("gemma2"), cache_implementation=name)
-    with FakeTensorMode():
+def test_each_layer_lies_on_the_device_of_its_keys():
+    cache = cachekit.prepare_cache(tiny("gemma2"), cache_implementation="static")
+    for count in (20, 1):
+        for index, device in enumerate(["cpu", "meta"]):
+            cache.update(*torch.zeros(2, 1, 2, count, 16, device=device), index)
+    assert [layer.keys.device.type for layer in cache.layers[:2]] == ["cpu", "meta"]
+
+
+def test_an_offloaded_layer_rests_on_the_host_and_serves_the_device():
+    cache = cachekit.prepare_cache(tiny("llama"), cache_implementation="offloaded")
+    with FakeTensorMode():  # tensors that have a device and no data
         for count in (20, 1):
-            for index in range(2):
-                new = torch.empty(1, 2, count, 16, device=f"cuda:{index}")
-                keys, _ = cache.update(new, new, index)
-                assert keys.device == keys.ordered().device == new.device
-    assert [str(layer.store.tensors["keys"].device) for layer in cache.layers[:2]] == homes
+            keys, _ = cache.update(new := torch.empty(1, 2, count, 16, device="cuda:1"), new, 0)
+            assert keys.device == keys.ordered().device == new.device and cache.layers[0].keys.is_cpu
 
 
 def test_tensor_parallelism_in_two_processes(saved, tmp_path):

@@ -24,22 +24,33 @@ def contenders(model: Any, ids: torch.Tensor, workload: Workload) -> dict[str, C
     def static(slots: int, **options: Any) -> Callable[[], Steps]:
         return lambda: _loop(model, ids, StaticCache(config=model.config, max_cache_len=slots), **options)
 
+    def ours(**options: Any) -> Callable[[], Steps]:
+        return lambda: _decode(model, ids, new, **options)
+
     found: dict[str, Callable[[], Steps] | None] = {STOCK: None, "stock-static": static(fitted)}
     if workload.compile:
         found["stock-compiled"] = static(fitted, dynamic=False)
         found["stock-compiled-dynamic"] = static(fitted, dynamic=True)
-    found["cachekit"] = lambda: _decode(model, ids, new)
     found["cachekit-bare"] = lambda: _loop(model, ids, prepare_cache(model))
+    storages: dict[str, dict[str, Any]] = {"cachekit": {}}
     if slots := workload.reserve:
         found["stock-reserved"] = static(slots)
-        found["cachekit-reserved"] = lambda: _decode(
-            model, ids, new, cache_implementation="static", max_cache_len=slots
-        )
+        storages["cachekit-reserved"] = {"cache_implementation": "static", "max_cache_len": slots}
     if workload.quantized:
         found["stock-quanto"] = lambda: _loop(model, ids, QuantizedCache("quanto", model.config))
-        found["cachekit-4bit"] = lambda: _decode(model, ids, new, cache_implementation="quantized")
         found["cachekit-4bit-bare"] = lambda: _loop(model, ids, prepare_cache(model, cache_implementation="quantized"))
+        storages["cachekit-4bit"] = {"cache_implementation": "quantized"}
+    for name, options in storages.items():
+        found[name] = ours(**options)
+        if workload.compile:
+            found[f"{name}-compiled"] = ours(compile=True, **options)
+    if workload.background:
+        found["cachekit-background"] = ours(compile="background")
     return workload.chosen(found)
+
+
+def is_quantized(name: str) -> bool:
+    return "4bit" in name or "quanto" in name
 
 
 def _decode(model: Any, ids: torch.Tensor, new: int, **options: Any) -> Steps:

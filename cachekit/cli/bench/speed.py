@@ -3,12 +3,14 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from operator import truediv
 from typing import Any
 
 import torch
 
-from cachekit.cli.bench.contenders import STOCK, Steps, contenders
+from cachekit.cli.bench.contenders import STOCK, Steps, contenders, is_quantized
+from cachekit.cli.bench.floor import bandwidth, step_bytes
 from cachekit.cli.bench.meters import PeakMemory, cache_bytes, dynamo_counts, now
 from cachekit.cli.bench.workload import Workload
 from cachekit.errors import CacheError, one_line
@@ -120,6 +122,11 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
     reference = min(lanes.values(), key=lambda lane: lane.error is not None)  # the first that finished
     results = {name: lane.result(workload.batch, reference) for name, lane in lanes.items()}
     finished = [result for result in results.values() if "failed" not in result]
+    speed, middle = bandwidth(model.device), ids.shape[1] + workload.warmup + workload.tokens // 2
+    for name, result in results.items():
+        if "failed" not in result:
+            with suppress(CacheError):  # for a model that only stock serves
+                result["floor_ms"] = 1000 * step_bytes(model, workload.batch, middle, is_quantized(name)) / speed
     return {
         "workload": {
             "batch": ids.shape[0],
@@ -127,13 +134,14 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
             "warmup": workload.warmup,
             "tokens": workload.tokens,
         },
+        "bytes_per_second": speed,
         "contenders": results,
         "same_tokens": bool(finished) and all(result["same_tokens"] for result in finished),
     }
 
 
 def render(report: dict[str, Any]) -> str:
-    rows = [["", "first token", "ms/step", "tokens/s (quartiles)", "speedup", "cache", "peak", "dynamo", "tokens"]]
+    rows = [",first token,ms/step,floor,slowest,tokens/s (quartiles),speedup,cache,peak,dynamo,tokens".split(",")]
     failures = []
     for name, result in report["contenders"].items():
         if "failed" in result:
@@ -145,7 +153,10 @@ def render(report: dict[str, Any]) -> str:
             [
                 name,
                 f"{result['first_token_seconds']:.2f} s",
-                f"{result['step_ms']:.1f}",
+                *(
+                    f"{result[name]:.1f}" if name in result else "-"
+                    for name in ("step_ms", "floor_ms", "slowest_step_ms")
+                ),
                 f"{result['tokens_per_second']:.1f} ({low:.1f}-{high:.1f})",
                 f"{result['speedup']:.2f}",
                 format_bytes(result["cache_bytes"]),
@@ -155,5 +166,6 @@ def render(report: dict[str, Any]) -> str:
             ]
         )
     title = "{batch} x {context} prompt tokens, {warmup} discarded, {tokens} measured".format(**report["workload"])
+    title += f"; memory reads at {report['bytes_per_second'] / 1e9:.1f} GB/s"
     verdict = f"All that finished made the same tokens: {'yes' if report['same_tokens'] else 'no'}"
     return "\n".join([title, table(rows), *failures, verdict])

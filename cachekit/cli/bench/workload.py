@@ -22,6 +22,8 @@ class Workload:
     compile: bool
     quantized: bool
     only: str | None
+    background: bool
+    beams: int | None
 
     def ids(self, tokenizer: Any, device: torch.device, length: int | None) -> torch.Tensor:
         """The prompt, repeated or cut to `length`: `[batch, length]`."""
