@@ -9,6 +9,8 @@ if not torch.cuda.is_available():
 
 import transformers
 
+from cachekit.kernels import compiler
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -21,6 +23,17 @@ torch.set_num_threads(1)
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(params=["avx2", "avx512"])
+def registers(request, monkeypatch, tmp_path):
+    """LLVM can build either arrangement of the kernel for any processor."""
+    build = compiler._compile
+    monkeypatch.setenv("CACHEKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "_compile", lambda *args, wide: build(*args, request.param == "avx512"))
+    compiler.kernel_for.cache_clear()
+    yield
+    compiler.kernel_for.cache_clear()
 
 
 def pytest_addoption(parser):

@@ -20,19 +20,19 @@ MEMORY = {
     "packed": {"cache_implementation": "quantized", "cache_config": PACKED},
     "packed-reserved": {"cache_implementation": "quantized", "cache_config": PACKED, "max_cache_len": 400},
 }
-# One model for each kind of layer. A window of 48 is wide enough to be packed.
+# One model for each kind of layer. A window of 56 is wide enough to be packed.
 LAYERS = {
     "full": ("llama", 8),
     "sliding": ("mistral", 8),
-    "wide-sliding": ("gpt_oss", 48),
-    "chunked": ("llama4_text", 48),
+    "wide-sliding": ("gpt_oss", 56),
+    "chunked": ("llama4_text", 56),
     "latent": ("deepseek_v3", 8),
     "shared": ("gemma4_text", 8),
     "mamba": ("mamba", 8),
     "recurrent": ("qwen3_5_text", 8),
     "conv": ("lfm2", 8),
     "hybrid": ("falcon_h1", 8),
-    "hybrid-sliding": ("inkling_text", 48),
+    "hybrid-sliding": ("inkling_text", 56),
     "indexed": ("deepseek_v32", 8),
     "stock": ("deepseek_v4", 8),
 }

@@ -40,17 +40,18 @@ def decoded(model, mask=None, **options):
 def stock(model, **options):
     logits = {"return_dict_in_generate": True, "output_logits": True, "use_cache": True}
     result = model.generate(IDS, max_new_tokens=12, **logits, **options)
-    return verdict(result.logits[-1], oracle(model, result.sequences[:, :-1])).lower()
+    expected = [oracle(model, ids) for ids in (IDS, result.sequences[:, :-1])]
+    return verdict(torch.stack([result.logits[0], result.logits[-1]]), torch.stack(expected)).lower()
 
 
 def stock_quantized(model):
-    stock(model, cache_implementation="quantized")
+    stock(model, cache_implementation="quantized", cache_config={"q_group_size": 8})
     return "runs"
 
 
 def quantized(model):
     """Judged against the exact cache by the median step, as rounding may flip a choice of experts in some."""
-    model = zoo.tiny_model(model.zoo_name, window=48)
+    model = zoo.tiny_model(model.zoo_name, window=56)
     ids = tokens(2, 100)
     exact, packed = (cachekit.prefill(model, ids[:, :80], **MEMORY[name]) for name in ("growing", "packed"))
     errors = []

@@ -32,7 +32,7 @@ class Runner:
         config = self.model.config
         if not self.model.can_generate():
             raise CacheError(f"{type(self.model).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")
-        self.chunk, self.dtype = chunk, self.model.dtype
+        self.chunk = chunk
         self.traits, self.decoder = traits_of(config), decoder_of(config)
         self.convention = Convention.of(self.model)
         self.threshold, self.drifts = rotary_threshold(self.decoder)
@@ -113,7 +113,7 @@ class Runner:
             keeps_tensors = stop - start > 1 or not start or self.threshold or cache.plan._has_stock_layers
             with (
                 torch.no_grad() if keeps_tensors else torch.inference_mode(),
-                fast_products(device, len(pads) * (stop - start), self.dtype),
+                fast_products(device, len(pads) * (stop - start)),
             ):
                 return self.call(**given, **self.extras).logits
 

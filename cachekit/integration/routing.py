@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from cachekit.attention.chunk import attend_chunk
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.layers.handle import Handle
@@ -14,6 +15,7 @@ from cachekit.plan.packing import SHORT_STEP
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
 _UNDERSTOOD |= {"softcap", "position_bias", "sliding_window", "is_causal"}
+_BEYOND_A_MASK = ("dropout", "softcap", "position_bias", "s_aux", "output_attentions")
 
 
 def route(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +30,16 @@ def route(function: Any, *args: Any, **kwargs: Any) -> Any:
             return attend(query, key.span, scoring, _wants_weights(function, module, kwargs))
     if type(key) is Handle and type(value) is Handle:
         key, value = key.ordered(), value.ordered()
+        plain = function is sdpa_attention_forward and all(_is_off(kwargs.get(name)) for name in _BEYOND_A_MASK)
+        if plain and len(rest) == 1 and rest[0] is not None:
+            output = attend_chunk(query, key, value, rest[0], kwargs.get("scaling"))
+            if output is not None:
+                return output, None
     return function(module, query, key, value, *rest, **kwargs)
+
+
+def _is_off(option: Any) -> bool:
+    return not isinstance(option, torch.Tensor) and not option
 
 
 def _wants_weights(function: Any, module: Any, kwargs: dict[str, Any]) -> bool:
@@ -51,7 +62,7 @@ def _scoring(
     """What `function` would compute for this call, or None if we cannot be sure."""
     reads = _reads(function)
     new, width = query.shape[2:]
-    # Long steps are bound by arithmetic, not by reading the cache, and transformers' own functions serve them well.
+    # Long steps are bound by arithmetic, not by reading the cache, which is what our kernels are for.
     if reads is None or new > SHORT_STEP or kwargs.get("dropout") or query.requires_grad:
         return None
     if mask is None and new > 1:

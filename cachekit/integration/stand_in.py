@@ -48,5 +48,5 @@ class StandIn:
         return CausalLMOutputWithPast(logits=logits[:, -keep:], cache=cache)
 
     def _eager(self, runner: Runner, rows: int, inputs: dict[str, Any]) -> Any:
-        with fast_products(runner.device, rows, runner.dtype):
+        with fast_products(runner.device, rows):
             return self._model(**inputs)

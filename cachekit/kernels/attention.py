@@ -9,22 +9,22 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value, Variable, joined
+from cachekit.kernels.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value, Variable
 from cachekit.kernels.interface import ATTENTION_FIELDS, ATTENTION_FLOATS, ITEM_SIZES, AttentionVariant
 
-_TILE = 64  # exact tokens between two updates of the softmax
 _LANES = 16
 _LOWEST = -3.0e38
 _MASKED = -1.0e30
 
 
-def build(variant: AttentionVariant) -> ir.Module:
+def build(variant: AttentionVariant, wide: bool) -> ir.Module:
+    """`wide` is for AVX-512, whose registers hold four times as much."""
     module = ir.Module()
     worker = Code(module, "worker")
     args = _arguments(worker)
     task = Variable(worker.take_next(worker.argument))
     with worker.repeat(task, args.groups * args.stretches) as index:
-        _Task(worker, variant, args, index).run()
+        _Task(worker, variant, args, index, wide).run()
         task.set(worker.take_next(worker.argument))
     worker.ir.ret_void()
     _entry(Code(module, "run", I64), variant, worker.function)
@@ -87,7 +87,8 @@ class _Row:
 
 
 class _Task:
-    def __init__(self, code: Code, variant: AttentionVariant, args: Any, index: Value) -> None:
+    def __init__(self, code: Code, variant: AttentionVariant, args: Any, index: Value, wide: bool) -> None:
+        self.wide = wide
         self.code, self.variant, self.args, self.size = code, variant, args, ITEM_SIZES[variant.dtype]
         # Tiles change fastest, so that those of one stretch find it in the processor's cache.
         self.head = index // args.tiles // args.stretches  # counted across the batch
@@ -163,32 +164,47 @@ class _Task:
 
     def _exact(self, low: Value, high: Value, keys: Value, values: Value) -> None:
         code, variant, rows = self.code, self.variant, self.rows
+        tile = 64 if self.wide else 16  # tokens between two updates of the softmax
         key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
-        products, scores = code.scratch(len(rows) * _TILE * _LANES), code.scratch(len(rows) * _TILE)
+        products, scores = code.scratch(len(rows) * tile * _LANES), code.scratch(len(rows) * tile)
+        results = code.scratch(len(rows) * variant.value_width)
         queries = [_pieces(row.query) for row in rows]
-        with code.loop(low, high, _TILE) as column:
-            count = (high - column).at_most(_TILE)
+        with code.loop(low, high, tile) as column:
+            count = (high - column).at_most(tile)
             tile_keys, tile_values = keys + (column - low) * key_line, values + (column - low) * value_line
             with code.loop(0, count) as token:
                 code.prefetch(tile_values + token * value_line, value_line)
                 key = _pieces(code.read(tile_keys + token * key_line, variant.dtype, variant.key_width))
                 for index, query in enumerate(queries):
                     first, *rest = (a * b for a, b in zip(query, key, strict=True))
-                    code.store(products + (token + index * _TILE) * (4 * _LANES), sum(rest, first))
-            with code.loop(0, len(rows) * _TILE, _LANES) as at:
+                    code.store(products + (token + index * tile) * (4 * _LANES), sum(rest, first))
+            with code.loop(0, len(rows) * tile, _LANES) as at:
                 lines = [code.load(products + (at + line) * (4 * _LANES), F32, _LANES) for line in range(_LANES)]
                 code.store(scores + at * 4, _totals(lines))
-            valid = self._between(column, _TILE, column, high)
+            valid = self._between(column, tile, column, high)
             for index, row in enumerate(rows):
-                own = scores + 4 * index * _TILE
-                code.store(own, self._weights(row, code.load(own, F32, _TILE), column, valid))
-            with code.loop(0, count) as token:
-                code.prefetch(tile_keys + (token + _TILE) * key_line, key_line)
-                for part in range(len(rows[0].output)):
-                    address = tile_values + token * value_line + part * self.channels * self.size
-                    value = code.read(address, variant.dtype, self.channels)
-                    for index, row in enumerate(rows):
-                        row.output[part].add(value * code.load(scores + (token + index * _TILE) * 4, F32))
+                own = scores + 4 * index * tile
+                code.store(own, self._weights(row, code.load(own, F32, tile), column, valid))
+            piece = self._piece(self.channels, len(rows))
+            with code.loop(0, variant.value_width, piece) as channel:
+                sums = [Variable(code.zeros(piece)) for _ in rows]
+                with code.loop(0, count) as token:
+                    code.prefetch(tile_keys + (token + tile) * key_line + channel * self.size, piece * self.size)
+                    value = code.read(tile_values + token * value_line + channel * self.size, variant.dtype, piece)
+                    for index, total in enumerate(sums):
+                        total.add(value * code.load(scores + (token + index * tile) * 4, F32))
+                for index, total in enumerate(sums):
+                    code.store(results + (channel + index * variant.value_width) * 4, total.get())
+            for index, row in enumerate(rows):
+                for part, output in enumerate(row.output):
+                    at = results + 4 * (index * variant.value_width + part * self.channels)
+                    output.add(code.load(at, F32, self.channels))
+
+    def _piece(self, width: int, copies: int) -> int:
+        """The widest even share of `width` of which `copies` running sums stay in the registers."""
+        while width * copies > (384 if self.wide else 96) and width % 16 == 0:
+            width //= 2
+        return width
 
     def _packed(self, high: Value) -> None:
         code, args, variant, blocks = self.code, self.args, self.variant, self.variant.blocks
@@ -227,25 +243,34 @@ class _Task:
         scaled = code.scratch(len(factors) * lines)
         for index, factor in enumerate(factors):
             code.store(scaled + 4 * index * lines, factor * (scale * 256.0 if floating else scale))
-        sums = [[Variable(code.zeros(line_bytes)) for _ in range(planes)] for _ in factors]
-        with code.loop(0, lines) as line:
-            address = codes + line * line_bytes
-            code.prefetch(address + lines * line_bytes, line_bytes)
-            packed = code.load(address, I8, line_bytes)
-            if floating:  # e4m3 is a half whose exponent is 8 short
-                wide = packed.to("zext", I16)
-                numbers = [(((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
-            else:
-                wide = packed.to("zext", I32)
-                numbers = [((wide >> bits * plane) & (2**bits - 1)).to("sitofp", F32) for plane in range(planes)]
+        # Unpacking takes registers too, which 16 of them cannot spare.
+        piece, size = self._piece(line_bytes, len(factors) * planes * (1 if self.wide else 2)), line_bytes * planes
+        results = code.scratch(len(factors) * size)
+        with code.loop(0, line_bytes, piece) as byte:
+            sums = [[Variable(code.zeros(piece)) for _ in range(planes)] for _ in factors]
+            with code.loop(0, lines) as line:
+                code.prefetch(codes + lines * line_bytes + byte * lines + line * piece, piece)  # the next block
+                numbers = _numbers(code.load(codes + line * line_bytes + byte, I8, piece), bits, floating)
+                for index, own in enumerate(sums):
+                    factor = code.load(scaled + (line + index * lines) * 4, F32)
+                    for total, plane in zip(own, numbers, strict=True):
+                        total.add(plane * factor)
             for index, own in enumerate(sums):
-                factor = code.load(scaled + (line + index * lines) * 4, F32)
-                for total, plane in zip(own, numbers, strict=True):
-                    total.add(plane * factor)
+                for number, total in enumerate(own):
+                    # Higher planes were masked and not shifted, so they come out too large by a power of two.
+                    address = results + (byte + (index * size + number * line_bytes)) * 4
+                    code.store(address, total.get() * 0.5 ** (bits * number))
         return [
-            joined([total.get() for total in own]).lanes(range(width)) + (factor * zero).total()
-            for own, factor in zip(sums, factors, strict=True)
+            code.load(results + 4 * index * size, F32, width) + (factor * zero).total()
+            for index, factor in enumerate(factors)
         ]
+
+
+def _numbers(codes: Value, bits: int, floating: bool) -> list[Value]:
+    if floating:  # e4m3 is a half whose exponent is 8 short
+        wide = codes.to("zext", I16)
+        return [(((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
+    return [(codes.to("zext", I32) & (2**bits - 1 << shift)).to("sitofp", F32) for shift in range(0, 8, bits)]
 
 
 def _pieces(value: Value) -> list[Value]:

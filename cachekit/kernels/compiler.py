@@ -76,7 +76,7 @@ def _load(variant: Variant) -> Callable[[Any], int]:
         sources + repr((variant, machine.triple, processor(), features, llvm.llvm_version_info)).encode()
     )
     if (code := _read(name)) is None:
-        _write(name, code := _compile(llvm, machine, variant))
+        _write(name, code := _compile(llvm, machine, variant, wide="+avx512f" in features))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -84,10 +84,10 @@ def _load(variant: Variant) -> Callable[[Any], int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(engine.get_function_address("run"))
 
 
-def _compile(llvm: Any, machine: Any, variant: Variant) -> bytes:
+def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:
     from cachekit.kernels import attention, linear
 
-    source = linear.build(variant) if isinstance(variant, LinearVariant) else attention.build(variant)
+    source = linear.build(variant, wide) if isinstance(variant, LinearVariant) else attention.build(variant, wide)
     module = llvm.parse_assembly(str(source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

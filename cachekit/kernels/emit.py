@@ -240,10 +240,3 @@ class Code:
 
 def vector(element: Any, width: int) -> Any:
     return ir.VectorType(element, width) if width else element
-
-
-def joined(parts: list[Value]) -> Value:
-    """One vector from a power-of-two number of equal ones."""
-    while len(parts) > 1:
-        parts = [a.lanes(range(2 * a.width), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]

@@ -48,7 +48,7 @@ class LinearVariant(NamedTuple):
     bias: bool
 
 
-LINEAR_STEP = 16  # the number of inputs must be a multiple
+LINEAR_STEP = 32  # the number of inputs must be a multiple
 LINEAR_FIELDS = tuple("next_task team threads input weight bias output inputs outputs".split())
 LINEAR_ARGUMENTS = struct.Struct(f"={len(LINEAR_FIELDS)}q")
 

@@ -6,27 +6,27 @@ from cachekit.kernels.emit import I64, Code, Variable
 from cachekit.kernels.interface import ITEM_SIZES, LINEAR_FIELDS, LINEAR_STEP, LinearVariant
 
 _TASK = 64  # outputs
-_AHEAD = 8  # lines of weights between the one being read and the one being fetched
 
 
-def build(variant: LinearVariant) -> ir.Module:
+def build(variant: LinearVariant, wide: bool) -> ir.Module:
+    """`wide` is for AVX-512. Processors without it read fastest from one stream at a time."""
     module, dtype, size = ir.Module(), variant.dtype, ITEM_SIZES[variant.dtype]
-    together = 4 if variant.rows <= 4 else 2  # outputs that share each load of the input; their sums fill the registers
+    together = (4 if variant.rows <= 4 else 2) if wide else 1  # outputs that share each load of the input
+    step = LINEAR_STEP // 2 if wide or variant.rows > 3 else LINEAR_STEP  # so that the sums fit in the registers
     code = Code(module, "worker")
     args = code.fields(LINEAR_FIELDS)
     task, line_bytes = Variable(code.take_next(code.argument)), args.inputs * size
     with code.repeat(task, (args.outputs + (_TASK - 1)) // _TASK) as index:
         with code.loop(index * _TASK, (index * _TASK + _TASK).at_most(args.outputs), together) as first:
             outputs = [(first + offset).at_most(args.outputs - 1) for offset in range(together)]
-            sums = [[Variable(code.zeros(LINEAR_STEP)) for _ in range(variant.rows)] for _ in outputs]
-            with code.loop(0, line_bytes, LINEAR_STEP * size) as at:
-                rows = [
-                    code.read(args.input + line_bytes * row + at, dtype, LINEAR_STEP) for row in range(variant.rows)
-                ]
+            sums = [[Variable(code.zeros(step)) for _ in range(variant.rows)] for _ in outputs]
+            with code.loop(0, line_bytes, step * size) as at:
+                rows = [code.read(args.input + line_bytes * row + at, dtype, step) for row in range(variant.rows)]
                 for output, own in zip(outputs, sums, strict=True):
                     address = args.weight + output * line_bytes + at
-                    code.prefetch(address + line_bytes * _AHEAD, LINEAR_STEP * size)
-                    weights = code.read(address, dtype, LINEAR_STEP)
+                    if wide or size < 4 or variant.rows > 1:  # else the processor's own prefetch does better
+                        code.prefetch(address + (line_bytes * 8 if wide else 1024), step * size)
+                    weights = code.read(address, dtype, step)
                     for total, row in zip(own, rows, strict=True):
                         total.add(weights * row)
             for output, own in zip(outputs, sums, strict=True):

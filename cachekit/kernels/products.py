@@ -62,11 +62,10 @@ def kernel_pays() -> bool:
     return processor().startswith("znver")
 
 
-def fast_products(device: torch.device, rows: int, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def fast_products(device: torch.device, rows: int) -> AbstractContextManager[Any]:
     """Within the block, on this thread, send small linear layers to the kernel where that pays.
 
-    Watching every torch call costs a tenth of a small model's step. One float32 row wins that back only with AVX-512.
+    Watching every torch call costs a tenth of a small model's step. The kernel must win that back.
     """
     pays = device.type == "cpu" and rows <= MAX_ROWS and kernel_pays()
-    pays = pays and (rows > 1 or dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() == "AVX512")
     return _FastLinear() if pays else nullcontext()

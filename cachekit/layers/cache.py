@@ -45,6 +45,9 @@ class Cache(transformers.Cache):
         if not isinstance(plan, CachePlan):
             raise CacheError(f"Cache takes a CachePlan, not {type(plan).__name__}. Call prepare_cache(model).")
         super().__init__(layers=[_LAYERS[spec.kind](spec, plan) for spec in plan._specs])
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, AttentionLayer) and not (plan._sizing.reserved or plan._sizing.limit):
+                layer.store.lead = index % 32
         self.plan = plan
         self._edits = 0  # lets a DecodeState see that someone else wrote here
         self._ledger: Any = None  # which tokens these are, if cachekit fed them

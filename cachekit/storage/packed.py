@@ -12,7 +12,7 @@ from cachekit.storage.blocks import BLOCK_NAMES, empty_blocks, pack, unpack
 from cachekit.storage.loans import Loans
 from cachekit.storage.memory import allocate
 from cachekit.storage.part import Part, Record, Tensors, copy_rows
-from cachekit.storage.plain import PlainSpan
+from cachekit.storage.plain import STAGGERED_FROM, PlainSpan
 from cachekit.storage.state import FixedState
 from cachekit.storage.tape import AXIS, Tape, read_around
 
@@ -76,7 +76,7 @@ class PackedStore(Part):
         self.blocks = Tape(_exactly, window and layout.ring_blocks(window))
         self.first = FixedState()
         self.recent = layout.recent
-        self.capacity = self.expected = 0
+        self.capacity = self.expected = self.lead = 0
         self.loans = Loans()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedStore":
@@ -120,8 +120,9 @@ class PackedStore(Part):
         self.exact.check(entries)
         start, stop = self.needed_from(self.length), self.length + new
         self.loans.recall(stop)
-        if stop > self.capacity or not self.length:
-            self._reserve(keys, values, stop)
+        wanted = stop + self.lead * (new == 1 and self.length >= STAGGERED_FROM)
+        if wanted > self.capacity or not self.length:
+            self._reserve(keys, values, wanted)
         self._pack_due({}, self.length)
         if new <= SHORT_STEP and not (keys.requires_grad or values.requires_grad):
             self.exact.append(entries)
@@ -140,7 +141,7 @@ class PackedStore(Part):
 
     def make_room(self, new: int) -> bool:
         """Do all that `add` does before it writes, so that a replayed step can write in place."""
-        stop = self.length + new
+        stop, self.lead = self.length + new, 0
         self.loans.recall(stop)
         if max(stop, self.expected) > self.capacity:
             self._reserve(self.exact.tensors["keys"], self.exact.tensors["values"], stop)

@@ -9,6 +9,8 @@ from cachekit.storage.loans import Loans
 from cachekit.storage.part import Record
 from cachekit.storage.tape import AXIS, Tape, read_around
 
+STAGGERED_FROM = 256  # tokens
+
 
 class PlainSpan:
     """The `count` tokens that one step attends to. They begin at slot `start` and may wrap around."""
@@ -31,6 +33,7 @@ class PlainStore(Tape):
     def __init__(self, size: Callable[[int, bool], int], window: int | None) -> None:
         super().__init__(size, window and ring_slots(window), (window or 1) - 1)
         self.window = window
+        self.lead = 0  # grow this many steps early, so that the layers do not all copy themselves in one
         self.loans = Loans()
         self._form: tuple[object, ...] = ()  # of the last step, which passed the checks
 
@@ -47,6 +50,7 @@ class PlainStore(Tape):
             self.ring = max(self.ring, self.keep + 1 + tokens)
 
     def make_room(self, new: int) -> bool:
+        self.lead = 0  # each growth would cost a capture
         self.loans.recall(self.length + new)
         return super().make_room(new)
 
@@ -59,7 +63,7 @@ class PlainStore(Tape):
         new = shape[AXIS]
         form = (shape, values.shape, keys.dtype, values.dtype, keys.device, keys.requires_grad or values.requires_grad)
         # The usual step, taken in every layer for every token: like the last one, and with room for it.
-        if form == self._form and self.ring is None and 0 < length <= self.slots - new and not form[5]:
+        if form == self._form and self.ring is None and 0 < length <= self.slots - new - self.lead and not form[5]:
             held["keys"].narrow(AXIS, length, new).copy_(keys)
             held["values"].narrow(AXIS, length, new).copy_(values)
             self.length = length + new
@@ -67,6 +71,8 @@ class PlainStore(Tape):
         entries = {"keys": keys, "values": values}
         self.check(entries)
         self._form = form
+        if new == 1 and length >= STAGGERED_FROM:
+            self.reserve(entries, length + 1 + self.lead)
         start = 0
         if self.ring is not None:
             start = self.needed_from(self.length)

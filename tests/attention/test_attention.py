@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cachekit.attention.chunk import attend_chunk
 from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
@@ -47,7 +48,8 @@ def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.fl
     return query, span, causal & real[:, None, None, -span.count :]
 
 
-@settings(max_examples=70)
+@pytest.mark.usefixtures("registers")
+@settings(max_examples=35)
 @given(
     layout=st.sampled_from(LAYOUTS),
     window=st.none() | st.sampled_from([5, 100, 700]),
@@ -98,3 +100,16 @@ def test_shapes_that_the_kernel_cannot_read_are_declined():
     for bad in (query[:1], query[..., :8], query.half(), query[:, :3]):
         assert attend_on_cpu(bad, span, Scoring(0.25)) is None
     assert attend_on_cpu(query, span, Scoring(0.25, mask[..., :50])) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_chunk_is_split_only_under_a_plainly_causal_mask(dtype):
+    query, span, padded = case(None, None, 100, 40, sharing=3, dtype=dtype)
+    mask, pair = padded[:1], span.ordered()
+    expected = written_out(query, *pair, Scoring(0.3, mask))
+    found = attend_chunk(query, *pair, mask, 0.3).double()
+    torch.testing.assert_close(found, expected, atol=2e-5 if dtype == torch.float32 else 0.04, rtol=0)
+    for row, column in [(17, 60), (3, 139), (30, 120)]:
+        (other := mask.clone())[..., row, column] ^= True
+        assert attend_chunk(query, *pair, other, 0.3) is None
+    assert attend_chunk(query, *pair, padded, 0.3) is None

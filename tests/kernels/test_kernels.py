@@ -17,9 +17,10 @@ def fresh(monkeypatch, tmp_path):
     compiler.processor.cache_clear()
 
 
+@pytest.mark.usefixtures("registers")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "bias"), [(1, 64, 131, True), (3, 16, 1, False), (8, 96, 70, True)]
+    ("rows", "inputs", "outputs", "bias"), [(1, 64, 131, True), (3, 32, 1, False), (8, 96, 70, True)]
 )
 def test_the_linear_kernel_matches_float64(dtype, rows, inputs, outputs, bias, monkeypatch):
     given = [torch.randn(size).to(dtype) for size in ((rows, 1, inputs), (outputs, inputs), (outputs,))][: 2 + bias]
@@ -37,7 +38,7 @@ def test_what_the_linear_kernel_does_not_serve_goes_to_torch():
 
 def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch):
     compiled, original = [], compiler._compile
-    monkeypatch.setattr(compiler, "_compile", lambda *args: compiled.append(1) or original(*args))
+    monkeypatch.setattr(compiler, "_compile", lambda *args, **more: compiled.append(1) or original(*args, **more))
     for expected, damage in [(1, False), (1, True), (2, False)]:
         compiler.kernel_for.cache_clear()
         assert compiler.kernel_for(LinearVariant("float32", 1, False)) and len(compiled) == expected

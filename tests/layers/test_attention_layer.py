@@ -45,6 +45,17 @@ def test_a_sliding_layer_holds_its_window_and_slack_during_a_long_prefill():
     assert cache.nbytes == 4 * (8 + 8) * 2 * 2 * 16 * 4  # layers, slots, keys and values, heads, width, bytes
 
 
+@pytest.mark.parametrize("memory", ["growing", "packed"])
+def test_layers_grow_in_different_steps(memory):
+    model, grown = tiny("llama"), []
+    state = cachekit.prefill(model, tokens(1, 310), **MEMORY[memory])
+    for token in tokens(12, 1):
+        before = state.cache.nbytes
+        state.step(token)
+        grown.append(state.cache.nbytes - before)
+    assert len(set(grown)) == 2 and grown.count(0) == 12 - 4
+
+
 class LargestResult(TorchDispatchMode):
     largest = 0
 

@@ -30,6 +30,11 @@ def test_steps_of_any_size_match_the_oracle(kind):
     close(found, model(ids, use_cache=False).logits, tolerance)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "packed" in kind[1]], ids="-".join)
+def test_the_packed_kinds_pack_every_layer_that_attends(kind):
+    assert all(layer.store.packed for layer in filled(kind)[1].layers if hasattr(layer, "store"))
+
+
 @every_kind
 def test_rows_can_be_selected_repeated_and_reordered(kind):
     model, cache, ids, tolerance = filled(kind, rows=3)
