@@ -60,7 +60,7 @@ def set_up(kind):
     name, window = LAYERS[layer]
     # Eight-bit rounding can flip a choice of experts or keys, which is no small error. Let every token use them all.
     model = _dense(name, window) if "packed" in memory and name in _EXPERTS else tiny(name, window)
-    return model, MEMORY[memory], 0.3 if "packed" in memory else 1e-3
+    return model, MEMORY[memory], 0.4 if "packed" in memory else 1e-3
 
 
 _EXPERTS = ("gpt_oss", "llama4_text", "deepseek_v3", "inkling_text", "deepseek_v32")

@@ -145,9 +145,9 @@ class _Task:
         if variant.softcap:
             scores = (scores / self.args.softcap).tanh() * self.args.softcap
         if variant.mask == "bool":
-            scores = code.load_where(row.mask + column, I8, valid).equals(0).pick(code.constant(F32, _MASKED), scores)
+            scores = self._mask(row.mask + column, I8, column, valid).equals(0).pick(code.constant(F32, _MASKED), scores)
         elif variant.mask:
-            scores = scores + code.load_where(row.mask + column * 4, F32, valid)
+            scores = scores + self._mask(row.mask + column * 4, F32, column, valid)
         scores = valid.pick(scores, float("-inf"))
         top = row.top.get().at_least(scores.largest())
         fade, weights = (row.top.get() - top).exp(), (scores - top).exp()
@@ -156,6 +156,17 @@ class _Task:
         for output in row.output:
             output.set(output.get() * fade)
         return weights
+
+    def _mask(self, address: Value, element: Any, column: Value, valid: Value) -> Value:
+        """AVX2 picks out bytes one by one, so lanes are picked only where some would lie outside the mask."""
+        code, found = self.code, Variable(self.code.constant(element, 0).spread(valid.width))
+        inside = (column >= self.args.start) & (self.args.stop >= column + valid.width)
+        with code.ir.if_else(inside.raw) as (whole, part):
+            with whole:
+                found.set(code.load(address, element, valid.width))
+            with part:
+                found.set(code.load_where(address, element, valid))
+        return found.get()
 
     def _between(self, column: Value, count: int, low: Value, high: Value) -> Value:
         lane = self.code.constant(I32, list(range(count)))
