@@ -138,9 +138,6 @@ class Counting:
         self.graphs, self.runs = [], 0
         self.config = CompileConfig(backend=self.compile)
 
-    def __deepcopy__(self, memo):
-        return self
-
     def compile(self, graph, inputs):
         def run(*arguments):
             self.runs += 1

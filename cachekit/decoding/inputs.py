@@ -16,17 +16,21 @@ _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 def build_prompt(runner: Runner, input_ids: Any, attention_mask: Any, model_inputs: dict[str, Any]) -> Prompt:
     inputs = {name: value for name, value in model_inputs.items() if value is not None}
-    embeds = inputs.pop("inputs_embeds", None)
+    embeds, marks = inputs.pop("inputs_embeds", None), _placeholder_ids(runner.model.config)
     if (input_ids is None) == (embeds is None):
         raise CacheError("Pass the prompt as either input_ids or inputs_embeds.")
     if embeds is None:
-        prompt = Prompt(*checked_tokens(input_ids, attention_mask, runner.vocab))
+        # A placeholder is never embedded, and may lie past the vocabulary.
+        vocab = max([runner.vocab, *(token + 1 for token in marks if has_media(inputs))])
+        prompt = Prompt(*checked_tokens(input_ids, attention_mask, vocab))
     else:
         prompt = _embedded(runner, embeds, attention_mask)
     if 0 in prompt.totals:
         raise CacheError(f"Row {prompt.totals.index(0)} of the prompt is empty: its mask is all 0. Give it a token.")
     if not has_media(inputs):
         inputs.pop("mm_token_type_ids", None)  # all text
+        if marks and not torch.as_tensor(inputs.get("token_type_ids", 1)).any():
+            del inputs["token_type_ids"]  # on such a model it marks images
     for name in inputs:
         if not (has_media(inputs) and is_media(name)):
             raise _refusal(runner, name)
@@ -42,8 +46,11 @@ def is_media(name: str) -> bool:
 
 
 def placeholders(config: Any, tokens: torch.Tensor) -> torch.Tensor:
-    ids = [token for name in _PLACEHOLDERS if isinstance(token := getattr(config, name, None), int)]
-    return torch.isin(tokens, torch.tensor(ids, dtype=tokens.dtype, device=tokens.device))
+    return torch.isin(tokens, torch.tensor(_placeholder_ids(config), dtype=tokens.dtype, device=tokens.device))
+
+
+def _placeholder_ids(config: Any) -> list[int]:
+    return [token for name in _PLACEHOLDERS if isinstance(token := getattr(config, name, None), int)]
 
 
 def _refusal(runner: Runner, name: str) -> CacheError:

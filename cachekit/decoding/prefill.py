@@ -21,7 +21,7 @@ from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import inner
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, memory_of, merge_options
 from cachekit.plan.planner import make_plan
-from cachekit.steps.settings import compiling_of
+from cachekit.steps.settings import Compile, compiling_of
 from cachekit.steps.stepper import stepper_for
 
 
@@ -32,7 +32,7 @@ def prefill(
     *,
     cache: Any = None,
     generation_config: GenerationConfig | None = None,
-    compile: bool | str | None = None,
+    compile: Compile = None,
     **model_inputs: Any,
 ) -> DecodeState:
     """Run the prompt `[batch, length]` in chunks, keeping only the last logits.
@@ -53,7 +53,7 @@ def run_prefill(
     attention_mask: Any,
     cache: Any,
     generation_config: GenerationConfig | None,
-    compile: bool | str | None,
+    compile: Compile,
     model_inputs: dict[str, Any],
     filler: Callable[[Timeline, Prompt], object],
 ) -> DecodeState:

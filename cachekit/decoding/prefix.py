@@ -15,6 +15,7 @@ from cachekit.decoding.state import DecodeState
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError, whole_number
 from cachekit.layers.cache import Snapshot
+from cachekit.steps.settings import Compile
 
 # Chat templates rewrite the last few tokens of a turn, so a checkpoint is kept this far before a prompt's end.
 _REWRITTEN = 32
@@ -71,7 +72,7 @@ class PrefixCache:
         attention_mask: torch.Tensor | None = None,
         *,
         generation_config: GenerationConfig | None = None,
-        compile: bool | str | None = None,
+        compile: Compile = None,
         **model_inputs: Any,
     ) -> DecodeState:
         """`cachekit.prefill`, starting from the longest stored prefix and storing the result."""

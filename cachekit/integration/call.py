@@ -23,11 +23,8 @@ class Call(Opening):
 
     def run(self, generate: Original) -> Any:
         request = self.request
-        if self.source is not None and not request.served and (self.source.prompt.media or self.source.prompt.has_gaps):
-            raise CacheError(
-                "With these options generate runs the whole prompt itself, which it cannot do from a state with "
-                "images or with padding between tokens. Call model.generate with a left-padded prompt."
-            )
+        if not request.served:
+            self.check_stock_can_prefill()
         stripped = request.media if request.served else {}
         with self.cleanup:
             result = generate(self.model, **{k: v for k, v in request.arguments.items() if k not in stripped})
@@ -78,6 +75,7 @@ class Call(Opening):
         **kwargs: Any,
     ) -> Any:
         if not self.start(input_ids, generation_config, model_kwargs, held_back=0):
+            self.check_stock_can_prefill()
             return original(self.model, input_ids, generation_config, model_kwargs, *args, **kwargs)
         assert self.timeline is not None and self.timeline.ledger.logits is not None
         logits = self.timeline.ledger.logits.repeat_interleave(self.copies, 0)

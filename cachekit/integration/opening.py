@@ -43,6 +43,19 @@ class Opening:
         self.cleanup = ExitStack()
         self.stand_in = StandIn(self.model)
 
+    def check_stock_can_prefill(self) -> None:
+        """It sees only generate's arguments, which lack a state's images and those that we took out."""
+        if self.source is not None and (self.source.prompt.media or self.source.prompt.has_gaps):
+            raise CacheError(
+                "With these options generate runs the whole prompt itself, which it cannot do from a state with "
+                "images or with padding after a token. Call model.generate with a left-padded prompt."
+            )
+        if self.request.served and self.request.media:
+            raise CacheError(
+                "cachekit cannot read images or audio into this cache: it holds unknown tokens, or the model cannot "
+                "take this padding. Pass an empty cache and rows of equal length, or call generate without the patch."
+            )
+
     def leave_to_stock(self, cache: Cache, model_kwargs: dict[str, Any], config: GenerationConfig, rows: int) -> None:
         """transformers will prefill a caller's cache. It cannot tell what matches, so a whole prompt starts anew."""
         given = self.request.input_ids
@@ -121,6 +134,7 @@ class Opening:
             self.leave_to_stock(cache, model_kwargs, config, rows)
             return False
 
+        config.compile_config = self.request.option("compile_config")  # not generate's copy of it
         compiling = compiling_of(self.request.compile, config, lenient=self.source is None)
         stepper = stepper_for(self.model, cache, compiling)
         self.timeline = timeline = self._fill(runner, cache, prompt.cut(prompt.length - held_back), known is None)

@@ -52,7 +52,7 @@ class Patch:
                 _release()
 
 
-def patch(*, prefix_cache: PrefixCache | None = None, compile: bool | str | None = None) -> Patch:
+def patch(*, prefix_cache: PrefixCache | None = None, compile: Compile = None) -> Patch:
     """Make every model's `generate` use cachekit, from now until `unpatch()` or the end of the `with` block."""
     check_compile(compile)
     if prefix_cache is not None and not isinstance(prefix_cache, PrefixCache):

@@ -145,7 +145,9 @@ class _Task:
         if variant.softcap:
             scores = (scores / self.args.softcap).tanh() * self.args.softcap
         if variant.mask == "bool":
-            scores = self._mask(row.mask + column, I8, column, valid).equals(0).pick(code.constant(F32, _MASKED), scores)
+            scores = (
+                self._mask(row.mask + column, I8, column, valid).equals(0).pick(code.constant(F32, _MASKED), scores)
+            )
         elif variant.mask:
             scores = scores + self._mask(row.mask + column * 4, F32, column, valid)
         scores = valid.pick(scores, float("-inf"))

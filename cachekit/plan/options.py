@@ -22,6 +22,12 @@ CACHE_OPTIONS = frozenset({"cache_implementation", "cache_config", "max_cache_le
 GENERATION_OPTIONS = frozenset(name for name in vars(GenerationConfig()) if not name.startswith("_"))
 
 
+def copy_options(options: GenerationConfig) -> GenerationConfig:
+    """A deep copy that shares the `compile_config`, whose backend is known by its identity."""
+    shared = getattr(options, "compile_config", None)
+    return copy.deepcopy(options, {id(shared): shared})
+
+
 def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> GenerationConfig:
     """A new config with `generate`'s priorities: `overrides`, then `given`, then the model's `defaults`."""
     if given is not None and not isinstance(given, GenerationConfig):
@@ -29,12 +35,12 @@ def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> Ge
             f"generation_config must be a GenerationConfig, not {type(given).__name__}. "
             "Single options can be passed by keyword."
         )
-    merged = copy.deepcopy(given) if given is not None else GenerationConfig()
-    for name, value in vars(defaults).items() if defaults is not None else ():
+    merged = copy_options(given) if given is not None else GenerationConfig()
+    for name, value in vars(copy_options(defaults)).items() if defaults is not None else ():
         # `generate` drops this one too: old checkpoints were saved with it by default.
         stale = name == "cache_implementation" and value == "hybrid"
         if not name.startswith("_") and getattr(merged, name, None) is None and not stale:
-            setattr(merged, name, copy.deepcopy(value))
+            setattr(merged, name, value)
     for name, value in overrides.items():
         if name not in GENERATION_OPTIONS and name not in vars(merged):
             raise unknown_option(name, GENERATION_OPTIONS, "Options are the fields of GenerationConfig.")

@@ -26,6 +26,7 @@ from cachekit.steps.traced import Step
 from cachekit.storage.part import Tensors
 
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from cachekit.steps.builder import main; main(sys.argv[1])"
+_children: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
 
 def weights_of(model: Any) -> Tensors:
@@ -88,8 +89,7 @@ class Build:
         )
         self.device, self.package = model.device, cache_folder() / "steps" / f"{name}.pt2"
         self.child: subprocess.Popen[bytes] | None = None
-        if not self.package.exists():
-            self._launch(job.getvalue())
+        self.job = None if self.package.exists() else job.getvalue()
 
     def _launch(self, job: bytes) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="cachekit-"))
@@ -104,10 +104,16 @@ class Build:
                 env={**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"},
                 start_new_session=True,
             )
+        _children.add(self.child)
         weakref.finalize(self, _clean_up, self.child, self.folder, os.getpid())
 
     def result(self) -> Callable[[Any, Tensors], torch.Tensor] | None:
-        """None while the child is at work."""
+        """None while the child is at work, or waits for its turn."""
+        if self.job is not None and self.child is None:
+            # Each child takes a core and a gigabyte, so one runs at a time.
+            if all(child.poll() is not None for child in _children):
+                self._launch(self.job)
+            return None
         if self.child is None:
             try:
                 return _Loaded(self.package, self.device)
@@ -130,12 +136,12 @@ class Build:
 def _clean_up(child: "subprocess.Popen[bytes]", folder: Path, parent: int) -> None:
     if os.getpid() == parent:
         if child.poll() is None:
-            end_tree(child.pid)
+            _end_tree(child.pid)
         child.communicate()
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def end_tree(pid: int) -> None:
+def _end_tree(pid: int) -> None:
     """Kill a process that leads its own session, and the compilers that it started."""
     with suppress(OSError, psutil.Error):
         if hasattr(os, "killpg"):

@@ -74,3 +74,25 @@ def test_another_image_with_the_same_tokens_reuses_nothing(name):
             warm = cachekit.prefill(model, **first).cache
             found = model.generate(**inputs, max_new_tokens=4, cache=warm)
         assert store.hits == hits and torch.equal(found, model.generate(**inputs, max_new_tokens=4))
+
+
+def test_images_are_never_dropped_on_the_way_to_stocks_prefill():
+    model = seeing("llava")
+    inputs = zoo.sample_inputs(model, 2, 20)
+    model(inputs["input_ids"][:, :1], cache=(cache := cachekit.prepare_cache(model)))
+    with cachekit.patch(), pytest.raises(CacheError, match="cannot read images"):
+        model.generate(**inputs, max_new_tokens=2, cache=cache)
+    assert cache.get_seq_length() == 1
+    inputs["attention_mask"][0, -3:] = 0
+    expected = model.generate(**inputs, max_new_tokens=4)
+    with cachekit.patch():
+        assert torch.equal(model.generate(**inputs, max_new_tokens=4), expected)
+
+
+def test_a_placeholder_past_the_vocabulary_and_text_without_an_image():
+    model = zoo.tiny_special_model("gemma3", image_token_index=200)
+    inputs = zoo.sample_inputs(seeing("gemma3"), 1, 20)
+    inputs["input_ids"][:, 1:5] = 200
+    close(cachekit.prefill(model, **inputs).logits, oracle(model, inputs))
+    text = {"input_ids": tokens(1, 9), "token_type_ids": torch.zeros(1, 9).long()}
+    close(cachekit.prefill(model, **text).logits, oracle(model, text))

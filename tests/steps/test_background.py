@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from tests.helpers import assert_right, left_padded, tokens
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("CACHEKIT_CACHE", str(tmp_path))
+    gc.collect()  # ends any child of an earlier test
 
 
 def wait_for_child(model):
@@ -58,6 +60,13 @@ def test_without_a_compiler_there_is_one_warning(monkeypatch):
         assert sampled(model, "background", wait_for_child) == sampled(model, False)
         sampled(model, "background")
     assert sum("cachekit" in str(warning.message) for warning in caught) == 1
+
+
+def test_one_child_runs_at_a_time():
+    model = zoo.tiny_model("llama")
+    for rows in (1, 2):
+        cachekit.prefill(model, tokens(rows, 9), compile="background").step([4] * rows)
+    assert [program.build.child is not None for program in _programs.pop(model).values()] == [True, False]
 
 
 @pytest.mark.parametrize("end", ["raise KeyboardInterrupt", "os.kill(os.getpid(), 9)"])
