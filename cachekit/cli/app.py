@@ -63,7 +63,7 @@ Backend = Annotated[str | None, Option(help="Quantize with native, quanto, hqq o
 Limit = Annotated[int | None, Option(min=1, help="The most tokens that the cache may hold.")]
 NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many tokens.")]
 Temperature = Annotated[float | None, Option(min=0, help="0 is greedy; the default is the model's own setting.")]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 System = Annotated[str | None, Option(help="A system message for the chat template.")]
 Compile = Annotated[Compiling | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
 Save = Annotated[Path | None, Option(help="Write the state to this file after each reply.")]

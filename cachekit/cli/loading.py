@@ -69,7 +69,9 @@ def _hub(source: Source) -> dict[str, Any]:
 
 def _device(name: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        probe = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        probe.item()
+        return probe.device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise CacheError(f"Cannot use the device {name!r}: {_first_sentence(error)}. Try --device cpu.") from error
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from cachekit.errors import CacheError
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -60,7 +62,17 @@ class Reply:
         # Checked before a model loads, and before there is a reply to lose.
         if self.save and (self.save.is_dir() or not self.save.parent.is_dir()):
             raise CacheError(f"Cannot write {self.save}: --save takes a file name in a folder that exists.")
+        if self.save and self.save.is_file() and self.save.stat().st_size and not _is_state(self.save):
+            raise CacheError(f"{self.save} exists and is not a saved state. Give --save another name, or remove it.")
         if self.resume and not self.resume.is_file():
             raise CacheError(f"Cannot read {self.resume}: no such file.")
         if self.system is not None and (self.raw or self.resume):
             raise CacheError("--system starts a chat, so it cannot go with --raw or --resume.")
+
+
+def _is_state(path: Path) -> bool:
+    try:
+        with safe_open(path, "np") as file:
+            return (file.metadata() or {}).get("format") == "cachekit"
+    except (OSError, SafetensorError):
+        return False

@@ -80,7 +80,9 @@ class Chooser:
             arguments = self.processors, self.criteria, history, scores, noise, finished.to(history.device), self.pad
             history, finished, sound = self._run(arguments)
             if not sound:
-                raise CacheError("The scores to sample from are NaN or all -inf. Loosen the options that ban tokens.")
+                raise CacheError(
+                    "The scores to sample from are NaN or all -inf. Ban fewer tokens, or raise the temperature."
+                )
             for criterion in self.after:
                 finished = finished | criterion(history, None)
             spent = [torch.as_tensor(budget(history, None)).any() for budget in self.budgets]

@@ -13,7 +13,7 @@ from cachekit.decoding.prompt import EMBEDDED, Prompt
 from cachekit.decoding.state import DecodeState
 from cachekit.errors import CacheError
 from cachekit.integration.upstream import generation_rules
-from cachekit.plan.options import CACHE_OPTIONS, merge_options
+from cachekit.plan.options import CACHE_OPTIONS, merge_options, yielding
 from cachekit.steps.settings import compiling_of
 
 # What only `generate` does, with the value that leaves each off.
@@ -26,6 +26,12 @@ _GENERATE_ONLY = {
         "output_hidden_states".split(),
         False,
     ),
+}
+_ELSEWHERE = {
+    "compile": "Pass it to prefill, or pass compile_config=transformers.CompileConfig() here.",
+    "prefix_allowed_tokens_fn": "Pass it to state.generate, or a PrefixConstrainedLogitsProcessor here.",
+    "assistant_model": "Pass it to state.generate.",
+    "streamer": "It yields the tokens itself; state.generate takes a streamer.",
 }
 
 
@@ -44,6 +50,8 @@ def decode(
         raise CacheError(f"decode takes a DecodeState, not {type(state).__name__}. Get one from cachekit.prefill.")
     timeline = state._live()
     options = _options(state, generation_config, overrides)
+    if not all(isinstance(rules, list | tuple | None) for rules in (logits_processor, stopping_criteria)):
+        raise CacheError("logits_processor and stopping_criteria take lists. Wrap a single one in [...].")
     device = timeline.runner.device
     if generator is not None and (not isinstance(generator, torch.Generator) or generator.device.type != device.type):
         raise CacheError(f"generator must be a torch.Generator on the model's device, {device.type}.")
@@ -85,7 +93,9 @@ def decode(
 def _options(state: DecodeState, given: GenerationConfig | None, overrides: dict[str, Any]) -> GenerationConfig:
     if late := sorted(CACHE_OPTIONS.intersection(overrides)):
         raise CacheError(f"{late[0]} sets up the cache, which this state already has. Pass it to prefill.")
-    options = merge_options(state._options, given, overrides)
+    for name in overrides.keys() & _ELSEWHERE.keys():
+        raise CacheError(f"decode does not take {name}. {_ELSEWHERE[name]}")
+    options = merge_options(yielding(state._options, given, overrides), given, overrides)
     for name, off in _GENERATE_ONLY.items():
         if (value := getattr(options, name, None)) and value != off:
             raise CacheError(

@@ -79,7 +79,9 @@ def _write_atomically(path: Path, tensors: Tensors, metadata: dict[str, str]) ->
     draft = path.parent / f".cachekit-{secrets.token_hex(8)}.tmp"
     try:
         draft.touch()
+        mode = draft.stat().st_mode  # as the umask has it; safetensors makes files private
         save_file(tensors, draft, metadata)
+        draft.chmod(mode)
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
@@ -152,7 +154,9 @@ def _check_model(path: object, header: dict[str, Any], model: Any) -> None:
             f"{rank[1]}. Each rank holds its own heads, so give each its own file."
         )
     if header["dtype"] != str(model.dtype):
-        raise CacheError(f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model so.")
+        raise CacheError(
+            f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model with that dtype."
+        )
     if header["weights"] != weights_digest(model):
         raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
 

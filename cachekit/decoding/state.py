@@ -66,7 +66,7 @@ class DecodeState:
         timeline = self._live()
         timeline.feed()
         assert timeline.ledger.logits is not None
-        return timeline.ledger.logits
+        return timeline.ledger.logits.clone()  # forks share the ledger
 
     @property
     def cache(self) -> Cache | EncoderDecoderCache:

@@ -15,7 +15,7 @@ from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import inner, outer
-from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, copy_options, is_offloaded, is_served
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, copy_options, is_offloaded, is_served, yielding
 from cachekit.plan.planner import make_plan, uncompiled
 from cachekit.plan.sizing import Sizing
 from cachekit.steps.limits import can_replay, obstacle
@@ -138,7 +138,7 @@ def state_arguments(timeline: Timeline, options: GenerationConfig, kwargs: dict[
     ):
         raise CacheError(f"state.generate takes its prompt and cache from the state, so it cannot take {clash[0]}.")
     prompt, model = timeline.prompt, timeline.runner.model
-    config = copy_options(kwargs.get("generation_config") or options)
+    config = copy_options(kwargs.get("generation_config") or yielding(options, None, kwargs))
     config.cache_implementation = config.cache_config = config.max_cache_len = None
     arguments = {"generation_config": config, "cache": outer(timeline.cache)}
     for name, value in kwargs.items():

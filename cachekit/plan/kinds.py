@@ -90,6 +90,7 @@ def _layer_configs(decoder: Any) -> list[Any]:
         return [decoder] * count
     if not getattr(decoder, "num_hidden_layers", None):
         raise CacheError(f"{type(decoder).__name__} has no num_hidden_layers. Pass a model that generates text.")
+    whole_number("The config's num_hidden_layers", decoder.num_hidden_layers)
     return list(decoder.per_layer_config)
 
 

@@ -28,6 +28,14 @@ def copy_options(options: GenerationConfig) -> GenerationConfig:
     return copy.deepcopy(options, {id(shared): shared})
 
 
+def yielding(defaults: GenerationConfig, given: Any, overrides: Mapping[str, Any]) -> GenerationConfig:
+    """A state's options, less the `max_new_tokens` that would outrank a `max_length` given to this call."""
+    defaults = copy_options(defaults)
+    if overrides.get("max_length", getattr(given, "max_length", None)) is not None:
+        defaults.max_new_tokens = None
+    return defaults
+
+
 def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> GenerationConfig:
     """A new config with `generate`'s priorities: `overrides`, then `given`, then the model's `defaults`."""
     if given is not None and not isinstance(given, GenerationConfig):

@@ -103,7 +103,7 @@ class CachePlan:
             indices = list(group)
             sizes = format_bytes(layer.nbytes), format_bytes(layer.nbytes * len(indices))
             rows.append((_ranges(indices), layer.kind, str(layer.window or "-"), *sizes, layer.note))
-        rows.append(("all", "", "", "", format_bytes(self.nbytes), ""))
+        rows.append(("all", "", "", "", format_bytes(self.nbytes), "without cross-attention" * self._has_encoder))
         return f"{title}\n{table(rows)}"
 
 

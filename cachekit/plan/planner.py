@@ -30,6 +30,8 @@ def plan_cache(
 
     `length` defaults to `max_cache_len`, else the model's context. Beams and return sequences multiply the batch.
     """
+    if isinstance(model_or_config, str):
+        raise CacheError("Expected a transformers model or config, not a name. Pass AutoConfig.from_pretrained(name).")
     options = merge_options(getattr(model_or_config, "generation_config", None), generation_config, overrides)
     rows = whole_number("batch_size", batch_size) * max(options.num_beams or 1, options.num_return_sequences or 1)
     return make_plan(model_or_config, memory_of(options), rows, length, dtype)

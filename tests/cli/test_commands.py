@@ -47,6 +47,9 @@ def test_plan_reads_a_name_a_folder_or_a_file(run, folder, tmp_path):
         ("generate MODEL hi --device gpu", "device 'gpu'"),
         ("generate MODEL hi --save no/where", "Cannot write"),
         ("generate MODEL hi --resume LICENSE", "damaged"),
+        ("generate MODEL hi --save MODEL/config.json", "not a saved state"),
+        ("generate MODEL hi --device meta", "device 'meta'"),
+        ("plan MODEL --backend fp8 --nbits 2", "packs 8 bits"),
         ("plan LICENSE", "not valid JSON"),
         ("plan MODEL --revision v2", "on this disk"),
         ("plan MODEL --colour", "--colour"),
@@ -54,7 +57,7 @@ def test_plan_reads_a_name_a_folder_or_a_file(run, folder, tmp_path):
     ],
 )
 def test_a_mistake_gets_one_line(run, folder, arguments, cause):
-    status, out, err = run(*(folder if word == "MODEL" else word for word in arguments.split()))
+    status, out, err = run(*(word.replace("MODEL", str(folder)) for word in arguments.split()))
     assert status and not out and err.count("\n") == 1 and cause in err
 
 

@@ -65,6 +65,11 @@ def test_a_finished_row_is_padded_and_later_goes_on_from_its_real_end(name):
     assert_right(model, state)
 
 
+def test_a_calls_max_length_outranks_the_states_max_new_tokens():
+    state = prefill(tiny("llama"), IDS, max_new_tokens=3)
+    assert state.generate(max_length=20).shape[1] == 20 and decoded(state, max_length=20).shape[1] == 6
+
+
 def test_running_out_of_time_finishes_no_row():
     state = prefill(tiny("llama"), IDS)
     assert decoded(state, max_new_tokens=9, stopping_criteria=[MaxTimeCriteria(0)]).shape == (3, 1)
@@ -81,6 +86,8 @@ def test_running_out_of_time_finishes_no_row():
         ({"cache_implementation": "static"}, "Pass it to prefill"),
         ({"do_sample": True, "temperature": -1.0}, "temperature"),
         ({"stop_strings": ["a"]}, "tokenizer"),
+        ({"compile": True}, "Pass it to prefill"),
+        ({"logits_processor": SuppressTokensLogitsProcessor([4])}, "take lists"),
         ({"generator": 3}, "torch.Generator"),
     ],
 )

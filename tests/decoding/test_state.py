@@ -42,6 +42,7 @@ def test_forks_are_independent_and_rows_can_be_selected(kind):
     model, state, tolerance = started(kind)
     before, twin = state.logits.clone(), state.fork(2)
     assert torch.equal(twin.tokens, state.tokens[[0, 0, 1, 1]])
+    state.fork().logits.zero_()
     twin.extend(tokens(4, 20, seed=1))
     twin.select([3, 0, 3])
     twin.step(torch.tensor([4, 5, 6]))
