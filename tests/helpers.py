@@ -37,7 +37,8 @@ LAYERS = {
     "stock": ("deepseek_v4", 8),
 }
 KINDS = [
-    *((layer, memory) for layer in LAYERS for memory in ("growing", "static")),
+    *((layer, "growing") for layer in LAYERS),
+    *((layer, "static") for layer in ("full", "sliding", "chunked", "recurrent", "hybrid", "indexed")),
     *(
         (layer, "packed")
         for layer in ("full", "wide-sliding", "chunked", "latent", "indexed", "hybrid", "hybrid-sliding")

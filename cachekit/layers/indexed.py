@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCompressedLayer
+from transformers import cache_utils
 
 from cachekit.layers.attention import AttentionLayer
 from cachekit.layers.stock import StockLayer
@@ -11,13 +11,16 @@ from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.storage.part import Part
 
+# Older releases have another class for these layers, which the planner leaves as it is.
+_Stock: Any = getattr(cache_utils, "DynamicCompressedLayer", object)
 
-class IndexedLayer(AttentionLayer, DynamicCompressedLayer):
+
+class IndexedLayer(AttentionLayer, _Stock):
     can_realign = False
 
     def __init__(self, spec: LayerSpec, plan: CachePlan) -> None:
         AttentionLayer.__init__(self, spec, plan)
-        self.index = DynamicCompressedLayer()
+        self.index = _Stock()
 
     @property
     def parts(self) -> dict[str, Part]:

@@ -26,13 +26,14 @@ _KINDS = {
     "full_attention": ("full", None, "full"),
     "sliding_attention": ("sliding", "sliding_window", "full"),
     "chunked_attention": ("chunked", "attention_chunk_size", "full"),
-    "indexed_attention": ("indexed", None, "indexed"),
     "conv": ("conv", None, "conv"),
     "linear_attention": ("recurrent", None, "recurrent"),
     "hybrid": ("hybrid", None, "hybrid"),
     "hybrid_sliding": ("hybrid", "sliding_window", "hybrid"),
     **dict.fromkeys(("dummy", "mlp", "moe"), ("none", None, "none")),
 }
+if getattr(DYNAMIC_LAYER_TYPE_MAPPING.get("indexed_attention"), "__name__", "") == "DynamicCompressedLayer":
+    _KINDS["indexed_attention"] = ("indexed", None, "indexed")
 
 
 def decoder_of(config: Any) -> Any:

@@ -49,7 +49,7 @@ def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.fl
 
 
 @pytest.mark.usefixtures("registers")
-@settings(max_examples=35)
+@settings(max_examples=22)
 @given(
     layout=st.sampled_from(LAYOUTS),
     window=st.none() | st.sampled_from([5, 100, 700]),

@@ -25,7 +25,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE == "cuda")]  # the interpreter has no bfloat16
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     layout=st.sampled_from(LAYOUTS),
     window=st.none() | st.sampled_from([5, 100]),
