@@ -10,6 +10,9 @@ from cachekit.plan.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.storage.part import Part, Record, Tensors, copy_rows
 
+_SCALAR = "#"
+_RESTORED_ANYWAY = ("is_initialized", "cumulative_length", "sliding_window", "record_past")
+
 
 class EmptyLayer(Layer, DummyLayer):
     """A layer that stores nothing: it has no attention, or reads another layer's keys."""
@@ -44,7 +47,12 @@ class StockPart(Part):
             self.layer.reset()
 
     def record(self, ahead: float | None = None, rows: list[int] | None = None) -> Record:
-        record = Record(self.length, _unshared(self.tensors))
+        tensors = _unshared(self.tensors)
+        # Flags and counts ride along as tensors, as a class that we do not know may depend on them.
+        for name, value in vars(self.layer).items() if tensors else ():
+            if type(value) in (bool, int) and name not in _RESTORED_ANYWAY:
+                tensors[f"{name}.{_SCALAR}"] = torch.full((len(tensors["keys"]),), value)
+        record = Record(self.length, tensors)
         return record if rows is None else record.select(rows)
 
     def restore(self, record: Record) -> None:
@@ -54,7 +62,9 @@ class StockPart(Part):
         self.layer.lazy_initialization(record.tensors["keys"], record.tensors["values"])
         for path, tensor in _unshared(record.tensors).items():
             name, _, key = path.partition(".")
-            if key:
+            if key == _SCALAR:
+                setattr(self.layer, name, tensor[0].item())
+            elif key:
                 getattr(self.layer, name)[key] = tensor
             else:
                 setattr(self.layer, name, tensor)

@@ -1,5 +1,6 @@
 """Reads each layer's kind and window from a config."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,5 +122,7 @@ def _spec(layer_type: str, layer: Any, stock: bool) -> LayerSpec:
             f"Neither cachekit nor transformers has a cache layer of type {layer_type!r}. "
             "Import the model's code first, so that it can register one."
         )
+    if "config" in inspect.signature(DYNAMIC_LAYER_TYPE_MAPPING[layer_type]).parameters:
+        raise CacheError(f"Only transformers can build this release's {layer_type} layers. Use model.generate.")
     slides = getattr(DYNAMIC_LAYER_TYPE_MAPPING[layer_type], "is_sliding", False)
     return LayerSpec(layer_type, "stock", _window(layer, "sliding_window") if slides else None)
