@@ -54,8 +54,8 @@ if __name__ == "__main__":
         "| model | graphs | breaks | largest difference from eager logits |\n|---|---|---|---|",
         *models,
         "\n## Logits processors and stopping criteria\n",
-        "Six seeded sampling steps with that one rule.\n",
-        "| class | runs | graphs | against eager |\n|---|---|---|---|",
+        "Six seeded sampling steps with that one rule. Those outside share the graph that only samples.\n",
+        "| class | runs | new graphs | against eager |\n|---|---|---|---|",
         *rules,
     ]
     Path("docs/compile-tables.md").write_text("\n".join(lines) + "\n")
