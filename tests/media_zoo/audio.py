@@ -1,0 +1,4 @@
+"""Decoder-only models that read audio."""
+
+RECIPES = {}
+UNBUILT = {}

@@ -1,0 +1,4 @@
+"""Models with an encoder, and those whose own `generate` makes the prompt."""
+
+RECIPES = {}
+UNBUILT = {}
