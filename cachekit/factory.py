@@ -6,8 +6,9 @@ from transformers import GenerationConfig
 
 from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import EncoderDecoderCache, outer
+from cachekit.model.wrappers import is_spread, unwrap
 from cachekit.plan.plan import CachePlan
-from cachekit.plan.planner import is_spread, plan_cache, unwrap
+from cachekit.plan.planner import plan_cache
 
 
 def prepare_cache(

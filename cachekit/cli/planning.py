@@ -13,8 +13,8 @@ from cachekit.cli.loading import load_config
 from cachekit.cli.settings import CacheSettings, Source
 from cachekit.errors import CacheError
 from cachekit.layers.cache import Cache
-from cachekit.plan.kinds import decoder_of
-from cachekit.plan.planner import context_of, plan_cache
+from cachekit.model.kinds import context_of, decoder_of
+from cachekit.plan.planner import plan_cache
 from cachekit.plan.shapes import model_from_config
 
 

@@ -12,7 +12,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from cachekit.decoding.identity import config_facts, digest, rank_of, stamp_of, weights_digest
 from cachekit.decoding.ledger import Ledger
 from cachekit.decoding.prompt import Media, Prompt, Source
 from cachekit.decoding.runner import Runner
@@ -20,6 +19,7 @@ from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.layers.cache import Snapshot
+from cachekit.model.identity import config_facts, digest, rank_of, stamp_of, weights_digest
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.steps.settings import compiling_of

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from cachekit.decoding.identity import Stamp
 from cachekit.decoding.prompt import Prompt
 from cachekit.layers.cache import Cache, Snapshot
+from cachekit.model.identity import Stamp
 
 MAX_CHECKPOINTS = 4
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from cachekit.decoding.identity import Stamp, stamp_of
 from cachekit.decoding.inputs import build_prompt
 from cachekit.decoding.ledger import Ledger, ledger_of
 from cachekit.decoding.prompt import Prompt
@@ -19,6 +18,7 @@ from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import inner
+from cachekit.model.identity import Stamp, stamp_of
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, memory_of, merge_options
 from cachekit.plan.planner import make_plan
 from cachekit.steps.settings import Compile, compiling_of

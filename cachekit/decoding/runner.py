@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from cachekit.architectures import traits_of
 from cachekit.decoding.prompt import Source
 from cachekit.errors import CacheError
 from cachekit.kernels.products import fast_products
 from cachekit.layers.cache import Cache, Snapshot
 from cachekit.layers.encoder_decoder import outer
-from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window, rotary_threshold
+from cachekit.model.architectures import traits_of
+from cachekit.model.convention import Convention
+from cachekit.model.kinds import context_of, decoder_of, layer_specs, mask_ignores_window, rotary_threshold
+from cachekit.model.wrappers import is_spread, uncompiled, unwrap
 from cachekit.plan.plan import CachePlan
-from cachekit.plan.planner import context_of, is_spread, uncompiled, unwrap
 from cachekit.plan.sizing import Sizing
-from cachekit.steps.convention import Convention
 from cachekit.steps.settings import Compiling
 from cachekit.steps.stepper import Stepper, stepper_for
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from cachekit.decoding.identity import stamp_of
 from cachekit.decoding.inputs import build_prompt
 from cachekit.decoding.ledger import ledger_of
 from cachekit.decoding.prefill import open_timeline
@@ -22,6 +21,7 @@ from cachekit.integration.stand_in import StandIn
 from cachekit.layers.base import repeated_rows
 from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import outer
+from cachekit.model.identity import stamp_of
 from cachekit.steps.settings import compiling_of
 from cachekit.steps.stepper import stepper_for
 

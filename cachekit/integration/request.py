@@ -8,15 +8,16 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
 
-from cachekit.architectures import traits_of
 from cachekit.decoding.inputs import has_media, is_media, placeholders
 from cachekit.decoding.prompt import EMBEDDED
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import inner, outer
+from cachekit.model.architectures import traits_of
+from cachekit.model.wrappers import uncompiled
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, copy_options, is_offloaded, is_served, yielding
-from cachekit.plan.planner import make_plan, uncompiled
+from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.steps.limits import can_replay, obstacle
 from cachekit.steps.settings import Compile

@@ -8,7 +8,7 @@ from transformers.cache_utils import CacheLayerMixin
 from cachekit.errors import CacheError
 from cachekit.layers.base import Layer
 from cachekit.layers.handle import handles
-from cachekit.plan.kinds import LayerSpec
+from cachekit.model.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.storage.packed import PackedStore
 from cachekit.storage.part import Part

@@ -16,7 +16,7 @@ from cachekit.layers.cross import CrossLayer
 from cachekit.layers.indexed import IndexedLayer
 from cachekit.layers.recurrent import HybridLayer, RecurrentLayer
 from cachekit.layers.stock import EmptyLayer, StockLayer
-from cachekit.plan.kinds import LayerSpec
+from cachekit.model.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.shapes import stock_layer
 from cachekit.storage.memory import device_memory, require_memory

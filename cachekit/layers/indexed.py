@@ -7,7 +7,7 @@ from transformers import cache_utils
 
 from cachekit.layers.attention import AttentionLayer
 from cachekit.layers.stock import StockLayer
-from cachekit.plan.kinds import LayerSpec
+from cachekit.model.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.storage.part import Part
 

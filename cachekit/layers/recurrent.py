@@ -10,7 +10,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from cachekit.errors import CacheError
 from cachekit.layers.attention import AttentionLayer
 from cachekit.layers.base import Layer
-from cachekit.plan.kinds import LayerSpec
+from cachekit.model.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.storage.memory import check_alike
 from cachekit.storage.part import Part

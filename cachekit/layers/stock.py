@@ -6,7 +6,7 @@ import torch
 from transformers.cache_utils import DummyLayer
 
 from cachekit.layers.base import Layer
-from cachekit.plan.kinds import LayerSpec
+from cachekit.model.kinds import LayerSpec
 from cachekit.plan.plan import CachePlan
 from cachekit.storage.part import Part, Record, Tensors, copy_rows
 

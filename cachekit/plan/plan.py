@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from cachekit.architectures import Traits
 from cachekit.formatting import format_bytes, table
-from cachekit.plan.kinds import LayerSpec
+from cachekit.model.architectures import Traits
+from cachekit.model.kinds import LayerSpec
 from cachekit.plan.packing import Packing
 from cachekit.plan.shapes import LayerShape, Shapes
 from cachekit.plan.sizing import Sizing, ring_slots

@@ -4,11 +4,12 @@ import warnings
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig
 
-from cachekit.architectures import traits_of
 from cachekit.errors import CacheError, whole_number
-from cachekit.plan.kinds import decoder_of, layer_specs, mask_ignores_window
+from cachekit.model.architectures import traits_of
+from cachekit.model.kinds import context_of, decoder_of, layer_specs, mask_ignores_window
+from cachekit.model.wrappers import unwrap
 from cachekit.plan.options import Memory, memory_of, merge_options
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.shapes import Shapes
@@ -59,37 +60,6 @@ def make_plan(
     width = getattr(decoder, "hidden_size", 0)
     facts = traits_of(config), width, bool(config.is_encoder_decoder), shapes
     return CachePlan(config.model_type, rows, length, dtype, specs, sizing, packing, *facts)
-
-
-def context_of(config: Any) -> int | None:
-    context = getattr(decoder_of(config), "max_position_embeddings", None)
-    return context if isinstance(context, int) and context > 0 else None
-
-
-def is_spread(model: Any) -> bool:
-    """Whether the layers lie on several devices, or each on several ranks."""
-    return len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1 or is_sharded(model)
-
-
-def is_sharded(model: Any) -> bool:
-    return (getattr(model, "_tp_size", None) or 1) > 1
-
-
-def uncompiled(model: Any) -> Any:
-    """What to call for an eager forward: `model` itself, unless its owner has passed it through `torch.compile`."""
-    if hasattr(model, "_orig_mod"):
-        return uncompiled(model._orig_mod)
-    if model._compiled_call_impl is not None:
-        return model._call_impl
-    return getattr(model.forward, "_torchdynamo_orig_callable", model)
-
-
-def unwrap(model: Any) -> PreTrainedModel:
-    """The transformers model inside a wrapper such as `torch.compile`'s."""
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise CacheError(f"Expected a transformers model, not {type(model).__name__}. Load one with from_pretrained.")
 
 
 def _dtype(given: torch.dtype | str) -> torch.dtype:

@@ -10,7 +10,7 @@ import transformers
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache
 
 from cachekit.errors import CacheError
-from cachekit.plan.kinds import LayerSpec, decoder_of
+from cachekit.model.kinds import LayerSpec, decoder_of
 
 _PROBE_TOKENS = 16
 

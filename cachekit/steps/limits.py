@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cachekit.plan.kinds import decoder_of, mask_ignores_window, rotary_threshold
+from cachekit.model.kinds import context_of, decoder_of, mask_ignores_window, rotary_threshold
+from cachekit.model.wrappers import is_spread
 from cachekit.plan.plan import CachePlan
-from cachekit.plan.planner import context_of, is_spread
 from cachekit.plan.sizing import Sizing, round_up
 from cachekit.steps.replay import CAPTURERS
 

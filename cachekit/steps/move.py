@@ -10,8 +10,8 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.layers.cache import Cache
+from cachekit.model.convention import Convention
 from cachekit.steps import ops
-from cachekit.steps.convention import Convention
 from cachekit.steps.programs import Function
 from cachekit.steps.traced import Step
 from cachekit.storage.part import Tensors

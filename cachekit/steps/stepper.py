@@ -8,15 +8,15 @@ import torch
 
 from cachekit.errors import CacheError, one_line
 from cachekit.layers.cache import Cache
+from cachekit.model.convention import Convention, Encoded
+from cachekit.model.watch import Reading, Watch
 from cachekit.plan.packing import SHORT_STEP
-from cachekit.steps.convention import Convention, Encoded
 from cachekit.steps.limits import can_replay, obstacle, width_for
 from cachekit.steps.move import Forward, Move
 from cachekit.steps.programs import Program, program_for
 from cachekit.steps.replay import Replay
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import held_tensors
-from cachekit.steps.watch import Reading, Watch
 
 
 def stepper_for(model: Any, cache: Cache, compiling: Compiling) -> "Stepper | None":

@@ -11,8 +11,8 @@ from cachekit.layers.cache import Cache
 from cachekit.layers.cross import CrossLayer
 from cachekit.layers.encoder_decoder import Crossed
 from cachekit.layers.recurrent import RecurrentLayer
+from cachekit.model.convention import Convention, Encoded
 from cachekit.steps import ops
-from cachekit.steps.convention import Convention, Encoded
 from cachekit.storage.part import Tensors
 from cachekit.storage.state import FixedState
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from cachekit.architectures import traits_of
+from cachekit.model.architectures import traits_of
 
 Encoded = tuple[torch.Tensor, torch.Tensor | None]  # an encoder's output and its mask
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import xxhash
 
-from cachekit.plan.planner import is_sharded
-from cachekit.steps.watch import ADAPTER_SWITCHES
+from cachekit.model.watch import ADAPTER_SWITCHES
+from cachekit.model.wrappers import is_sharded
 
 # Config keys that describe where a model came from or what it returns, not what it computes.
 _INCIDENTAL = frozenset(

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING
 
-from cachekit.architectures import traits_of
 from cachekit.errors import CacheError, whole_number
+from cachekit.model.architectures import traits_of
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ def decoder_of(config: Any) -> Any:
         return config.get_text_config(decoder=True)
     except ValueError as error:
         raise CacheError(f"{type(config).__name__} has several decoders. Pass the one that generates.") from error
+
+
+def context_of(config: Any) -> int | None:
+    context = getattr(decoder_of(config), "max_position_embeddings", None)
+    return context if isinstance(context, int) and context > 0 else None
 
 
 def layer_specs(config: Any) -> tuple[LayerSpec, ...]:
