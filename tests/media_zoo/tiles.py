@@ -1,10 +1,14 @@
 """Vision models that take images as `[..., channels, height, width]`."""
 
+from unittest import mock
+
 import torch
 from torch.nn.functional import one_hot
 from torch.nn.utils.rnn import pad_sequence
-from transformers import CLIPVisionConfig, ConvNextConfig
+from transformers import AutoModel, CLIPVisionConfig, ConvNextConfig, Mistral4Config
+from transformers.models.mllama import processing_mllama
 
+from tests import zoo
 from tests.media_zoo.recipe import Inline, every, noise
 from tests.zoo import FULL, IMAGE_TOKEN, SLIDING
 
@@ -24,6 +28,7 @@ VIT = VISION | {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads
 
 
 def recipe(tokens, media, *, vision=VISION, types=Inline.types, adjust=None, token="image_token_id", **fields):
+    """`token` names the config field for the placeholder. Other keywords are config fields."""
     fields |= ({"vision_config": vision} if vision else {}) | ({token: IMAGE_TOKEN} if token else {})
     return Inline(fields=fields, tokens=lambda model: list(tokens), media=media, types=types, adjust=adjust)
 
@@ -128,7 +133,9 @@ def onevision(model, rows):
 
 
 def unlimited_ocr(model, rows):
-    return with_crops(model, rows) | {"num_local_patches": [2] * len(every(rows)), "patches_grid": each(rows, [2, 1])}
+    """Its processor leaves the counts as lists."""
+    items = every(rows)
+    return with_crops(model, rows) | {"num_local_patches": [2 for _ in items], "patches_grid": [[2, 1] for _ in items]}
 
 
 def image_types(model, ids):
@@ -140,45 +147,60 @@ def prefix_types(model, ids):
     return {"token_type_ids": torch.zeros_like(ids), "labels": torch.full_like(ids, -100)}
 
 
-def latest_image(ids):
-    """`[rows, tokens, images]`: 1 for the last image that begins at or before a token."""
-    return one_hot((ids == IMAGE_TOKEN).cumsum(1))[..., 1:]
-
-
 def idefics_types(model, ids):
+    """A token sees the last image that stands at or before it."""
     if (ids == IMAGE_TOKEN).any():
-        return {"image_attention_mask": latest_image(ids)}
+        return {"image_attention_mask": one_hot((ids == IMAGE_TOKEN).cumsum(1))[..., 1:].contiguous()}
     blank = torch.zeros(len(ids), 1, 3, 16, 16)  # the model refuses to run without an image
     return {"image_attention_mask": torch.zeros(*ids.shape, 1, dtype=torch.bool), "pixel_values": blank}
 
 
 def mllama_types(model, ids):
-    is_image = ids == IMAGE_TOKEN
-    if not is_image.any():
+    if not (ids == IMAGE_TOKEN).any():
         return {}
-    mask = latest_image(ids)
-    for row, at in (is_image[:, :-1] & is_image[:, 1:]).nonzero().tolist():  # adjacent images share the text after
-        first = int(is_image[row, :at].sum())
-        last = first + int(is_image[row, at:].cumprod(0).sum()) - 1
-        mask[row, at:, first] = latest_image(ids)[row, at:, first : last + 1].sum(-1)
-    return {"cross_attention_mask": mask[..., None] * torch.tensor([1, 1, 0, 0])}
+    spans = [processing_mllama.get_cross_attention_token_mask(row, IMAGE_TOKEN) for row in ids.tolist()]
+    tiles = [[2] * len(row) for row in spans]
+    mask = processing_mllama.convert_sparse_cross_attention_mask_to_dense(spans, tiles, 4, ids.shape[1])
+    return {"cross_attention_mask": torch.from_numpy(mask)}
 
 
-def ones(*suffixes):
-    """Opens gates that start at zero, behind which an image would have no effect."""
-
-    def adjust(model):
-        for name, tensor in model.named_parameters():
-            if name.endswith(suffixes):
-                tensor.fill_(1.0)
-
-    return adjust
+def open_gates(model):
+    """Mllama's gates start at zero, where an image has no effect."""
+    for name, tensor in model.named_parameters():
+        if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate")):
+            tensor.fill_(1.0)
 
 
 def one_query(model):
     """DeepSeek-OCR 2 has a query for each patch, and its code fixes their number at 144 for small images."""
     queries = model.model.vision_tower.query_768_resolution
     queries.weight, queries.num_embeddings = torch.nn.Parameter(queries.weight[:1].clone()), 1
+
+
+def gemma3n(window, seed):
+    """Its config admits only timm's tower, so the stand-in is put in while the model is built."""
+
+    def from_config(config):
+        return AutoModel.from_config(ConvNextConfig(**CONVNET) if config.model_type == "gemma3n_vision" else config)
+
+    fields = {
+        "text_config": {"vocab_size_per_layer_input": END},
+        "vision_config": {"vocab_offset": END, "vocab_size": AUDIO_TOKEN - END},
+        "audio_config": {"vocab_offset": AUDIO_TOKEN, "vocab_size": 2, "conf_num_hidden_layers": 1},
+        "vision_soft_tokens_per_image": 4,
+        "boi_token_id": BEGIN,
+        "eoi_token_id": END,
+        "image_token_id": IMAGE_TOKEN,
+        "audio_token_id": AUDIO_TOKEN,
+    }
+    with mock.patch("transformers.models.gemma3n.modeling_gemma3n.AutoModel", from_config=from_config):
+        return zoo._build("Gemma3nForConditionalGeneration", "gemma3n", window, seed, fields)
+
+
+def mistral4(window, seed):
+    """The mapping names a bare decoder, which reads images only as the text model of Mistral 3."""
+    fields = PIXTRAL.fields | {"text_config": Mistral4Config(**zoo._fields(Mistral4Config, window, {}))}
+    return zoo._build("Mistral3ForConditionalGeneration", "mistral3", window, seed, fields)
 
 
 IDEFICS3 = recipe([BEGIN, TILE, *ONE, BEGIN, TILE, *ONE, BREAK, BEGIN, WHOLE, *ONE, BEGIN], masked_rows(3))
@@ -212,7 +234,7 @@ RECIPES = {
         FOUR,
         with_crops,
         vision={"sam_config": OCR_SAM},
-        text_config={"mlp_layer_types": ["dense"] + ["sparse"] * 3},
+        text_config={"mlp_layer_types": ["dense"] + ["sparse"] * 3, "num_experts_per_tok": 2},
         adjust=one_query,
     ),
     "deepseek_vl": recipe(FOUR, pixels),
@@ -231,21 +253,10 @@ RECIPES = {
     "gemma3": indexed(
         MARKED, pixels, types=image_types, mm_tokens_per_image=4, boi_token_index=BEGIN, eoi_token_index=END
     ),
-    "gemma3n": recipe(
-        MARKED,
-        pixels,
-        types=image_types,
-        vision=ConvNextConfig(**CONVNET, vocab_offset=END, vocab_size=4, rms_norm_eps=1e-6),
-        text_config={"vocab_size_per_layer_input": END},
-        audio_config={"vocab_offset": AUDIO_TOKEN, "vocab_size": 2, "conf_num_hidden_layers": 1},
-        vision_soft_tokens_per_image=4,
-        boi_token_id=BEGIN,
-        eoi_token_id=END,
-        audio_token_id=AUDIO_TOKEN,
-    ),
+    "gemma3n": Inline(build=gemma3n, tokens=lambda model: list(MARKED), media=pixels, types=image_types),
     "got_ocr2": indexed(MARKED, pixels, vision=SAM | {"patch_size": 2}),
     "granite4_vision": indexed(
-        FOUR[:3],
+        ONE * 3,
         anyres,
         downsample_rate="1/2",
         deepstack_layer_map=[[-1, 0], [-2, 1]],
@@ -267,7 +278,7 @@ RECIPES = {
         perceiver_config={"resampler_n_latents": 4, "resampler_depth": 1, "resampler_n_heads": 2},
         use_resampler=True,
         cross_layer_interval=2,
-        alpha_initializer="ones",
+        alpha_initializer="ones",  # with the default of zero, an image has no effect
     ),
     "idefics2": recipe(
         [BEGIN, *FOUR, BEGIN],
@@ -288,28 +299,30 @@ RECIPES = {
         tiled(3),
         vision=VISION
         | {"intermediate_size": 256, "projector_input_dim": 64, "projector_output_dim": 64, "vision_output_dim": 64},
-        # Queries are scaled by their position, in steps of floor_scale.
+        # Queries are scaled by their place in the cache, padding included, in steps of floor_scale.
         text_config={"no_rope_layer_interval": 2, "floor_scale": 4},
         boi_token_index=BEGIN,
         eoi_token_index=END,
     ),
     "llava": indexed(FOUR, pixels),
     "llava_next": indexed(ONE * 10, anyres, **ANYRES),
+    # Items are clips here and in video_llava, since llava_next and llava cover their images.
     "llava_next_video": indexed([VIDEO_TOKEN] * 8, clips, vision=FINE, video_token_index=VIDEO_TOKEN, **ANYRES),
     "llava_onevision": indexed(ONE * 10, onevision, video_token_index=VIDEO_TOKEN, **ANYRES),
     "mistral3": PIXTRAL,
+    "mistral4": Inline(build=mistral4, tokens=PIXTRAL.tokens, media=PIXTRAL.media),
     "mistral_large4": PIXTRAL,
     "mllama": indexed(
         ONE,
         mllama,
         types=mllama_types,
         vision=VISION | {"num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 128},
-        adjust=ones("cross_attn_attn_gate", "cross_attn_mlp_gate"),
+        adjust=open_gates,
     ),
     "nemotron_h_omni": recipe(
         MARKED,
         nemotron,
-        vision=FINE | {"max_img_size": 16, "patch_dim": 48, "video_patch_dim": 96},
+        vision=FINE | {"max_img_size": 16, "video_temporal_patch_size": 2},
         vision_hidden_size=64,
         projector_hidden_size=96,
     ),
