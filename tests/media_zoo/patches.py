@@ -27,8 +27,18 @@ WINDOWED = QWEN_VISION | {"window_size": 4 * PATCH, "fullatt_block_indexes": [1]
 QWEN3_VISION = QWEN_VISION | {"num_position_embeddings": 16}
 DEEPSTACK = QWEN3_VISION | {"deepstack_visual_indexes": [0, 1]}
 GLM_VISION = QWEN_VISION | {"image_size": 16}
+GEMMA_VISION = VISION | {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "head_dim": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "position_embedding_size": 8,
+}
 HUNYUAN_VISION = VISION | {"out_hidden_size": 64, "max_image_size": 32}
-MUSE_VISION = VISION | {"pos_emb_height": 4, "pos_emb_width": 4}
+KIMI_VISION = VISION | {"pos_emb_height": 4, "pos_emb_width": 4}
+MUSE_VISION = KIMI_VISION | {"num_hidden_layers": 4}
+MUSE_AUDIO = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_hidden_size": 64}
 MUSE = IDS | {"out_hidden_size": 256, "projector_hidden_size": 64}
 
 
@@ -40,7 +50,7 @@ def mrope(*sections, **more):
 MROPE, HALF_MROPE = mrope(3, 3, 2), mrope(2, 1, 1, partial_rotary_factor=0.5)
 MIXED = {"layer_types": [SLIDING, FULL] * 2}
 CONV = {"layer_types": ["conv", FULL] * 2}
-# The n-gram embedding keeps the last token ids in the cache.
+# The n-gram embedding, off by default, adds states to the cache.
 NGRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 64, "heads_per_ngram": 2, "eos_token_id": 2}
 
 
@@ -77,9 +87,9 @@ def grid(*shape, size=(HEIGHT, WIDTH)):
 ONE_FRAME, TWO_FRAMES, SQUARES = grid(PIXELS), grid(2 * PIXELS), grid(3, PATCH, PATCH)
 
 
-def inline(top, vision, text=None, *, tokens=IMAGE, media=TWO_FRAMES, types=image_types, **more):
+def inline(top, vision, text=None, *, tokens=IMAGE, media=TWO_FRAMES, types=image_types):
     fields = top | {"vision_config": vision, "text_config": text or {}}
-    return Inline(fields=fields, tokens=lambda model: tokens, media=media, types=types, **more)
+    return Inline(fields=fields, tokens=lambda model: tokens, media=media, types=types)
 
 
 def video_llama_media(model, rows):
@@ -167,6 +177,12 @@ MOLMO = {
 }
 MOLMO3 = MOLMO | {
     "image_low_res_id": LOW_PATCH,
+    # Its generate indexes the logits with these.
+    "point_patch_id": 100,
+    "point_subpatch_id": 101,
+    "point_loc_id": 102,
+    "seg_mask_id": 103,
+    "center_patch_id": 104,
     "point_query_dims": [16, 16, 16],
     "subpatch_hidden_size": 16,
     "patch_position_embedding_size": 48,
@@ -194,15 +210,8 @@ RECIPES = {
     **dict.fromkeys(["inkling2", "inkling2_loop"], INKLING2),
     "qwen2_vl": inline(QWEN_IDS, {"depth": 2, "embed_dim": 32, "patch_size": PATCH}, MIXED | MROPE),
     "qwen2_5_vl": inline(QWEN_IDS, WINDOWED, MIXED | MROPE),
-    "gemma4": gemma(
-        VISION
-        | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "position_embedding_size": 8}
-        | {"num_attention_heads": 4, "num_key_value_heads": 4},
-        HEIGHT,
-        WIDTH,
-        PIXELS,
-    ),
-    # Its processor does the merging.
+    "gemma4": gemma(GEMMA_VISION, HEIGHT, WIDTH, PIXELS),
+    # The processor of gemma4_unified merges the patches itself.
     "gemma4_unified": gemma({"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 8}, 2, 3, 4 * PIXELS),
     "cohere_compass": inline(QWEN_IDS, DEEPSTACK),
     "cosmos3_edge": inline(
@@ -245,7 +254,7 @@ RECIPES = {
         media=inkling_media,
         types=no_types,
     ),
-    "kimi_k25": inline(QWEN_IDS | {"projection_hidden_size": 64}, MUSE_VISION, media=SQUARES, types=no_types),
+    "kimi_k25": inline(QWEN_IDS | {"projection_hidden_size": 64}, KIMI_VISION, media=SQUARES, types=no_types),
     "lfm2_vl": inline(
         {"image_token_id": IMAGE_TOKEN, "projector_hidden_size": 64},
         VISION | {"num_patches": 16},
@@ -276,8 +285,8 @@ RECIPES = {
         media=molmo3_media,
         types=molmo3_types,
     ),
-    "muse_glimmer": inline(MUSE, MUSE_VISION | {"num_hidden_layers": 4}, types=no_types),
-    "muse_spark": inline(MUSE, MUSE_VISION | {"num_hidden_layers": 4}, {"moe_hidden_size": 32}, types=no_types),
+    "muse_glimmer": inline(MUSE, MUSE_VISION, types=no_types),
+    "muse_spark": inline(MUSE | {"audio_config": MUSE_AUDIO}, MUSE_VISION, {"moe_hidden_size": 32}, types=no_types),
     "ovis2_5": inline(GLM_IDS, {"patch_size": PATCH, "image_size": 16}, media=ONE_FRAME, types=no_types),
     "paddleocr_vl": inline(QWEN_IDS, VISION | {"image_size": 16}, MROPE, media=SQUARES),
     "video_llama_3": inline(IDS, VISION, tokens=IMAGE[1:-1], media=video_llama_media, types=no_types),
