@@ -43,8 +43,8 @@ def frames(count, used=None):
     }
 
 
-def samples(*shape):
-    return lambda model, rows: {"input_values": clips(rows, *shape), "padding_mask": mask(rows, shape[-1])}
+def samples(model, rows):
+    return {"input_values": clips(rows, 1, 24), "padding_mask": mask(rows, 24)}
 
 
 def granite(encoder, width):
@@ -73,7 +73,7 @@ def thinker(audio, vision, **fields):
     return {
         "audio_config": {"num_mel_bins": BINS, "output_dim": 64} | audio,
         "vision_config": {"depth": 1, "patch_size": 4, "out_hidden_size": 64} | vision,
-        "text_config": {"rope_parameters": rope},
+        "text_config": {"rope_parameters": rope, "sliding_window": None},  # Qwen3's cache would slide, but not its mask
         "audio_start_token_id": OPEN,
         "vision_start_token_id": 122,
         **fields,
@@ -102,13 +102,13 @@ RECIPES = {
         fields=TOKEN
         | {
             "audio_config": {"num_mel_bins": 4, "num_stacked_frames": 2, "num_timestamp_prediction_layers": 1},
-            "adaptor_config": {"projector_hidden_size": 32},
+            "adaptor_config": {"projector_hidden_size": 32, "intermediate_size": 16},
         },
         tokens=bare(6),
         media=frames(6),
     ),
     "glmasr": Inline(fields=TOKEN | {"audio_config": MEL | STACKED}, tokens=marked(5), media=mels(48, 40)),
-    "omniasr": Inline(fields=TOKEN | {"audio_config": CONVS}, tokens=bare(6), media=samples(24)),
+    "omniasr": Inline(fields=TOKEN | {"audio_config": CONVS}, tokens=bare(6), media=samples),
     "qwen3_asr": Inline(
         fields=TOKEN
         | {
@@ -139,7 +139,7 @@ RECIPES = {
         fields=MARKERS
         | {"acoustic_tokenizer_encoder_config": WAVE_TOKENIZER, "semantic_tokenizer_encoder_config": WAVE_TOKENIZER},
         tokens=marked(6),
-        media=samples(1, 24),
+        media=samples,
     ),
     "phi4_multimodal": Inline(
         fields={

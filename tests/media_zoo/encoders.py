@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 
 import torch
+from torch import nn
+from transformers import GenerationMixin
 
 from tests import zoo
 from tests.media_zoo.audio import CONVS, WAVE_TOKENIZER
@@ -13,6 +15,37 @@ SOURCE = 14
 FRAMES = 64  # for models that write one token for each frame of audio, and stop where it ends
 BOS, EOS, OPEN, CLOSE = 1, 2, 125, 126
 VISION = {"image_size": 16, "patch_size": 4, "num_hidden_layers": 2}
+SCORING = ("q", "k", "query", "key")  # these stay large, so that attention tells positions apart
+
+
+def enliven(model):
+    """With the zoo's weights most of these decoders repeat one token, which would hide a mixed-up cache."""
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Linear) or name.rpartition(".")[2].removesuffix("_proj") in SCORING:
+            continue
+        if id(module.weight) in tables:  # a tied head favours the last token; this one shuns it
+            table = module.weight / module.weight.std()
+            module.weight = nn.Parameter(noise(0, *table.shape) / 5 - table / 20)
+        elif module.out_features != VOCAB:  # large weights drown the embeddings
+            module.weight *= min(1, 0.6 * module.in_features**-0.5 / module.weight.std())
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.weight /= module.weight.std() * getattr(module, "embed_scale", 1)
+
+
+def encoded(*, adjust=None, **settings):
+    """An `Encoded` recipe with the adjustments that all of them need."""
+
+    def prepare(model):
+        enliven(model)
+        for module in model.modules():  # some hand generation to an inner model, which must not stop early either
+            if isinstance(module, GenerationMixin):
+                module.generation_config = model.generation_config
+        if adjust:
+            adjust(model)
+
+    return Encoded(adjust=prepare, **settings)
 
 
 def valid(seeds, short, length, left=False):
@@ -49,7 +82,7 @@ def sentence(model, seeds, short):
 
 
 def seq2seq(**fields):
-    return Encoded(fields={"is_decoder": False} | fields, inputs=sentence)
+    return encoded(fields={"is_decoder": False} | fields, inputs=sentence)
 
 
 def generation(**settings):
@@ -165,8 +198,9 @@ def git(model, seeds, short):
 
 
 def evolla(model, seeds, short):
+    """Only the protein is padded: with a padded prompt, stock `generate` fails at the first cached step."""
     protein = {f"protein_{name}": value for name, value in sentence(model, seeds, short).items()}
-    return words(seeds, short, 9, start=[BOS], left=True) | protein
+    return words(seeds, False, 9, start=[BOS]) | protein
 
 
 def open_gates(model):
@@ -196,7 +230,7 @@ def fill_codebooks(model):
     """They start at zero, which gives every sound the same code."""
     for name, tensor in model.named_buffers():
         if name.endswith("embed_sum"):
-            tensor.copy_(noise(len(name), *tensor.shape))
+            tensor.copy_(nn.functional.normalize(noise(7, *tensor.shape)))
     model.generation_config.audio_window_size = 1  # encode frame by frame, with the codec's own caches
 
 
@@ -216,7 +250,7 @@ def vibevoice(model, seeds, short):
 
 
 class Scheduler:
-    """Stands in for one from diffusers. Its first step drops the random start, so that runs repeat."""
+    """Stands in for one from diffusers. It drops the random start and moves little, so that runs agree."""
 
     timesteps = torch.tensor([1, 0])
 
@@ -224,7 +258,7 @@ class Scheduler:
         pass
 
     def step(self, predicted, timestep, sample):
-        return SimpleNamespace(prev_sample=torch.zeros_like(sample) if timestep else predicted)
+        return SimpleNamespace(prev_sample=torch.ones_like(sample) if timestep else sample + predicted / 10)
 
 
 T5 = {"decoder_start_token_id": 0, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 32}
@@ -233,61 +267,63 @@ JOINED = {"decoder_start_token_id": BOS, "pad_token_id": 0}
 CONFORMER = {"num_mel_bins": 8, "subsampling_conv_channels": 8, "num_hidden_layers": 2, "num_key_value_heads": 4}
 BLIP2 = {"vision_config": VISION, "qformer_config": {"encoder_hidden_size": 64}, "num_query_tokens": 4}
 KOSMOS = {"text_config": {"embed_dim": 64, "layers": 4}, "latent_query_num": 4}
-SEAMLESS = Encoded(
+SEAMLESS = encoded(
     inputs=lambda model, seeds, short: sentence(model, seeds, short) | {"tgt_lang": "eng"},
     adjust=generation(text_decoder_lang_to_code_id={"eng": 101}),
 )
-PLAIN = "bart blenderbot blenderbot-small m2m_100 mbart mvp pegasus plbart"
+PLAIN = "bart blenderbot blenderbot-small m2m_100 marian mbart mvp pegasus plbart prophetnet"
 
 RECIPES = {
     **{name: seq2seq() for name in PLAIN.split()},
     **{name: seq2seq(**T5) for name in ("t5", "mt5", "umt5")},
     "bigbird_pegasus": seq2seq(block_size=1, num_random_blocks=1),  # with larger blocks it drops sparse attention
-    "encoder-decoder": Encoded(fields=JOINED | {"encoder": {"is_decoder": False}, "decoder": BERT}, inputs=sentence),
+    "encoder-decoder": encoded(fields=JOINED | {"encoder": {"is_decoder": False}, "decoder": BERT}, inputs=sentence),
     "fsmt": seq2seq(src_vocab_size=VOCAB, tgt_vocab_size=VOCAB, num_beams=1),
     "led": seq2seq(attention_window=4, max_encoder_position_embeddings=64),
     "longt5": seq2seq(**T5, local_radius=3, global_block_size=4, encoder_attention_type="transient-global"),
-    "marian": seq2seq(),
     "nllb-moe": seq2seq(encoder_sparse_step=2, decoder_sparse_step=2),
     "pegasus_x": seq2seq(block_size=4, num_global_tokens=2),
-    "prophetnet": seq2seq(),
     "switch_transformers": seq2seq(**T5, num_sparse_encoder_layers=2, num_sparse_decoder_layers=2),
     "seamless_m4t": SEAMLESS,
     "seamless_m4t_v2": SEAMLESS,
-    "t5gemma": Encoded(fields={"encoder": {"is_decoder": False}}, inputs=sentence),
+    "t5gemma": encoded(fields={"encoder": {"is_decoder": False}}, inputs=sentence),
     # Speech
-    "whisper": Encoded(inputs=whisper),
-    "canary": Encoded(fields={"encoder_config": CONFORMER}, inputs=prompted(spectrogram(8 * SOURCE))),
-    "cohere_asr": Encoded(fields={"encoder_config": CONFORMER}, inputs=prompted(spectrogram(8 * SOURCE))),
-    "cohere_asr_v2": Encoded(
+    "whisper": encoded(inputs=whisper),
+    "canary": encoded(fields={"encoder_config": CONFORMER}, inputs=prompted(spectrogram(8 * SOURCE))),
+    "cohere_asr": encoded(fields={"encoder_config": CONFORMER}, inputs=prompted(spectrogram(8 * SOURCE))),
+    "cohere_asr_v2": encoded(
         fields={
             "encoder_config": CONFORMER,
             "alignment_head_config": {"word_timestamp_layer": 0, "word_boundary_layer": 1},
         },
         inputs=prompted(spectrogram(8 * SOURCE)),
     ),
-    "moonshine": Encoded(
+    "moonshine": encoded(
         fields={
             f"{side}_num_{part}": 4 for side in ("encoder", "decoder") for part in ("hidden_layers", "attention_heads")
         },
         inputs=waveform(6000),
     ),
-    "moonshine_streaming": Encoded(
-        fields={"encoder_config": {"sliding_windows": [[4, 2], [4, 0]] * 2}, "decoder_start_token_id": BOS},
+    "moonshine_streaming": encoded(
+        fields={
+            "encoder_config": {"sliding_windows": [[4, 2], [4, 0]] * 2},
+            "decoder_start_token_id": BOS,
+            "num_key_value_heads": 4,
+        },
         inputs=waveform(320 * SOURCE),
     ),
-    "speech-encoder-decoder": Encoded(fields=JOINED | {"encoder": CONVS, "decoder": BERT}, inputs=waveform(4 * SOURCE)),
-    "speech_to_text": Encoded(
+    "speech-encoder-decoder": encoded(fields=JOINED | {"encoder": CONVS, "decoder": BERT}, inputs=waveform(4 * SOURCE)),
+    "speech_to_text": encoded(
         fields={"input_feat_per_channel": 8, "conv_channels": 32}, inputs=spectrogram(4 * SOURCE)
     ),
-    "speecht5": Encoded(fields=CONVS, inputs=waveform(4 * SOURCE)),
-    "pop2piano": Encoded(
+    "speecht5": encoded(fields=CONVS, inputs=waveform(4 * SOURCE)),
+    "pop2piano": encoded(
         fields=T5 | {"is_decoder": False, "composer_vocab_size": 1},
         inputs=spectrogram(SOURCE, bins=64),
         adjust=generation(composer_to_feature_token={"composer1": 101}),
     ),
     # Images
-    "t5gemma2": Encoded(
+    "t5gemma2": encoded(
         fields={
             "encoder": {
                 "vision_config": VISION,
@@ -301,7 +337,7 @@ RECIPES = {
         },
         inputs=captioned,
     ),
-    "florence2": Encoded(
+    "florence2": encoded(
         fields={
             "vision_config": {
                 "depths": [1, 1],
@@ -319,8 +355,8 @@ RECIPES = {
         },
         inputs=captioned,
     ),
-    "pix2struct": Encoded(fields={"text_config": T5, "vision_config": {"patch_embed_hidden_size": 12}}, inputs=patches),
-    "pp_formulanet": Encoded(
+    "pix2struct": encoded(fields={"text_config": T5, "vision_config": {"patch_embed_hidden_size": 12}}, inputs=patches),
+    "pp_formulanet": encoded(
         fields={
             "vision_config": {
                 "image_size": 64,
@@ -337,19 +373,21 @@ RECIPES = {
         },
         inputs=lambda model, seeds, short: pixels(model, seeds, short, size=64),
     ),
-    "udop": Encoded(fields=T5 | {"is_decoder": False, "image_size": 16, "patch_size": 8}, inputs=udop),
-    "vision-encoder-decoder": Encoded(fields=JOINED | {"encoder": VISION, "decoder": BERT}, inputs=pixels),
+    "udop": encoded(
+        fields={"decoder_start_token_id": 0, "is_decoder": False, "image_size": 16, "patch_size": 8}, inputs=udop
+    ),
+    "vision-encoder-decoder": encoded(fields=JOINED | {"encoder": VISION, "decoder": BERT}, inputs=pixels),
     # Decoders that make their own prompt, or read their media as they go
-    "blip": Encoded(fields={"vision_config": VISION, "text_config": {"sep_token_id": CLOSE}}, inputs=blip),
-    "blip-2": Encoded(fields=BLIP2 | {"image_token_index": IMAGE_TOKEN}, inputs=blip2),
-    "instructblip": Encoded(fields=BLIP2 | {"image_token_index": IMAGE_TOKEN}, inputs=instructblip),
-    "instructblipvideo": Encoded(
+    "blip": encoded(fields={"vision_config": VISION, "text_config": {"sep_token_id": CLOSE}}, inputs=blip),
+    "blip-2": encoded(fields=BLIP2 | {"image_token_index": IMAGE_TOKEN}, inputs=blip2),
+    "instructblip": encoded(fields=BLIP2 | {"image_token_index": IMAGE_TOKEN}, inputs=instructblip),
+    "instructblipvideo": encoded(
         fields=BLIP2 | {"video_token_index": IMAGE_TOKEN, "num_query_tokens": 2}, inputs=instructblipvideo
     ),
-    "kosmos-2": Encoded(fields=KOSMOS | {"vision_config": VISION}, inputs=kosmos2),
-    "kosmos-2.5": Encoded(fields=KOSMOS | {"vision_config": {"patch_embed_hidden_size": 12}}, inputs=kosmos2_5),
-    "git": Encoded(fields={"vision_config": VISION | {"patch_size": 8}}, inputs=git),
-    "evolla": Encoded(
+    "kosmos-2": encoded(fields=KOSMOS | {"vision_config": VISION}, inputs=kosmos2),
+    "kosmos-2.5": encoded(fields=KOSMOS | {"vision_config": {"patch_embed_hidden_size": 12}}, inputs=kosmos2_5),
+    "git": encoded(fields={"vision_config": VISION | {"patch_size": 8}}, inputs=git),
+    "evolla": encoded(
         fields={
             "protein_encoder_config": {"is_decoder": False, "num_hidden_layers": 2},
             "aligner_num_add_layers": 2,
@@ -360,12 +398,12 @@ RECIPES = {
         inputs=evolla,
         adjust=open_gates,
     ),
-    "dia": Encoded(fields=zoo.SPECIAL["dia"][1], inputs=dia),
-    "kyutai_speech_to_text": Encoded(
+    "dia": encoded(fields=zoo.SPECIAL["dia"][1], inputs=dia),
+    "kyutai_speech_to_text": encoded(
         fields=zoo.SPECIAL["kyutai_speech_to_text"][1], inputs=kyutai, adjust=fill_codebooks
     ),
-    "voxtral_realtime": Encoded(fields={"audio_config": {"num_mel_bins": 8}}, inputs=voxtral_realtime),
-    "vibevoice": Encoded(
+    "voxtral_realtime": encoded(fields={"audio_config": {"num_mel_bins": 8}}, inputs=voxtral_realtime),
+    "vibevoice": encoded(
         fields={
             "audio_config": WAVE_TOKENIZER,
             "semantic_model_config": WAVE_TOKENIZER,
