@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,8 @@ import torch.nn.functional as F
 import cachekit
 from cachekit.kernels import compiler, products
 from cachekit.kernels.interface import LinearVariant
-from tests.helpers import MEMORY, assert_right, tiny, tokens
+from tests.helpers import MEMORY, assert_right, close, tiny, tokens
+from tests.shallow import shallow
 
 
 @pytest.fixture
@@ -34,6 +37,46 @@ def test_what_the_linear_kernel_does_not_serve_goes_to_torch():
         assert torch.equal(products.linear(x, weight), F.linear(x, weight))
     with pytest.raises(RuntimeError):
         products.linear(torch.randn(1, 32), torch.randn(5, 16))
+
+
+LINEARS = 2 * 7 + 1  # in a forward of `shallow("qwen2")`; some have a bias
+
+
+@pytest.fixture
+def kernel_runs(monkeypatch):
+    """Has the linear kernel chosen as on AMD Zen, and collects the rows of each of its runs."""
+    rows = []
+
+    def counting(variant):
+        return lambda arguments: rows.append(variant.rows) or compiler.kernel_for(variant)(arguments)
+
+    monkeypatch.setattr(products, "processor", lambda: "znver3")
+    monkeypatch.setattr(products, "kernel_for", counting)
+    return rows
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_step_runs_the_linear_kernel(kernel_runs, monkeypatch, compile):
+    # The rewritten graph runs as it is. Inductor would take many seconds, and only calls the operator.
+    monkeypatch.setattr("torch._inductor.compile", lambda module, *args: module)
+    model = copy.deepcopy(shallow("qwen2"))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.copy_(torch.linspace(-1, 1, len(parameter)))  # they start at 0
+    state = cachekit.prefill(model, tokens(2, 12), compile=compile)
+    for token in tokens(2, 2):  # a graph's first step is also taken eagerly
+        kernel_runs.clear()
+        state.step(token)
+        assert_right(model, state)
+    assert kernel_runs == [2] * LINEARS
+
+
+def test_patched_generate_runs_the_linear_kernel(kernel_runs):
+    model = shallow("qwen2")
+    with cachekit.patch():
+        result = model.generate(tokens(2, 12), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
+    close(torch.stack(result.logits, 1), model(result.sequences[:, :-1], use_cache=False).logits[:, 11:])
+    assert kernel_runs == [2] * 3 * LINEARS
 
 
 def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch):
