@@ -21,8 +21,13 @@ _engines: list[Any] = []  # each owns the memory of its code
 
 
 def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("CACHEKIT_CACHE") or Path(base, "cachekit"))
+    if folder := os.environ.get("CACHEKIT_CACHE"):
+        return Path(folder)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cachekit")
+    except RuntimeError:  # no home, as for a container's nameless user
+        # A folder that cannot exist, so nothing is kept. In a shared one, others could plant code.
+        return Path(os.devnull, "cachekit")
 
 
 @cache
@@ -98,7 +103,7 @@ def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:
 
 
 def _read(name: str) -> bytes | None:
-    with suppress(OSError, RuntimeError):
+    with suppress(OSError):
         data = (cache_folder() / "kernels" / name).read_bytes()
         if data[:16] == xxhash.xxh3_128_digest(data[16:]):  # damaged code would crash the process
             return data[16:]
@@ -106,7 +111,7 @@ def _read(name: str) -> bytes | None:
 
 
 def _write(name: str, code: bytes) -> None:
-    with suppress(OSError, RuntimeError):  # without a writable folder, the next process compiles again
+    with suppress(OSError):  # without a writable folder, the next process compiles again
         folder = cache_folder() / "kernels"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = folder / f"{secrets.token_hex(8)}.tmp"

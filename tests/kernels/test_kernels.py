@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +89,34 @@ def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch
         (file,) = (fresh / "kernels").iterdir()
         if damage:
             file.write_bytes(file.read_bytes()[:-40])
+
+
+@pytest.fixture
+def homeless(fresh, monkeypatch):
+    def home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(Path, "home", home)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.chdir(fresh)
+    return fresh
+
+
+def test_a_named_cache_folder_needs_no_home(homeless):
+    assert compiler.kernel_for(LinearVariant("float32", 1, False))
+    assert len(list(homeless.glob("kernels/*"))) == 1
+
+
+@pytest.mark.filterwarnings("error:cachekit")
+def test_with_no_folder_at_all_things_run_and_nothing_is_kept(homeless, monkeypatch):
+    launched = []
+    monkeypatch.delenv("CACHEKIT_CACHE")
+    monkeypatch.setattr("cachekit.steps.background.Build.result", lambda build: launched.append(1))  # start no child
+    model = copy.deepcopy(shallow("llama"))
+    state = cachekit.prefill(model, tokens(1, 20), compile="background")
+    state.step(tokens(1, 1)[0])
+    assert_right(model, state)
+    assert launched and not list(homeless.iterdir())
 
 
 @pytest.mark.parametrize("memory", ["growing", "packed"])
