@@ -2,11 +2,13 @@
 
 from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 from transformers import CompileConfig
 
+import cachekit
 from tests import zoo
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,16 +104,41 @@ def greedy(model, ids, count):
 
 
 @contextmanager
+def watching(module, before=None, after=None):
+    """Like a forward hook, but one that cachekit cannot see: a real hook would change how it feeds the model."""
+    call = module._call_impl
+
+    def watched(*args, **kwargs):
+        if before:
+            before(args, kwargs)
+        output = call(*args, **kwargs)
+        if after:
+            after(output)
+        return output
+
+    with mock.patch.object(module, "_call_impl", watched):
+        yield
+
+
+@contextmanager
 def forwards(model):
     """Collects (rows, tokens) of each forward."""
     seen = []
 
-    def note(module, args, kwargs):
-        given = args[0] if args else kwargs.get("input_ids")
+    def note(args, kwargs):
+        given = args[0] if args else kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
         seen.append(tuple((kwargs["inputs_embeds"] if given is None else given).shape[:2]))
 
-    with model.register_forward_pre_hook(note, with_kwargs=True):
+    with watching(model, note):
         yield seen
+
+
+@contextmanager
+def served(**settings):
+    """The patch, with a check that cachekit served each call in the block, and that there was one."""
+    with cachekit.patch(strict=True, **settings) as patch:
+        yield patch
+    assert patch.calls and all(call.served for call in patch.calls)
 
 
 def fed(seen):
@@ -128,7 +155,7 @@ def failing(model, after=0, error=KeyboardInterrupt):
         if next(calls) >= after:
             raise error
 
-    with layers[len(layers) // 2].register_forward_hook(fail):
+    with watching(layers[len(layers) // 2], after=fail):
         yield
 
 

@@ -85,7 +85,7 @@ class Chooser:
                 )
             for criterion in self.after:
                 finished = finished | criterion(history, None)
-            spent = [torch.as_tensor(budget(history, None)).any() for budget in self.budgets]
+            spent = [torch.as_tensor(budget(history, None), device=history.device).any() for budget in self.budgets]
         return history, finished.cpu(), any(spent)
 
     def _run(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor, Any]:

@@ -9,12 +9,13 @@ import torch
 from transformers import GenerationConfig
 
 from cachekit.decoding.choice import Chooser
-from cachekit.decoding.prompt import EMBEDDED, Prompt
+from cachekit.decoding.prompt import EMBEDDED, Prompt, as_tensor, checked_tokens
 from cachekit.decoding.state import DecodeState
 from cachekit.errors import CacheError
 from cachekit.integration.upstream import generation_rules
-from cachekit.plan.options import CACHE_OPTIONS, merge_options, yielding
+from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
 from cachekit.steps.settings import compiling_of
+from cachekit.versions import new_options
 
 # What only `generate` does, with the value that leaves each off.
 _GENERATE_ONLY = {
@@ -22,6 +23,7 @@ _GENERATE_ONLY = {
     "num_return_sequences": 1,
     **dict.fromkeys(
         "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
+        "is_assistant speculation_type "
         "token_healing return_dict_in_generate output_scores output_logits output_attentions "
         "output_hidden_states".split(),
         False,
@@ -50,6 +52,9 @@ def decode(
         raise CacheError(f"decode takes a DecodeState, not {type(state).__name__}. Get one from cachekit.prefill.")
     timeline = state._live()
     options = _options(state, generation_config, overrides)
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if (forced := getattr(options, name)) is not None:
+            checked_tokens(as_tensor(name, forced).reshape(1, -1), None, timeline.profile.vocab)
     if not all(isinstance(rules, list | tuple | None) for rules in (logits_processor, stopping_criteria)):
         raise CacheError("logits_processor and stopping_criteria take lists. Wrap a single one in [...].")
     device = timeline.runner.device
@@ -59,7 +64,7 @@ def decode(
     # Processors see no gaps and no embeddings, as in `generate`.
     tokens, mask = timeline.prompt.left_padded()
     known = ~(tokens == EMBEDDED).any(0)
-    history, embedded = tokens[:, known].clamp(0, timeline.runner.vocab - 1).to(device), int((~known).sum())
+    history, embedded = tokens[:, known].clamp(0, timeline.profile.vocab - 1).to(device), int((~known).sum())
     processors, criteria = generation_rules(
         timeline.runner.model,
         options,
@@ -95,13 +100,16 @@ def _options(state: DecodeState, given: GenerationConfig | None, overrides: dict
         raise CacheError(f"{late[0]} sets up the cache, which this state already has. Pass it to prefill.")
     for name in overrides.keys() & _ELSEWHERE.keys():
         raise CacheError(f"decode does not take {name}. {_ELSEWHERE[name]}")
-    options = merge_options(yielding(state._options, given, overrides), given, overrides)
+    options = merge_options(state_defaults(state._options, given, overrides), given, overrides)
     for name, off in _GENERATE_ONLY.items():
         if (value := getattr(options, name, None)) and value != off:
             raise CacheError(
                 f"decode yields one token a row and cannot honour {name}={value!r}. "
                 f"Use state.generate(...), or pass {name}={off or None}."
             )
+    for name, unset in new_options().items():
+        if getattr(options, name, unset) not in (None, unset):
+            raise CacheError(f"cachekit does not know transformers' option {name}. Use state.generate(...).")
     options.cache_implementation = options.max_cache_len = options.cache_config = None
     return options
 
@@ -113,12 +121,16 @@ def _loop(state: DecodeState, prompt: Prompt, history: torch.Tensor, choose: Cho
         if timeline.prompt is not prompt:
             raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
         timeline.cache.plan._sizing.check(prompt.length + 1)
-        history, finished, out_of_budget = choose(history, state.logits, state._finished)
+        logits = state._live(sample_weights=False).logits()  # sampling would wait for the device
+        history, finished, out_of_budget = choose(history, logits, state._finished)
         tokens = history[:, -1].clone()
         longer = prompt.append(tokens[:, None].cpu(), ~state._finished[:, None])
         if state._after_prompt:
             state._mark()
-        # The token is fed when its logits are asked for, so the last one costs no forward.
-        timeline.commit(replace(timeline.ledger, prompt=(prompt := longer)))
+        if state._changes.can_wait:  # until its logits are asked for, so the last token costs no forward
+            timeline.commit(replace(timeline.ledger, prompt=longer))
+        else:
+            timeline.feed(longer)
+        prompt = longer
         state._finished, state._after_prompt = finished, False
         yield tokens

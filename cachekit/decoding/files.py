@@ -10,11 +10,12 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig
 
 from cachekit.decoding.ledger import Ledger
 from cachekit.decoding.prompt import Media, Prompt, Source
-from cachekit.decoding.runner import Runner
+from cachekit.decoding.runner import Runner, state_runner
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
@@ -25,7 +26,7 @@ from cachekit.plan.planner import make_plan
 from cachekit.steps.settings import compiling_of
 from cachekit.storage.part import Record, Tensors
 
-VERSION = 1
+VERSION = 2
 
 Loaded = tuple[Timeline, GenerationConfig, torch.Tensor, list[dict[str, str]] | None]
 
@@ -59,20 +60,40 @@ def write(
         "options": {**options_of(plan._sizing, plan._packing), "prefill_chunk_size": options.prefill_chunk_size},
         "lengths": {part: record.length for part, record in snapshot.items()},
         "long": ledger.long,
-        "media": None,
         "messages": messages,
     }
-    if media := prompt.media:
-        held = {name: value for name, value in media.inputs.items() if isinstance(value, torch.Tensor)}
-        plain = {name: value for name, value in media.inputs.items() if name not in held}
-        header["media"] = {"inputs": plain, "offsets": media.offsets, "rows": media.rows}
-        tensors |= {f"media/inputs/{name}": value for name, value in held.items()}
-        tensors |= {f"media/{name}": getattr(media, name) for name in ("tokens", "mask", "positions")}
+    version = _describe_prompt(timeline, header, tensors)
     # safetensors takes neither views nor tensors that share memory. The snapshot's are copies already.
     tensors = {name: (t if name.startswith("cache/") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
     text = json.dumps(header)
-    metadata = {"format": "cachekit", "version": str(VERSION), "state": text, "checksum": _checksum(text, tensors)}
+    metadata = {"format": "cachekit", "version": str(version), "state": text, "checksum": _checksum(text, tensors)}
     _write_atomically(Path(path), tensors, metadata)
+
+
+def _describe_prompt(timeline: Timeline, header: dict[str, Any], tensors: Tensors) -> int:
+    """Add the media, and return the oldest format version that can say all that there is to say."""
+    prompt, described = timeline.prompt, []
+    for index, media in enumerate(prompt.media):
+        folder, plain = _media_folder(index), {}
+        for name, value in media.inputs.items():
+            if isinstance(value, torch.Tensor):
+                tensors[f"{folder}inputs/{name}"] = value
+            elif any(isinstance(item, torch.Tensor) for item in tree_leaves(value)):
+                raise CacheError(f"Cannot save {name}, as it is a list of tensors. Pass it to prefill as one tensor.")
+            else:
+                plain[name] = value
+        tensors |= {folder + name: getattr(media, name) for name in ("tokens", "mask", "positions")}
+        described.append({"inputs": plain, **{n: getattr(media, n) for n in ("offsets", "rows", "start", "stop")}})
+    header["media"] = described[0] if described else None
+    shift = timeline.runner.first_position if timeline.profile.traits.first_position else 0
+    if not (prompt.two_way or shift or any(media.start for media in prompt.media)):
+        return 1
+    header |= {"more_media": described[1:], "two_way": prompt.two_way, "first_position": timeline.runner.first_position}
+    return 2
+
+
+def _media_folder(index: int) -> str:
+    return f"media{index or ''}/"
 
 
 def _write_atomically(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
@@ -100,7 +121,7 @@ def _checksum(text: str, tensors: Tensors) -> str:
 
 
 def read(path: str | os.PathLike[str], model: Any) -> Loaded:
-    runner = Runner(model)
+    runner = state_runner(model)
     text, tensors = _read_checked(Path(path))
     try:
         header = json.loads(text)
@@ -168,14 +189,21 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Loaded
     def own(name: str) -> torch.Tensor:
         return tensors[name].clone()  # or the file would stay mapped
 
-    media = None
-    if saved := header["media"]:
-        inputs = {**saved["inputs"], **{name: t.clone() for name, t in folder("media/inputs/").items()}}
-        opening = own("media/tokens"), own("media/mask"), own("media/positions")
-        media = Media(inputs, *opening, tuple(saved["offsets"]), tuple(saved["rows"]))
+    media = []
+    for index, saved in enumerate([header["media"], *header.get("more_media", ())] if header["media"] else ()):
+        home = _media_folder(index)
+        inputs = {**saved["inputs"], **{name: t.clone() for name, t in folder(f"{home}inputs/").items()}}
+        ids, mask, positions = (own(home + name) for name in ("tokens", "mask", "positions"))
+        columns = saved.get("start", 0), saved.get("stop", ids.shape[1])
+        media.append(Media(inputs, ids, mask, positions, tuple(saved["offsets"]), tuple(saved["rows"]), *columns))
+    # Format 1 knows no prompt that attends both ways, and no first position other than the RoBERTa family's.
+    two_way = header.get("two_way", tensors["tokens"].shape[1] if runner.profile.why_two_way and not media else 0)
+    runner.first_position = header.get("first_position", runner.first_position - runner.profile.traits.first_position)
     embeds = tuple(own(f"embeds/{row}").to(runner.device) for row in range(len(folder("embeds/"))))
     source = {name: tensor.to(runner.device, copy=True) for name, tensor in folder("source/").items()}
-    prompt = Prompt(own("tokens"), own("mask"), embeds or None, media, Source(**source) if source else None)
+    prompt = Prompt(
+        own("tokens"), own("mask"), embeds or None, tuple(media), Source(**source) if source else None, two_way
+    )
     options = merge_options(runner.model.generation_config, None, header["options"])
     runner.chunk = options.prefill_chunk_size
     cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows), check=False)

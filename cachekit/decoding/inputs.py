@@ -1,71 +1,89 @@
-"""Turns the arguments of `prefill` and `generate` into a checked prompt."""
+"""Turns the arguments of `prefill`, `extend` and `generate` into a checked prompt."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cachekit.decoding.prompt import EMBEDDED, Media, Prompt, checked_mask, checked_tokens
-from cachekit.decoding.runner import Runner
+from cachekit.decoding.media import has_media, media_names, readings, with_media
+from cachekit.decoding.prompt import EMBEDDED, Prompt, checked_mask, checked_tokens
 from cachekit.errors import CacheError, unknown_option
-from cachekit.integration.upstream import MEDIA_INPUTS, prompt_positions
+from cachekit.model.profile import Profile
 from cachekit.plan.options import GENERATION_OPTIONS
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
-_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
-
-def build_prompt(runner: Runner, input_ids: Any, attention_mask: Any, model_inputs: dict[str, Any]) -> Prompt:
-    inputs = {name: value for name, value in model_inputs.items() if value is not None}
-    embeds, marks = inputs.pop("inputs_embeds", None), _placeholder_ids(runner.model.config)
+def whole_prompts(
+    profile: Profile, input_ids: Any, attention_mask: Any, model_inputs: dict[str, Any], held: Prompt | None
+) -> list[Prompt]:
+    """What the call may mean on a cache that holds `held`. Only images can make that more than one prompt."""
+    inputs = _given(profile, model_inputs)
+    embeds = inputs.pop("inputs_embeds", None)
     if (input_ids is None) == (embeds is None):
         raise CacheError("Pass the prompt as either input_ids or inputs_embeds.")
     if embeds is None:
-        # A placeholder is never embedded, and may lie past the vocabulary.
-        vocab = max([runner.vocab, *(token + 1 for token in marks if has_media(inputs))])
-        prompt = Prompt(*checked_tokens(input_ids, attention_mask, vocab))
+        prompt = Prompt(*checked_tokens(input_ids, attention_mask, _vocab(profile, inputs, held)))
     else:
-        prompt = _embedded(runner, embeds, attention_mask)
+        prompt = _embedded(profile, embeds, attention_mask)
     if 0 in prompt.totals:
         raise CacheError(f"Row {prompt.totals.index(0)} of the prompt is empty: its mask is all 0. Give it a token.")
-    if not has_media(inputs):
-        inputs.pop("mm_token_type_ids", None)  # all text
-        if marks and not torch.as_tensor(inputs.get("token_type_ids", 1)).any():
-            del inputs["token_type_ids"]  # on such a model it marks images
-    for name in inputs:
-        if not (has_media(inputs) and is_media(name)):
-            raise _refusal(runner, name)
-    return Prompt(prompt.tokens, prompt.mask, media=_media(runner, prompt, inputs)) if inputs else prompt
+    _check_names(profile, inputs, held)
+    return readings(profile, replace(prompt, two_way=prompt.length if profile.why_two_way else 0), inputs, held)
 
 
-def has_media(inputs: dict[str, Any]) -> bool:
-    return any(inputs.get(name) is not None for name in MEDIA_INPUTS)
+def longer_prompt(
+    profile: Profile, held: Prompt, input_ids: Any, attention_mask: Any, model_inputs: dict[str, Any]
+) -> Prompt:
+    """`held` with more prompt after it."""
+    inputs = _given(profile, model_inputs)
+    if inputs and held.source:
+        raise CacheError(f"The encoder has run, so {min(inputs)} comes too late. Pass it to prefill.")
+    _check_names(profile, inputs, held)
+    prompt = held.append(*checked_tokens(input_ids, attention_mask, _vocab(profile, inputs, None), held.rows))
+    if has_media(inputs):
+        return with_media(profile, prompt, held.length, inputs)
+    return replace(prompt, two_way=prompt.length) if held.two_way else prompt
 
 
-def is_media(name: str) -> bool:
-    return name in MEDIA_INPUTS or name in _TOKEN_TYPES or name.endswith(("_grid_thw", "_grid_ts"))
+def inferred_mask(input_ids: Any, pad: Any, eos: Any) -> torch.Tensor | None:
+    """The mask that `generate` makes up when it is given none, if that hides any token."""
+    if pad is None or not isinstance(input_ids, torch.Tensor):
+        return None
+    pad, eos = (torch.as_tensor([] if ids is None else ids, device="cpu").long() for ids in (pad, eos))
+    mask = ~torch.isin(input_ids.cpu(), pad)
+    return None if mask.all() or torch.isin(eos, pad).any() else mask
 
 
-def placeholders(config: Any, tokens: torch.Tensor) -> torch.Tensor:
-    return torch.isin(tokens, torch.tensor(_placeholder_ids(config), dtype=tokens.dtype, device=tokens.device))
+def _given(profile: Profile, model_inputs: dict[str, Any]) -> dict[str, Any]:
+    inputs = {name: value for name, value in model_inputs.items() if value is not None}
+    if profile.traits.types_mark_prefix:
+        inputs.pop("labels", None)  # its processor always adds them, and generate does not read them either
+    if (reason := profile.traits.media_refusal) and (inputs.keys() - {"inputs_embeds"}) & set(
+        profile.convention.parameters
+    ):
+        raise CacheError(f"A state of {profile.name} takes text alone: {reason}. Use model.generate instead.")
+    return inputs
 
 
-def _placeholder_ids(config: Any) -> list[int]:
-    return [token for name in _PLACEHOLDERS if isinstance(token := getattr(config, name, None), int)]
+def _vocab(profile: Profile, inputs: dict[str, Any], held: Prompt | None) -> int:
+    """A placeholder is never embedded, and may lie past the vocabulary."""
+    filled = has_media(inputs) or bool(held and held.media)
+    return max([profile.vocab, *(token + 1 for token in profile.placeholders if filled)])
 
 
-def _refusal(runner: Runner, name: str) -> CacheError:
-    if name == "position_ids":
-        return CacheError("The state numbers positions itself, from attention_mask. Drop position_ids.")
-    if name in runner.convention.parameters or is_media(name):
-        return CacheError(
-            f"A state cannot carry {name} from step to step. Drop it, or pass prepare_cache(model) to model.generate."
-        )
-    known = [*GENERATION_OPTIONS, *runner.convention.parameters]
-    return unknown_option(name, known, "Pass the model's inputs and fields of GenerationConfig.")
+def _check_names(profile: Profile, inputs: dict[str, Any], held: Prompt | None) -> None:
+    for name in sorted(inputs.keys() - media_names(profile, inputs, held)):
+        if name == "position_ids":
+            raise CacheError("The state numbers positions itself, from attention_mask. Drop position_ids.")
+        if name in GENERATION_OPTIONS:
+            raise CacheError(f"{name} is no input of the model. Pass it to prefill or decode.")
+        if name in profile.convention.parameters or name in ("adapter_names", "is_causal", "token_type_ids"):
+            raise CacheError(f"A state cannot carry {name} from step to step. Drop it, or call model.generate.")
+        known = [*GENERATION_OPTIONS, *profile.convention.parameters]
+        raise unknown_option(name, known, "Pass the model's inputs and fields of GenerationConfig.")
 
 
-def _embedded(runner: Runner, embeds: Any, attention_mask: Any) -> Prompt:
-    width = getattr(runner.model.get_input_embeddings(), "embedding_dim", None)
+def _embedded(profile: Profile, embeds: Any, attention_mask: Any) -> Prompt:
+    width = getattr(profile.model.get_input_embeddings(), "embedding_dim", None)
     if not isinstance(embeds, torch.Tensor) or embeds.ndim != 3 or width not in (None, embeds.shape[2]):
         given = list(embeds.shape) if isinstance(embeds, torch.Tensor) else type(embeds).__name__
         raise CacheError(f"inputs_embeds must be a tensor [batch, tokens, {width}], not {given}.")
@@ -73,31 +91,4 @@ def _embedded(runner: Runner, embeds: Any, attention_mask: Any) -> Prompt:
         raise CacheError("The prompt is empty. Pass at least one embedding.")
     mask = checked_mask(attention_mask, embeds.shape[:2])
     rows = tuple(row.detach()[real] for row, real in zip(embeds, mask, strict=True))
-    return Prompt(torch.full(mask.shape, EMBEDDED), mask, rows)
-
-
-def _media(runner: Runner, prompt: Prompt, inputs: dict[str, Any]) -> Media:
-    tokens, mask = prompt.tokens, prompt.mask
-    marked = placeholders(runner.model.config, tokens)
-    if not marked.any():
-        raise CacheError(
-            f"{', '.join(inputs)} came with no placeholder tokens in input_ids. Build both with the model's processor."
-        )
-    if prompt.has_gaps:
-        raise CacheError("A prompt with images or audio must be padded on the left. Set padding_side='left'.")
-    # Text after the last placeholder is ordinary, unless token types single some of it out.
-    length = int(marked.any(0).nonzero()[-1]) + 1
-    types = [inputs[name].cpu() for name in _TOKEN_TYPES if name in inputs]
-    if any(not torch.equal(kind != 0, marked) for kind in types) or runner.threshold or not mask[:, length - 1].all():
-        length = prompt.length
-    positions = prompt_positions(runner.model, tokens, mask, inputs)
-    last = positions if positions.ndim == 2 else positions[-3:].amax(0)
-    offsets = last.amax(1) + 1 - torch.tensor(prompt.totals)
-    kept = {
-        name: (value[:, :length] if name in _TOKEN_TYPES else value).detach().clone()
-        if isinstance(value, torch.Tensor)
-        else value
-        for name, value in inputs.items()
-    }
-    opening = tokens[:, :length], mask[:, :length], positions[..., :length]
-    return Media(kept, *opening, tuple(offsets.tolist()), tuple(range(prompt.rows)))
+    return Prompt(torch.full(mask.shape, EMBEDDED, device="cpu"), mask, rows)

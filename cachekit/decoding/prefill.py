@@ -1,16 +1,18 @@
 """Runs a prompt once and hands over the state."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
-from cachekit.decoding.inputs import build_prompt
+from cachekit.decoding.inputs import inferred_mask, whole_prompts
 from cachekit.decoding.ledger import Ledger, ledger_of
+from cachekit.decoding.media import WrongMedia, refusing_mismatch
 from cachekit.decoding.prompt import Prompt
-from cachekit.decoding.rewind import only_appends, restored_on_failure, retell
-from cachekit.decoding.runner import Runner
+from cachekit.decoding.rewind import only_appends, restored_on_failure, sync_to_prompt
+from cachekit.decoding.runner import Runner, state_runner
 from cachekit.decoding.source import encoded_prompt
 from cachekit.decoding.state import DecodeState
 from cachekit.decoding.timeline import Timeline
@@ -44,7 +46,7 @@ def prefill(
 
 def fill(timeline: Timeline, prompt: Prompt) -> int:
     with restored_on_failure(timeline.cache, only_appends(timeline, prompt)):
-        return retell(timeline, prompt)
+        return sync_to_prompt(timeline, prompt)
 
 
 def run_prefill(
@@ -61,28 +63,58 @@ def run_prefill(
     cache = inner(inputs.pop("past_key_values", None) if cache is None else cache)
     overrides = {name: inputs.pop(name) for name in list(inputs) if name in GENERATION_OPTIONS}
     extras = {name: overrides.pop(name) for name in overrides.keys() & {"output_attentions", "output_hidden_states"}}
-    runner = Runner(model)
-    options = merge_options(runner.model.generation_config, generation_config, overrides)
+    runner = state_runner(model)
+    profile, options = runner.profile, merge_options(runner.model.generation_config, generation_config, overrides)
     # Whoever compiled the model wants a compiled step, and only ours is one graph over this cache.
     implied = compile is None and runner.call is not model
     runner.chunk, compiling = options.prefill_chunk_size, compiling_of(implied or compile, options, lenient=implied)
-    if runner.convention.side:
-        prompt = encoded_prompt(runner, options, input_ids, attention_mask, inputs)
+    if profile.convention.side:
+        prompts = [encoded_prompt(profile, options, input_ids, attention_mask, inputs)]
     else:
-        prompt = build_prompt(runner, input_ids, attention_mask, inputs)
+        known = ledger_of(cache) if isinstance(cache, Cache) else None
+        prompts = whole_prompts(profile, input_ids, attention_mask, inputs, known.prompt if known else None)
+        if attention_mask is None:
+            _warn_of_padding(prompts[0], options)
+    prompt = prompts[0]
+    if runner.chunk is not None and runner.chunk < prompt.two_way:
+        raise CacheError(f"The prompt cannot go in chunks: {profile.why_two_way}. Pass prefill_chunk_size=None.")
     if cache is None:
         cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
     elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
     timeline = open_timeline(runner, cache, prompt, stamp_of(runner.model))
-    stepper = stepper_for(runner.model, cache, compiling)  # may refuse, which must come before any forward
+    stepper = stepper_for(profile, cache, compiling)  # may refuse, which must come before any forward
     runner.extras = extras
     try:
-        filler(timeline, prompt)
+        fill_first_that_fits(timeline, prompts, filler)
     finally:
         runner.extras, runner.progress = {}, None
     runner.compiling, runner.stepper = compiling, stepper
     return DecodeState(timeline, options)
+
+
+def fill_first_that_fits(timeline: Timeline, prompts: list[Prompt], filler: Callable[[Timeline, Prompt], Any]) -> Any:
+    """Fill with the first prompt whose media the model takes. `filler` must put the cache back when it fails."""
+    if not (prompts[0].media and timeline.ledger.fed):
+        return filler(timeline, prompts[0])
+    before = timeline.ledger
+    try:
+        with refusing_mismatch():
+            return filler(timeline, prompts[0])
+    except WrongMedia:
+        if len(prompts) == 1:
+            raise
+    timeline.commit(before)
+    return fill_first_that_fits(timeline, prompts[1:], filler)
+
+
+def _warn_of_padding(prompt: Prompt, options: GenerationConfig) -> None:
+    if inferred_mask(prompt.tokens, options.pad_token_id, options.eos_token_id) is not None:
+        warnings.warn(
+            f"input_ids hold the pad token ({options.pad_token_id}) and came with no attention_mask. prefill reads "
+            "it as a token, where generate would take it for padding. Pass attention_mask.",
+            stacklevel=1,
+        )
 
 
 def open_timeline(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | None) -> Timeline:

@@ -1,6 +1,10 @@
 """A store of prompts that have been computed, to start later ones from."""
 
 import threading
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,22 +14,26 @@ from transformers import GenerationConfig
 from cachekit.decoding.ledger import Ledger, snapshot_bytes
 from cachekit.decoding.prefill import run_prefill
 from cachekit.decoding.prompt import Prompt
-from cachekit.decoding.rewind import retell
+from cachekit.decoding.rewind import sync_to_prompt
 from cachekit.decoding.state import DecodeState
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError, whole_number
 from cachekit.layers.cache import Snapshot
+from cachekit.model.identity import settings_of
+from cachekit.model.profile import Profile
 from cachekit.steps.settings import Compile
 
 # Chat templates rewrite the last few tokens of a turn, so a checkpoint is kept this far before a prompt's end.
 _REWRITTEN = 32
+
+Key = tuple[Any, ...]  # all but the prompt that a prefix depends on, beginning with the stamp
 
 
 @dataclass(frozen=True, eq=False)
 class _Entry:
     """One row without padding."""
 
-    key: tuple[Any, ...]
+    key: Key
     ledger: Ledger
     snapshot: Snapshot
     lowest_cut: int  # below this, the layers need a checkpoint to go back
@@ -38,7 +46,7 @@ class _Entry:
 
     def covers(self, other: Ledger) -> bool:
         ours = self.ledger
-        if ours.long != other.long or (ours.prompt.media is None) != (other.prompt.media is None):
+        if ours.long != other.long or len(ours.prompt.media) != len(other.prompt.media):
             return False
         return self.resumes_at(ours.prompt.shared(0, other.prompt, 0)) == other.fed
 
@@ -51,6 +59,7 @@ class PrefixCache:
         self._max_bytes = whole_number("max_bytes", whole, 0)
         self._lock = threading.Lock()
         self._entries: tuple[_Entry, ...] = ()  # the last was used last; replaced, never changed
+        self._scope: ContextVar[Hashable] = ContextVar("cachekit_scope", default=None)
         self.hits = self.misses = self.tokens_reused = 0
 
     def __repr__(self) -> str:
@@ -64,6 +73,20 @@ class PrefixCache:
         """Drop every prefix. The counts go on."""
         with self._lock:
             self._entries = ()
+
+    @contextmanager
+    def scope(self, name: Hashable) -> Iterator[None]:
+        """Within the block, in this thread or task, share prefixes only with other blocks of this name.
+
+        It also vouches that the model's hooks act alike in all those blocks, so the store may serve a hooked model.
+        """
+        if name is None or not isinstance(name, Hashable):
+            raise CacheError(f"A scope's name must be a string or another hashable value, not {name!r}.")
+        token = self._scope.set(name)
+        try:
+            yield
+        finally:
+            self._scope.reset(token)
 
     def prefill(
         self,
@@ -80,29 +103,50 @@ class PrefixCache:
             raise CacheError("PrefixCache.prefill builds the cache itself. Describe it with generation_config.")
 
         def fill(timeline: Timeline, prompt: Prompt) -> None:
-            self._fill(timeline, prompt)
-            self._keep(timeline)
+            if reason := self._why_unusable(timeline.profile, prompt.rows):
+                warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+                sync_to_prompt(timeline, prompt)
+                with self._lock:
+                    self.misses += 1
+            else:
+                self._fill(timeline, prompt, key := self._key(timeline))
+                self._keep(timeline, key)
 
         return run_prefill(model, input_ids, attention_mask, None, generation_config, compile, model_inputs, fill)
 
-    def _fill(self, timeline: Timeline, prompt: Prompt) -> None:
+    def _why_unusable(self, profile: Profile, rows: int) -> str | None:
+        if not (reason := profile.why_foreign()) or not profile.foreign[0].can_be_vouched_for:
+            return reason
+        if self._scope.get() is None:
+            return f"{reason}. If it acts alike in every call, say so with PrefixCache.scope"
+        return f"{reason}, and on the row. The store serves such a model one row at a time" if rows > 1 else None
+
+    def _key(self, timeline: Timeline) -> Key:
+        # Room for new tokens differs from call to call and does not change what is stored.
+        plan, profile = timeline.cache.plan, timeline.profile
+        plan = replace(plan, _sizing=replace(plan._sizing, floor=0, headroom=0))
+        return timeline.ledger.stamp, settings_of(profile.model), profile.foreign, self._scope.get(), plan
+
+    def _fill(self, timeline: Timeline, prompt: Prompt, key: Key) -> int:
+        """Returns the number of real tokens reused."""
         timeline.check_fits(prompt)
-        entry = self._best(timeline, prompt)
+        entry = self._best(timeline, prompt, key)
         if entry is not None:
             timeline.runner.add_layers(timeline.cache, entry.snapshot)
             timeline.cache._expect(prompt.rows, prompt.length, timeline.runner.device)
             timeline.cache._restore(entry.snapshot)
             timeline.commit(entry.ledger)
             timeline.select([0] * prompt.rows)
-        reused = retell(timeline, prompt, stop=prompt.length - min(_REWRITTEN, prompt.length // 3))
+        reused = sync_to_prompt(timeline, prompt, stop=prompt.length - min(_REWRITTEN, prompt.length // 3))
         with self._lock:
             self.hits, self.misses = self.hits + bool(reused), self.misses + (not reused)
             self.tokens_reused += reused
             if reused and entry in self._entries:
                 self._entries = (*(other for other in self._entries if other is not entry), entry)
+        return reused
 
-    def _best(self, timeline: Timeline, prompt: Prompt) -> _Entry | None:
-        key, long = _key(timeline), timeline.runner.is_long(max(prompt.totals))
+    def _best(self, timeline: Timeline, prompt: Prompt, key: Key) -> _Entry | None:
+        long = timeline.profile.is_long(max(prompt.totals))
         best, most = None, 0
         for entry in reversed(self._entries):
             if entry.key == key and entry.ledger.long == long:
@@ -111,11 +155,10 @@ class PrefixCache:
                     best, most = entry, usable
         return best
 
-    def _keep(self, timeline: Timeline) -> None:
-        ledger, cache = timeline.ledger, timeline.cache
-        if ledger.long != timeline.runner.is_long(max(ledger.counts)) or (ledger.long and timeline.runner.drifts):
+    def _keep(self, timeline: Timeline, key: Key) -> None:
+        ledger, cache, profile = timeline.ledger, timeline.cache, timeline.profile
+        if ledger.long != profile.is_long(max(ledger.counts)) or (ledger.long and profile.dynamic_rope):
             return
-        key = _key(timeline)
         lowest = cache._lowest_cut()
         for row in (row for row, count in enumerate(ledger.counts) if count == ledger.fed):
             own = replace(ledger, pauses=()).select([row])
@@ -137,9 +180,3 @@ class PrefixCache:
             while sum(entry.nbytes for entry in kept) + new.nbytes > self._max_bytes:
                 del kept[0]
             self._entries = (*kept, new)
-
-
-def _key(timeline: Timeline) -> tuple[Any, ...]:
-    # Room for new tokens differs from call to call and does not change what is stored.
-    plan = timeline.cache.plan
-    return timeline.ledger.stamp, replace(plan, _sizing=replace(plan._sizing, floor=0, headroom=0))

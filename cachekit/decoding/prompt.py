@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from cachekit.errors import CacheError
 from cachekit.storage.memory import copy_of
@@ -14,23 +16,24 @@ EMBEDDED = -1
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """Images or audio with the opening columns that they fill. These run in one forward, in their original batch."""
+    """Images or audio with the tokens that they fill. These run in one forward, in their original batch."""
 
     inputs: dict[str, Any]
     tokens: torch.Tensor
-    mask: torch.Tensor
-    positions: torch.Tensor | None
+    mask: torch.Tensor  # only media that opens a prompt has padding
+    positions: torch.Tensor
     offsets: tuple[int, ...]  # how far each row's later positions lie from its token count
     rows: tuple[int, ...]  # the original row of each present one
-
-    @property
-    def length(self) -> int:
-        return self.tokens.shape[1]
+    start: int  # the prompt's columns that hold `tokens`, and any padding among them
+    stop: int
 
     def same_as(self, other: "Media") -> bool:
-        pairs: list[tuple[Any, Any]] = [(self.tokens, other.tokens), (self.mask, other.mask)]
+        pairs: list[tuple[Any, Any]] = [(self.start, other.start), (self.tokens, other.tokens), (self.mask, other.mask)]
         pairs += [(value, other.inputs.get(name)) for name, value in self.inputs.items()]
-        return self.inputs.keys() == other.inputs.keys() and all(_equal(*pair) for pair in pairs)
+        return self is other or (self.inputs.keys() == other.inputs.keys() and all(_equal(*pair) for pair in pairs))
+
+    def select(self, rows: list[int]) -> "Media":
+        return replace(self, rows=tuple(self.rows[row] for row in rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +67,9 @@ class Prompt:
     tokens: torch.Tensor
     mask: torch.Tensor
     embeds: tuple[torch.Tensor, ...] | None = None  # for each row's leading EMBEDDED tokens, `[count, hidden]`
-    media: Media | None = None
+    media: tuple[Media, ...] = ()
     source: Source | None = None
+    two_way: int = 0  # leading columns that attend to each other both ways, and so run in one forward
 
     @property
     def rows(self) -> int:
@@ -91,9 +95,23 @@ class Prompt:
 
     @property
     def nbytes(self) -> int:
-        held = [self.tokens, self.mask, *(self.embeds or ()), *(self.media.inputs.values() if self.media else ())]
+        held = [self.tokens, self.mask, *(self.embeds or ()), *tree_leaves([media.inputs for media in self.media])]
         held += self.source.tensors.values() if self.source else ()
         return sum(item.nbytes for item in held if isinstance(item, torch.Tensor))
+
+    @property
+    def offsets(self) -> list[int]:
+        """For a prompt with media: the position of a row's next token less the number of tokens before it."""
+        return [self.media[-1].offsets[row] for row in self.media[-1].rows]
+
+    @property
+    def boundaries(self) -> list[int]:
+        """The columns at which a forward must end, with no row left behind, before the next can begin."""
+        return sorted({self.two_way, *(media.start for media in self.media)} - {0, self.length})
+
+    def media_around(self, column: int) -> Media | None:
+        """The media that a cut at `column` would go through."""
+        return next((media for media in self.media if media.start < column < media.stop), None)
 
     def counts(self, column: int) -> tuple[int, ...]:
         """Each row's real tokens before `column`."""
@@ -107,25 +125,31 @@ class Prompt:
 
     def cut(self, length: int) -> "Prompt":
         embeds = self.embeds and tuple(e[:count] for e, count in zip(self.embeds, self.counts(length), strict=True))
-        return replace(self, tokens=self.tokens[:, :length], mask=self.mask[:, :length], embeds=embeds)
+        media = tuple(media for media in self.media if media.start < length)
+        tokens, mask = self.tokens[:, :length], self.mask[:, :length]
+        return Prompt(tokens, mask, embeds, media, self.source, min(self.two_way, length))
 
     def select(self, rows: list[int]) -> "Prompt":
-        media = self.media and replace(self.media, rows=tuple(self.media.rows[row] for row in rows))
+        media, source = tuple(media.select(rows) for media in self.media), self.source and self.source.select(rows)
         embeds = self.embeds and tuple(self.embeds[row] for row in rows)
-        return Prompt(self.tokens[rows], self.mask[rows], embeds, media, self.source and self.source.select(rows))
+        return Prompt(self.tokens[rows], self.mask[rows], embeds, media, source, self.two_way)
 
     def left_padded(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Tokens and mask with all of each row's padding in front, which is how the cache holds them."""
         order = self.mask.to(torch.uint8).argsort(dim=1, stable=True)
         return self.tokens.gather(1, order), self.mask.gather(1, order)
 
+    def agreeing_columns(self, other: "Prompt") -> int:
+        """How many leading columns have the same tokens and the same padding in every row."""
+        if self.rows != other.rows:
+            return 0
+        ours, theirs = self.cut(other.length), other.cut(self.length)
+        same = (ours.mask == theirs.mask) & ((ours.tokens == theirs.tokens) | ~ours.mask)
+        return int(same.all(0).long().cumprod(0).sum())
+
     def shared(self, row: int, other: "Prompt", other_row: int) -> int:
         """How many real tokens of `other`'s row are this row's, images, embeddings and encoder included."""
         if self.source and other.source and not self.source.same_row(row, other.source, other_row):
-            return 0
-        if other.media and not (
-            self.media and self.media.same_as(other.media) and self.media.rows[row] == other.media.rows[other_row]
-        ):
             return 0
         ours, theirs = self.real(row), other.real(other_row)
         count = min(len(ours), len(theirs))
@@ -135,12 +159,21 @@ class Prompt:
             both = min(len(first), len(second), count)
             same[:both] &= (first[:both] == second[:both].to(first.device)).all(-1).cpu()
         shared = int(same.long().cumprod(0).sum())
-        return 0 if self.media and shared < self.counts(self.media.length)[row] else shared
+        if self.two_way != other.two_way or (self.two_way and shared < self.counts(self.two_way)[row]):
+            return 0
+        for own, given in zip_longest(self.media, other.media):
+            alike = own and given and own.same_as(given) and own.rows[row] == given.rows[other_row]
+            if not alike or shared < self.counts(own.stop)[row]:
+                before_own = self.counts(own.start)[row] if own else shared
+                return min(shared, before_own, other.counts(given.start)[other_row] if given else shared)
+        return shared
 
 
 def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
         return first.dtype == second.dtype and torch.equal(first, second.to(first.device))
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_equal, first, second))
     return type(first) is type(second) and bool(first == second)
 
 
@@ -169,8 +202,8 @@ def checked_tokens(
 
 def checked_mask(attention_mask: Any, shape: torch.Size) -> torch.Tensor:
     if attention_mask is None:
-        return torch.ones(shape, dtype=torch.bool)
-    mask = as_tensor("attention_mask", attention_mask).cpu()
+        return torch.ones(shape, dtype=torch.bool, device="cpu")
+    mask = as_tensor("attention_mask", attention_mask)
     if mask.shape != shape:
         raise CacheError(
             f"attention_mask is {list(mask.shape)} and the tokens passed with it are {list(shape)}. "
@@ -183,7 +216,7 @@ def checked_mask(attention_mask: Any, shape: torch.Size) -> torch.Tensor:
 
 def as_tensor(name: str, value: Any) -> torch.Tensor:
     try:
-        return torch.as_tensor(value)
+        return torch.as_tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError, KeyError) as error:
         raise CacheError(
             f"{name} must be a tensor, not {type(value).__name__}. "

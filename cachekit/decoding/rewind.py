@@ -1,6 +1,7 @@
 """Takes a timeline back: to an earlier length, or to what it shares with another prompt."""
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,34 +18,35 @@ from cachekit.layers.cache import Cache
 def rewind(timeline: Timeline, length: int) -> None:
     """Runs no forward: what has to be computed again is fed when it is next needed."""
     prompt = timeline.prompt
-    if prompt.media and length < prompt.media.length:
+    if media := prompt.media_around(length):
+        before = f"{media.start}, " if media.start else ""
         raise CacheError(
-            f"The first {prompt.media.length} columns hold images or audio and were read as one piece. "
-            f"Rewind to {prompt.media.length} or more, or prefill the shorter prompt."
+            f"Columns {media.start} to {media.stop} hold images or audio and were read as one piece. "
+            f"Rewind to {before}{media.stop} or more, or prefill the shorter prompt."
         )
     shorter = prompt.cut(length)
     _retreat(timeline, min(length, timeline.ledger.fed), shorter)
     timeline.commit(replace(timeline.ledger, prompt=shorter))
 
 
-def retell(timeline: Timeline, prompt: Prompt, stop: int | None = None) -> int:
+def sync_to_prompt(timeline: Timeline, prompt: Prompt, stop: int | None = None) -> int:
     """Make the timeline hold `prompt`, keeping what matches. Returns the number of real tokens kept.
 
     With `stop`, a checkpoint is kept at that column on the way. A failure leaves the timeline unusable.
     """
-    old = timeline.prompt
+    old, profile = timeline.prompt, timeline.profile
     timeline.check_fits(prompt)
     if timeline.ledger.fed:
         shared = [old.shared(row, prompt, row) for row in range(prompt.rows)] if old.rows == prompt.rows else [0]
-        if min(shared) == 0 or (timeline.runner.drifts and timeline.runner.is_long(max(prompt.totals))):
+        if min(shared) == 0 or (profile.dynamic_rope and profile.is_long(max(prompt.totals))):
             timeline.forget()
         else:
-            prompt = replace(prompt, media=old.media)
-            limit = _last_usable_column(timeline.ledger, prompt, shared)
+            unread = [media for media in prompt.media if any(map(operator.lt, shared, prompt.counts(media.stop)))]
+            limit = min([_last_usable_column(timeline.ledger, prompt, shared), *(media.start for media in unread)])
             _retreat(timeline, limit, prompt)
     ledger = timeline.ledger
     if ledger.fed:
-        agree = _agreeing_columns(old, prompt)
+        agree = _columns_padded_alike(old, prompt)
         kept = tuple(checkpoint for checkpoint in ledger.checkpoints if checkpoint.column <= agree)
         timeline.commit(replace(ledger, prompt=prompt, checkpoints=kept))
         # Prompts that part here once are likely to do so again.
@@ -53,8 +55,9 @@ def retell(timeline: Timeline, prompt: Prompt, stop: int | None = None) -> int:
         timeline.commit(replace(ledger, prompt=prompt).emptied())
         stops = [stop]
     reused = 0 if timeline.restarts(prompt) else sum(timeline.ledger.counts)
-    if timeline.cache.plan._forgets and timeline.rewindable and not timeline.runner.is_long(max(prompt.totals)):
-        first = prompt.media.length if prompt.media else 1
+    in_one_forward = profile.foreign or profile.is_long(max(prompt.totals))
+    if timeline.cache.plan._forgets and timeline.rewindable and not in_one_forward:
+        first = max([1, prompt.two_way, *(media.stop for media in prompt.media)])
         for column in sorted(filter(None, stops)):
             if max(timeline.ledger.fed, first) <= column < prompt.length and prompt.mask[:, column - 1].all():
                 timeline.feed(prompt.cut(column))
@@ -63,7 +66,7 @@ def retell(timeline: Timeline, prompt: Prompt, stop: int | None = None) -> int:
     return reused
 
 
-def _agreeing_columns(old: Prompt, new: Prompt) -> int:
+def _columns_padded_alike(old: Prompt, new: Prompt) -> int:
     width = min(old.length, new.length)
     return int((old.mask[:, :width] == new.mask[:, :width]).all(0).long().cumprod(0).sum())
 
@@ -71,20 +74,20 @@ def _agreeing_columns(old: Prompt, new: Prompt) -> int:
 def _last_usable_column(ledger: Ledger, prompt: Prompt, shared: list[int]) -> int:
     """The last column at which the cache holds only shared tokens and leaves room for the rest of each row."""
     counts = ledger.prompt.mask[:, : ledger.fed].long().cumsum(1)
-    columns = torch.arange(1, ledger.fed + 1)
-    missing = torch.tensor(prompt.totals)[:, None] - counts
-    usable = ((counts <= torch.tensor(shared)[:, None]) & (columns + missing <= prompt.length)).all(0)
+    columns = torch.arange(1, ledger.fed + 1, device="cpu")
+    missing = counts.new_tensor(prompt.totals)[:, None] - counts
+    usable = ((counts <= counts.new_tensor(shared)[:, None]) & (columns + missing <= prompt.length)).all(0)
     return int((columns * usable).max())
 
 
 def _retreat(timeline: Timeline, limit: int, goal: Prompt) -> None:
     """Take the cache back to the latest column up to `limit` from which `goal` and its logits can be reached."""
-    ledger, cache, runner = timeline.ledger, timeline.cache, timeline.runner
+    ledger, cache, profile = timeline.ledger, timeline.cache, timeline.profile
     prompt = ledger.prompt
     # Without logits for a column, every row must have a token left to feed.
     counts = prompt.mask[:, :limit].long().cumsum(1)
-    blind_limit = int((counts < torch.tensor(goal.totals)[:, None]).all(0).sum())
-    if ledger.long and (limit < ledger.fed if runner.drifts else not runner.is_long(max(goal.totals))):
+    blind_limit = int((counts < counts.new_tensor(goal.totals)[:, None]).all(0).sum())
+    if ledger.long and (limit < ledger.fed if profile.dynamic_rope else not profile.is_long(max(goal.totals))):
         return timeline.forget()
     if limit == ledger.fed and (ledger.logits is not None or blind_limit == limit):
         return None
@@ -102,8 +105,10 @@ def _retreat(timeline: Timeline, limit: int, goal: Prompt) -> None:
         reachable = candidate.column <= (blind_limit if candidate.logits is None else limit)
         if reachable and candidate.column >= column and (can_slide or not any(shifts(candidate.column))):
             checkpoint, column = candidate, candidate.column
-    if column < (prompt.media.length if prompt.media else 1):
+    if column < max(prompt.two_way, 1):
         return timeline.forget()
+    if media := prompt.media_around(column):
+        return _retreat(timeline, media.start, goal) if media.start else timeline.forget()
 
     with timeline.rearranging():
         if any(moves := shifts(column)):
@@ -146,11 +151,11 @@ def restored_on_failure(cache: Cache, only_appends: bool) -> Iterator[None]:
 
 
 def only_appends(timeline: Timeline, prompt: Prompt) -> bool:
-    """Whether `retell` will leave all that the cache holds where it is."""
+    """Whether `sync_to_prompt` will leave all that the cache holds where it is."""
     ledger = timeline.ledger
     if not ledger.fed:
         return True
-    if ledger.pauses or ledger.prompt.rows != prompt.rows or timeline.runner.threshold is not None:
+    if ledger.pauses or ledger.prompt.rows != prompt.rows or timeline.profile.threshold is not None:
         return False
     rest = prompt.length - ledger.fed
     return (rest > 0 or (rest == 0 and ledger.logits is not None)) and all(

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from cachekit.decoding.prompt import Source
 from cachekit.errors import CacheError
 from cachekit.kernels.products import fast_products
 from cachekit.layers.cache import Cache, Snapshot
 from cachekit.layers.encoder_decoder import outer
-from cachekit.model.architectures import traits_of
-from cachekit.model.convention import Convention
-from cachekit.model.kinds import context_of, decoder_of, layer_specs, mask_ignores_window, rotary_threshold
-from cachekit.model.wrappers import is_spread, uncompiled, unwrap
+from cachekit.model.kinds import context_of, mask_ignores_window
+from cachekit.model.profile import Profile
+from cachekit.model.wrappers import is_spread
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing
 from cachekit.steps.settings import Compiling
@@ -24,56 +24,44 @@ from cachekit.steps.stepper import Stepper, stepper_for
 _CHUNK_TOKENS = {"cpu": 512}
 _ACCELERATOR_CHUNK_TOKENS = 4096
 _SMALLEST_CHUNK = 128
+# Any other input is part of a prompt, which `generate` passes in its first iteration only.
+_STEP_INPUTS = frozenset(
+    "attention_mask cache cache_position decoder_attention_mask decoder_position_ids encoder_outputs logits_to_keep "
+    "position_ids use_cache".split()
+)
 
 
 class Runner:
-    def __init__(self, model: Any, chunk: int | None = None) -> None:
-        self.model, self.call = unwrap(model), uncompiled(model)
-        config = self.model.config
-        if not self.model.can_generate():
-            raise CacheError(f"{type(self.model).__name__} predicts no tokens. Load it with AutoModelForCausalLM.")
-        self.chunk = chunk
-        self.traits, self.decoder = traits_of(config), decoder_of(config)
-        self.convention = Convention.of(self.model)
-        self.threshold, self.drifts = rotary_threshold(self.decoder)
-        self.first_position = self.decoder.pad_token_id + 1 if self.traits.positions_after_pad else 0
-        embeddings = (self.model.get_output_embeddings if self.convention.side else self.model.get_input_embeddings)()
-        self.vocab = getattr(embeddings, "num_embeddings", None) or self.decoder.vocab_size
-        self.attends = any(spec.attends for spec in layer_specs(config))
+    def __init__(self, profile: Profile, chunk: int | None = None) -> None:
+        self.profile, self.model, self.call, self.chunk = profile, profile.model, profile.call, chunk
+        self.first_position = profile.first_position
         self.extras: dict[str, Any] = {}
         self.progress: Callable[[int], None] | None = None
         self.compiling = Compiling(False)
         self.stepper: Stepper | None = None
 
     def compile_for(self, cache: Cache, compiling: Compiling) -> None:
-        self.stepper, self.compiling = stepper_for(self.model, cache, compiling), compiling
+        self.stepper, self.compiling = stepper_for(self.profile, cache, compiling), compiling
 
     @property
     def device(self) -> torch.device:
-        """Where inputs go. accelerate leaves offloaded weights on the meta device, and moves inputs itself."""
-        return torch.device("cpu") if (device := self.model.device).type == "meta" else device
+        return self.profile.device
 
-    def is_long(self, tokens: int) -> bool:
-        """Whether a forward that reaches this many tokens uses other rotary frequencies than a short one."""
-        return self.threshold is not None and tokens > self.threshold
-
-    def takes_padding(self, length: int) -> bool:
-        if not self.convention.takes_positions and not self.traits.relative_positions:
-            return not self.attends
-        field = self.traits.counts_padding
-        return length < getattr(self.decoder, field) if isinstance(field, str) else not field
+    @property
+    def prepares_inputs(self) -> bool:
+        return self.call is self.profile.call and self.profile.prepares_inputs
 
     def chunks(self, cache: Cache, start: int, stop: int, pads: list[int], totals: tuple[int, ...]) -> Iterator[int]:
         """Where each forward over columns `start` to `stop` ends."""
         size = self._chunk_size(cache, len(pads)) if stop - start > 1 else 1
         while start < stop:
             end = start + (size or stop)
-            if self.traits.cold_scan == "refuse":
+            if self.profile.traits.cold_scan == "refuse":
                 end = start + 1 if start else stop
-            elif self.is_long(max(totals)):
-                assert self.threshold is not None
+            elif self.profile.is_long(max(totals)):
+                assert self.profile.threshold is not None
                 # The model picks frequencies by the last position in the forward.
-                end = stop if self.drifts else max(end, min(pads) + self.threshold + 1)
+                end = stop if self.profile.dynamic_rope else max(end, min(pads) + self.profile.threshold + 1)
             if start < max(pads):
                 end = max(end, start + 2)  # recurrent layers take a single token to be real, whatever the mask says
             yield (start := min(end, stop))
@@ -83,11 +71,10 @@ class Runner:
             return None
         if self.chunk is not None:
             return self.chunk
-        # The first would change results. The second would trade a fused scan for a Python loop.
-        if mask_ignores_window(self.model.config, cache.plan._specs) or (
-            self.traits.cold_scan and self.device.type != "cpu"
-        ):
-            return None
+        if self.profile.foreign or mask_ignores_window(self.model.config, cache.plan._specs):
+            return None  # chunks could change the result
+        if self.profile.traits.cold_scan and self.device.type != "cpu":
+            return None  # chunks would trade a fused scan for a Python loop
         return max(_CHUNK_TOKENS.get(self.device.type, _ACCELERATOR_CHUNK_TOKENS) // rows, _SMALLEST_CHUNK)
 
     def forward(
@@ -99,26 +86,33 @@ class Runner:
         pads: list[int],
         positions: torch.Tensor | None,
         source: Source | None = None,
+        history: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Feed columns `start` to `stop`, of which each row's first `pads` are padding. Returns `[batch, vocab]`."""
+        """Feed columns `start` to `stop`, of which each row's first `pads` are padding. Returns `[batch, vocab]`.
+
+        With `history`, the ids up to `stop`, the model's own `prepare_inputs_for_generation` has the last word.
+        """
         device, encoded = self.device, None if source is None else (source.hidden, source.mask)
 
         def eager() -> torch.Tensor:
-            moved = {name: t.to(device) if isinstance(t, torch.Tensor) else t for name, t in inputs.items()}
-            mask = (torch.arange(stop) >= torch.tensor(pads)[:, None]).to(device, torch.long) if any(pads) else None
+            moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
+            mask = padding_mask(pads, stop).to(device, torch.long) if any(pads) else None
             places = None if positions is None else positions.to(device)
-            given = self.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
+            given = self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
             # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
             # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
-            keeps_tensors = stop - start > 1 or not start or self.threshold or cache.plan._has_stock_layers
+            keeps_tensors = stop - start > 1 or not start or self.profile.threshold or cache.plan._has_stock_layers
             with (
                 torch.no_grad() if keeps_tensors else torch.inference_mode(),
                 fast_products(device, len(pads) * (stop - start)),
             ):
+                if history is not None:
+                    given = self._prepared(given, history.to(device), start, stop)
                 return self.call(**given, **self.extras).logits
 
         try:
-            if self.stepper and stop - start == 1 and inputs.keys() == {"input_ids"} and positions is not None:
+            one_token = stop - start == 1 and inputs.keys() == {"input_ids"} and history is None
+            if self.stepper and one_token and positions is not None:
                 logits = self.stepper.run(cache, inputs["input_ids"], positions, pads, encoded, eager)
             else:
                 logits = eager()
@@ -129,13 +123,27 @@ class Runner:
                 ) from error
             raise
         if cache.get_seq_length() != stop:
+            cause = self.profile.why_foreign() or "gradient checkpointing may be on, which model.eval() turns off"
             raise CacheError(
-                f"{type(self.model).__name__} left {cache.get_seq_length()} tokens in the cache, not {stop}. "
-                "If gradient checkpointing is on, call model.eval(); otherwise use model.generate for this model."
+                f"{type(self.model).__name__} left {cache.get_seq_length()} tokens in the cache, not {stop}: {cause}. "
+                "Use model.generate for this model."
             )
         if self.progress is not None:
             self.progress(stop)
         return logits[:, -1].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+
+    def _prepared(self, given: dict[str, Any], history: torch.Tensor, start: int, stop: int) -> dict[str, Any]:
+        side = self.profile.convention.side
+        names = given.keys() - {side + "input_ids", "return_dict"}
+        prepared = self.model.prepare_inputs_for_generation(
+            history,
+            next_sequence_length=stop - start,
+            is_first_iteration=not start or not names <= _STEP_INPUTS,
+            **{"attention_mask": None, **{name: given[name] for name in names}},
+        )
+        if not start and prepared.get("cache") is None:
+            prepared["cache"] = given["cache"]  # it wants to start anew, which an empty cache does too
+        return {**prepared, "return_dict": True}
 
     def add_layers(self, cache: Cache, snapshot: Snapshot) -> None:
         """A model that loops over its layers adds cache layers in its first forward. Have it add them now."""
@@ -151,5 +159,16 @@ class Runner:
         return {name: t.device for name, part in cache._parts().items() for t in part.tensors.values()}
 
     def _probe(self, cache: Cache, source: Source | None) -> None:
-        token = torch.zeros(1, 1, dtype=torch.long)
+        token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
         self.forward(cache, {"input_ids": token}, 0, 1, [0], token, source and source.select([0]))
+
+
+def state_runner(model: Any) -> Runner:
+    if reason := (profile := Profile(model)).why_no_state():
+        raise CacheError(f"{reason}.")
+    return Runner(profile)
+
+
+def padding_mask(pads: list[int], length: int) -> torch.Tensor:
+    """`[batch, length]`: False for each row's first `pads` columns."""
+    return torch.arange(length, device="cpu") >= torch.tensor(pads, device="cpu")[:, None]

@@ -2,13 +2,17 @@
 
 import copy
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 from cachekit.decoding import files
-from cachekit.decoding.prompt import as_tensor, checked_tokens
+from cachekit.decoding.changes import Changes
+from cachekit.decoding.inputs import longer_prompt
+from cachekit.decoding.media import refusing_mismatch
+from cachekit.decoding.prompt import Prompt, as_tensor, checked_tokens
 from cachekit.decoding.rewind import rewind
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError, whole_number
@@ -32,7 +36,8 @@ class DecodeState:
     ) -> None:
         self._messages = messages  # the command line's conversation, which is saved along
         self._timeline, self._options = timeline, options
-        self._finished = torch.zeros(timeline.prompt.rows, dtype=torch.bool) if finished is None else finished
+        self._finished = timeline.prompt.mask.new_zeros(timeline.prompt.rows) if finished is None else finished
+        self._changes = Changes(timeline)
         self._after_prompt = True  # the tokens end with a prompt, a place that callers come back to
 
     def __repr__(self) -> str:
@@ -63,10 +68,7 @@ class DecodeState:
     @property
     def logits(self) -> torch.Tensor:
         """`[batch, vocab]`: each row's prediction after its last real token."""
-        timeline = self._live()
-        timeline.feed()
-        assert timeline.ledger.logits is not None
-        return timeline.ledger.logits.clone()  # forks share the ledger
+        return self._live().logits()
 
     @property
     def cache(self) -> Cache | EncoderDecoderCache:
@@ -79,11 +81,16 @@ class DecodeState:
         tokens = as_tensor("tokens", tokens)
         if tokens.ndim != 1:
             raise CacheError(f"step takes one token a row, [batch], not {list(tokens.shape)}. For more, use extend.")
-        self._feed(tokens[:, None], None, is_prompt=False)
+        timeline = self._live()
+        new = checked_tokens(tokens[:, None], None, timeline.profile.vocab, timeline.prompt.rows)
+        self._feed(timeline.prompt.append(*new), is_prompt=False)
 
-    def extend(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> None:
-        """Feed `[batch, new]`, padded on either side. The mask covers the new tokens only."""
-        self._feed(input_ids, attention_mask, is_prompt=True)
+    def extend(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **media: Any) -> None:
+        """Feed `[batch, new]`, padded on either side. The mask and any images or audio are those of the new tokens."""
+        timeline = self._live()
+        prompt = longer_prompt(timeline.profile, timeline.prompt, input_ids, attention_mask, media)
+        with refusing_mismatch() if len(prompt.media) > len(timeline.prompt.media) else nullcontext():
+            self._feed(prompt, is_prompt=True)
 
     def rewind(self, length: int) -> None:
         """Go back to the first `length` columns."""
@@ -94,6 +101,7 @@ class DecodeState:
         rewind(timeline, length)
         self._finished = self._finished & untouched
         self._after_prompt = True
+        self._changes.after_rewind(timeline)
 
     def select(self, rows: Rows) -> None:
         """Keep these rows, in this order. A row may be named more than once."""
@@ -104,8 +112,8 @@ class DecodeState:
     def fork(self, n: int = 1) -> "DecodeState":
         """An independent state in which each row stands `n` times in a row."""
         rows = repeated_rows(self._timeline.prompt.rows, n)
-        twin = copy.copy(self)
-        twin._timeline = self._live().fork()
+        timeline, twin = self._live().fork(), copy.copy(self)
+        twin._timeline, twin._changes = timeline, copy.copy(self._changes)
         if n > 1:
             twin.select(rows)
         return twin
@@ -120,19 +128,19 @@ class DecodeState:
         """Write the state to one safetensors file, atomically."""
         files.write(path, self._live(), self._options, self._finished, self._messages)
 
-    def _live(self) -> Timeline:
+    def _live(self, sample_weights: bool = True) -> Timeline:
         self._timeline.check_untouched()
+        self._changes.notice(self._timeline, sample_weights)
         return self._timeline
 
-    def _feed(self, input_ids: Any, attention_mask: Any, is_prompt: bool) -> None:
-        timeline = self._live()
-        tokens, mask = checked_tokens(input_ids, attention_mask, timeline.runner.vocab, timeline.prompt.rows)
-        prompt = timeline.prompt.append(tokens, mask)
+    def _feed(self, prompt: Prompt, is_prompt: bool) -> None:
+        timeline = self._timeline
+        fed = prompt.mask[:, self.length :].any(1)
         if is_prompt or self._after_prompt:
             timeline.check_fits(prompt)
             self._mark()
         timeline.feed(prompt)
-        self._finished, self._after_prompt = self._finished & ~mask.any(1), is_prompt
+        self._finished, self._after_prompt = self._finished & ~fed, is_prompt
 
     def _mark(self) -> None:
         timeline = self._timeline

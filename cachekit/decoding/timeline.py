@@ -9,9 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from cachekit.decoding.ledger import Checkpoint, Ledger, Pause
-from cachekit.decoding.prompt import EMBEDDED, Prompt
+from cachekit.decoding.media import TOKEN_TYPES
+from cachekit.decoding.prompt import EMBEDDED, Media, Prompt
 from cachekit.decoding.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.layers.cache import Cache
@@ -27,7 +29,7 @@ class Timeline:
     """
 
     def __init__(self, runner: Runner, cache: Cache, ledger: Ledger, rewindable: bool = True) -> None:
-        self.runner, self.cache, self.rewindable = runner, cache, rewindable
+        self.runner, self.profile, self.cache, self.rewindable = runner, runner.profile, cache, rewindable
         self.commit(ledger)
 
     @property
@@ -47,11 +49,28 @@ class Timeline:
 
     def check_fits(self, prompt: Prompt) -> None:
         self.cache.plan._sizing.check(prompt.length)
-        if min(prompt.totals) < prompt.length and not self.runner.takes_padding(prompt.length) and prompt.pads_early:
+        profile = self.profile
+        reason = profile.why_no_padding(prompt.length) if min(prompt.totals) < prompt.length else None
+        if reason and (prompt.pads_early or prompt.two_way):
             raise CacheError(
-                f"{self.cache.plan.model_type} counts padding as positions, so padded rows would come out wrong. "
-                "Run rows of unequal length in separate states."
+                f"{reason}, so padded rows would come out wrong. Run rows of unequal length in separate states."
             )
+        if not (prompt.media or prompt.two_way):
+            return
+        if prompt.media and prompt.two_way not in (0, prompt.media[0].stop):
+            raise CacheError(
+                f"The images or audio must be read again along with the new text: {profile.why_two_way}. "
+                "Prefill the whole conversation anew."
+            )
+        first_stop = min(filter(None, [prompt.two_way, *(media.start or media.stop for media in prompt.media)]))
+        regimes = {profile.is_long(max(prompt.counts(column))) for column in (first_stop, prompt.length)}
+        if len(regimes) > 1 and not profile.dynamic_rope:
+            raise CacheError(
+                f"Past {profile.threshold} tokens this model must read its prompt again along with all the text. "
+                "Prefill the whole conversation anew."
+            )
+        if reason := why_rows_stay_apart(self.cache, prompt):
+            raise CacheError(f"Images or audio cannot follow here: {reason}. Prefill the whole conversation anew.")
 
     def forget(self) -> None:
         """Empty the cache. The prompt stays, and is computed again when it is next needed."""
@@ -66,6 +85,11 @@ class Timeline:
         except BaseException:
             self.forget()
             raise
+
+    def logits(self) -> torch.Tensor:
+        self.feed()
+        assert self.ledger.logits is not None
+        return self.ledger.logits.clone()  # forks share the ledger
 
     def settle(self) -> None:
         """Feed what is pending and resume paused rows, so that the cache is the left-padded prompt."""
@@ -90,7 +114,7 @@ class Timeline:
             with self.rearranging():
                 self.cache._select(rows)
         self.commit(ledger)
-        if ledger.long and not self.runner.is_long(max(ledger.counts)):
+        if ledger.long and not self.profile.is_long(max(ledger.counts)):
             self.forget()
 
     def fork(self) -> "Timeline":
@@ -116,6 +140,28 @@ class Timeline:
         if self.restarts(prompt):
             self.forget()
             self.cache._expect(prompt.rows, prompt.length, self.runner.device)
+        present = self.prompt
+        try:
+            for column in prompt.boundaries:
+                if column > self.ledger.fed:
+                    self._advance(prompt.cut(column))
+                if column == self.ledger.fed and column != prompt.two_way:
+                    self.resume()
+            self._advance(prompt)
+        except BaseException:
+            self.commit(replace(self.ledger, prompt=present))
+            raise
+
+    def feed_as(self, model: Any) -> None:
+        """Feed what is pending through `model`, a twin of this timeline's own."""
+        own, self.runner = self.runner, copy.copy(self.runner)
+        self.runner.call, self.runner.stepper = model, None
+        try:
+            self.feed()
+        finally:
+            self.runner = own
+
+    def _advance(self, prompt: Prompt) -> None:
         before = self.ledger
         snapshot = self.cache._snapshot(ahead=prompt.length - before.fed)
         try:
@@ -127,32 +173,28 @@ class Timeline:
 
     def restarts(self, prompt: Prompt) -> bool:
         """Whether reaching `prompt` means computing all of it again."""
-        ledger, runner = self.ledger, self.runner
-        long = runner.is_long(max(prompt.totals))
-        if long and not ledger.long and not runner.is_long(min(prompt.totals)):
+        ledger, profile = self.ledger, self.profile
+        long = profile.is_long(max(prompt.totals))
+        if long and not ledger.long and not profile.is_long(min(prompt.totals)):
             warnings.warn(
-                f"This batch has rows on both sides of {runner.threshold} tokens, where the model changes its rotary "
+                f"This batch has rows on both sides of {profile.threshold} tokens, where the model changes its rotary "
                 "frequencies for the whole batch. Short rows will differ from running alone; batch them apart.",
                 stacklevel=1,
             )
         if not ledger.fed:
             return False
-        if not runner.drifts and (long != ledger.long or long != runner.is_long(max(ledger.counts))):
-            if prompt.media and not runner.is_long(max(prompt.counts(prompt.media.length))):
-                raise CacheError(
-                    f"Past {runner.threshold} tokens this model must read its images again along with all the text. "
-                    "Prefill the whole conversation anew."
-                )
+        if not profile.dynamic_rope and (long != ledger.long or long != profile.is_long(max(ledger.counts))):
             return True
-        return 0 in ledger.counts
+        return 0 in ledger.counts or prompt.two_way > ledger.fed
 
     def _run(self, ledger: Ledger) -> Ledger:
         prompt = ledger.prompt
-        ledger = replace(ledger, long=ledger.long or self.runner.is_long(max(prompt.totals)))
-        if not ledger.fed and prompt.media:
-            ledger = self._run_media(ledger)
+        ledger = replace(ledger, long=ledger.long or self.profile.is_long(max(prompt.totals)))
+        for media in prompt.media:
+            if media.start == ledger.fed:
+                ledger = self._run_media(ledger, media)
         start = ledger.fed
-        if start == 0 and self.runner.takes_padding(prompt.length):
+        if start == 0 and not self.profile.why_no_padding(prompt.length):
             pads = [prompt.length - total for total in prompt.totals]
             tokens, mask = prompt.left_padded()
             tokens = tokens * mask
@@ -164,7 +206,8 @@ class Timeline:
             for stop in self._stops(ledger, end, pads):
                 inputs = self._inputs(prompt, tokens[:, ledger.fed - start : stop - start], ledger.fed, pads)
                 positions = self._positions(prompt, ledger.fed, stop, pads)
-                logits = self.runner.forward(self.cache, inputs, ledger.fed, stop, pads, positions, prompt.source)
+                given = pads, positions, prompt.source, self._history(prompt, stop, pads)
+                logits = self.runner.forward(self.cache, inputs, ledger.fed, stop, *given)
                 if done and ledger.logits is not None:
                     logits[list(done)] = ledger.logits[list(done)]
                 counts = tuple(max(min(stop - pad, n), 0) for pad, n in zip(pads, prompt.totals, strict=True))
@@ -177,6 +220,10 @@ class Timeline:
 
     def _stops(self, ledger: Ledger, end: int, pads: list[int]) -> Iterator[int]:
         start, prompt = ledger.fed, ledger.prompt
+        if prompt.two_way:
+            # Later tokens attend backwards only if each has a forward of its own.
+            yield from range(max(start + 1, prompt.two_way), end + 1)
+            return
         if prompt.embeds and not ledger.long:
             # Some models scale what they embed themselves, so ids do not share a forward with embeddings.
             last = max(pad + len(embeds) for pad, embeds in zip(pads, prompt.embeds, strict=True))
@@ -185,16 +232,35 @@ class Timeline:
                 start = last
         yield from self.runner.chunks(self.cache, start, end, pads, prompt.totals)
 
-    def _run_media(self, ledger: Ledger) -> Ledger:
-        media = ledger.prompt.media
-        assert media is not None
-        pads = (~media.mask).sum(1).tolist()
+    def _run_media(self, ledger: Ledger, media: Media) -> Ledger:
+        start, stop = media.start, media.start + media.tokens.shape[1]
+        rows, originals = list(media.rows), range(len(media.tokens))
+        # An original row that has gone since borrows the history of another, and is dropped again.
+        lenders = [rows.index(row) if row in rows else 0 for row in originals]
+        pads = [ledger.pads[row] for row in lenders] if start else (~media.mask).sum(1).tolist()
         inputs = {"input_ids": media.tokens, **media.inputs}
-        logits = self.runner.forward(self.cache, inputs, 0, media.length, pads, media.positions)
-        if (rows := list(media.rows)) != list(range(len(pads))):
-            self.cache._select(rows)
-        counts = ledger.prompt.counts(media.length)
-        return self._checkpointed(replace(ledger, fed=media.length, counts=counts, logits=logits[rows]))
+        for name in inputs.keys() & set(TOKEN_TYPES) if self.profile.traits.types_cover_cache else ():
+            inputs[name] = F.pad(inputs[name], (start, 0))
+        history = self._history(ledger.prompt.select(lenders), stop, pads)
+        if (regrouped := rows != list(originals)) and start:
+            self.cache._select(lenders)
+        try:
+            logits = self.runner.forward(self.cache, inputs, start, stop, pads, media.positions, None, history)
+        finally:
+            if regrouped:
+                self.cache._select(rows)
+        counts = tuple(stop - pads[row] for row in rows)
+        return self._checkpointed(replace(ledger, fed=stop, counts=counts, logits=logits[rows]))
+
+    def _history(self, prompt: Prompt, stop: int, pads: list[int]) -> torch.Tensor | None:
+        """The ids up to `stop` as the cache holds them, if the model wants to see them. Embeddings have none."""
+        if not self.runner.prepares_inputs:
+            return None
+        ids = prompt.tokens.new_zeros(prompt.rows, stop)
+        for row, pad in enumerate(pads):
+            real = prompt.real(row)[: max(stop - pad, 0)]
+            ids[row, pad : pad + len(real)] = real
+        return ids[:, ~(ids == EMBEDDED).any(0)]
 
     def _inputs(self, prompt: Prompt, tokens: torch.Tensor, start: int, pads: list[int]) -> dict[str, Any]:
         if prompt.embeds is None or not (embedded := tokens == EMBEDDED).any():
@@ -208,14 +274,13 @@ class Timeline:
 
     def _positions(self, prompt: Prompt, start: int, stop: int, pads: list[int]) -> torch.Tensor:
         # A paused row stays at its last position, which keeps it inside the model's context and rotary regime.
-        index = torch.arange(start, stop) - torch.tensor(pads)[:, None]
-        return torch.minimum(index, torch.tensor(prompt.totals)[:, None] - 1).clamp(min=0) + self.offsets(prompt)
+        pad, total = torch.tensor([pads, prompt.totals], device="cpu")[..., None]
+        index = torch.arange(start, stop, device="cpu") - pad
+        return torch.minimum(index, total - 1).clamp(min=0) + self.offsets(prompt)
 
     def offsets(self, prompt: Prompt) -> torch.Tensor | int:
         """A text token's position less the number of real tokens before it."""
-        if prompt.media is None:
-            return self.runner.first_position
-        return torch.tensor([prompt.media.offsets[row] for row in prompt.media.rows])[:, None]
+        return torch.tensor(prompt.offsets, device="cpu")[:, None] if prompt.media else self.runner.first_position
 
     def _spaced(self, ledger: Ledger) -> Ledger:
         # A checkpoint costs a window, so at this spacing they take a quarter of what full layers would, at most.
@@ -232,6 +297,13 @@ class Timeline:
             return ledger  # part-way through rows with gaps, the cache matches no column of the prompt
         logits = None if ledger.logits is None else ledger.logits.clone()
         return ledger.with_checkpoint(Checkpoint(ledger.fed, self.cache._snapshot(math.inf), logits))
+
+
+def why_rows_stay_apart(cache: Cache, prompt: Prompt) -> str | None:
+    """Later media needs every row to end at the same column."""
+    if any(media.start and prompt.cut(media.start).has_gaps for media in prompt.media) and not cache._can_realign:
+        return "the rows ended at different columns, and a packed, indexed or stock layer cannot line them up"
+    return None
 
 
 def _pending(ledger: Ledger) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """One patched `generate` call. transformers' loops run as ever; the cache and the prefill are ours."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,29 +9,125 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.decoding.prefill import check_owner
+from cachekit.decoding.prompt import Prompt, Source
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
-from cachekit.integration.opening import Opening
-from cachekit.layers.encoder_decoder import inner, outer
+from cachekit.integration.generate_prefill import GeneratePrefill
+from cachekit.integration.generate_prompt import Given, LeftToStock, read_prompts
+from cachekit.integration.handover import hand_over
+from cachekit.integration.request import Request
+from cachekit.integration.settings import Active, Report
+from cachekit.integration.stand_in import StandIn
+from cachekit.layers.cache import Cache
+from cachekit.layers.encoder_decoder import outer
 from cachekit.plan.options import generate_memory
 from cachekit.plan.planner import make_plan
 
 Original = Callable[..., Any]
 
 
-class Call(Opening):
-    speculating = False
+class Call:
+    def __init__(self, request: Request, patches: Active) -> None:
+        self.request, self.model, self.patches = request, request.model, patches
+        self.cache: Cache | None = request.cache if request.has_our_cache else None
+        self.cleanup = ExitStack()
+        self.stand_in = StandIn(self.model)
+        embeds, mask = None if request.side else request.given.get("inputs_embeds"), request.mask
+        self.given = Given(request.input_ids, embeds, mask, mask.shape[-1] if torch.is_tensor(mask) else None)
+        self.prompts: list[Prompt] | None = None
+        self.filled: GeneratePrefill | None = None
+        self.reused = 0
 
     def run(self, generate: Original) -> Any:
+        try:
+            with self.cleanup:
+                result = generate(self.model, **self._arguments())
+                if self.filled is not None and self.filled.outlives:
+                    sequences = result if isinstance(result, torch.Tensor) else result.sequences
+                    self.filled.record(sequences[:, self.given.ids.shape[1] :])
+            return result
+        finally:
+            self._tell()
+
+    def _arguments(self) -> dict[str, Any]:
+        """Without the images or audio, if cachekit reads those."""
         request = self.request
-        if not request.served:
-            self.check_stock_can_prefill()
-        stripped = request.media if request.served else {}
-        with self.cleanup:
-            result = generate(self.model, **{k: v for k, v in request.arguments.items() if k not in stripped})
-            if self.timeline is not None and self.outlives:
-                self.record(self.timeline, result if isinstance(result, torch.Tensor) else result.sequences)
-        return result
+        if self.cache is not None:
+            if request.arguments.get("cache_implementation") is not None:
+                raise CacheError(
+                    "generate got both a cache and cache_implementation. Pass the latter to prepare_cache."
+                )
+            check_owner(self.model, self.cache)
+        if request.media and request.reason is None and request.input_ids is not None:
+            try:  # now, as transformers could not run the prompt once they have been taken out
+                self.prompts = read_prompts(request, self.given, held_back=int(request.speculates))
+            except LeftToStock as reason:
+                request.reason = str(reason)
+        ours = request.reason is None or self._leave_to_stock()
+        return {name: value for name, value in request.arguments.items() if not (ours and name in request.media)}
+
+    def _leave_to_stock(self) -> bool:
+        """Returns whether the cache has read the call's images all the same."""
+        request = self.request
+        if self.patches.strict:
+            raise CacheError(
+                f"cachekit would leave this call to transformers, as {request.reason}. Patch without strict=True to "
+                "allow that."
+            )
+        lost = {name for name in request.defaults if not request.builds_cache or name == "prefill_chunk_size"}
+        if lost:
+            self.patches.warn_of_defaults(lost, str(request.reason))
+        if not request.has_our_cache:
+            return False
+        has_images = hand_over(request, self.given, self.cleanup)
+        held = request.cache.get_seq_length()
+        if isinstance(mask := self.given.mask, torch.Tensor):
+            self.reused = int(mask[..., :held].count_nonzero())
+        elif held:
+            self.reused = self.given.tokens // (self.given.length + self.given.earlier) * held
+        return has_images
+
+    def _tell(self) -> None:
+        tokens, reason = self.given.tokens, self.request.reason
+        if self.filled is not None:
+            tokens, self.reused = self.filled.tokens, self.filled.reused
+        if reason is not None:
+            left = "the call" if self.cache is None else "the forwards, over cachekit's cache,"
+            reason = f"left {left} to transformers, as {reason}"
+        self.patches.tell(Report(self.filled is not None, reason, tokens, self.reused, tokens - self.reused))
+
+    def _start(
+        self, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], held_back: int
+    ) -> None:
+        """Run the prefill, or find a reason to leave it to transformers."""
+        request, copies = self.request, max(config.num_beams, config.num_return_sequences)
+        self.given = _given(request, input_ids, config, model_kwargs, copies)
+        if self.cache is not None and request.profile.traits.replaces_cross_cache:
+            model_kwargs["cache"] = outer(self.cache)
+        if request.reason is not None or self.cache is None:
+            return
+        try:
+            prompts = self.prompts or read_prompts(request, self.given, held_back)
+        except LeftToStock as reason:
+            request.reason = str(reason)
+            self._leave_to_stock()
+            self._copy_rows(len(self.given.ids), copies)
+            return
+        if (chunk := request.defaults.get("prefill_chunk_size")) is not None:
+            if why_not := request.profile.why_foreign() or request.profile.why_two_way:
+                self.patches.warn_of_defaults(["prefill_chunk_size"], why_not)
+            else:
+                config.prefill_chunk_size = chunk
+        self.filled = self.stand_in.filled = GeneratePrefill(
+            request, self.cache, prompts, config, held_back, self.cleanup
+        )
+        self.filled.lay_out(model_kwargs, input_ids.device)
+        self.stand_in.prompt_ids = input_ids.shape[1]
+
+    def _copy_rows(self, rows: int, copies: int) -> None:
+        """transformers copies the rows of its inputs for beams or samples, but not those of a cache."""
+        if self.cache is not None and copies > 1 and self.cache.batch_size == rows:
+            outer(self.cache).batch_repeat_interleave(copies)
 
     # The hooks. Each stands in for the GenerationMixin method of its name.
 
@@ -42,28 +139,24 @@ class Call(Opening):
         generation_mode: Any,
         batch_size: int,
         max_cache_length: int,
-    ) -> Any:
-        request = self.request
-        self.copies = max(generation_config.num_beams, generation_config.num_return_sequences)
-        self.beams = generation_config.num_beams > 1
-        if request.has_our_cache:
-            if request.arguments.get("cache_implementation") is not None:
-                raise CacheError(
-                    "generate got both a cache and cache_implementation. Pass the latter to prepare_cache."
-                )
-            generation_config.cache_implementation = None
-        if self.cache is not None:
-            check_owner(self.model, self.cache)
-            if not request.served:
-                self.leave_to_stock(self.cache, model_kwargs, generation_config, batch_size)
-        elif request.served:
-            drafts = generation_config.prompt_lookup_num_tokens or generation_config.num_assistant_tokens
-            memory = generate_memory(generation_config, max_cache_length + drafts * request.speculates)
-            plan = make_plan(self.model, memory, batch_size * self.copies)
-            self.cache = build_cache(self.model, plan)
+    ) -> None:
+        request, config = self.request, generation_config
+        copies = max(config.num_beams, config.num_return_sequences)
+        if request.builds_cache:
+            for name in request.defaults.keys() - {"prefill_chunk_size"}:
+                setattr(config, name, request.defaults[name])
+            drafts = config.prompt_lookup_num_tokens or config.num_assistant_tokens
+            memory = generate_memory(config, max_cache_length + (drafts if request.speculates else 0))
+            self.cache = build_cache(self.model, make_plan(self.model, memory, batch_size * copies))
             model_kwargs["cache"] = outer(self.cache)
-            return None
-        return original(self.model, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
+        elif request.has_our_cache:
+            config.cache_implementation = None  # the cache wins over the checkpoint's choice
+            if request.reason is not None:
+                self._copy_rows(batch_size, copies)
+        if not request.builds_cache:
+            original(self.model, config, model_kwargs, generation_mode, batch_size, max_cache_length)
+        if self.cache is not None and request.profile.traits.replaces_cross_cache:
+            del model_kwargs["cache"]  # until the prefill
 
     def prefill(
         self,
@@ -74,34 +167,38 @@ class Call(Opening):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not self.start(input_ids, generation_config, model_kwargs, held_back=0):
-            self.check_stock_can_prefill()
+        self._start(input_ids, generation_config, model_kwargs, held_back=0)
+        if self.filled is None:
             return original(self.model, input_ids, generation_config, model_kwargs, *args, **kwargs)
-        assert self.timeline is not None and self.timeline.ledger.logits is not None
-        logits = self.timeline.ledger.logits.repeat_interleave(self.copies, 0)
-        return CausalLMOutputWithPast(logits=logits[:, None], cache=model_kwargs["cache"])
+        return CausalLMOutputWithPast(logits=self.filled.logits[:, None], cache=model_kwargs["cache"])
 
     def sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return original(self.stand_in if self.request.served else self.model, *args, **kwargs)
+        return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
 
     beam_search = sample
 
     def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
-        if self.cache is not None:
-            self.speculating = True
-            # The first forward checks a draft too, and must have the prompt's last token to do so.
-            if input_ids.shape[0] == 1:
-                self.start(input_ids, kwargs["generation_config"], kwargs, held_back=1)
-            self.cleanup.callback(self.cache._stop_recording)
-        return self.sample(original, input_ids, **kwargs)
+        if self.cache is None or input_ids.shape[0] > 1:  # transformers refuses a batch
+            return original(self.model, input_ids, **kwargs)
+        # The first forward checks a draft too, and must have the prompt's last token to do so.
+        self._start(input_ids, kwargs["generation_config"], kwargs, held_back=1)
+        self.cleanup.callback(self.cache._stop_recording)
+        self.stand_in.speculate(self.cache, self.given.earlier)
+        return original(self.stand_in, input_ids, **kwargs)
 
-    def prepare_inputs_for_generation(
-        self, original: Original, input_ids: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self.speculating and self.cache is not None and inner(kwargs.get("cache")) is self.cache and not args:
-            held = self.cache.get_seq_length()
-            if held:
-                kwargs["next_sequence_length"] = new = input_ids.shape[1] + self.lead - held
-                if not kwargs.get("is_first_iteration") or self.timeline is not None:
-                    self.cache.activate_past_recording(recurrent_states_to_keep=new - 1)
-        return original(self.model, input_ids, *args, **kwargs)
+
+def _given(
+    request: Request, ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], copies: int
+) -> Given:
+    """The inputs as `generate` has completed them, without the copies of each row that it made."""
+
+    def once(tensor: Any) -> Any:
+        return tensor[::copies] if isinstance(tensor, torch.Tensor) else None
+
+    side = request.side
+    mask, source = once(model_kwargs.get(side + "attention_mask")), None
+    if side and (encoded := model_kwargs.get("encoder_outputs")) is not None:
+        source = Source(*map(once, request.profile.encoded(encoded, model_kwargs.get("attention_mask"))))
+    # generate drops a mask of ones and notes its length.
+    columns = getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
+    return Given(once(ids), None if side else once(model_kwargs.get("inputs_embeds")), mask, columns, source)

@@ -8,15 +8,18 @@ from functools import partial
 from typing import Any
 
 import transformers
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from cachekit.decoding.prefix import PrefixCache
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.integration.call import Call
+from cachekit.integration.from_state import state_arguments
 from cachekit.integration.hooks import Replacement
-from cachekit.integration.request import Request, state_arguments
-from cachekit.steps.settings import Compile, check_compile
+from cachekit.integration.request import Request
+from cachekit.integration.settings import Active, Report, Settings
+from cachekit.steps.settings import Compile
+from cachekit.versions import SUPPORTED, check_transformers
 
 # The methods that are replaced, with the parameters that the replacements rely on.
 _HOOKS = {
@@ -26,7 +29,6 @@ _HOOKS = {
     "_sample": ("input_ids",),
     "_beam_search": ("input_ids",),
     "_assisted_decoding": ("input_ids", "logits_processor", "stopping_criteria", "generation_config"),
-    "prepare_inputs_for_generation": ("input_ids", "next_sequence_length"),
 }
 
 _lock = threading.RLock()
@@ -39,8 +41,13 @@ _source: ContextVar[Timeline | None] = ContextVar("cachekit_source", default=Non
 class Patch:
     """One active `patch()`. Leaving its `with` block undoes it."""
 
-    def __init__(self, prefix_cache: PrefixCache | None, compile: Compile) -> None:
-        self._prefix_cache, self._compile = prefix_cache, compile
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @property
+    def calls(self) -> list[Report]:
+        """The latest 1,000 calls of `generate`, oldest first: whether each was served, and if not, why."""
+        return self._settings.calls
 
     def __enter__(self) -> "Patch":
         return self
@@ -52,14 +59,18 @@ class Patch:
                 _release()
 
 
-def patch(*, prefix_cache: PrefixCache | None = None, compile: Compile = None) -> Patch:
-    """Make every model's `generate` use cachekit, from now until `unpatch()` or the end of the `with` block."""
-    check_compile(compile)
-    if prefix_cache is not None and not isinstance(prefix_cache, PrefixCache):
-        raise CacheError(f"prefix_cache must be a cachekit.PrefixCache, not {type(prefix_cache).__name__}.")
+def patch(
+    *, prefix_cache: PrefixCache | None = None, compile: Compile = None, strict: bool = False, **defaults: Any
+) -> Patch:
+    """Make every model's `generate` use cachekit, from now until `unpatch()` or the end of the `with` block.
+
+    With `strict`, a call that would be left to transformers raises `CacheError`. `defaults` are
+    `cache_implementation`, `cache_config`, `max_cache_len` and `prefill_chunk_size`, for calls that do not set them.
+    """
+    settings = Settings(prefix_cache, compile, strict, defaults)
     with _lock:
         _acquire()
-        _patches.append(Patch(prefix_cache, compile))
+        _patches.append(Patch(settings))
         return _patches[-1]
 
 
@@ -84,12 +95,13 @@ def generate_from(timeline: Timeline, options: GenerationConfig, kwargs: dict[st
 
 def _acquire() -> None:
     global _users
+    check_transformers()
     with _lock:
         for hook in _replacements:
             if not hook.installed and not _takes(getattr(GenerationMixin, hook.name, None), _HOOKS[hook.name]):
                 raise CacheError(
                     f"GenerationMixin.{hook.name} in transformers {transformers.__version__} is not what cachekit "
-                    "expects, so nothing was patched. Install 'transformers>=5.25.1,<5.28', and patch before other "
+                    f"expects, so nothing was patched. Install 'transformers{SUPPORTED}', and patch before other "
                     "libraries do."
                 )
         for hook in _replacements:
@@ -111,20 +123,20 @@ def _release() -> None:
 
 def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        source = _source.get() if _call.get() is None else None
+        outer = _call.get()
+        source = _source.get() if outer is None else None
         with _lock:
-            active = bool(_patches) or source is not None
-            store = next((p._prefix_cache for p in reversed(_patches) if p._prefix_cache is not None), None)
-            compile = next((p._compile for p in reversed(_patches) if p._compile is not None), None)
+            patches = Active([patch._settings for patch in _patches])
+            # A draft model's calls are part of the call that they serve.
+            drafts = outer is not None and outer.request.speculates and _is_draft(kwargs)
+            active = bool(_patches or source) and isinstance(self, PreTrainedModel) and not drafts
             if active:
                 _acquire()
-        token = _call.set(None)  # a draft model's generate runs inside another, and may be the same model
+        token = _call.set(None)  # a draft model may be the same model
         try:
             if not active:
                 return original(self, *args, **kwargs)
-            compile = compile if source is None else source.runner.compiling.mode
-            call = Call(Request(self, original, args, kwargs, store is not None, compile), store, source)
-            _call.set(call)
+            _call.set(call := Call(Request(self, original, args, kwargs, patches, source), patches))
             return call.run(original)
         finally:
             _call.reset(token)
@@ -132,6 +144,10 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
                 _release()
 
     return generate
+
+
+def _is_draft(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("is_assistant") or getattr(kwargs.get("generation_config"), "is_assistant", False))
 
 
 def _hook(name: str, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,31 +1,31 @@
-"""Reads the arguments of one `generate` call and decides how much of it cachekit serves."""
+"""Reads the arguments of one `generate` call, and finds any reason to leave it to transformers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, GenerationMixin
-from transformers.modeling_outputs import BaseModelOutput
 
-from cachekit.decoding.inputs import has_media, is_media, placeholders
-from cachekit.decoding.prompt import EMBEDDED
+from cachekit.decoding.inputs import inferred_mask
+from cachekit.decoding.ledger import ledger_of
+from cachekit.decoding.media import has_media, media_names
 from cachekit.decoding.timeline import Timeline
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, one_line
+from cachekit.integration.settings import Active
+from cachekit.integration.upstream import syncs_ranks
 from cachekit.layers.cache import Cache
-from cachekit.layers.encoder_decoder import inner, outer
-from cachekit.model.architectures import traits_of
-from cachekit.model.wrappers import uncompiled
-from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, copy_options, is_offloaded, is_served, yielding
+from cachekit.layers.encoder_decoder import inner
+from cachekit.model.profile import Profile
+from cachekit.plan.options import GENERATION_OPTIONS, is_offloaded, is_served
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.steps.limits import can_replay, obstacle
-from cachekit.steps.settings import Compile
+from cachekit.versions import new_options
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_PLAIN = frozenset({"input_ids", "attention_mask", "inputs_embeds", "tokenizer", "assistant_tokenizer", *_CACHE_NAMES})
-# A model that replaces one of these has a loop of its own, with its own expectations of the cache.
-_OWN_LOOP = ("_sample", "_beam_search", "_prefill", "_prepare_cache_for_generation")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PLAIN = frozenset(
+    [*"input_ids attention_mask inputs_embeds labels tokenizer assistant_tokenizer".split(), *CACHE_NAMES]
+)
 _STOCK_ONLY = (
     "output_attentions output_hidden_states is_assistant assistant_early_exit use_mtp speculation_type "
     "penalty_alpha dola_layers constraints force_words_ids"
@@ -33,132 +33,170 @@ _STOCK_ONLY = (
 
 
 class Request:
+    """`source` is the state that the call continues, if it came through `state.generate`."""
+
     def __init__(
         self,
         model: Any,
         generate: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        has_store: bool,
-        compile: Compile,
+        patches: Active,
+        source: Timeline | None,
     ) -> None:
-        self.model, self.compile, self.traits = model, compile, traits_of(model.config)
+        self.model, self.profile, self.source = model, Profile(model), source
         named = [name for name in inspect.signature(generate).parameters if name not in ("self", "kwargs")]
         self.arguments = dict(zip(named, args, strict=False))
         if len(args) > len(named) or self.arguments.keys() & kwargs.keys():
             raise TypeError("generate() got too many arguments, or one of them twice")
         self.arguments |= kwargs
-        given = {name: value for name, value in self.arguments.items() if value is not None}
-        self.cache = inner(next((given[name] for name in _CACHE_NAMES if name in given), None))
-        if self.traits.uncached and self.cache is None:
+        self.given = given = {name: value for name, value in self.arguments.items() if value is not None}
+        self.cache = inner(next((given[name] for name in CACHE_NAMES if name in given), None))
+        if self.profile.traits.uncached and self.cache is None:
             self.arguments |= {"use_cache": False}
         self.has_our_cache = isinstance(self.cache, Cache)
+        self.ledger = ledger_of(self.cache) if self.has_our_cache else None
+        self.store = patches.prefix_cache if self.cache is None else None
+        self.compile = patches.compile if source is None else source.runner.compiling.mode
+        self.defaults = self._defaults_for_it(patches.defaults) if source is None else {}
+
         self.side = "decoder_" if model.config.is_encoder_decoder else ""
         self.speculates = "assistant_model" in given or bool(self.option("prompt_lookup_num_tokens"))
-        others = given.keys() - _PLAIN - GENERATION_OPTIONS - set(named)
-        if self.side:
-            others -= {model.main_input_name, "encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
-        self.media = {name: given[name] for name in others if is_media(name)} if has_media(given) else {}
-        if not self.media:
-            others -= {"mm_token_type_ids"}
         self.input_ids = given.get("decoder_input_ids") if self.side else given.get("inputs", given.get("input_ids"))
-        self.served = (
-            (self.cache is None or self.has_our_cache)
-            and others <= self.media.keys()
-            and "custom_generate" not in given
-            and not ("inputs_embeds" in given and not self.side and (self.input_ids is not None or self.speculates))
-            and self._has_plain_loop()
-            and (not (self.media or self.side) or self.traits.inputs_tested or has_store or self.has_our_cache)
-            and (not self.media or self._takes_media())
-            and (self.has_our_cache or self._builds_cache())
-        )
+        inputs = {name: given[name] for name in given.keys() - _PLAIN - GENERATION_OPTIONS - set(named)}
+        if self.side:
+            known = {*self.profile.encoder_inputs, "encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
+        else:
+            known = media_names(self.profile, inputs, self.ledger.prompt if self.ledger else None)
+        self.media = {} if self.side else {name: inputs[name] for name in known}
+
+        self.reason = next(self._against_our_cache(sorted(inputs.keys() - known)), None)
+        self.builds_cache = self.cache is None and self.reason is None
+        if self.reason is None and (reason := next(self._against_our_forwards(), None)):
+            # transformers' quantized cache takes other settings, so ours stands in under transformers' forwards.
+            self.reason, self.builds_cache = reason, self.builds_cache and self._asks_for_quantized
 
     def option(self, name: str) -> Any:
-        """One option, with `generate`'s priorities."""
+        """One option, with `generate`'s priorities. The patch's defaults come before the model's."""
         if name in self.arguments:
             return self.arguments[name]
+        if name in self.defaults:
+            return self.defaults[name]
         value = getattr(self.arguments.get("generation_config"), name, None)
         return getattr(self.model.generation_config, name, None) if value is None else value
 
-    def _has_plain_loop(self) -> bool:
-        model, cls = self.model, type(self.model)
-        return (
-            (bool(self.side) or model.main_input_name == "input_ids")
-            and not (self.side and (self.speculates or self.option("guidance_scale")))
-            and (self.input_ids is None or (isinstance(self.input_ids, torch.Tensor) and self.input_ids.ndim == 2))
-            and all(getattr(cls, name) is getattr(GenerationMixin, name) for name in _OWN_LOOP)
-            and (cls.generate is GenerationMixin.generate or self.traits.inputs_tested)
-            and not hasattr(model, "_reorder_cache")
-            and not any(map(self.option, _STOCK_ONLY))
-            and (self.option("num_beam_groups") or 1) == 1
-            and self.option("use_cache") is not False
-        )
+    @property
+    def copies(self) -> int:
+        """Of each row, for beams or samples."""
+        return max(self.option("num_beams") or 1, self.option("num_return_sequences") or 1)
 
-    def _takes_media(self) -> bool:
-        mask = self.arguments.get("attention_mask")
-        if mask is not None and (mask[:, :-1] > mask[:, 1:]).any():
-            return False  # padding after a token
-        # A draft model needs the images too, so they must stay among generate's own arguments.
-        return (
-            not (self.speculates or self.side)
-            and self.input_ids is not None
-            and bool(placeholders(self.model.config, self.input_ids).any())
-        )
+    @property
+    def mask(self) -> Any:
+        """The decoder's mask as `generate` will use it, or None for all ones."""
+        if self.side or "attention_mask" in self.given:
+            return self.given.get(self.side + "attention_mask")
+        return inferred_mask(self.input_ids, self.option("pad_token_id"), self.option("eos_token_id"))
 
-    def _builds_cache(self) -> bool:
-        model, name = self.model, self.option("cache_implementation")
-        # transformers' offloaded cache fetches ahead, and a model that its owner compiled is best left as traced.
-        if not is_served(name) or (is_offloaded(name) and model.device.type != "cpu") or uncompiled(model) is not model:
-            return False
-        config = self.option("cache_config")
+    def _defaults_for_it(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        def is_set(name: str) -> bool:
+            # A pipeline passes on the checkpoint's own settings, which the caller did not choose.
+            value = getattr(self.arguments.get("generation_config"), name, None)
+            return name in self.arguments or value not in (None, getattr(self.model.generation_config, name, None))
+
+        self.defaults = open_to = {name: value for name, value in defaults.items() if not is_set(name)}
+        if self.cache is not None:
+            return {name: value for name, value in open_to.items() if name == "prefill_chunk_size"}
+        packs = self.option("cache_implementation") == "quantized"
+        return {name: value for name, value in open_to.items() if packs or name != "cache_config"}
+
+    @property
+    def _asks_for_quantized(self) -> bool:
+        return self.option("cache_implementation") == "quantized" and "cache_implementation" not in self.defaults
+
+    def _against_our_cache(self, unknown_inputs: list[str]) -> Iterator[str]:
+        profile, given = self.profile, self.given
+        if profile.traits.refusal:
+            yield f"cachekit cannot serve {profile.name}, as {profile.traits.refusal}"
+        if self.cache is not None and not self.has_our_cache:
+            yield f"the call brings a {type(self.cache).__name__}"
+        if self.option("use_cache") is False:
+            yield "use_cache=False asks for no cache"
+        if "custom_generate" in given:
+            yield "custom_generate has a loop of its own"
+        yield from filter(None, [profile.why_own_loop()])
+        yield from (f"cachekit does not serve {name}" for name in _STOCK_ONLY if self.option(name))
+        if (self.option("num_beam_groups") or 1) != 1:
+            yield "cachekit does not serve num_beam_groups"
+        for name, unset in new_options().items():
+            if self.option(name) not in (None, unset):
+                yield f"cachekit does not know transformers' option {name}"
+        if self.side or has_media(given):
+            yield from filter(None, [profile.why_no_media()])
+        yield from (f"cachekit cannot carry the input {name}" for name in unknown_inputs)
+        if not (self.input_ids is None or (isinstance(self.input_ids, torch.Tensor) and self.input_ids.ndim == 2)):
+            yield "the ids are not a tensor [batch, tokens]"
+        if self.side and self.option("guidance_scale"):
+            yield "cachekit does not serve guidance_scale with an encoder"
+        # A draft model needs these too, so they must stay among generate's own arguments.
+        if self.speculates and (self.side or has_media(given) or "inputs_embeds" in given):
+            yield "cachekit does not speculate with an encoder, images, audio or embeddings"
+        if has_media(self.media) and (self.input_ids is None or "inputs_embeds" in given):
+            yield "cachekit reads images and audio only along with input_ids"
+        if not self.has_our_cache:
+            yield from self._against_building()
+
+    def _against_building(self) -> Iterator[str]:
+        model, name, config = self.model, self.option("cache_implementation"), self.option("cache_config")
+        if not is_served(name):
+            yield f"cachekit has no {name!r} cache"
+        if is_offloaded(name) and model.device.type != "cpu":
+            yield "on an accelerator transformers' offloaded cache fetches ahead"
+        if self.profile.call is not model:
+            yield "the model's owner has compiled it"
         if isinstance(config, dict) and config.get("backend") == "hqq" and config.get("nbits") in (1, 3):
-            return False  # widths that only transformers' own cache packs
+            yield "only transformers' cache packs 1 or 3 bits"
+        if model.config._attn_implementation not in ("sdpa", "eager"):
+            yield f"the model's attention is {model.config._attn_implementation}, not sdpa or eager"
+        if not model._supports_default_dynamic_cache():
+            yield f"{self.profile.name} has a cache class of its own"
+        if self.speculates and self.profile.traits.no_rollback:
+            yield f"{self.profile.name} cannot take a draft back"
         try:
             plan = make_plan(model, (Sizing(), None))
-        except CacheError:
-            return False
-        # On an accelerator transformers compiles over a static cache, which beats a step of ours that is no graph.
+        except CacheError as error:
+            yield one_line(error).rstrip(".")
+            return
         if name not in (None, "dynamic", "hybrid", "quantized") and not self.option("disable_compile"):
-            asked = self.compile or self.option("compile_config")
-            is_graph = (asked or can_replay(model, plan)) and not obstacle(model, plan)
+            is_graph = (self._asks_to_compile or can_replay(model, plan)) and not obstacle(model, plan)
             if model.device.type != "cpu" and self.compile is not False and not is_graph:
-                return False
-        return (
-            model._supports_default_dynamic_cache()
-            and model.config._attn_implementation in ("sdpa", "eager")
-            and not (self.speculates and self.traits.no_rollback)
-        )
+                yield "on an accelerator transformers compiles over a static cache, and cachekit has no graph for it"
 
+    @property
+    def _asks_to_compile(self) -> bool:
+        return bool(self.compile or self.option("compile_config"))
 
-def state_arguments(timeline: Timeline, options: GenerationConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with which `generate` continues a state."""
-    if clash := sorted(
-        kwargs.keys()
-        & {"inputs", "decoder_input_ids", "encoder_outputs", *_PLAIN, *CACHE_OPTIONS}
-        - {"tokenizer", "assistant_tokenizer"}
-    ):
-        raise CacheError(f"state.generate takes its prompt and cache from the state, so it cannot take {clash[0]}.")
-    prompt, model = timeline.prompt, timeline.runner.model
-    config = copy_options(kwargs.get("generation_config") or yielding(options, None, kwargs))
-    config.cache_implementation = config.cache_config = config.max_cache_len = None
-    arguments = {"generation_config": config, "cache": outer(timeline.cache)}
-    for name, value in kwargs.items():
-        if name in GENERATION_OPTIONS:
-            setattr(config, name, value)
-        elif name != "generation_config":
-            arguments[name] = value
-    mask = prompt.mask.to(model.device, torch.long)
-    if source := prompt.source:
-        arguments |= {
-            "encoder_outputs": BaseModelOutput(last_hidden_state=source.hidden),
-            "attention_mask": source.mask,
-        }
-        arguments |= {"decoder_input_ids": prompt.tokens.to(model.device), "decoder_attention_mask": mask}
-        return arguments if source.tokens is None else {**arguments, "input_ids": source.tokens.to(model.device)}
-    arguments["attention_mask"] = mask
-    if prompt.embeds is None:
-        return {**arguments, "input_ids": prompt.tokens.to(model.device)}
-    with torch.no_grad():
-        embeds = model.get_input_embeddings()(prompt.tokens.clamp(min=0).to(model.device))
-    embeds[(prompt.tokens == EMBEDDED) & prompt.mask] = torch.cat(prompt.embeds).to(embeds)
-    return {**arguments, "inputs_embeds": embeds}
+    def _against_our_forwards(self) -> Iterator[str]:
+        profile = self.profile
+        if syncs_ranks(self.model, self.given.get("synced_gpus")):
+            yield "with synced_gpus every rank must run the same number of forwards"
+        if self.option("token_healing"):
+            yield "token_healing rewrites the prompt"
+        if profile.why_two_way and (self.speculates or self._asks_for_chunks):
+            yield f"the call splits the prompt, and {profile.why_two_way}"
+        if not (reason := profile.why_foreign()):
+            return
+        # A state has had its prompt prepared by the model's own code.
+        if any(code.per_call or (code.input_step and self.source is None) for code in profile.foreign):
+            yield reason
+        if self.speculates or (has_media(self.media) and self.copies > 1):
+            yield reason
+        # Otherwise cachekit can give the model the forwards that transformers would. It does so only for a call that
+        # needs it, as foreign code may also expect transformers' own cache.
+        rows = self.copies * len(self.given.get("inputs_embeds", () if self.input_ids is None else self.input_ids))
+        unusable = self.store._why_unusable(profile, max(rows, self.copies)) if self.store is not None else reason
+        if unusable and not (self.has_our_cache or self._asks_for_quantized or self._asks_to_compile):
+            yield unusable
+
+    @property
+    def _asks_for_chunks(self) -> bool:
+        return self.option("prefill_chunk_size") is not None and "prefill_chunk_size" not in self.defaults

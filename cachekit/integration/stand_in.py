@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from cachekit.decoding.runner import Runner
+from cachekit.integration.generate_prefill import GeneratePrefill
 from cachekit.kernels.products import fast_products
+from cachekit.layers.cache import Cache
 from cachekit.layers.encoder_decoder import inner
 from cachekit.steps.stepper import give_up
 
@@ -17,24 +19,53 @@ class StandIn:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._route: tuple[Runner, list[int]] | None = None  # with each row's padding, once the prefill was ours
+        self.filled: GeneratePrefill | None = None  # once the prefill was ours
+        self.prompt_ids = 0  # columns of the loop's ids before the first new token
+        self._sequences = torch.empty(0, device="cpu")  # the loop's ids
+        self._drafts: tuple[Cache, int] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
+    def speculate(self, cache: Cache, earlier: int) -> None:
+        """The loop checks drafts on `cache`, which holds `earlier` columns before the loop's ids."""
+        self._drafts = cache, earlier
+
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False
 
+    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        self._sequences = input_ids
+        if self._drafts is not None:
+            cache, earlier = self._drafts
+            if inner(kwargs.get("cache")) is cache and (held := cache.get_seq_length()):
+                kwargs["next_sequence_length"] = new = input_ids.shape[1] + earlier - held
+                if not kwargs.get("is_first_iteration") or self.filled is not None:
+                    cache.activate_past_recording(recurrent_states_to_keep=new - 1)
+        if self._is_plain:
+            # What the model's own version adds is in its traits, so that these steps match our prefill.
+            return GenerationMixin.prepare_inputs_for_generation(self._model, input_ids, **kwargs)
+        return self._model.prepare_inputs_for_generation(input_ids, **kwargs)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.filled is not None and not any(code.input_step for code in self.filled.profile.foreign)
+
     def __call__(self, **inputs: Any) -> Any:
-        if self._route is None:
+        if (filled := self.filled) is None or not self._is_plain:
             return self._model(**inputs)
-        runner, pads = self._route
+        filled.check_model()
         given = {name: value for name, value in inputs.items() if value is not None and value is not False}
-        side, cache = runner.convention.side, given.pop("cache")
+        runner, side, cache = filled.runner, filled.request.side, given.pop("cache")
         tokens, positions = given.pop(side + "input_ids"), given.pop(side + "position_ids", None)
-        eager = partial(self._eager, runner, tokens.numel(), inputs)
+        if filled.crosses_threshold(tokens.shape[1]):
+            logits = filled.compute_again(self._sequences[:, self.prompt_ids :])
+            return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
+        eager = partial(self._eager, runner.device, tokens.numel(), inputs)
         keep = given.pop("logits_to_keep", 0)
-        encoded = (given.pop("encoder_outputs")[0], given.pop("attention_mask", None)) if side else None
+        encoded = (
+            filled.profile.encoded(given.pop("encoder_outputs"), given.pop("attention_mask", None)) if side else None
+        )
         others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position"}
         if runner.stepper is not None and others:
             if runner.stepper.compiling.mode:
@@ -43,10 +74,10 @@ class StandIn:
         if runner.stepper is None:
             return eager()
         if positions is None:
-            positions = torch.arange(tokens.shape[1]).expand_as(tokens) + cache.get_seq_length()
-        logits = runner.stepper.run(inner(cache), tokens, positions, pads, encoded, lambda: eager().logits)
+            positions = torch.arange(tokens.shape[1], device="cpu").expand_as(tokens) + cache.get_seq_length()
+        logits = runner.stepper.run(inner(cache), tokens, positions, filled.pads, encoded, lambda: eager().logits)
         return CausalLMOutputWithPast(logits=logits[:, -keep:], cache=cache)
 
-    def _eager(self, runner: Runner, rows: int, inputs: dict[str, Any]) -> Any:
-        with fast_products(runner.device, rows):
+    def _eager(self, device: torch.device, rows: int, inputs: dict[str, Any]) -> Any:
+        with fast_products(device, rows):
             return self._model(**inputs)

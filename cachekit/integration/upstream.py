@@ -3,18 +3,37 @@
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 
 from cachekit.errors import CacheError
+from cachekit.plan.options import switched_off
 
 MEDIA_INPUTS = frozenset(MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL) - {"mm_encoder_outputs"}
 
 
 def prompt_positions(model: Any, tokens: torch.Tensor, mask: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
     """`[batch, length]`, or `[axes, batch, length]` for a model that numbers an image's rows and columns."""
-    given = {**inputs, "attention_mask": mask.to(model.device, torch.long)}
+    given = tree_map_only(torch.Tensor, lambda t: t.to(model.device), {**inputs, "attention_mask": mask.long()})
     return model._prepare_position_ids_for_generation(tokens.to(model.device), given).cpu()
+
+
+def set_position_offsets(model: Any, offsets: list[int]) -> None:
+    """A model that numbers an image's rows and columns keeps the offsets of its latest prompt on itself."""
+    if hasattr(model.base_model, "rope_deltas"):
+        model.base_model.rope_deltas = torch.tensor(offsets, device=model.device)[:, None]
+
+
+def run_encoder(model: Any, options: GenerationConfig, name: str, inputs: dict[str, Any]) -> Any:
+    """`name` is that of the encoder's main input."""
+    others = {key: value for key, value in inputs.items() if key != name}
+    return model._maybe_prepare_encoder_kwargs_for_generation(inputs[name], others, name, options)["encoder_outputs"]
+
+
+def syncs_ranks(model: Any, synced_gpus: bool | None) -> bool:
+    """Whether `generate` will keep several ranks in step, as it does by itself under FSDP and ZeRO-3."""
+    return bool(model._extract_generation_mode_kwargs(None, {}, synced_gpus, None, None).get("synced_gpus"))
 
 
 def generation_rules(
@@ -31,7 +50,9 @@ def generation_rules(
     """Complete `options` for a prompt that follows `embedded` embeddings, and build its processors and criteria."""
     length, default_length = tokens.shape[1], options.max_length is None
     try:
-        options.update(**options._get_default_generation_params(), defaults_only=True)
+        off = switched_off(options)
+        defaults = {name: value for name, value in options._get_default_generation_params().items() if name not in off}
+        options.update(**defaults, defaults_only=True)
         model._prepare_special_tokens(options, True, device=tokens.device, batch_size=tokens.shape[0])
         if options.max_new_tokens is not None:
             options.max_length = length + options.max_new_tokens
@@ -53,6 +74,6 @@ def generation_rules(
             model_kwargs={"attention_mask": mask if length else None},
         )
         criteria = model._get_stopping_criteria(options, StoppingCriteriaList(stopping_criteria or ()), tokenizer)
-    except (TypeError, ValueError) as error:
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise CacheError(f"These generation options cannot be used: {error}") from error
     return processors, criteria

@@ -87,8 +87,8 @@ def crop_layers(layers: Sequence[Layer], tokens_to_remove: int) -> None:
 def row_list(rows: Rows, batch: int) -> list[int]:
     """Indices, negative ones too, or a boolean mask, as a list of indices."""
     try:
-        index = torch.as_tensor(rows).cpu()
-        if index.ndim == 1 and (chosen := torch.arange(batch)[index].tolist()):
+        index = torch.as_tensor(rows, device="cpu")
+        if index.ndim == 1 and (chosen := torch.arange(batch, device="cpu")[index].tolist()):
             return chosen
     except (IndexError, TypeError, ValueError, RuntimeError):
         pass

@@ -76,7 +76,11 @@ class Cache(transformers.Cache):
     def __iter__(self) -> Iterator[tuple[Any, Any, torch.Tensor | None]]:
         for layer in self.layers:
             window = getattr(layer, "sliding_window", None)
-            yield getattr(layer, "keys", None), getattr(layer, "values", None), window and torch.tensor(window)
+            yield (
+                getattr(layer, "keys", None),
+                getattr(layer, "values", None),
+                window and torch.tensor(window, device="cpu"),
+            )
 
     def __repr__(self) -> str:
         return f"cachekit.Cache({self.plan.model_type}, {len(self)} layers, {self.get_seq_length()} tokens)"

@@ -40,7 +40,7 @@ class StockPart(Part):
         return found
 
     def select(self, rows: list[int]) -> None:
-        self.layer.reorder_cache(torch.tensor(rows))
+        self.layer.reorder_cache(torch.tensor(rows, device="cpu"))
 
     def reset(self) -> None:
         if self.tensors:
@@ -51,7 +51,7 @@ class StockPart(Part):
         # Flags and counts ride along as tensors, as a class that we do not know may depend on them.
         for name, value in vars(self.layer).items() if tensors else ():
             if type(value) in (bool, int) and name not in _RESTORED_ANYWAY:
-                tensors[f"{name}.{_SCALAR}"] = torch.full((len(tensors["keys"]),), value)
+                tensors[f"{name}.{_SCALAR}"] = torch.full((len(tensors["keys"]),), value, device="cpu")
         record = Record(self.length, tensors)
         return record if rows is None else record.select(rows)
 

@@ -12,6 +12,18 @@ from cachekit.model.architectures import traits_of
 Encoded = tuple[torch.Tensor, torch.Tensor | None]  # an encoder's output and its mask
 
 
+@dataclass
+class EncoderOutput(BaseModelOutput):
+    """Has what any checked model reads from its encoder's output."""
+
+    attention_mask: torch.Tensor | None = None
+    router_logits: None = None
+
+
+def encoder_outputs(hidden: torch.Tensor, mask: torch.Tensor | None) -> EncoderOutput:
+    return EncoderOutput(last_hidden_state=hidden, attention_mask=mask)
+
+
 @dataclass(frozen=True)
 class Convention:
     parameters: tuple[str, ...]
@@ -29,6 +41,11 @@ class Convention:
     def takes_positions(self) -> bool:
         return self.side + "position_ids" in self.parameters
 
+    @property
+    def is_old(self) -> bool:
+        """Code from the hub may be written for releases that called the cache `past_key_values`."""
+        return "past_key_values" in self.parameters and "cache" not in self.parameters
+
     def arguments(
         self,
         inputs: dict[str, Any],
@@ -43,14 +60,13 @@ class Convention:
         side, parameters = self.side, self.parameters
         first = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"]
         given = {side + name: value for name, value in inputs.items()}
-        old_name = "past_key_values" in parameters and "cache" not in parameters
-        given.update({"past_key_values" if old_name else "cache": cache, "use_cache": True, "return_dict": True})
+        given.update({"past_key_values" if self.is_old else "cache": cache, "use_cache": True, "return_dict": True})
         if mask is not None:
             given[side + "attention_mask"] = mask[:, start:] if self.mask_new_tokens_only else mask
         if positions is not None and self.takes_positions:
             given[side + "position_ids"] = positions
         if encoded is not None:
-            given.update(encoder_outputs=BaseModelOutput(last_hidden_state=encoded[0]), attention_mask=encoded[1])
+            given.update(encoder_outputs=encoder_outputs(*encoded), attention_mask=encoded[1])
         if "cache_position" in parameters:
             given["cache_position"] = torch.arange(first.shape[1], device=first.device) + start
         if "logits_to_keep" in parameters:

@@ -2,6 +2,8 @@
 
 import json
 import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,32 +18,78 @@ _INCIDENTAL = frozenset(
     "architectures dtype torch_dtype transformers_version use_cache return_dict output_attentions "
     "output_hidden_states auto_map id2label label2id bos_token_id eos_token_id pad_token_id".split()
 )
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_ROW = 1024  # 8-byte words
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """Valid within one process, and cheap enough to take for each prompt."""
+    """One model object with one set of weights. Valid within one process."""
 
     model: "weakref.ref[Any]"
     weights: str
 
 
 def stamp_of(model: Any) -> Stamp:
-    facts: list[Any] = [model.training, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
-    samples = []
+    """Reads every weight, which takes about as long as a decode step. A write through `.data` shows in no other way."""
+    devices = sorted({*_AUTOCAST_DEVICES, model.device.type} - {"meta"})
+    autocast = [(device, torch.get_autocast_dtype(device)) for device in devices if torch.is_autocast_enabled(device)]
+    weights = [weight for weight in model.parameters() if not weight.is_meta]
+    # Quantized weights may repack themselves in their first forward.
+    special = [id(weight) for weight in weights if type(weight) is not torch.nn.Parameter]
+    plain = [weight for weight in weights if type(weight) is torch.nn.Parameter]
+    facts = model.training, autocast, _adapter_switches(model), special
+    return Stamp(weakref.ref(model), _contents(plain, facts))
+
+
+def settings_of(model: Any) -> str:
+    """What shapes a model's keys besides its stamp: buffers, quantized weights, its config and its modules' settings.
+
+    A forward may change some of these, so a difference is ground for a miss but not for a refusal.
+    """
+    tensors = [weight for weight in model.parameters() if type(weight) is not torch.nn.Parameter]
+    facts: list[Any] = [config_facts(model.config), model.config._attn_implementation]
     for module in model.modules():
-        if "_disable_adapters" in vars(module):
-            facts.append([vars(module).get(name) for name in ADAPTER_SWITCHES])
-        for weight in module._parameters.values():
-            if type(weight) is torch.nn.Parameter and not weight.is_meta:
-                facts.append((weight.data_ptr(), 0 if weight.is_inference() else weight._version))
-                # A write through `.data` leaves the version as it was.
-                if weight.is_contiguous() and weight.is_floating_point():
-                    samples.append(weight.detach().view(-1)[:: weight.numel() // 4 + 1].float())
-            elif weight is not None and not weight.is_meta:
-                facts.append(id(weight))
-    facts.append(torch.cat([sample.to(samples[0].device) for sample in samples]).tolist() if samples else None)
-    return Stamp(weakref.ref(model), xxhash.xxh3_64_hexdigest(repr(facts).encode()))
+        own = vars(module)
+        # These follow the length of the last forward, and are made anew from their original.
+        rope = str(own.get("rope_type"))
+        passing = ("inv_freq", "max_seq_len_cached", "attention_scaling") if "dynamic" in rope or "long" in rope else ()
+        for name, value in [*own.items(), *own["_buffers"].items()]:
+            if name.startswith("_") or (name.endswith(passing) and "original" not in name):
+                continue
+            if isinstance(value, bool | int | float | str):
+                facts.append((name, value))
+            elif name in own["_buffers"] and value is not None:
+                tensors.append(value)
+        facts.append(type(module))
+    return _contents([tensor for tensor in tensors if not tensor.is_meta], facts)
+
+
+def _contents(tensors: Sequence[torch.Tensor], facts: Any) -> str:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # xxhash lets go of the interpreter's lock
+        on_host = pool.map(_local_digest, [tensor for tensor in tensors if tensor.is_cpu])
+        digests = [*(_local_digest(tensor) for tensor in tensors if not tensor.is_cpu), *on_host]
+    layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+    return xxhash.xxh3_128_hexdigest(b"".join(digests) + repr((layouts, facts)).encode())
+
+
+def _local_digest(tensor: torch.Tensor) -> bytes:
+    return digest(tensor, None if tensor.is_cpu else word_sums)
+
+
+def word_sums(data: torch.Tensor) -> torch.Tensor:
+    """Shrinks bytes where they lie, as copying all weights off a device would take seconds.
+
+    The sums of a table's rows and of its columns show any edit, and any swap of values too.
+    """
+    whole = len(data) // (8 * _ROW) * 8 * _ROW
+    table = (data.clone() if data.storage_offset() % 8 else data)[:whole].view(torch.int64).view(-1, _ROW)
+    return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), data[whole:]])
+
+
+def _adapter_switches(model: Any) -> list[list[Any]]:
+    adapted = [vars(module) for module in model.modules() if "_disable_adapters" in vars(module)]
+    return [[own.get(name) for name in ADAPTER_SWITCHES] for own in adapted]
 
 
 def rank_of(model: Any) -> list[int]:
@@ -49,12 +97,12 @@ def rank_of(model: Any) -> list[int]:
     return [torch.distributed.get_rank(), torch.distributed.get_world_size()] if is_sharded(model) else [0, 1]
 
 
-def digest(tensor: torch.Tensor) -> bytes:
+def digest(tensor: torch.Tensor, shrink: Callable[[torch.Tensor], torch.Tensor] | None = None) -> bytes:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and hasattr(tensor, "__tensor_flatten__"):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return b"".join(digest(item) for item in inner if isinstance(item, torch.Tensor))
-    data = tensor.detach().as_subclass(torch.Tensor).cpu().contiguous()
-    return xxhash.xxh3_128_digest(data.reshape(-1).view(torch.uint8).numpy().data)
+        return b"".join(digest(item, shrink) for item in inner if isinstance(item, torch.Tensor))
+    data = tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
+    return xxhash.xxh3_128_digest((shrink(data) if shrink else data).cpu().numpy().data)
 
 
 def weights_digest(model: Any) -> str:
@@ -67,11 +115,7 @@ def weights_digest(model: Any) -> str:
                 known[id(tensor)] = digest(_offloaded(model, name) if tensor.is_meta else tensor)
             found.add(".".join(filter(str.isdecimal, name.split("."))).encode() + known[id(tensor)])
     digests = sorted(found)
-    switches = [
-        [vars(module).get(name) for name in ADAPTER_SWITCHES]
-        for module in model.modules()
-        if "_disable_adapters" in vars(module)
-    ]
+    switches = _adapter_switches(model)
     return xxhash.xxh3_128_hexdigest(b"".join(digests) + (repr(switches).encode() if switches else b""))
 
 

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from cachekit.errors import CacheError, unknown_option, whole_number
 from cachekit.plan.packing import Packing, packing_of
 from cachekit.plan.sizing import Sizing
+from cachekit.plan.values import check_values
 
 Memory = tuple[Sizing, Packing | None]
 
@@ -17,6 +18,7 @@ _STATIC: tuple[str, ...] = ("static", "sliding_window", "hybrid", "hybrid_chunke
 _STATIC += ("offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked")
 _GROWING = (None, "dynamic", "offloaded")
 _COUNTS = ("max_cache_len", "prefill_chunk_size", "max_new_tokens", "max_length", "num_beams", "num_return_sequences")
+_NEVER_OFF = frozenset({"max_length", "min_length", "num_beams", "num_return_sequences", "use_cache"})
 
 CACHE_OPTIONS = frozenset({"cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"})
 GENERATION_OPTIONS = frozenset(name for name in vars(GenerationConfig()) if not name.startswith("_"))
@@ -28,7 +30,7 @@ def copy_options(options: GenerationConfig) -> GenerationConfig:
     return copy.deepcopy(options, {id(shared): shared})
 
 
-def yielding(defaults: GenerationConfig, given: Any, overrides: Mapping[str, Any]) -> GenerationConfig:
+def state_defaults(defaults: GenerationConfig, given: Any, overrides: Mapping[str, Any]) -> GenerationConfig:
     """A state's options, less the `max_new_tokens` that would outrank a `max_length` given to this call."""
     defaults = copy_options(defaults)
     if overrides.get("max_length", getattr(given, "max_length", None)) is not None:
@@ -53,6 +55,9 @@ def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> Ge
         if name not in GENERATION_OPTIONS and name not in vars(merged):
             raise unknown_option(name, GENERATION_OPTIONS, "Options are the fields of GenerationConfig.")
         setattr(merged, name, value)
+    earlier = [name for config in (defaults, given) for name in getattr(config, "_given_as_none", ())]
+    merged._given_as_none = (*earlier, *(name for name, value in overrides.items() if value is None))
+    check_values({name: getattr(merged, name) for name in sorted(GENERATION_OPTIONS)})
     for name in _COUNTS:
         if (value := getattr(merged, name)) is not None:
             setattr(merged, name, whole_number(name, value))
@@ -60,6 +65,12 @@ def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> Ge
     if overrides.get("use_cache") is False:
         raise CacheError("use_cache=False asks for no cache. Drop it, or call model.generate without cachekit.")
     return merged
+
+
+def switched_off(options: GenerationConfig) -> dict[str, None]:
+    """The options that the caller set to None. As in `generate`, no default takes their place."""
+    names = set(getattr(options, "_given_as_none", ())) - _NEVER_OFF - CACHE_OPTIONS
+    return dict.fromkeys(name for name in sorted(names) if getattr(options, name) is None)
 
 
 def is_served(cache_implementation: str | None) -> bool:

@@ -1,5 +1,6 @@
 """The layout of a quantized cache, read from `cache_config`, and its size."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Packing:
 
     def channels(self, width: int) -> int:
         """Channels in a group of values: the least that divides `width` and is no less than a block."""
-        return next(size for size in range(min(self.block, width), width + 1) if width % size == 0)
+        return next(size for size in itertools.count(max(min(self.block, width), 1)) if width % size == 0)
 
     def ring_blocks(self, window: int) -> int:
         return -(-(window - 1) // self.block) + 1

@@ -13,6 +13,7 @@ from cachekit.model.wrappers import unwrap
 from cachekit.plan.options import Memory, memory_of, merge_options
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.shapes import Shapes
+from cachekit.versions import check_transformers
 
 # For models whose context has no limit, such as Mamba and BLOOM.
 _DEFAULT_CONTEXT = 2048
@@ -41,6 +42,7 @@ def plan_cache(
 def make_plan(
     source: Any, memory: Memory, rows: int = 1, length: int | None = None, dtype: torch.dtype | str | None = None
 ) -> CachePlan:
+    check_transformers()
     model = None if isinstance(source, PreTrainedConfig) else unwrap(source)
     config = source if model is None else model.config
     specs, decoder = layer_specs(config), decoder_of(config)

@@ -2,14 +2,14 @@
 
 import warnings
 from functools import partial
-from typing import Any
 
 import torch
 
 from cachekit.errors import CacheError, one_line
 from cachekit.layers.cache import Cache
-from cachekit.model.convention import Convention, Encoded
-from cachekit.model.watch import Reading, Watch
+from cachekit.model.convention import Encoded
+from cachekit.model.profile import Profile
+from cachekit.model.watch import Reading
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.steps.limits import can_replay, obstacle, width_for
 from cachekit.steps.move import Forward, Move
@@ -19,22 +19,24 @@ from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import held_tensors
 
 
-def stepper_for(model: Any, cache: Cache, compiling: Compiling) -> "Stepper | None":
+def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
     """None where every step will be eager."""
-    replays = can_replay(model, cache.plan)
+    replays = can_replay(profile.model, cache.plan)
     if compiling.mode is False or not (compiling.mode or replays):
         return None
-    if reason := obstacle(model, cache.plan):
+    if reason := profile.why_foreign() if profile.prepares_inputs else obstacle(profile.model, cache.plan):
         if compiling.mode:
             give_up(compiling, reason)
         return None
-    return Stepper(model, compiling, replays)
+    return Stepper(profile, compiling, replays)
 
 
 class Stepper:
-    def __init__(self, model: Any, compiling: Compiling, replays: bool) -> None:
-        self.model, self.compiling, self.replays = model, compiling, replays
-        self.convention, self.kind, self.watch = Convention.of(model), model.device.type, Watch(model)
+    """Its caller reads the profile's watch before each step."""
+
+    def __init__(self, profile: Profile, compiling: Compiling, replays: bool) -> None:
+        self.model, self.compiling, self.replays = profile.model, compiling, replays
+        self.convention, self.kind, self.watch = profile.convention, profile.model.device.type, profile.watch
 
     def run(
         self,
@@ -46,16 +48,16 @@ class Stepper:
         eager: Forward,
     ) -> torch.Tensor:
         """Feed `[batch, new]` real tokens and return their logits. `eager` does the same without a graph."""
-        length, new, reading = cache.get_seq_length(), tokens.shape[1], self.watch.read()
+        length, new, reading = cache.get_seq_length(), tokens.shape[1], self.watch.latest
         if reading.training or not max(pads) < length or new > SHORT_STEP or not cache._takes_graph(new):
             return eager()
         cache.plan._sizing.check(stop := length + new)
-        replays = self.replays and not reading.hooked and not torch.is_autocast_enabled(self.kind)
+        replays = self.replays and not (reading.hooked or reading.foreign) and not torch.is_autocast_enabled(self.kind)
         width = width_for(self.model.config, cache.plan._sizing, stop, replays, self.compiling.config.dynamic is False)
         with torch.inference_mode(False), torch.no_grad():
             packed = cache._make_room(new, width) if replays else None
-            cursor = torch.tensor([length, packed or 0])
-            given = {"tokens": tokens, "positions": positions, "pads": torch.tensor(pads), "cursor": cursor}
+            cursor = torch.tensor([length, packed or 0], device="cpu")
+            given = {"tokens": tokens, "positions": positions, "pads": cursor.new_tensor(pads), "cursor": cursor}
             move = Move(self.model, self.convention, cache, given, held_tensors(cache, encoded), width, stop, eager)
             program = self._program(move, reading) if self.compiling.mode else None
             if program is not None and not program.checked:
@@ -93,7 +95,8 @@ class Stepper:
     def _replayed(self, move: Move, program: Program | None, reading: Reading) -> torch.Tensor:
         cache = move.cache
         buffers = [*move.held.values(), *(t for part in cache._parts().values() for t in part.tensors.values())]
-        key = reading, program, move.width, move.given["positions"].shape, [(t.data_ptr(), t.shape) for t in buffers]
+        model = reading.structure, reading.addresses
+        key = model, program, move.width, move.given["positions"].shape, [(t.data_ptr(), t.shape) for t in buffers]
         if (known := cache._replays.get(move.new)) is not None and known.key != key:
             known = cache._replays[move.new] = None  # frees the graph's memory before the next is captured
         if known is not None and known.checked:

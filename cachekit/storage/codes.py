@@ -29,7 +29,7 @@ def encode(matrix: torch.Tensor, bits: int, backend: Backend, dtype: torch.dtype
         codes, *higher = levels.chunk(planes, 1)
         for plane, level in enumerate(higher, 1):
             codes = codes | level << bits * plane
-    return codes.reshape(*matrix.shape[:-1], -1), ranges.reshape(*matrix.shape[:-1], 2).mT
+    return codes.reshape(*matrix.shape[:-1], codes.shape[1]), ranges.reshape(*matrix.shape[:-1], 2).mT
 
 
 def decode(codes: torch.Tensor, ranges: torch.Tensor, bits: int, width: int, floating: bool) -> torch.Tensor:

@@ -7,11 +7,11 @@ import transformers
 
 import cachekit
 from cachekit import CacheError
-from tests import zoo
-from tests.helpers import MEMORY, Counting, close, left_padded, tokens
+from tests import media_zoo, zoo
+from tests.helpers import MEMORY, Counting, close, left_padded, served, tokens, watching
 
 every_model = pytest.mark.parametrize("name", ["bart", "t5", "whisper"])
-special = cache(zoo.tiny_special_model)
+special = cache(media_zoo.tiny_model)
 
 
 def inputs_for(model, seed=0):
@@ -33,8 +33,8 @@ def work(model):
     seen = {"encoder": 0, "cross": 0}
     keys = next(m for name, m in model.named_modules() if name.endswith(("encoder_attn.k_proj", "EncDecAttention.k")))
     with (
-        model.get_encoder().register_forward_hook(lambda *args: seen.update(encoder=seen["encoder"] + 1)),
-        keys.register_forward_hook(lambda *args: seen.update(cross=seen["cross"] + 1)),
+        watching(model.get_encoder(), lambda *args: seen.update(encoder=seen["encoder"] + 1)),
+        watching(keys, lambda *args: seen.update(cross=seen["cross"] + 1)),
     ):
         yield seen
 
@@ -79,7 +79,7 @@ def test_generate_gives_stocks_tokens(name, options):
 
     expected = generate()
     assert generate(cache=cachekit.prepare_cache(model), cache_implementation=None) == expected
-    with cachekit.patch():
+    with served():
         with work(model) as seen:
             assert generate() == expected
         assert generate(compile_config=compiler.config) == expected
@@ -92,7 +92,7 @@ def test_another_input_is_never_answered_from_the_old_one(name):
     cache = cachekit.prepare_cache(model)
     for inputs in (inputs_for(model), inputs_for(model, 1), {"input_ids": tokens(2, 21)}):
         expected = model.generate(**inputs, max_new_tokens=8)
-        with cachekit.patch():
+        with served():
             assert torch.equal(model.generate(**inputs, max_new_tokens=8, cache=cache), expected)
         state = store.prefill(model, **inputs, compile_config=compiler.config)
         assert torch.equal(state.generate(max_new_tokens=8), expected)

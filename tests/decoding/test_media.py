@@ -7,7 +7,7 @@ import torch
 import cachekit
 from cachekit import CacheError
 from tests import zoo
-from tests.helpers import close, fed, forwards, tokens
+from tests.helpers import close, fed, forwards, served, tokens, watching
 
 every_model = pytest.mark.parametrize("name", ["llava", "llava_next", "qwen2_vl", "gemma3"])
 seeing = cache(zoo.tiny_special_model)
@@ -27,7 +27,7 @@ def oracle(model, inputs):
 def images_seen(model):
     seen = []
     tower = getattr(model.model, "vision_tower", None) or model.model.visual
-    with tower.register_forward_pre_hook(lambda *args: seen.append(1)):
+    with watching(tower, lambda *args: seen.append(1)):
         yield seen
 
 
@@ -55,7 +55,7 @@ def test_patched_generate_runs_the_prompt_and_the_tower_once(name, beams):
     model = seeing(name)
     inputs = {**zoo.sample_inputs(model, 2, 20), "max_new_tokens": 6, "num_beams": beams}
     expected = model.generate(**inputs)
-    with cachekit.patch(), images_seen(model) as seen, forwards(model) as steps:
+    with served(), images_seen(model) as seen, forwards(model) as steps:
         assert torch.equal(model.generate(**inputs), expected)
     assert len(seen) == 1 and fed(steps) == 2 * 20 + 2 * beams * 5
 
@@ -70,7 +70,7 @@ def test_another_image_with_the_same_tokens_reuses_nothing(name):
         (longer(first, tokens(1, 3)), 1),
     ]:
         close(store.prefill(model, **inputs).logits, oracle(model, inputs))
-        with cachekit.patch():
+        with served():
             warm = cachekit.prefill(model, **first).cache
             found = model.generate(**inputs, max_new_tokens=4, cache=warm)
         assert store.hits == hits and torch.equal(found, model.generate(**inputs, max_new_tokens=4))
@@ -80,13 +80,17 @@ def test_images_are_never_dropped_on_the_way_to_stocks_prefill():
     model = seeing("llava")
     inputs = zoo.sample_inputs(model, 2, 20)
     model(inputs["input_ids"][:, :1], cache=(cache := cachekit.prepare_cache(model)))
-    with cachekit.patch(), pytest.raises(CacheError, match="cannot read images"):
-        model.generate(**inputs, max_new_tokens=2, cache=cache)
-    assert cache.get_seq_length() == 1
+    with cachekit.patch() as patch:
+        found = model.generate(
+            **inputs, max_new_tokens=1, cache=cache, return_dict_in_generate=True, output_logits=True
+        )
+    close(found.logits[0], oracle(model, inputs))
+    assert "tokens that cachekit did not see" in patch.calls[0].reason
     inputs["attention_mask"][0, -3:] = 0
     expected = model.generate(**inputs, max_new_tokens=4)
-    with cachekit.patch():
+    with cachekit.patch() as patch:
         assert torch.equal(model.generate(**inputs, max_new_tokens=4), expected)
+    assert "padded on the left" in patch.calls[0].reason
 
 
 def test_a_placeholder_past_the_vocabulary_and_text_without_an_image():

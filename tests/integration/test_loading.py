@@ -146,7 +146,7 @@ def test_another_attention_function_is_honoured():
     model = zoo.tiny_model("mistral")
     model.set_attn_implementation("own")
     list(decode(state := prefill(model, IDS, MASK), max_new_tokens=20))
-    assert calls == [torch.Tensor] * 4 * 20
+    assert calls == [torch.Tensor] * 4 * 21  # beside foreign code, the last token is fed at once
     assert_right(model, state)
     with pytest.raises(CacheError, match="neither sdpa nor eager"):
         prefill(model, IDS, compile=True)

@@ -5,7 +5,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError
-from tests.helpers import close, every_kind, failing, fed, forwards, greedy, oracle, set_up, tiny, tokens
+from tests.helpers import close, every_kind, failing, fed, forwards, greedy, oracle, set_up, tiny, tokens, watching
 
 IDS = tokens(1, 70)
 EDITED = torch.cat([IDS[:, :40], tokens(1, 25, seed=1)], 1)
@@ -100,7 +100,7 @@ def test_speculation_gives_greedys_logits_cold_and_warm(kind, drafts):
 def test_memory_for_rollback_is_bounded():
     model, sizes = tiny("qwen3_5_text"), []
     cache = cachekit.prepare_cache(model, cache_implementation="static", max_cache_len=200)
-    with model.register_forward_hook(lambda *args: sizes.append(cache.nbytes)):
+    with watching(model, after=lambda output: sizes.append(cache.nbytes)):
         model.generate(REPEATING, cache=cache, max_new_tokens=100, prompt_lookup_num_tokens=4)
     state = sum(layer.nbytes for layer in cache.plan.layers if layer.kind == "recurrent")
     assert sizes[0] < max(sizes) <= sizes[0] + 4 * state and cache.nbytes == sizes[0]

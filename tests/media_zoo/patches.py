@@ -197,7 +197,7 @@ MINICPM_MARKERS = {
 INKLING2 = inline(
     {"image_token_id": IMAGE_TOKEN},
     VISION | {"posemb_grid_size": 4, "projection_hidden_dim": 64, "text_hidden_size": 64},
-    {"n_layers_per_attn_res_block": 1},
+    {"n_layers_per_attn_res_block": 1, "num_experts_per_tok": 4},  # in its loops, rounding flips a choice of experts
     media=grid(2 * PATCH, 2 * PATCH, 3, size=(2, 3)),
     types=no_types,
 )

@@ -1,0 +1,130 @@
+"""Reads `generate`'s prompt against what its cache holds."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from cachekit.decoding.inputs import longer_prompt, whole_prompts
+from cachekit.decoding.media import WrongMedia, has_media
+from cachekit.decoding.prompt import Prompt, Source, checked_mask
+from cachekit.decoding.timeline import why_rows_stay_apart
+from cachekit.errors import CacheError
+from cachekit.integration.request import Request
+
+
+class LeftToStock(Exception):
+    """Its message is why transformers must run this prompt."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """The decoder's inputs, each row once."""
+
+    ids: Any
+    embeds: Any
+    mask: Any
+    columns: int | None  # of the mask. It is longer than the ids if they continue what the cache holds.
+    source: Source | None = None
+
+    @property
+    def length(self) -> int:
+        tensor = self.ids if self.embeds is None else self.embeds
+        return tensor.shape[1] if isinstance(tensor, torch.Tensor) and tensor.ndim > 1 else 1
+
+    @property
+    def earlier(self) -> int:
+        """Columns that the mask has before the ids."""
+        return max((self.columns or 0) - self.length, 0)
+
+    @property
+    def tokens(self) -> int:
+        """Real ones, over all rows."""
+        if isinstance(self.mask, torch.Tensor):
+            return int(self.mask.count_nonzero())
+        tensor = self.ids if self.embeds is None else self.embeds
+        return len(tensor) * (self.length + self.earlier) if isinstance(tensor, torch.Tensor) else 0
+
+
+def read_prompts(request: Request, given: Given, held_back: int) -> list[Prompt]:
+    """What the call may mean, for a prefill of all but the last `held_back` tokens."""
+    if request.has_our_cache and request.ledger is None and request.cache.get_seq_length():
+        raise LeftToStock("the cache holds tokens that cachekit did not see")
+    if given.mask is not None and not torch.as_tensor(given.mask, device="cpu").any(-1).all():
+        raise LeftToStock("a row of the prompt is empty")
+    if given.earlier and given.embeds is not None:
+        raise LeftToStock("the mask is longer than the embeddings")
+    if given.earlier:
+        _check_continues(request.ledger.prompt if request.ledger else None, len(given.ids), given.earlier)
+    try:
+        prompts = _prompts(request, given)
+    except CacheError as error:
+        if isinstance(error, WrongMedia) or not has_media(request.media):
+            raise
+        raise LeftToStock(str(error).split(". ")[0]) from error
+    reasons = [_why_not(request, prompt, held_back) for prompt in prompts]
+    if all(reasons):
+        raise LeftToStock(reasons[0])
+    return [prompt for prompt, reason in zip(prompts, reasons, strict=True) if not reason]
+
+
+def _check_continues(held: Prompt | None, rows: int, earlier: int) -> None:
+    if held is None or (held.rows, held.length) != (rows, earlier):
+        has = "nothing" if held is None else f"{held.rows} x {held.length}"
+        raise CacheError(
+            f"The mask asks to continue after {rows} x {earlier} tokens, and the cache holds {has}. "
+            "generate leaves its last token unfed, so pass that one too, or pass the whole prompt."
+        )
+
+
+def _prompts(request: Request, given: Given) -> list[Prompt]:
+    profile, held = request.profile, request.ledger.prompt if request.ledger else None
+    # generate puts the start token before a decoder's prompt that lacks it.
+    if request.source is not None and given.length == request.source.prompt.length:
+        return [request.source.prompt]
+    if given.earlier and held:
+        prompts = [_continued(request, held, given)]
+    else:
+        inputs = {**request.media, "inputs_embeds": given.embeds}
+        prompts = whole_prompts(profile, given.ids if given.embeds is None else None, given.mask, inputs, held)
+    if given.source is None:
+        return prompts
+    prompt = replace(prompts[0], source=Source.of(given.source.hidden, given.source.mask))
+    if given.earlier and held and not all(held.shared(row, prompt, row) for row in range(prompt.rows)):
+        raise CacheError("The mask asks to continue, and the encoder's input has changed. Pass the whole prompt.")
+    return [prompt]
+
+
+def _continued(request: Request, held: Prompt, given: Given) -> Prompt:
+    """The prompt of a call that passes new ids under a mask for everything."""
+    rows, earlier = len(given.ids), given.earlier
+    whole = checked_mask(given.mask, torch.Size((rows, earlier + given.length)))
+    held = replace(held, mask=held.mask & whole[:, :earlier])
+    prompt = longer_prompt(request.profile, held, given.ids, whole[:, earlier:], request.media)
+    # One token goes on with the reply, and is no new prompt.
+    return replace(prompt, two_way=held.two_way) if given.length == 1 else prompt
+
+
+def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
+    profile = request.profile
+    if profile.traits.positions_after_pad:
+        return f"generate numbers positions otherwise than the forward of {profile.name}"
+    if min(prompt.totals) < prompt.length:
+        if request.side:
+            return "the decoder's prompt is padded"
+        if reason := profile.why_no_padding(prompt.length):
+            return reason
+        if prompt.has_gaps and profile.foreign and request.source is None:
+            return f"the prompt has padding after a token, and {profile.why_foreign()}"
+    if held_back and profile.threshold:
+        return "a draft may cross the length at which the rotary frequencies change"
+    if held_back and (
+        min(prompt.totals) == 1 or not prompt.mask[:, -1].all() or prompt.media_around(prompt.length - 1)
+    ):
+        return "a draft needs a prompt of two tokens or more that ends in text"
+    if (prompt.media or prompt.two_way) and not profile.dynamic_rope:
+        first = min(filter(None, [prompt.two_way, *(media.start or media.stop for media in prompt.media)]))
+        longest = max(prompt.totals) + (request.option("max_new_tokens") or request.option("max_length") or 20)
+        if profile.is_long(longest) != profile.is_long(max(prompt.counts(first))):
+            return "the reply may cross the length at which the rotary frequencies change"
+    return why_rows_stay_apart(request.cache, prompt) if request.has_our_cache else None

@@ -1,0 +1,202 @@
+"""All that cachekit knows of one model. Each `why_...` gives a reason against something, or None if it is safe."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+from cachekit.model.architectures import traits_of
+from cachekit.model.convention import Convention, Encoded
+from cachekit.model.foreign import Foreign, foreign_name
+from cachekit.model.kinds import decoder_of, layer_specs, rotary_threshold
+from cachekit.model.watch import Watch
+from cachekit.model.wrappers import uncompiled, unwrap
+
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+_MEDIA = re.compile(
+    "image|pixel|video|audio|patch|feature|grid|spatial|crop|downsample|bbox|global_attention_mask|_sizes$|_lengths$"
+)
+# A model that replaces one of these has a loop of its own, with its own expectations of the cache.
+_LOOP_STEPS = ("_sample", "_beam_search", "_assisted_decoding", "_prefill", "_prepare_cache_for_generation")
+
+
+class Profile:
+    """Made for one call or state. Facts are read when first asked for, as a refused model may lack some."""
+
+    def __init__(self, given: Any) -> None:
+        self.given, self.model = given, unwrap(given)
+        self.config, self.traits = self.model.config, traits_of(self.model.config)
+        self.name = self.config.model_type or type(self.model).__name__
+
+    # How to call it.
+
+    @cached_property
+    def call(self) -> Any:
+        return uncompiled(self.given)
+
+    @cached_property
+    def convention(self) -> Convention:
+        return Convention.of(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. accelerate leaves offloaded weights on the meta device, and moves inputs itself."""
+        return torch.device("cpu") if (device := self.model.device).type == "meta" else device
+
+    @cached_property
+    def decoder(self) -> Any:
+        """The config of the part that generates."""
+        return decoder_of(self.config)
+
+    @cached_property
+    def vocab(self) -> int:
+        model = self.model
+        embeddings = model.get_output_embeddings() if self.convention.side else model.get_input_embeddings()
+        return getattr(embeddings, "num_embeddings", None) or self.decoder.vocab_size
+
+    @cached_property
+    def placeholders(self) -> list[int]:
+        """The token ids that stand for images or audio."""
+        configs = [self.config, *(getattr(self.config, name, None) for name in ("vision_config", "audio_config"))]
+        tokens = {getattr(config, name, None) for config in configs for name in _PLACEHOLDERS}
+        return sorted(token for token in tokens if isinstance(token, int))
+
+    @cached_property
+    def media_inputs(self) -> set[str]:
+        """Those of its forward's inputs that hold or describe images or audio, if these have been checked."""
+        return set(filter(_MEDIA.search, self.convention.parameters)) if self.traits.media_checked else set()
+
+    @cached_property
+    def encoder_inputs(self) -> set[str]:
+        """The inputs that its encoder reads and its decoder does not."""
+        return {self.model.main_input_name, self.encoder_input, *self.media_inputs}
+
+    @cached_property
+    def encoder_input(self) -> str:
+        """The main one of those, as `generate` picks it."""
+        return getattr(getattr(self.model, "encoder", self.model), "main_input_name", self.model.main_input_name)
+
+    def encoded(self, outputs: Any, mask: torch.Tensor | None) -> Encoded:
+        """What its decoder needs. An encoder that changes its input's length returns the mask for its output."""
+        return outputs[0], mask if self.traits.rebuilds_encoder_mask else getattr(outputs, "attention_mask", mask)
+
+    @cached_property
+    def first_position(self) -> int:
+        return self.decoder.pad_token_id + 1 if self.traits.positions_after_pad else self.traits.first_position
+
+    # Its rotary frequencies.
+
+    @cached_property
+    def threshold(self) -> int | None:
+        """The length past which they change."""
+        return rotary_threshold(self.decoder)[0]
+
+    @cached_property
+    def dynamic_rope(self) -> bool:
+        """Whether they then go on changing with each token."""
+        return rotary_threshold(self.decoder)[1]
+
+    def is_long(self, tokens: int) -> bool:
+        """Whether a forward that reaches this many tokens uses other frequencies than a short one."""
+        return self.threshold is not None and tokens > self.threshold
+
+    # Foreign code.
+
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.given._modules.get("_orig_mod", self.given), self.model)  # without torch.compile's wrapper
+
+    @property
+    def foreign(self) -> tuple[Foreign, ...]:
+        """As of the last time that the watch was read."""
+        return self.watch.latest.foreign
+
+    @property
+    def prepares_inputs(self) -> bool:
+        """Whether a state must pass each forward's inputs through the model's `prepare_inputs_for_generation`."""
+        return not self.convention.is_old and any(code.input_step for code in self.foreign)
+
+    def why_foreign(self) -> str | None:
+        return f"the model has {self.foreign[0].what}, which may depend on how it is fed" if self.foreign else None
+
+    # What it can take.
+
+    def why_no_state(self) -> str | None:
+        if not self.model.can_generate():
+            return f"{type(self.model).__name__} predicts no tokens. Load it with AutoModelForCausalLM"
+        way_out = "Call model.generate, with or without the patch"
+        if reason := self.traits.refusal or self.traits.state_refusal:
+            return f"cachekit cannot serve {self.name}: {reason}. Use model.generate instead"
+        for module in self.watch.modules[: self.watch.modules.index(self.model)]:
+            if type(module).__module__ == "peft.peft_model" and module.has_active_enabled_adapter:
+                adapter = module.active_peft_config
+                if adapter.is_prompt_learning:
+                    return f"A state cannot hold the virtual tokens of PEFT's prompt learning. {way_out}"
+                if getattr(adapter, "alora_invocation_tokens", None):
+                    return f"A state cannot tell an activated LoRA (aLoRA) where its invocation began. {way_out}"
+        for code in self.foreign if self.prepares_inputs else ():
+            if code.input_step not in (None, "prepare_inputs_for_generation"):
+                return f"The model has {code.what}, which a state does not call. {way_out}"
+        return None
+
+    def why_own_loop(self) -> str | None:
+        model = self.model
+        for step in _LOOP_STEPS:
+            checked = self.traits.replaces_cross_cache and step == "_prepare_cache_for_generation"
+            inherited = getattr(type(model), step) is getattr(GenerationMixin, step)
+            if not (inherited or checked) or foreign_name(getattr(model, step)):
+                return f"{type(model).__name__} has its own {step}"
+        if type(model).generate is not GenerationMixin.generate and not self.traits.generate_checked:
+            return f"{type(model).__name__} has its own generate"
+        if hasattr(model, "_reorder_cache"):
+            return f"{type(model).__name__} has its own _reorder_cache"
+        if not self.config.is_encoder_decoder and model.main_input_name != "input_ids":
+            return f"{type(model).__name__} reads {model.main_input_name} in place of a prompt"
+        return None
+
+    def why_no_padding(self, length: int) -> str | None:
+        """Against padding before a row's tokens, in a batch of `length` columns."""
+        counts, reason = self.traits.counts_padding, f"{self.name} counts padding as positions"
+        if not self.convention.takes_positions and not self.traits.relative_positions:
+            return reason if self._attends else None
+        if isinstance(counts, str):
+            return (
+                f"{reason} once a batch is as long as its {counts}" if length >= getattr(self.decoder, counts) else None
+            )
+        return reason if counts else None
+
+    def why_no_media(self) -> str | None:
+        """Against serving its images, audio or encoder unasked."""
+        if reason := self.traits.media_refusal or self.traits.state_refusal:
+            return reason
+        return (
+            None if self.traits.media_checked else f"{self.name} has not been checked with images, audio or an encoder"
+        )
+
+    def why_no_later_media(self) -> str | None:
+        """Against reading images or audio into a cache that already holds tokens."""
+        return self.traits.media_first_only or self.why_two_way or self.why_no_media()
+
+    @cached_property
+    def why_two_way(self) -> str | None:
+        """Why a token of the prompt may attend to those after it."""
+        decoder, both_ways = self.decoder, "so its prompt attends both ways"
+        if any(getattr(config, "is_causal", None) is False for config in (self.config, decoder)):
+            return f"the config has is_causal=False, {both_ways}"
+        if getattr(decoder, "use_bidirectional_attention", None) in (True, "all"):
+            return f"the config has use_bidirectional_attention, {both_ways}"
+        for path, module in () if self.convention.side or self.traits.causal_by_mask else self.model.named_modules():
+            own = vars(module)
+            if own.get("is_causal") is False and own.get("config") is decoder and _is_self_attention(path):
+                return f"{path} has is_causal=False, {both_ways}"
+        return None
+
+    @cached_property
+    def _attends(self) -> bool:
+        return any(spec.attends for spec in layer_specs(self.config))
+
+
+def _is_self_attention(path: str) -> bool:
+    return path.endswith(("attn", "attention", "attention.self")) and not re.search("cross|encoder|x_attn", path)

@@ -1,0 +1,116 @@
+"""transformers' causal mapping."""
+
+import copy
+from tempfile import TemporaryDirectory
+
+import torch
+
+import cachekit
+from tests import zoo
+from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
+from tests.sweep.verdicts import LOGITS, agree, generated, near, patched, verdict, worst
+
+IDS, MASK = tokens(2, 21), left_padded(21, 0, 6)
+names, build = zoo.architectures, zoo.tiny_model
+
+
+def judged(model, state):
+    return verdict(state.logits, oracle(model, state.tokens, state.attention_mask))
+
+
+def decoded(model, mask=None, **options):
+    state = cachekit.prefill(model, IDS, mask, **options)
+    for token in tokens(12, 2, seed=1):
+        state.step(token)
+    return state
+
+
+def stock(name, model, notes, **options):
+    result = model.generate(IDS, max_new_tokens=12, use_cache=True, **LOGITS, **options)
+    expected = [oracle(model, ids) for ids in (IDS, result.sequences[:, :-1])]
+    return verdict(torch.stack([result.logits[0], result.logits[-1]]), torch.stack(expected)).lower()
+
+
+def stock_quantized(name, model, notes):
+    stock(name, model, notes, cache_implementation="quantized", cache_config={"q_group_size": 8})
+    return "runs"
+
+
+def growing(name, model, notes):
+    state = decoded(model, prefill_chunk_size=8)
+    if "stock" in {layer.kind for layer in state.cache.plan.layers}:
+        notes.append("served through transformers' own growing layers")
+    return judged(model, state)
+
+
+def quantized(name, model, notes):
+    model, ids = build(name, window=56), tokens(2, 100)
+    return near(*(cachekit.prefill(model, ids[:, :80], **MEMORY[kind]) for kind in ("growing", "packed")), ids[:, 80:])
+
+
+def beams(name, model, notes):
+    state = cachekit.prefill(model, IDS)
+    for step in range(10):
+        state.select([[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 2, 3]][min(step, 2)])
+        state.step(tokens(1, 4, step)[0])
+    return judged(model, state)
+
+
+def rewind(name, model, notes):
+    state, verdicts = decoded(model), set()
+    for length in (31, 22, 6):
+        state.rewind(length)
+        verdicts.add(judged(model, state))
+    return worst(verdicts)
+
+
+def save(name, model, notes):
+    with TemporaryDirectory() as folder:
+        decoded(model).save(f"{folder}/state")
+        (state := cachekit.load(f"{folder}/state", model)).step([4, 5])
+    return judged(model, state)
+
+
+def store(name, model, notes):
+    prefixes = cachekit.PrefixCache(10**8)
+    prefixes.prefill(model, IDS[:1, :15])
+    state = prefixes.prefill(model, IDS[:1])
+    return judged(model, state) if prefixes.tokens_reused == 15 else "MISSES"
+
+
+def patch(name, model, notes):
+    def call(**options):
+        return lambda: generated(copy.deepcopy(model), inputs=IDS, max_new_tokens=12, **options)
+
+    calls = {
+        "greedy": (call(), None),
+        "padded": (call(attention_mask=MASK), None),
+        "beams": (call(num_beams=3), None),
+        # Where stock's static cache is wrong, its default one has the last word.
+        "static": (call(cache_implementation="static"), lambda found: agree(found, call()())),
+    }
+    return patched(calls, notes)
+
+
+def graph(name, model, notes):
+    compiler = Counting()
+    result = judged(model, decoded(model, compile_config=compiler.config))
+    torch._dynamo.reset()
+    return result if len(compiler.graphs) == 1 else "WRONG"
+
+
+CHECKS = {
+    "stock": stock,
+    "stock static": lambda *case: stock(*case, cache_implementation="static"),
+    "stock quantized": stock_quantized,
+    "growing": growing,
+    "static": lambda name, model, notes: judged(model, decoded(model, **MEMORY["static"])),
+    "quantized": quantized,
+    "padding": lambda name, model, notes: judged(model, decoded(model, MASK)),
+    "beams": beams,
+    "rewind": rewind,
+    "save": save,
+    "store": store,
+    "patch": patch,
+    "one graph": graph,
+}

@@ -1,0 +1,59 @@
+"""The words in the table's cells. A word in capitals is a fault."""
+
+import re
+
+import torch
+
+import cachekit
+
+LOGITS = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+
+
+def agree(found, expected):
+    return found.shape == expected.shape and bool(torch.isclose(found, expected, rtol=0, atol=1e-3).all())
+
+
+def verdict(found, expected):
+    return "right" if agree(found, expected) else "WRONG"
+
+
+def worst(verdicts):
+    return min(verdicts)  # capitals sort first
+
+
+def generated(model, **arguments):
+    return torch.stack(model.generate(**arguments, **LOGITS).logits)
+
+
+def patched(calls, notes):
+    """Each call runs `generate` and returns its logits. It comes with another whose stock result will also do."""
+    left, ran = [], 0
+    for label, (call, alternative) in calls.items():
+        try:
+            expected = call()
+        except Exception:
+            continue
+        with cachekit.patch() as patch:
+            found, ran = call(), ran + 1
+        if not (agree(found, expected) or (alternative and alternative(found))):
+            return f"DIFFERS ({label})"
+        if not patch.calls or not patch.calls[-1].served:
+            left.append(label)
+            reason = patch.calls[-1].reason.split(", as ", 1)[1] if patch.calls else "it has a loop of its own"
+            notes.append(re.sub(r"^cachekit cannot serve \S+, as | \(transformers\.\S+\).*", "", reason))
+    if not ran or len(left) == ran:
+        return "stock" if ran else "stock fails"
+    return f"served, not {' or '.join(left)}" if left else "served"
+
+
+def near(exact, packed, tokens):
+    """Judged against the exact cache by the median step, as rounding may flip a choice of experts in some."""
+    errors = []
+    for token in tokens.T:
+        for state in (exact, packed):
+            state.step(token)
+        found, expected = (state.logits.where(exact.logits > -1e9, 0) for state in (packed, exact))  # not banned ids
+        errors += ((found - expected).norm(dim=1) / expected.norm(dim=1)).tolist()
+    if not torch.tensor(errors).median() < 0.1:
+        return "WRONG"
+    return "packed" if max(errors) > 0 else "exact"
