@@ -96,6 +96,41 @@ def assert_right(model, state, tolerance=1e-3):
     close(state.logits, oracle(model, state.tokens, state.attention_mask), tolerance)
 
 
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+FIVE = {"max_new_tokens": 5, **LOGITS}
+
+
+def as_stock(call, tolerance=1e-3, **settings):
+    """Run `call` without the patch and with it, compare, and return the report of the last patched `generate`."""
+    torch.manual_seed(0)
+    expected = call()
+    torch.manual_seed(0)
+    with cachekit.patch(**settings) as patch:
+        found = call()
+    assert found.sequences.tolist() == expected.sequences.tolist()
+    close(torch.stack(found.logits), torch.stack(expected.logits), tolerance)
+    return patch.calls[-1]
+
+
+def steer(module, args, output):
+    """A hook that edits by row and by position in the forward, so it shows any other way of feeding the model."""
+    hidden = (output[0] if isinstance(output, tuple) else output).clone()
+    if hidden.shape[1] > 2:
+        hidden[:, 2] += torch.arange(3, 3 + len(hidden))[:, None] * torch.linspace(-1, 1, hidden.shape[-1])
+    return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+
+
+def lora(name="llama", **options):
+    """With the adapters "a" and "b"."""
+    import peft
+
+    options |= {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
+    torch.manual_seed(0)
+    model = peft.get_peft_model(zoo.tiny_model(name), peft.LoraConfig(**options), "a")
+    model.add_adapter("b", peft.LoraConfig(**options))
+    return model.eval()
+
+
 def greedy(model, ids, count):
     """Tokens by the oracle, for models on which stock's own cache is not to be trusted."""
     for _ in range(count):

@@ -1,8 +1,12 @@
 """One architecture for each trait that the other tests do not meet. `python -m tests.sweep` runs them all."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from tests.sweep import faults, survey
+from cachekit.model.architectures import traits_of
+from tests import media_zoo
+from tests.sweep import SECTIONS, faults, survey, table
 
 TRAITS = {
     "bloom": "ALiBi, and attention without the interface",
@@ -22,10 +26,47 @@ TRAITS = {
     "moshi": "a window that the mask ignores",
     "rwkv": "a cache of its own",
 }
-COLUMNS = ("growing", "static", "quantized", "padding", "beams", "rewind", "save", "patch")
+MEDIA = {
+    "qwen3_vl": "positions on three axes, and images that enter several layers",
+    "gemma4": "images that attend both ways on sliding layers",
+    "mistral3": "markers inside an image",
+    "llama4": "padding that counts",
+    "smolvlm": "blank images that fill a batch",
+    "ovis2": "markers that are read along with the image",
+    "molmo2": "images that attend to each other",
+    "glm5_next": "values of no width",
+    "qwen2_audio": "audio",
+    "mllama": "images that each step needs",
+}
+ENCODERS = {
+    "canary": "an encoder that returns its own mask",
+    "cohere_asr_v2": "a mask that is derived again",
+    "florence2": "an image in the encoder's prompt",
+    "t5gemma": "a cache step of its own",
+    "blip-2": "an inner model that generates",
+}
+TEXT, INLINE, ENCODED = SECTIONS
+ROWS = [
+    (section, name) for section, names in {TEXT: TRAITS, INLINE: MEDIA, ENCODED: ENCODERS}.items() for name in names
+]
 
 
-@pytest.mark.parametrize("name", TRAITS)
-def test_nothing_is_silently_wrong(name):
-    cells, _ = survey(name, COLUMNS)
-    assert not faults(cells) and cells["growing"] == {"moshi": "warned", "rwkv": "refused"}.get(name, "right")
+@pytest.mark.parametrize(("section", "name"), ROWS, ids=[name for _, name in ROWS])
+def test_each_cell_is_as_the_support_table_has_it(section, name):
+    pinned = {
+        key: cell for key, cell in table.read()[section, name][0].items() if key.split()[0] not in ("stock", "one")
+    }
+    assert survey(section, name, tuple(pinned))[0] == pinned
+
+
+def test_the_table_covers_every_mapping_and_has_no_fault():
+    rows = table.read()
+    assert list(rows) == [(section, name) for section, checks in SECTIONS.items() for name in checks.names()]
+    assert media_zoo.CLASSES.keys() == media_zoo.RECIPES.keys() | media_zoo.UNBUILT.keys()
+    assert not [row for row, (cells, _) in rows.items() if faults(cells)]
+
+
+def test_images_and_encoders_are_served_exactly_where_the_table_proves_them():
+    proved = {name for (_, name), (cells, _) in table.read().items() if cells.get("state") in ("right", "warned")}
+    checked = {name for name in media_zoo.CLASSES if traits_of(SimpleNamespace(model_type=name)).media_checked}
+    assert checked == proved

@@ -197,7 +197,7 @@ class Timeline:
         if start == 0 and not self.profile.why_no_padding(prompt.length):
             pads = [prompt.length - total for total in prompt.totals]
             tokens, mask = prompt.left_padded()
-            tokens = tokens * mask
+            tokens = tokens * (mask | ((tokens >= 0) & (tokens < self.profile.vocab)))  # padding may be any number
         else:
             pads, tokens = ledger.pads, _pending(ledger)
         ends = [pad + total for pad, total in zip(pads, prompt.totals, strict=True)]

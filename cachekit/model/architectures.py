@@ -88,7 +88,7 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("jetmoe phimoe xglm xmod", {"no_capture": True}),
     ("bigbird_pegasus", {"causal_by_mask": True}),
     ("paligemma", {"first_position": 1, "types_mark_prefix": True}),
-    ("gemma3 gemma4 gemma4_unified molmo2 molmo3", {"types_cover_cache": True}),
+    ("gemma3 gemma4 gemma4_unified molmo2 molmo3 shieldgemma2", {"types_cover_cache": True}),
     ("cohere_asr_v2", {"rebuilds_encoder_mask": True}),
     ("t5gemma t5gemma2", {"replaces_cross_cache": True}),
     ("minicpmv4_7 ovis2 ovis2_5", {"media_marks_text": True}),
@@ -112,29 +112,30 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
 ]
 # What has been checked of one type says nothing of a model that has it as its decoder.
 _CHECKED = {
-    "input_steps_checked": """apertus1p5 bamba canary cohere_asr cohere_asr_v2 cohere_compass cosmos3_edge cosmos3_omni
-        ctrl dots3_note ernie4_5_vl_moe exaone4_5 falcon_h1 falcon_mamba florence2 gemma3 gemma4 gemma4_unified glm46v
-        glm4v glm4v_moe glm_ocr granite_docling hunyuan_vl hy_v4_vl hyperclovax_vision_v2 inkling_mm_model mamba mamba2
-        minicpm_ocr minicpmv4_6 minicpmv4_7 mllama molmo2 molmo3 nemotron_h ovis2_5 paddleocr_vl paligemma phi3
-        phi4_multimodal phimoe qwen2_5_omni_thinker qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_omni_moe_thinker
-        qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe roc_bert vibevoice_asr whisper zamba zamba2""",
+    "input_steps_checked": """apertus1p5 bamba canary cohere_asr cohere_asr_v2 cohere_compass cosmos3_edge
+        cosmos3_omni ctrl dots3_note ernie4_5_vl_moe exaone4_5 falcon_h1 falcon_mamba florence2 gemma3 gemma4
+        gemma4_unified glm46v glm4v glm4v_moe glm_ocr glmga granite_docling hunyuan_vl hy_v4_vl
+        hyperclovax_vision_v2 inkling_mm_model mamba mamba2 minicpm_ocr minicpmv4_6 minicpmv4_7 mllama molmo2
+        molmo3 nemotron_h ovis2_5 paddleocr_vl paligemma phi3 phi4_multimodal phimoe qwen2_5_omni_thinker
+        qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe qwen4 qwen4_exp
+        qwen4_moe roc_bert shieldgemma2 vibevoice_asr whisper zamba zamba2""",
     "generate_checked": """cohere_asr_v2 granite_speech granite_speech_plus janus nemo_speechlm pop2piano seamless_m4t
         seamless_m4t_v2 whisper""",
     "media_checked": """apertus1p5 aria audioflamingo3 aya_vision bart bigbird_pegasus blenderbot blenderbot-small
         canary chameleon cohere2_vision cohere_asr cohere_asr_v2 cohere_compass cosmos3_edge cosmos3_omni
         deepseek_ocr2 deepseek_vl deepseek_vl_hybrid dots3_note emu3 encoder-decoder ernie4_5_vl_moe exaone4_5
         fast_vlm florence2 fun_asr_nano fuyu gemma3 gemma3n gemma4 gemma4_unified glm46v glm4v glm4v_moe glm5_next
-        glm_ocr glmasr got_ocr2 granite4_vision granite_docling granite_speech granite_speech_plus hunyuan_vl
+        glm_ocr glmasr glmga got_ocr2 granite4_vision granite_docling granite_speech granite_speech_plus hunyuan_vl
         hy_v4_vl hyperclovax_vision_v2 idefics2 idefics3 inkling2 inkling2_loop inkling_mm_model internvl janus
         kimi_k25 led lfm2_vl lfm3_vl lighton_ocr llama4 llava llava_next llava_next_video llava_onevision
         llava_onevision1_5 longt5 m2m_100 marian mbart minicpm_ocr minicpmv4_6 minicpmv4_7 minimax_m3_vl mistral3
-        mistral4 mistral_large4 molmo2 moonshine mt5 muse_glimmer muse_spark musicflamingo mvp nemo_speechlm
-        nemotron_h_omni nllb-moe omniasr ovis2 ovis2_5 paddleocr_vl paligemma pegasus pegasus_x perception_lm
-        phi4_multimodal pix2struct plbart pop2piano qianfan_ocr qwen2_5_omni_thinker qwen2_5_vl qwen2_audio qwen2_vl
-        qwen3_5 qwen3_5_moe qwen3_asr qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe
-        seamless_m4t seamless_m4t_v2 smolvlm speech-encoder-decoder speech_to_text speecht5 step3p7
-        switch_transformers t5 t5gemma t5gemma2 udop umt5 vibevoice_asr video_llama_3 video_llava vipllava
-        vision-encoder-decoder voxtral whisper""",
+        mistral4 mistral_large4 molmo2 moonshine moss_transcribe_diarize mt5 muse_glimmer muse_spark musicflamingo
+        mvp nemo_speechlm nemotron_h_omni nllb-moe omniasr ovis2 ovis2_5 paddleocr_vl paligemma pegasus pegasus_x
+        perception_lm phi4_multimodal pix2struct plbart pop2piano pp_chart2table qianfan_ocr qwen2_5_omni_thinker
+        qwen2_5_vl qwen2_audio qwen2_vl qwen3_5 qwen3_5_moe qwen3_asr qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe
+        qwen4 qwen4_exp qwen4_moe seamless_m4t seamless_m4t_v2 shieldgemma2 smolvlm speech-encoder-decoder
+        speech_to_text speecht5 step3p7 switch_transformers t5 t5gemma t5gemma2 udop umt5 vibevoice_asr
+        video_llama_3 video_llava vipllava vision-encoder-decoder voxtral whisper""",
 }
 
 

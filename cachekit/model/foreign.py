@@ -88,15 +88,14 @@ def find_foreign(root: Any, model: Any) -> tuple[Foreign, ...]:
 
 
 def _in_input_steps(model: Any) -> Iterator[Foreign]:
-    for step in INPUT_STEPS:
-        method = getattr(model, step, None)
-        name = method and foreign_name(method)
-        if method and not name and not traits_of(model.config).input_steps_checked:
-            name = next(
-                (f"{home}.{own}" for home, own in _layers(method) if home.startswith("transformers.models.")), None
-            )
-        if name:
-            yield Foreign(f"its own {step} ({name})", input_step=step)
+    """Here only `generate`'s own code is safe, and those models' own that have been checked."""
+    checked = ["transformers.models."] if traits_of(model.config).input_steps_checked else []
+    safe = ("transformers.generation.", "transformers.utils.", *checked)
+    for step in filter(partial(hasattr, model), INPUT_STEPS):
+        for home, name in _layers(getattr(model, step)):
+            if not home.startswith(safe):
+                yield Foreign(f"its own {step} ({home}.{name})", input_step=step)
+                break
 
 
 def _in_attention(config: Any) -> Iterator[Foreign]:

@@ -19,6 +19,7 @@ _INCIDENTAL = frozenset(
     "output_hidden_states auto_map id2label label2id bos_token_id eos_token_id pad_token_id".split()
 )
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_LARGE = 2**18  # values in a tensor that is worth handing to another thread
 _ROW = 1024  # 8-byte words
 
 
@@ -66,15 +67,14 @@ def settings_of(model: Any) -> str:
 
 
 def _contents(tensors: Sequence[torch.Tensor], facts: Any) -> str:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # xxhash lets go of the interpreter's lock
-        on_host = pool.map(_local_digest, [tensor for tensor in tensors if tensor.is_cpu])
-        digests = [*(_local_digest(tensor) for tensor in tensors if not tensor.is_cpu), *on_host]
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:  # xxhash lets go of the interpreter's lock
+        large = {id(t): pool.submit(digest, t) for t in tensors if threads > 1 and t.is_cpu and t.numel() > _LARGE}
+        digests = [
+            large[id(t)].result() if id(t) in large else digest(t, None if t.is_cpu else word_sums) for t in tensors
+        ]
     layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
     return xxhash.xxh3_128_hexdigest(b"".join(digests) + repr((layouts, facts)).encode())
-
-
-def _local_digest(tensor: torch.Tensor) -> bytes:
-    return digest(tensor, None if tensor.is_cpu else word_sums)
 
 
 def word_sums(data: torch.Tensor) -> torch.Tensor:

@@ -81,7 +81,8 @@ class Watch:
     def _functions(self) -> list[Any]:
         return [
             *_all(self.members),
-            *[own["forward"] for own in self.attributes if "forward" in own],
+            *[own[name] for own in self.attributes if "forward" in own for name in sorted(own.keys() & _FORWARDS)],
+            *map(type, self.modules),
             *[cls.forward for cls in self.classes],
             *map(vars(self.model).get, INPUT_STEPS),
         ]
@@ -100,6 +101,7 @@ class Frozen:
             (module, {**vars(module), **{name: dict(vars(module)[name]) for name in ("_modules", *_HOOKS)}})
             for module in watch.modules
         ]
+        self._classes = [(type(module), type(module).forward) for module in watch.modules]
         # Foreign code must not be called once its owner has removed it.
         self.can_run = not self.reading.foreign and all(
             _rebound(own[name], module, module) for module, own in self._modules for name in own.keys() & _FORWARDS
@@ -107,7 +109,10 @@ class Frozen:
 
     def model(self) -> Any:
         """A twin that runs as the model did then. The model is not touched, so other threads notice nothing."""
-        twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module, _ in self._modules}
+        twins: dict[int, Any] = {}
+        for (module, _), (cls, forward) in zip(self._modules, self._classes, strict=True):
+            twins[id(module)] = twin = object.__new__(cls)
+            vars(twin)["forward"] = MethodType(forward, twin)
         for module, own in self._modules:
             twin, children = twins[id(module)], {name: twins.get(id(child)) for name, child in own["_modules"].items()}
             forwards = {name: _rebound(own[name], module, twin) for name in own.keys() & _FORWARDS}

@@ -35,7 +35,8 @@ def stock_layer(spec: LayerSpec) -> Any:
     if spec.kind == "hybrid" and not spec.window:
         name = "hybrid"
     options = {"sliding_window": spec.window, "number_of_states": spec.states}
-    return DYNAMIC_LAYER_TYPE_MAPPING[name](**{key: value for key, value in options.items() if value})
+    with torch.device("cpu"):  # whatever the default is; the layer moves what it makes to its keys' device
+        return DYNAMIC_LAYER_TYPE_MAPPING[name](**{key: value for key, value in options.items() if value})
 
 
 class Shapes:
@@ -74,7 +75,7 @@ class Shapes:
             layer.cachekit_spec = spec
         with torch.device("meta"), torch.no_grad():
             model = self._build(config).eval()
-            ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.long)
+            ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.long, device="meta")
             if config.is_encoder_decoder:
                 model.get_decoder()(input_ids=ids, cache=cache, use_cache=True)
             else:

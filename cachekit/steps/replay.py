@@ -49,7 +49,7 @@ class Replay:
     def __init__(self, key: Any, function: Callable[[Tensors], torch.Tensor], given: Tensors, device: Any) -> None:
         self.key, self.checked = key, False
         self.given = fixed = {name: tensor.to(device, copy=True) for name, tensor in given.items()}
-        self.results = results = [torch.empty(0)]
+        self.results = results = [torch.empty(0, device=device)]
 
         def action() -> None:
             results[0] = function(fixed)

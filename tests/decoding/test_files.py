@@ -146,9 +146,19 @@ def test_a_failed_save_keeps_the_old_file_and_the_state(saved, monkeypatch):
         cachekit.load(saved.with_name("other"), tiny("llama"))
 
 
-@pytest.mark.parametrize("name", states.STATES)
-@pytest.mark.parametrize("version", range(1, files.VERSION + 1))
+@pytest.mark.parametrize(("version", "name"), states.CASES)
 def test_files_of_every_version_open_whole(version, name):
     folder = states.FOLDER / f"v{version}"
-    state = cachekit.load(folder / f"{name}.safetensors", states.load_model(folder / states.STATES[name][0]))
-    close(states.continued(state), load_file(folder / "expected.safetensors")[name], 0.05 if name == "packed" else 1e-3)
+    state = cachekit.load(folder / f"{name}.safetensors", states.model_for(name))
+    expected = load_file(folder / "expected.safetensors")[name]
+    close(states.continued(state, name), expected, 0.05 if name == "packed" else 1e-3)
+
+
+def test_a_state_is_saved_in_the_oldest_format_that_describes_it(saved):
+    def version():
+        with safe_open(saved, "pt") as file:
+            return int(file.metadata()["version"])
+
+    assert version() == 1
+    states.with_a_later_image(states.model_for("later-image")).save(saved)
+    assert version() == files.VERSION == max(version for version, _ in states.CASES)

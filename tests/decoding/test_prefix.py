@@ -1,3 +1,4 @@
+import asyncio
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,3 +94,29 @@ def test_a_thousand_turns_stay_under_the_cap_and_leak_nothing():
 def test_a_bad_cap_is_refused(size):
     with pytest.raises(CacheError, match="max_bytes"):
         PrefixCache(size)
+
+
+def test_a_scope_belongs_to_its_thread_or_task_and_shares_with_its_name_alone():
+    model, store, ids = tiny("llama"), PrefixCache(10**8), tokens(1, 20)
+
+    def hit():
+        before = store.hits
+        store.prefill(model, ids)
+        return store.hits > before
+
+    async def tenant(name):
+        with store.scope(name):
+            await asyncio.sleep(0)
+            return hit()
+
+    async def tenants():
+        return await asyncio.gather(tenant("c"), tenant("a"), tenant("d"))
+
+    with store.scope("a"), ThreadPoolExecutor(1) as pool:
+        assert [hit(), hit(), pool.submit(hit).result()] == [False, True, False]
+        with store.scope("b"):
+            assert not hit()
+        assert hit()
+    assert hit() and asyncio.run(tenants()) == [False, True, False]
+    with pytest.raises(CacheError, match="scope's name"), store.scope(None):
+        pass

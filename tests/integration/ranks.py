@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import cachekit
-from tests.helpers import MEMORY, close, left_padded, oracle, tokens
+from tests.helpers import MEMORY, close, left_padded, oracle, served, tokens
 
 if __name__ == "__main__":
     saved, folder = sys.argv[1:]
@@ -29,7 +29,7 @@ if __name__ == "__main__":
         close(state.logits, oracle(whole, state.tokens, state.attention_mask), tolerance)
     arguments = {"input_ids": ids, "attention_mask": mask, "max_new_tokens": 8, "num_beams": 2}
     expected = whole.generate(**arguments)
-    with cachekit.patch():
+    with served():
         assert torch.equal(model.generate(**arguments), expected)
     torch.distributed.destroy_process_group()
     print("passed")

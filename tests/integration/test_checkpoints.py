@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import cachekit
-from tests.helpers import SMOL, close, forwards, oracle
+from tests.helpers import SMOL, close, forwards, oracle, served
 
 
 @pytest.mark.parametrize("options", [{"do_sample": False}, {"do_sample": True}, {"num_beams": 3, "do_sample": False}])
@@ -50,7 +50,7 @@ def test_t5_translates_as_stock_does():
     assert tokenizer.decode(expected[0], skip_special_tokens=True) == "Das Haus ist klein."
     for options in ({}, {"cache_implementation": "static"}, PACKED):
         assert torch.equal(decoded(model, inputs, **options), expected)
-        with cachekit.patch():
+        with served():
             assert torch.equal(model.generate(**inputs, max_new_tokens=30, num_beams=3, **options), beams)
 
 
@@ -69,5 +69,5 @@ def test_whisper_transcribes_as_stock_does():
     start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     start = torch.tensor([processor.tokenizer.convert_tokens_to_ids(start)])
     assert text(decoded(model, inputs, decoder_input_ids=start)) == expected
-    with cachekit.patch():
+    with served():
         assert text(model.generate(**inputs, language="en", **PACKED)) == expected

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import cachekit
 from cachekit import CacheError, decode, prefill
 from tests import zoo
-from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, oracle, tiny, tokens
+from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, oracle, served, tiny, tokens
 
 IDS, MASK = tokens(2, 14), left_padded(14, 0, 4)
 
@@ -33,7 +33,7 @@ def check_everything(model, path, tolerance=1e-3, **options):
     assert_right(model, state, tolerance)
     arguments = {"input_ids": IDS, "attention_mask": MASK, "max_new_tokens": 6, "num_beams": 2}
     expected = model.generate(**arguments)
-    with cachekit.patch():
+    with served():
         assert torch.equal(model.generate(**arguments, **options), expected)
 
 

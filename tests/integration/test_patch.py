@@ -9,7 +9,7 @@ from transformers import DynamicCache, GenerationMixin
 import cachekit
 from cachekit import CacheError
 from tests import zoo
-from tests.helpers import CORE, close, fed, forwards, left_padded, tiny, tokens
+from tests.helpers import CORE, LOGITS, close, fed, forwards, left_padded, served, tiny, tokens
 
 IDS, MASK = tokens(2, 20), left_padded(20, 0, 6)
 STRATEGIES = {
@@ -41,10 +41,11 @@ def generate(model, ids=IDS, **options):
 )
 def test_stocks_tokens_from_one_prefill(name, strategy):
     model, options = tiny(name), STRATEGIES[strategy]
-    expected = generate(model, **options)
-    with cachekit.patch(), forwards(model) as seen:
-        found = generate(model, return_dict_in_generate=True, **options)
-    assert torch.equal(found.sequences, expected) and isinstance(found.cache, cachekit.Cache)
+    expected = generate(model, **LOGITS, **options)
+    with served(), forwards(model) as seen:
+        found = generate(model, **LOGITS, **options)
+    assert torch.equal(found.sequences, expected.sequences) and isinstance(found.cache, cachekit.Cache)
+    close(torch.stack(found.logits), torch.stack(expected.logits))
     assert seen[0] == (2, 20) and [count for _, count in seen[1:]] == [1] * 11
 
 

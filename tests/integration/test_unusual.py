@@ -5,33 +5,29 @@ import torch
 
 import cachekit
 from tests import zoo
-from tests.helpers import Counting, greedy, tiny, tokens
+from tests.helpers import Counting, greedy, tiny, tokens, watching
 
 
-def lengths(module):
-    """The number of positions in each forward of one decoder layer."""
-    seen = []
-    layer = next(m for m in module.modules() if type(m).__name__.endswith("DecoderLayer"))
-    layer.register_forward_hook(
-        lambda layer, args, output: seen.append((output[0] if isinstance(output, tuple) else output).shape[1])
-    )
-    return seen
-
-
-@pytest.mark.parametrize("case", ["janus", "janus-image", "dia", "kyutai_speech_to_text"])
+@pytest.mark.parametrize(
+    ("case", "served"), [("janus", [True]), ("janus-image", []), ("dia", []), ("kyutai_speech_to_text", [False])]
+)
 @pytest.mark.filterwarnings("ignore:.*names a window")
-def test_stocks_tokens_from_one_prefill(case):
-    model = zoo.tiny_special_model(case.removesuffix("-image"))
+def test_stocks_tokens_from_one_prefill(case, served):
+    """Janus's images and Dia never reach transformers' `generate`, so the patch has nothing to report."""
+    model, seen = zoo.tiny_special_model(case.removesuffix("-image")), []
     inputs = {**zoo.sample_inputs(model, 2, 14), "max_new_tokens": 6, "do_sample": False}
     if case == "janus-image":
         model.generation_config.generation_kwargs = {"boi_token_id": 5}
         model.generation_config.max_length = 30
         inputs = {"input_ids": tokens(2, 14), "attention_mask": torch.ones(2, 14).long(), "generation_mode": "image"}
-    seen = lengths(model.model)
-    expected, stocks = model.generate(**inputs), sum(seen)
-    with cachekit.patch():
-        assert torch.equal(model.generate(**inputs), expected)
-    assert seen[-3:] == [1, 1, 1] and sum(seen) == 2 * stocks
+    layer = next(module for module in model.model.modules() if type(module).__name__.endswith("DecoderLayer"))
+    with watching(
+        layer, after=lambda output: seen.append((output[0] if isinstance(output, tuple) else output).shape[1])
+    ):
+        expected, stocks = model.generate(**inputs), sum(seen)
+        with cachekit.patch() as patch:
+            assert torch.equal(model.generate(**inputs), expected)
+    assert seen[-3:] == [1, 1, 1] and sum(seen) == 2 * stocks and [call.served for call in patch.calls] == served
 
 
 def test_no_cache_can_serve_blt_so_the_patch_runs_it_without():
@@ -54,6 +50,6 @@ def test_the_step_after_an_image_is_one_graph(name):
     list(cachekit.decode(state := cachekit.prefill(model, **inputs, compile_config=compiler.config), max_new_tokens=12))
     assert torch.equal(state.tokens, expected) and sum("cachekit" in graph.code for graph in compiler.graphs) == 1
     before = compiler.runs
-    with cachekit.patch():
+    with cachekit.patch(strict=True):
         assert torch.equal(model.generate(**inputs, max_new_tokens=12, compile_config=compiler.config), expected)
     assert compiler.runs == before + 11

@@ -5,17 +5,29 @@ import torch
 
 import cachekit
 from cachekit import CacheError
-from tests.helpers import close, every_kind, failing, fed, forwards, greedy, oracle, set_up, tiny, tokens, watching
+from tests.helpers import (
+    LOGITS,
+    close,
+    every_kind,
+    failing,
+    fed,
+    forwards,
+    greedy,
+    oracle,
+    set_up,
+    tiny,
+    tokens,
+    watching,
+)
 
 IDS = tokens(1, 70)
 EDITED = torch.cat([IDS[:, :40], tokens(1, 25, seed=1)], 1)
 REPEATING = tokens(1, 12).repeat(1, 5)
-LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
 @pytest.fixture(autouse=True)
-def patched():
-    with cachekit.patch():
+def patched(request):
+    with cachekit.patch(strict="did_not_see" not in request.node.name):
         yield
 
 

@@ -108,6 +108,11 @@ RECIPES = {
         media=frames(6),
     ),
     "glmasr": Inline(fields=TOKEN | {"audio_config": MEL | STACKED}, tokens=marked(5), media=mels(48, 40)),
+    "moss_transcribe_diarize": Inline(
+        fields=TOKEN | {"audio_config": WHISPER},
+        tokens=bare(3),
+        media=lambda model, rows: mels(32, 24)(model, rows) | {"padding_mask": mask(rows, 24)},
+    ),
     "omniasr": Inline(fields=TOKEN | {"audio_config": CONVS}, tokens=bare(6), media=samples),
     "qwen3_asr": Inline(
         fields=TOKEN

@@ -206,7 +206,7 @@ RECIPES = {
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "cosmos3_omni"], inline(QWEN_IDS, DEEPSTACK, MROPE)),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen4"], inline(QWEN_IDS, QWEN3_VISION, HALF_MROPE)),
     **dict.fromkeys(["qwen4_exp", "qwen4_moe"], inline(QWEN_IDS, QWEN3_VISION, HALF_MROPE | NGRAMS)),
-    **dict.fromkeys(["glm46v", "glm4v", "glm4v_moe"], inline(GLM_IDS, GLM_VISION, HALF_MROPE)),
+    **dict.fromkeys(["glm46v", "glm4v", "glm4v_moe", "glmga"], inline(GLM_IDS, GLM_VISION, HALF_MROPE)),
     **dict.fromkeys(["inkling2", "inkling2_loop"], INKLING2),
     "qwen2_vl": inline(QWEN_IDS, {"depth": 2, "embed_dim": 32, "patch_size": PATCH}, MIXED | MROPE),
     "qwen2_5_vl": inline(QWEN_IDS, WINDOWED, MIXED | MROPE),

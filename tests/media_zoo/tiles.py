@@ -351,4 +351,6 @@ RECIPES = {
     "video_llava": indexed([VIDEO_TOKEN] * 10, clips, video_token_index=VIDEO_TOKEN),
     "vipllava": indexed(FOUR, pixels, vision_feature_layer=[-2, -1]),
 }
+# The same classes under other configs.
+RECIPES |= {"pp_chart2table": RECIPES["got_ocr2"], "shieldgemma2": RECIPES["gemma3"]}
 UNBUILT = {}

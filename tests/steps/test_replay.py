@@ -1,12 +1,27 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import cachekit
+from cachekit.integration.stand_in import StandIn
 from cachekit.steps import replay
 from tests import zoo
-from tests.helpers import GROWING, KINDS, Counting, assert_right, close, left_padded, oracle, set_up, tiny, tokens
+from tests.helpers import (
+    GROWING,
+    KINDS,
+    Counting,
+    assert_right,
+    close,
+    left_padded,
+    oracle,
+    served,
+    set_up,
+    tiny,
+    tokens,
+    watching,
+)
 from tests.steps.stand_in import Device
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
@@ -48,13 +63,22 @@ def test_one_capture_replays_across_windows_blocks_and_rewinds(device, kind):
     assert device.replays >= 26
 
 
-def test_logits_that_were_handed_out_stay(device):
-    state = cachekit.prefill(tiny("llama"), tokens(1, 9))
-    steps(state, 3)
-    kept = state.logits
-    before = kept.clone()
+def test_logits_that_a_replay_gave_outlast_the_next(device):
+    model, ids, kept = tiny("llama"), tokens(1, 9), []
+    steps(state := cachekit.prefill(model, ids), 3)
+    twin = state.fork()  # shares the logits of the third step
     steps(state, 2)
-    assert device.replays == 4 and torch.equal(kept, before)
+    assert device.replays == 4
+    assert_right(model, twin)
+    update = model._update_model_kwargs_for_generation
+
+    def keep(outputs, *args, **kwargs):
+        kept.append(outputs.logits)  # as the loop gets them, before it makes a copy
+        return update(outputs, *args, **kwargs)
+
+    with served(), mock.patch.object(StandIn, "_update_model_kwargs_for_generation", staticmethod(keep), create=True):
+        sequences = model.generate(ids, max_new_tokens=6)
+    close(torch.cat(kept, 1), model(sequences[:, :-1], use_cache=False).logits[:, 8:])
 
 
 def scaled(model):
@@ -71,7 +95,8 @@ def test_a_graph_is_dropped_when_weights_are_replaced(device, change):
     model = zoo.tiny_model("llama")
     steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
     change(model)
-    steps(state, 3)
+    with pytest.warns(UserWarning, match="weights or adapter changed"):
+        steps(state, 3)
     assert device.captures == 2
     assert_right(model, state)
 
@@ -81,9 +106,12 @@ def test_training_and_hooks_run_the_models_own_python(device):
     steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
     with model.model.layers[1].register_forward_hook(lambda *args: seen.append(1)):
         steps(state, 2)
+    forward = model.lm_head.forward
+    with mock.patch.object(model.lm_head, "forward", lambda hidden: seen.append(1) or forward(hidden)):
+        steps(state, 2)
     model.train()
     steps(state, 2)
-    assert len(seen) == 2 and device.replays == 2
+    assert len(seen) == 4 and device.replays == 2
     with torch.enable_grad():  # a state records no gradient, so only a bare call can need one
         assert model.eval()(tokens(1, 1), cache=state.fork().cache).logits.requires_grad
 
@@ -100,9 +128,11 @@ def test_growth_forks_and_another_batch_capture_again(device):
 
 def test_a_step_that_counts_in_python_is_caught_by_its_first_replay(device):
     model = zoo.tiny_model("llama")
-    forward, state = model.lm_head.forward, cachekit.prefill(model, tokens(1, 9))
-    model.lm_head.forward = lambda hidden: forward(hidden) * state.length
-    with pytest.warns(UserWarning, match="cannot replay .* differ from an eager") as caught:
+    state = cachekit.prefill(model, tokens(1, 9))
+    with (
+        watching(model.lm_head, after=lambda logits: logits.mul_(state.length)),
+        pytest.warns(UserWarning, match="cannot replay .* differ from an eager") as caught,
+    ):
         steps(state, 5)
     assert len(caught) == 1 and device.replays == 1
     close(state.logits / 13, oracle(tiny("llama"), state.tokens))
@@ -110,9 +140,11 @@ def test_a_step_that_counts_in_python_is_caught_by_its_first_replay(device):
 
 def test_a_failed_capture_warns_once_and_decoding_goes_on(device):
     model = zoo.tiny_model("falcon_h1")
-    forward, state = model.lm_head.forward, cachekit.prefill(model, tokens(1, 9))
-    model.lm_head.forward = lambda hidden: forward(hidden) + 0 * hidden.sum().item()
-    with pytest.warns(UserWarning, match="not permitted when stream is capturing") as caught:
+    state = cachekit.prefill(model, tokens(1, 9))
+    with (
+        watching(model.lm_head, after=lambda logits: logits.sum().item()),
+        pytest.warns(UserWarning, match="not permitted when stream is capturing") as caught,
+    ):
         steps(state, 4)
     assert len(caught) == 1
     assert_right(model, state)
@@ -128,7 +160,7 @@ def test_replay_can_be_turned_off(device, options):
 def test_patched_generate_replays(device, options):
     model, ids = tiny("gemma2"), tokens(1, 6).repeat(1, 3)
     expected = model.generate(ids, max_new_tokens=25, **options)
-    with cachekit.patch():
+    with served():
         assert torch.equal(model.generate(ids, max_new_tokens=25, **options), expected)
     assert device.replays > 5 and device.captures <= 4
 

@@ -26,7 +26,7 @@ def names():
 def oracle(name, model, rows, replies=None):
     """Each row alone, with no cache."""
     found = []
-    for row, reply in zip(rows, REPLY[:, :0] if replies is None else replies, strict=False):
+    for row, reply in zip(rows, torch.empty(len(rows), 0) if replies is None else replies, strict=True):
         inputs = prompt(name, model, [*row, reply.tolist()])
         if name == "paligemma":  # its processor takes all tokens for the prefix, and generate marks the reply
             inputs["token_type_ids"] = F.pad(inputs["token_type_ids"][:, len(reply) :], (0, len(reply)), value=1)

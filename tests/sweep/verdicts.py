@@ -5,8 +5,9 @@ import re
 import torch
 
 import cachekit
+from tests import helpers
 
-LOGITS = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+LOGITS = {**helpers.LOGITS, "do_sample": False}
 
 
 def agree(found, expected):
