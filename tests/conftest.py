@@ -37,4 +37,4 @@ def registers(request, monkeypatch, tmp_path):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=6, help="random runs of the stateful test for each kind of layer")
+    parser.addoption("--examples", type=int, default=6, help="scales the random runs of the property tests")

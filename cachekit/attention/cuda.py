@@ -71,7 +71,7 @@ def _passes(variant: _Variant) -> bool:
     random, layout, new = torch.Generator().manual_seed(0), variant.layout, variant.new
 
     def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=random).to(variant.device, variant.dtype)
+        return torch.randn(shape, generator=random, device="cpu").to(variant.device, variant.dtype)
 
     store = PackedStore(Sizing().slots, None, layout) if layout else PlainStore(Sizing().slots, 100)
     try:

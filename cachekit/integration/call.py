@@ -94,6 +94,8 @@ class Call:
         if reason is not None:
             left = "the call" if self.cache is None else "the forwards, over cachekit's cache,"
             reason = f"left {left} to transformers, as {reason}"
+        elif self.filled is None:
+            reason = "the call failed before the end of its prefill"
         self.patches.tell(Report(self.filled is not None, reason, tokens, self.reused, tokens - self.reused))
 
     def _start(
