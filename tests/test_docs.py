@@ -10,7 +10,13 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     ("page", "expected"),
-    [("README.md", ["Paris"]), ("docs/recipes.md", ["Paris", "Ada", "True None", "False left the call", "nine", "four", "north pier", "4-bit"])],
+    [
+        ("README.md", ["Paris"]),
+        (
+            "docs/recipes.md",
+            ["Paris", "Ada", "True None", "False left the call", "nine", "four", "north pier", "4-bit"],
+        ),
+    ],
 )
 def test_the_examples_run(page, expected, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from cachekit.decoding.ledger import Checkpoint, Ledger, Pause
+from cachekit.decoding.limits import check_fits
 from cachekit.decoding.media import TOKEN_TYPES
 from cachekit.decoding.prompt import EMBEDDED, Media, Prompt
 from cachekit.decoding.runner import Runner
@@ -48,29 +49,7 @@ class Timeline:
             )
 
     def check_fits(self, prompt: Prompt) -> None:
-        self.cache.plan._sizing.check(prompt.length)
-        profile = self.profile
-        reason = profile.why_no_padding(prompt.length) if min(prompt.totals) < prompt.length else None
-        if reason and (prompt.pads_early or prompt.two_way):
-            raise CacheError(
-                f"{reason}, so padded rows would come out wrong. Run rows of unequal length in separate states."
-            )
-        if not (prompt.media or prompt.two_way):
-            return
-        if prompt.media and prompt.two_way not in (0, prompt.media[0].stop):
-            raise CacheError(
-                f"The images or audio must be read again along with the new text: {profile.why_two_way}. "
-                "Prefill the whole conversation anew."
-            )
-        first_stop = min(filter(None, [prompt.two_way, *(media.start or media.stop for media in prompt.media)]))
-        regimes = {profile.is_long(max(prompt.counts(column))) for column in (first_stop, prompt.length)}
-        if len(regimes) > 1 and not profile.dynamic_rope:
-            raise CacheError(
-                f"Past {profile.threshold} tokens this model must read its prompt again along with all the text. "
-                "Prefill the whole conversation anew."
-            )
-        if reason := why_rows_stay_apart(self.cache, prompt):
-            raise CacheError(f"Images or audio cannot follow here: {reason}. Prefill the whole conversation anew.")
+        check_fits(self.profile, self.cache, prompt)
 
     def forget(self) -> None:
         """Empty the cache. The prompt stays, and is computed again when it is next needed."""
@@ -206,8 +185,8 @@ class Timeline:
             for stop in self._stops(ledger, end, pads):
                 inputs = self._inputs(prompt, tokens[:, ledger.fed - start : stop - start], ledger.fed, pads)
                 positions = self._positions(prompt, ledger.fed, stop, pads)
-                given = pads, positions, prompt.source, self._history(prompt, stop, pads)
-                logits = self.runner.forward(self.cache, inputs, ledger.fed, stop, *given)
+                ids = self._history(prompt, stop, pads)
+                logits = self.runner.forward(self.cache, inputs, ledger.fed, stop, pads, positions, prompt.source, ids)
                 if done and ledger.logits is not None:
                     logits[list(done)] = ledger.logits[list(done)]
                 counts = tuple(max(min(stop - pad, n), 0) for pad, n in zip(pads, prompt.totals, strict=True))
@@ -245,7 +224,7 @@ class Timeline:
         if (regrouped := rows != list(originals)) and start:
             self.cache._select(lenders)
         try:
-            logits = self.runner.forward(self.cache, inputs, start, stop, pads, media.positions, None, history)
+            logits = self.runner.forward(self.cache, inputs, start, stop, pads, media.positions, history=history)
         finally:
             if regrouped:
                 self.cache._select(rows)
@@ -297,13 +276,6 @@ class Timeline:
             return ledger  # part-way through rows with gaps, the cache matches no column of the prompt
         logits = None if ledger.logits is None else ledger.logits.clone()
         return ledger.with_checkpoint(Checkpoint(ledger.fed, self.cache._snapshot(math.inf), logits))
-
-
-def why_rows_stay_apart(cache: Cache, prompt: Prompt) -> str | None:
-    """Later media needs every row to end at the same column."""
-    if any(media.start and prompt.cut(media.start).has_gaps for media in prompt.media) and not cache._can_realign:
-        return "the rows ended at different columns, and a packed, indexed or stock layer cannot line them up"
-    return None
 
 
 def _pending(ledger: Ledger) -> torch.Tensor:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from cachekit.decoding.inputs import longer_prompt, whole_prompts
+from cachekit.decoding.limits import outgrows_its_regime, why_rows_stay_apart
 from cachekit.decoding.media import WrongMedia, has_media
 from cachekit.decoding.prompt import Prompt, Source, checked_mask
-from cachekit.decoding.timeline import why_rows_stay_apart
 from cachekit.errors import CacheError
 from cachekit.integration.request import Request
+
+_DEFAULT_REPLY = 20  # generate's, in tokens
 
 
 class LeftToStock(Exception):
@@ -122,9 +124,7 @@ def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
         min(prompt.totals) == 1 or not prompt.mask[:, -1].all() or prompt.media_around(prompt.length - 1)
     ):
         return "a draft needs a prompt of two tokens or more that ends in text"
-    if (prompt.media or prompt.two_way) and not profile.dynamic_rope:
-        first = min(filter(None, [prompt.two_way, *(media.start or media.stop for media in prompt.media)]))
-        longest = max(prompt.totals) + (request.option("max_new_tokens") or request.option("max_length") or 20)
-        if profile.is_long(longest) != profile.is_long(max(prompt.counts(first))):
-            return "the reply may cross the length at which the rotary frequencies change"
+    longest = max(prompt.totals) + (request.option("max_new_tokens") or request.option("max_length") or _DEFAULT_REPLY)
+    if outgrows_its_regime(profile, prompt, longest):
+        return "the reply may cross the length at which the rotary frequencies change"
     return why_rows_stay_apart(request.cache, prompt) if request.has_our_cache else None

@@ -8,8 +8,8 @@ import torch
 
 import cachekit
 from tests.dequantized import Trail
-from tests.helpers import MEMORY, PACKED, close
-from tests.shallow import embedded, shallow
+from tests.helpers import MEMORY, PACKED, close, forwards
+from tests.shallow import shallow
 
 CACHES = {
     "full": ("llama", 8, {}),
@@ -57,8 +57,9 @@ class Run:
             how["logits_processor"] = [following(script, start)]
         # max_new_tokens would shorten the last drafts.
         how["stopping_criteria"] = [lambda ids, *args, **kwargs: torch.tensor([ids.shape[1] >= start + count])]
-        with self.recording(), embedded(self.model) as sizes:
+        with self.recording(), forwards(self.model) as seen:
             result = self.model.generate(self.ids, max_new_tokens=count + 2 * LONG, **self.given, **how)
+        sizes = [size for _, size in seen]
         assert isinstance(result.cache, cachekit.Cache) and (cache is None or result.cache is cache)
         self.ids, self.given, logits = result.sequences, {"cache": result.cache}, torch.cat(result.logits)
         fed = self.ids[:, :-1]

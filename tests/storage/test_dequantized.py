@@ -5,8 +5,8 @@ import torch
 
 import cachekit
 from tests.dequantized import DEFAULTS, Trail
-from tests.helpers import KINDS, LAYERS, PACKED, Counting, close, left_padded, tokens
-from tests.shallow import embedded, shallow
+from tests.helpers import KINDS, LAYERS, PACKED, Counting, close, fed, forwards, left_padded, tokens
+from tests.shallow import shallow
 
 SETTINGS = {
     "default": {},
@@ -133,9 +133,9 @@ def test_the_prefix_store(layer, setting):
     edited = torch.cat([longer[:, :-21], tokens(1, 9, seed=2)], 1)
     with run.trail.recording():
         for hits, ids in enumerate((first, longer, edited)):
-            with embedded(run.model) as counts:
+            with forwards(run.model) as seen:
                 state = run.note(store.prefill(run.model, ids, **run.options))
-            assert store.hits == hits and (not hits or sum(counts) < ids.shape[1] / 2)
+            assert store.hits == hits and (not hits or fed(seen) < ids.shape[1] / 2)
         run.feed(state, 1)
     run.check(state)
 
