@@ -115,6 +115,8 @@ class PrefixCache:
         return run_prefill(model, input_ids, attention_mask, None, generation_config, compile, model_inputs, fill)
 
     def _why_unusable(self, profile: Profile, rows: int) -> str | None:
+        if reason := profile.why_random():
+            return reason
         if not (reason := profile.why_foreign()) or not profile.foreign[0].can_be_vouched_for:
             return reason
         if self._scope.get() is None:

@@ -55,7 +55,7 @@ def sync_to_prompt(timeline: Timeline, prompt: Prompt, stop: int | None = None) 
         timeline.commit(replace(ledger, prompt=prompt).emptied())
         stops = [stop]
     reused = 0 if timeline.restarts(prompt) else sum(timeline.ledger.counts)
-    in_one_forward = profile.foreign or profile.is_long(max(prompt.totals))
+    in_one_forward = profile.why_fed_as_given() or profile.is_long(max(prompt.totals))
     if timeline.cache.plan._forgets and timeline.rewindable and not in_one_forward:
         first = max([1, prompt.two_way, *(media.stop for media in prompt.media)])
         for column in sorted(filter(None, stops)):

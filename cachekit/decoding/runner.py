@@ -71,7 +71,7 @@ class Runner:
             return None
         if self.chunk is not None:
             return self.chunk
-        if self.profile.foreign or mask_ignores_window(self.model.config, cache.plan._specs):
+        if self.profile.why_fed_as_given() or mask_ignores_window(self.model.config, cache.plan._specs):
             return None  # chunks could change the result
         if self.profile.traits.cold_scan and self.device.type != "cpu":
             return None  # chunks would trade a fused scan for a Python loop

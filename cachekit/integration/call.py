@@ -91,7 +91,9 @@ class Call:
         tokens, reason = self.given.tokens, self.request.reason
         if self.filled is not None:
             tokens, self.reused = self.filled.tokens, self.filled.reused
-        if reason is not None:
+        if reason is not None and self.patches.strict:
+            reason, tokens = f"refused the call, as {reason}", 0
+        elif reason is not None:
             left = "the call" if self.cache is None else "the forwards, over cachekit's cache,"
             reason = f"left {left} to transformers, as {reason}"
         elif self.filled is None:

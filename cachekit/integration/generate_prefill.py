@@ -66,14 +66,14 @@ class GeneratePrefill:
         with ExitStack() as undo:
             if self.request.has_our_cache:
                 undo.enter_context(restored_on_failure(timeline.cache, only_appends(timeline, prompt)))
-            if self.profile.foreign and self.copies > 1:  # it may treat each copy in its own way
+            if (as_given := self.profile.why_fed_as_given()) and self.copies > 1:  # each copy may differ
                 if timeline.ledger.fed and timeline.prompt.rows == prompt.rows:
                     timeline.select(copied)
                 self._compute(timeline, prompt.select(copied))
                 logits, self.reused = timeline.logits(), self.reused // self.copies
                 ledger = replace(timeline.ledger, checkpoints=()).select(list(range(0, len(copied), self.copies)))
             else:
-                distinct, rows = (prompt, None) if timeline.ledger.fed or self.profile.foreign else _distinct(prompt)
+                distinct, rows = (prompt, None) if timeline.ledger.fed or as_given else _distinct(prompt)
                 self._compute(timeline, distinct)
                 if rows is not None:
                     timeline.select(rows)

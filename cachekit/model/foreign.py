@@ -32,6 +32,8 @@ _UNSAFE = (
     "transformers.distributed.pipeline_parallel.",
     "transformers.model_debugging_utils.",
 )
+# TRL's trainers put this around every model's forward. In `generate` it only calls the one in its closure.
+_TRL_FORWARD = ("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
 # The steps of `generate` that decide what a forward is given.
 INPUT_STEPS = (
     "prepare_inputs_for_generation",
@@ -138,7 +140,13 @@ def _foreign_method(cls: Any) -> str | None:
 
 def foreign_name(function: Any) -> str | None:
     """The name of the first foreign function among a callable and those that it wraps."""
-    return next((f"{home}.{name}" for home, name in _layers(function) if not _is_safe(home)), None)
+    layers = (layer for layer in _layers(function) if layer != _TRL_FORWARD)
+    return next((f"{home}.{name}" for home, name in layers if not _is_safe(home)), None)
+
+
+def holds_its_model(forward: Any) -> bool:
+    """Whether a safe forward runs the model that it was made for, whichever module it is called on."""
+    return _TRL_FORWARD in _layers(forward)
 
 
 def _is_safe(home: str) -> bool:
@@ -157,7 +165,9 @@ def _layers(function: Any) -> Iterator[tuple[str, str]]:
         yield from _layers(function.__func__)
         return
     elif inspect.isfunction(function):
-        yield function.__globals__.get("__name__", ""), function.__code__.co_qualname
+        yield (layer := (function.__globals__.get("__name__", ""), function.__code__.co_qualname))
+        if layer == _TRL_FORWARD:
+            wrapped = inspect.getclosurevars(function).nonlocals.get("original_forward", _TRL_FORWARD)
     elif isinstance(function, torch_module.Module):
         yield "", type(function).__qualname__  # a module in a function's place can do anything
     else:

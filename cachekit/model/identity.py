@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -39,8 +39,18 @@ def stamp_of(model: Any) -> Stamp:
     # Quantized weights may repack themselves in their first forward.
     special = [id(weight) for weight in weights if type(weight) is not torch.nn.Parameter]
     plain = [weight for weight in weights if type(weight) is torch.nn.Parameter]
-    facts = model.training, autocast, _adapter_switches(model), special
+    facts = model.training, autocast, _adapter_switches(model), special, list(map(digest, _offloaded_weights(model)))
     return Stamp(weakref.ref(model), _contents(plain, facts))
+
+
+def _offloaded_weights(model: Any) -> Iterator[torch.Tensor]:
+    """Those that accelerate keeps apart, and brings in for each forward."""
+    for module in model.modules():
+        hook = vars(module).get("_hf_hook")
+        for own in getattr(hook, "hooks", [hook]):
+            if getattr(own, "offload", False):
+                weights = module.named_parameters(recurse=own.place_submodules)
+                yield from (own.weights_map[name] for name, weight in weights if weight.is_meta)
 
 
 def settings_of(model: Any) -> str:

@@ -121,6 +121,20 @@ class Profile:
     def why_foreign(self) -> str | None:
         return f"the model has {self.foreign[0].what}, which may depend on how it is fed" if self.foreign else None
 
+    def why_random(self) -> str | None:
+        """Why two forwards of the same tokens may give other keys."""
+        for module in self.watch.modules if self.watch.latest.training else ():
+            own = vars(module)
+            rates = [own["p"]] if "Dropout" in type(module).__name__ and "p" in own else []
+            rates += [value for name, value in own.items() if name.endswith(("dropout", "layerdrop", "jitter_noise"))]
+            if module.training and any(isinstance(rate, float) and rate > 0 for rate in rates):
+                return "the model is in training mode and has dropout, which model.eval() turns off"
+        return None
+
+    def why_fed_as_given(self) -> str | None:
+        """Against saving work by chunking a prompt, or by computing equal tokens once."""
+        return self.why_foreign() or self.why_random()
+
     # What it can take.
 
     def why_no_state(self) -> str | None:

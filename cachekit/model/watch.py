@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_module
 
-from cachekit.model.foreign import INPUT_STEPS, Foreign, find_foreign
+from cachekit.model.foreign import INPUT_STEPS, Foreign, find_foreign, holds_its_model
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -125,6 +125,8 @@ class Frozen:
 def _rebound(forward: Any, module: Any, twin: Any) -> Any:
     """A forward that was set on `module`, for `twin`. None if it holds the module in a way that cannot be undone."""
     forward = getattr(forward, "_torchdynamo_orig_callable", forward)
+    if holds_its_model(forward):
+        return None
     if isinstance(forward, MethodType) and forward.__self__ is module:
         return MethodType(forward.__func__, twin)
     return partial(forward.func, twin) if isinstance(forward, partial) and forward.args == (module,) else None
