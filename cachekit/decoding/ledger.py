@@ -47,6 +47,7 @@ class Ledger:
     fed: int = 0
     logits: torch.Tensor | None = None  # after those tokens
     long: bool = False  # the keys were rotated with the frequencies for long inputs
+    foreign: bool = False  # some tokens were fed beside foreign code
     pauses: tuple[Pause, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()
     stamp: Stamp | None = None

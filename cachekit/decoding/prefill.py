@@ -11,7 +11,7 @@ from cachekit.decoding.inputs import inferred_mask, whole_prompts
 from cachekit.decoding.ledger import Ledger, ledger_of
 from cachekit.decoding.media import WrongMedia, refusing_mismatch
 from cachekit.decoding.prompt import Prompt
-from cachekit.decoding.rewind import only_appends, restored_on_failure, sync_to_prompt
+from cachekit.decoding.rewind import only_appends, restored_on_failure, starts_anew, sync_to_prompt
 from cachekit.decoding.runner import Runner, state_runner
 from cachekit.decoding.source import encoded_prompt
 from cachekit.decoding.state import DecodeState
@@ -45,7 +45,10 @@ def prefill(
 
 
 def fill(timeline: Timeline, prompt: Prompt) -> int:
-    with restored_on_failure(timeline.cache, only_appends(timeline, prompt)):
+    anew = starts_anew(timeline, prompt)
+    with restored_on_failure(timeline.cache, not anew and only_appends(timeline, prompt)):
+        if anew:
+            timeline.forget()
         return sync_to_prompt(timeline, prompt)
 
 

@@ -162,3 +162,11 @@ def only_appends(timeline: Timeline, prompt: Prompt) -> bool:
         count > 0 and total - count == rest and ledger.prompt.shared(row, prompt, row) >= count
         for row, (count, total) in enumerate(zip(ledger.counts, prompt.totals, strict=True))
     )
+
+
+def starts_anew(timeline: Timeline, prompt: Prompt) -> bool:
+    """Keys that foreign code has met, or will, serve only a prompt that continues them, as in transformers."""
+    ledger = timeline.ledger
+    if not (ledger.fed and (ledger.foreign or timeline.profile.foreign)):
+        return False
+    return prompt.length <= ledger.fed or ledger.prompt.agreeing_columns(prompt) < ledger.fed

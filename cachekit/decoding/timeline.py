@@ -169,6 +169,7 @@ class Timeline:
     def _run(self, ledger: Ledger) -> Ledger:
         prompt = ledger.prompt
         ledger = replace(ledger, long=ledger.long or self.profile.is_long(max(prompt.totals)))
+        ledger = replace(ledger, foreign=ledger.foreign or bool(self.profile.foreign))
         for media in prompt.media:
             if media.start == ledger.fed:
                 ledger = self._run_media(ledger, media)

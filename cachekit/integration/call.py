@@ -14,7 +14,7 @@ from cachekit.errors import CacheError
 from cachekit.factory import build_cache
 from cachekit.integration.generate_prefill import GeneratePrefill
 from cachekit.integration.generate_prompt import Given, LeftToStock, read_prompts
-from cachekit.integration.handover import hand_over
+from cachekit.integration.handover import drop_other_tokens, hand_over, note_stock_call
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report
 from cachekit.integration.stand_in import StandIn
@@ -42,9 +42,11 @@ class Call:
         try:
             with self.cleanup:
                 result = generate(self.model, **self._arguments())
+                sequences = result if isinstance(result, torch.Tensor) else getattr(result, "sequences", None)
                 if self.filled is not None and self.filled.outlives:
-                    sequences = result if isinstance(result, torch.Tensor) else result.sequences
                     self.filled.record(sequences[:, self.given.ids.shape[1] :])
+                elif self.filled is None and self.cache is not None:
+                    note_stock_call(self.request, self.cache, self.given, sequences)
             return result
         finally:
             self._tell()
@@ -58,6 +60,7 @@ class Call:
                     "generate got both a cache and cache_implementation. Pass the latter to prepare_cache."
                 )
             check_owner(self.model, self.cache)
+            drop_other_tokens(self.cache, self.given, self.cleanup)
         if request.media and request.reason is None and request.input_ids is not None:
             try:  # now, as transformers could not run the prompt once they have been taken out
                 self.prompts = read_prompts(request, self.given, held_back=int(request.speculates))

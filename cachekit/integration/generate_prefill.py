@@ -11,7 +11,7 @@ from cachekit.decoding.ledger import Ledger
 from cachekit.decoding.prefill import fill_first_that_fits, open_timeline
 from cachekit.decoding.prefix import Key
 from cachekit.decoding.prompt import Prompt
-from cachekit.decoding.rewind import only_appends, restored_on_failure, sync_to_prompt
+from cachekit.decoding.rewind import only_appends, restored_on_failure, starts_anew, sync_to_prompt
 from cachekit.decoding.runner import Runner
 from cachekit.decoding.timeline import Timeline
 from cachekit.integration.request import Request
@@ -64,8 +64,11 @@ class GeneratePrefill:
         """Leaves each row in the cache once for each beam or sample, and in the ledger once. Returns their logits."""
         prompt, copied = whole.cut(whole.length - self.held_back), repeated_rows(whole.rows, self.copies)
         with ExitStack() as undo:
+            anew = self.request.source is None and starts_anew(timeline, whole)
             if self.request.has_our_cache:
-                undo.enter_context(restored_on_failure(timeline.cache, only_appends(timeline, prompt)))
+                undo.enter_context(restored_on_failure(timeline.cache, not anew and only_appends(timeline, prompt)))
+            if anew:
+                timeline.forget()
             if (as_given := self.profile.why_fed_as_given()) and self.copies > 1:  # each copy may differ
                 if timeline.ledger.fed and timeline.prompt.rows == prompt.rows:
                     timeline.select(copied)
@@ -149,7 +152,7 @@ class GeneratePrefill:
                 prompt = _with_generated(ledger.prompt, generated[:, : held - prompt.length])
                 long = ledger.long or (profile.dynamic_rope and profile.is_long(max(prompt.totals)))
                 ledger = replace(ledger, prompt=prompt, counts=prompt.totals, fed=held, logits=None, long=long)
-        timeline.commit(ledger)
+        timeline.commit(replace(ledger, foreign=ledger.foreign or bool(profile.foreign)))
         if self.store is not None:
             self.store._keep(timeline, self.key)
 

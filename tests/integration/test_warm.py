@@ -1,5 +1,7 @@
 """Patched `generate` on a cache that already holds tokens, and speculation."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -49,7 +51,7 @@ def test_beams_and_samples_from_a_prefilled_cache_or_state(name, options):
     model, results = tiny(name), []
     state = cachekit.prefill(model, IDS)
     for run in (
-        lambda **more: model.generate(IDS, use_cache=False, **more),
+        lambda **more: inspect.unwrap(type(model).generate)(model, IDS, use_cache=False, **more),
         lambda **more: model.generate(IDS, cache=state.fork().cache, **more),
         state.generate,
     ):
@@ -116,3 +118,16 @@ def test_memory_for_rollback_is_bounded():
         model.generate(REPEATING, cache=cache, max_new_tokens=100, prompt_lookup_num_tokens=4)
     state = sum(layer.nbytes for layer in cache.plan.layers if layer.kind == "recurrent")
     assert sizes[0] < max(sizes) <= sizes[0] + 4 * state and cache.nbytes == sizes[0]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_cache_that_transformers_filled_and_cachekit_did_not_see_serves_no_other_prompt(beams):
+    model = tiny("mistral")
+    for continues in (True, False):
+        cache = cachekit.prepare_cache(model)
+        first = model.generate(IDS[:, :30], cache=cache, max_new_tokens=3, num_beams=beams, output_hidden_states=True)
+        ids = torch.cat([first, IDS[:, :9]], 1) if continues else tokens(1, 42, seed=3)
+        with forwards(model) as seen:
+            result = model.generate(ids, cache=cache, max_new_tokens=1, **LOGITS)
+        assert fed(seen) == (10 if continues and beams == 1 else 42)
+        close(result.logits[0], oracle(model, ids))

@@ -6,7 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
+from transformers import DynamicCache
 from transformers.models.llama import modeling_llama
 
 import cachekit
@@ -231,3 +233,68 @@ def test_ranks_in_step_run_stocks_forwards(model, how, monkeypatch):
     with forwards(model) as seen:
         call = as_stock(lambda: model.generate(SAME_ROWS, **options, **FIVE), prefix_cache=cachekit.PrefixCache(10**8))
     assert seen[:5] == seen[5:] and "synced_gpus" in call.reason
+
+
+@pytest.mark.parametrize("hooked_first", [False, True])
+def test_a_warm_cache_starts_anew_when_a_hook_comes_or_goes_unless_the_prompt_continues_it(model, hooked_first):
+    def turns(cache, again):
+        ids = tokens(1, 20)
+        for hooked in (hooked_first, not hooked_first):
+            with model.model.layers[0].register_forward_hook(steer) if hooked else nullcontext():
+                result = model.generate(ids, cache=cache, **FIVE)
+            ids = ids if again else torch.cat([result.sequences, tokens(1, 9, seed=1)], 1)
+        return torch.stack(result.logits)
+
+    for again in (True, False):
+        expected = turns(None if again else DynamicCache(config=model.config), again)
+        with served():
+            close(turns(cachekit.prepare_cache(model), again), expected)
+
+
+def test_dropout_differs_between_equal_rows_and_calls():
+    model, store = zoo.tiny_model("llama", attention_dropout=0.3).train(), cachekit.PrefixCache(10**8)
+    for _ in range(2):
+        for call in (
+            lambda: model.generate(SAME_ROWS, **FIVE),
+            lambda: model.generate(SAME_ROWS[:1], do_sample=True, num_return_sequences=2, **FIVE),
+        ):
+            report = as_stock(call, prefix_cache=store)
+            assert report.served and not report.reused
+
+
+def test_the_forward_that_trl_adds_is_served_and_hides_nothing_beneath_it(model):
+    scope = {"__name__": "trl.trainer.utils"}
+    exec(TRL_FORWARD, scope)
+    with mock.patch.object(model, "forward", model.forward):
+        scope["add_fused_lm_head"](model)
+        assert as_stock(lambda: model.generate(SAME_ROWS, **FIVE)).served
+        list(cachekit.decode(state := cachekit.prefill(model, tokens(1, 9)), max_new_tokens=2))
+        with model.lm_head.register_forward_hook(lambda module, args, output: -output):
+            found = state.logits
+        close(found, oracle(model, state.tokens))
+    forward = model.forward
+    with mock.patch.object(model, "forward", functools.wraps(forward)(lambda **kwargs: forward(**kwargs))):
+        scope["add_fused_lm_head"](model)
+        assert "a replaced forward" in as_stock(lambda: model.generate(SAME_ROWS, **FIVE)).reason
+
+
+# The shape of TRL's wrapper. tests/integration/trl_rollouts.py runs the real one.
+TRL_FORWARD = """
+import functools, types
+def add_fused_lm_head(model):
+    original_forward = model.forward
+    @functools.wraps(type(model).forward)
+    def _fused_forward(self, *args, **kwargs):
+        return original_forward(*args, **kwargs)
+    model.forward = types.MethodType(_fused_forward, model)
+"""
+
+
+def test_an_edit_of_an_offloaded_weight_is_a_miss(model):
+    store, ids = cachekit.PrefixCache(10**8), tokens(1, 20)
+    cpu_offload(model, "cpu")
+    for _ in range(2):
+        store.prefill(model, ids)
+    model.model.layers[0].self_attn.v_proj._hf_hook.weights_map["weight"].mul_(2)
+    assert_right(model, store.prefill(model, ids))
+    assert store.hits == 1
