@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -24,13 +24,17 @@ class WrongMedia(CacheError):
 
 def has_media(inputs: dict[str, Any]) -> bool:
     """Whether the inputs hold pixels or sound, and not only their sizes."""
-    return any(value is not None and _CONTENT.search(name) for name, value in inputs.items())
+    return bool(content_names(inputs))
+
+
+def content_names(inputs: dict[str, Any]) -> frozenset[str]:
+    return frozenset(name for name, value in inputs.items() if value is not None and _CONTENT.search(name))
 
 
 def media_names(profile: Profile, inputs: dict[str, Any], held: Prompt | None) -> set[str]:
     """The inputs that a `Media` carries, or that only describe one which a cache that holds `held` has read."""
     if has_media(inputs):
-        return {name for name in inputs if _is_media(profile, name)}
+        return {name for name in inputs if is_media(profile, name)}
     names = {"mm_token_type_ids", "moe_mm_token_type_ids"}  # all text
     names.update(name for media in (held.media if held else ()) for name in media.inputs)
     types = inputs.get("token_type_ids")
@@ -41,7 +45,7 @@ def media_names(profile: Profile, inputs: dict[str, Any], held: Prompt | None) -
     return names & inputs.keys()
 
 
-def _is_media(profile: Profile, name: str) -> bool:
+def is_media(profile: Profile, name: str) -> bool:
     return name in {*MEDIA_INPUTS, *TOKEN_TYPES, *profile.media_inputs} or name.endswith(("_grid_thw", "_grid_ts"))
 
 
@@ -60,9 +64,14 @@ def readings(profile: Profile, prompt: Prompt, inputs: dict[str, Any], held: Pro
     found, errors = [], []
     for count in range(len(known) + 1):
         kept, stop = known[:count], known[count - 1].stop if count else 0
-        marked = _placeholders(profile, prompt)[:, stop:].any(0).nonzero()
+        marked = placeholder_mask(profile, prompt)[:, stop:].any(0).nonzero()
         if count and not len(marked):
             break
+        if held and (missing := _left_unfilled(profile, prompt, stop, inputs, held.media[count:], known[count:])):
+            errors.append(
+                WrongMedia(f"The prompt has placeholders for {missing}, which the call lacks. Pass all of them again.")
+            )
+            continue
         # The new images begin where the prompts part, and with the token that opens them at the latest.
         start = max(stop, min(agree, stop + int(marked[0]) - 1)) if len(marked) else 0
         if held and count < len(held.media):
@@ -74,6 +83,16 @@ def readings(profile: Profile, prompt: Prompt, inputs: dict[str, Any], held: Pro
     if not found:
         raise errors[-1]
     return found
+
+
+def _left_unfilled(
+    profile: Profile, prompt: Prompt, start: int, inputs: dict[str, Any], held: Sequence[Media], known: Sequence[Media]
+) -> str | None:
+    """An input that the placeholders from `start` on need. A model that gets a video alone leaves an image's empty."""
+    given = content_names(inputs)
+    kinds = prompt.tokens[:, start:][placeholder_mask(profile, prompt)[:, start:]].unique()
+    needed = held if len(kinds) > len(given) else known
+    return min((name for media in needed for name in content_names(media.inputs) - given), default=None)
 
 
 def _lengthens_prefix(inputs: dict[str, Any], first: Media) -> bool:
@@ -92,12 +111,12 @@ def _with_new_media(profile: Profile, prompt: Prompt, start: int, inputs: dict[s
 def _with_held_media(profile: Profile, prompt: Prompt, inputs: dict[str, Any], held: Prompt | None) -> Prompt:
     """For a call that brings no images. Those that the cache has read stay."""
     stop = prompt.media[-1].stop if prompt.media else 0
-    if not (held and len(held.media) > len(prompt.media) and _placeholders(profile, prompt)[:, stop:].any()):
+    if not (held and len(held.media) > len(prompt.media) and placeholder_mask(profile, prompt)[:, stop:].any()):
         opens_with_types = profile.traits.types_mark_prefix and "token_type_ids" in inputs and not prompt.media
         return with_media(profile, prompt, 0, inputs) if opens_with_types else prompt
     # The padding, or the text after the images, has changed. They are read again, from the cache's copy.
     first = held.media[0]
-    counts = (_placeholders(profile, held).flip(1).cumsum(1).flip(1).bool() & held.mask).sum(1).tolist()
+    counts = (placeholder_mask(profile, held).flip(1).cumsum(1).flip(1).bool() & held.mask).sum(1).tolist()
     if (
         len(held.media) > 1
         or first.rows != tuple(range(len(first.tokens)))
@@ -110,7 +129,7 @@ def _with_held_media(profile: Profile, prompt: Prompt, inputs: dict[str, Any], h
         )
     again = dict(first.inputs)
     for name in again.keys() & set(TOKEN_TYPES):
-        again[name] = inputs[name] if name in inputs else _placeholders(profile, prompt) * again[name].cpu().max()
+        again[name] = inputs[name] if name in inputs else placeholder_mask(profile, prompt) * again[name].cpu().max()
     return with_media(profile, prompt, 0, again)
 
 
@@ -140,15 +159,19 @@ def with_media(profile: Profile, prompt: Prompt, start: int, inputs: dict[str, A
             "One row's new tokens end before another row's images or audio do, and these are read in one forward. "
             "Continue such rows apart, or pass the whole conversation with all its images or audio."
         )
+    if start and profile.traits.media_marks_text and placeholder_mask(profile, Prompt(tokens, real))[:, 0].any():
+        raise CacheError(
+            f"{profile.name} reads an image along with the token before it. Begin the new tokens with that one."
+        )
     before = torch.tensor(prompt.counts(start), device="cpu")
     offsets = before.new_tensor(prompt.offsets if prompt.media else [profile.first_position])
-    with refusing_mismatch():
+    with refusing_mismatch(warm=bool(start)):
         positions = prompt_positions(profile.model, tokens, real, inputs) + (before + offsets)[:, None]
     last = positions if positions.ndim == 2 else positions[-3:].amax(0)
     offsets = last.where(real, 0).amax(1) + 1 - before.new_tensor(prompt.totals)
     set_position_offsets(profile.model, offsets.tolist())
     media = Media(
-        inputs={name: _own(value[:, :width] if name in TOKEN_TYPES else value) for name, value in inputs.items()},
+        inputs={name: own_copy(value[:, :width] if name in TOKEN_TYPES else value) for name, value in inputs.items()},
         tokens=tokens[:, :width],
         mask=real[:, :width],
         positions=positions[..., :width],
@@ -167,7 +190,7 @@ def _with(profile: Profile, prompt: Prompt, media: tuple[Media, ...]) -> Prompt:
 
 def _width(profile: Profile, prompt: Prompt, inputs: dict[str, Any]) -> int:
     """How many columns go in the forward that has the media. Text after the last placeholder is ordinary, as a rule."""
-    marked = _placeholders(profile, prompt)
+    marked = placeholder_mask(profile, prompt)
     if not marked.any():
         if has_media(inputs) and (profile.placeholders or not profile.traits.media_checked):
             raise CacheError(
@@ -188,7 +211,7 @@ def _width(profile: Profile, prompt: Prompt, inputs: dict[str, Any]) -> int:
     return width if ordinary and prompt.mask[:, :width].any(1).all() else prompt.length
 
 
-def _placeholders(profile: Profile, prompt: Prompt) -> torch.Tensor:
+def placeholder_mask(profile: Profile, prompt: Prompt) -> torch.Tensor:
     return torch.isin(prompt.tokens, prompt.tokens.new_tensor(profile.placeholders)) & prompt.mask
 
 
@@ -200,21 +223,22 @@ def _types(name: str, types: Any, order: torch.Tensor) -> torch.Tensor:
     return types.cpu()[:, -width:].gather(1, order)
 
 
-def _own(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_own(item) for item in value]
+        return [own_copy(item) for item in value]
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 @contextmanager
-def refusing_mismatch() -> Iterator[None]:
+def refusing_mismatch(warm: bool) -> Iterator[None]:
     """Models count placeholders in many ways, and each has its own error for a wrong count."""
     try:
         yield
     except (CacheError, torch.OutOfMemoryError):
         raise
-    except (AssertionError, IndexError, RuntimeError, StopIteration, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, IndexError, RuntimeError, StopIteration, TypeError, ValueError) as error:
+        way_out = "either all of the conversation's, or only those that the cache has not read"
         raise WrongMedia(
             f"The model cannot put these images or audio in the prompt's placeholders ({one_line(error)[:200]}). "
-            "Pass either all of the conversation's, or only those that the cache has not read."
+            f"Pass {way_out if warm else 'the whole output of its processor'}."
         ) from error

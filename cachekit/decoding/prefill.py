@@ -98,11 +98,11 @@ def run_prefill(
 
 def fill_first_that_fits(timeline: Timeline, prompts: list[Prompt], filler: Callable[[Timeline, Prompt], Any]) -> Any:
     """Fill with the first prompt whose media the model takes. `filler` must put the cache back when it fails."""
-    if not (prompts[0].media and timeline.ledger.fed):
+    if not prompts[0].media:
         return filler(timeline, prompts[0])
     before = timeline.ledger
     try:
-        with refusing_mismatch():
+        with refusing_mismatch(warm=bool(before.fed)):
             return filler(timeline, prompts[0])
     except WrongMedia:
         if len(prompts) == 1:

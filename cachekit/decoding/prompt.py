@@ -30,7 +30,7 @@ class Media:
     def same_as(self, other: "Media") -> bool:
         pairs: list[tuple[Any, Any]] = [(self.start, other.start), (self.tokens, other.tokens), (self.mask, other.mask)]
         pairs += [(value, other.inputs.get(name)) for name, value in self.inputs.items()]
-        return self is other or (self.inputs.keys() == other.inputs.keys() and all(_equal(*pair) for pair in pairs))
+        return self is other or (self.inputs.keys() == other.inputs.keys() and all(equal(*pair) for pair in pairs))
 
     def select(self, rows: list[int]) -> "Media":
         return replace(self, rows=tuple(self.rows[row] for row in rows))
@@ -57,7 +57,7 @@ class Source:
 
     def same_row(self, row: int, other: "Source", other_row: int) -> bool:
         masks = [None if s.mask is None or s.mask[r].all() else s.mask[r] for s, r in ((self, row), (other, other_row))]
-        return _equal(self.hidden[row], other.hidden[other_row]) and _equal(*masks)
+        return equal(self.hidden[row], other.hidden[other_row]) and equal(*masks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,11 +169,11 @@ class Prompt:
         return shared
 
 
-def _equal(first: Any, second: Any) -> bool:
+def equal(first: Any, second: Any) -> bool:
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
         return first.dtype == second.dtype and torch.equal(first, second.to(first.device))
     if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_equal, first, second))
+        return len(first) == len(second) and all(map(equal, first, second))
     return type(first) is type(second) and bool(first == second)
 
 

@@ -1,6 +1,7 @@
 """Runs an encoder, once."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from cachekit.decoding.prompt import Prompt, Source, as_tensor, checked_mask, checked_tokens
 from cachekit.errors import CacheError, unknown_option
-from cachekit.integration.upstream import run_encoder
+from cachekit.integration.upstream import adds_start_token, run_encoder
 from cachekit.model.profile import Profile
 from cachekit.plan.options import GENERATION_OPTIONS
 
@@ -47,12 +48,18 @@ def encoded_prompt(
             else as_tensor("attention_mask", attention_mask).shape
         )
         attention_mask = checked_mask(attention_mask, shape).to(profile.device, torch.long)
+    start = options.bos_token_id if options.decoder_start_token_id is None else options.decoder_start_token_id
     if ids is None:
-        start = options.bos_token_id if options.decoder_start_token_id is None else options.decoder_start_token_id
         if start is None:
             raise CacheError("The model names no decoder_start_token_id. Pass one, or decoder_input_ids.")
         ids = as_tensor("decoder_start_token_id", start).expand(len(given))[:, None]
     ids, mask = checked_tokens(ids, mask, profile.vocab, len(given))
+    if start is not None and adds_start_token(model, ids, as_tensor("decoder_start_token_id", start).expand(len(ids))):
+        warnings.warn(
+            f"decoder_input_ids do not begin with the decoder's start token ({start}). A state reads them as they are, "
+            "where generate and state.generate put it first. Begin them with it.",
+            stacklevel=1,
+        )
     if (outputs := inputs.get("encoder_outputs")) is None:
         inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(profile.device), {**inputs, name: given})
         with torch.no_grad():

@@ -89,7 +89,7 @@ class DecodeState:
         """Feed `[batch, new]`, padded on either side. The mask and any images or audio are those of the new tokens."""
         timeline = self._live()
         prompt = longer_prompt(timeline.profile, timeline.prompt, input_ids, attention_mask, media)
-        with refusing_mismatch() if len(prompt.media) > len(timeline.prompt.media) else nullcontext():
+        with refusing_mismatch(warm=True) if len(prompt.media) > len(timeline.prompt.media) else nullcontext():
             self._feed(prompt, is_prompt=True)
 
     def rewind(self, length: int) -> None:

@@ -12,9 +12,10 @@ from cachekit.decoding.prefill import check_owner
 from cachekit.decoding.prompt import Prompt, Source
 from cachekit.errors import CacheError
 from cachekit.factory import build_cache
+from cachekit.integration import stock_calls
 from cachekit.integration.generate_prefill import GeneratePrefill
 from cachekit.integration.generate_prompt import Given, LeftToStock, read_prompts
-from cachekit.integration.handover import drop_other_tokens, hand_over, note_stock_call
+from cachekit.integration.handover import hand_over
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report
 from cachekit.integration.stand_in import StandIn
@@ -36,6 +37,7 @@ class Call:
         self.given = Given(request.input_ids, embeds, mask, mask.shape[-1] if torch.is_tensor(mask) else None)
         self.prompts: list[Prompt] | None = None
         self.filled: GeneratePrefill | None = None
+        self.before: stock_calls.StockCall | None = None
         self.reused = 0
 
     def run(self, generate: Original) -> Any:
@@ -46,7 +48,7 @@ class Call:
                 if self.filled is not None and self.filled.outlives:
                     self.filled.record(sequences[:, self.given.ids.shape[1] :])
                 elif self.filled is None and self.cache is not None:
-                    note_stock_call(self.request, self.cache, self.given, sequences)
+                    stock_calls.note(self.request, self.cache, self.given, self.before, sequences)
             return result
         finally:
             self._tell()
@@ -60,7 +62,7 @@ class Call:
                     "generate got both a cache and cache_implementation. Pass the latter to prepare_cache."
                 )
             check_owner(self.model, self.cache)
-            drop_other_tokens(self.cache, self.given, self.cleanup)
+            self.before = stock_calls.what_it_continues(request, self.given, self.cleanup)
         if request.media and request.reason is None and request.input_ids is not None:
             try:  # now, as transformers could not run the prompt once they have been taken out
                 self.prompts = read_prompts(request, self.given, held_back=int(request.speculates))
@@ -83,7 +85,8 @@ class Call:
         if not request.has_our_cache:
             return False
         has_images = hand_over(request, self.given, self.cleanup)
-        held = request.cache.get_seq_length()
+        if not (held := request.cache.get_seq_length()):
+            self.before = None
         if isinstance(mask := self.given.mask, torch.Tensor):
             self.reused = int(mask[..., :held].count_nonzero())
         elif held:
@@ -108,7 +111,12 @@ class Call:
     ) -> None:
         """Run the prefill, or find a reason to leave it to transformers."""
         request, copies = self.request, max(config.num_beams, config.num_return_sequences)
-        self.given = _given(request, input_ids, config, model_kwargs, copies)
+        passed, self.given = self.given, _given(request, input_ids, config, model_kwargs, copies)
+        if self.cache is not None and request.side and passed.earlier and self.given.length > passed.length:
+            raise CacheError(
+                "The mask asks to continue, and generate has put the decoder's start token before the new ids. "
+                "Pass all of decoder_input_ids."
+            )
         if self.cache is not None and request.profile.traits.replaces_cross_cache:
             model_kwargs["cache"] = outer(self.cache)
         if request.reason is not None or self.cache is None:

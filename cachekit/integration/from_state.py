@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from cachekit.decoding.media import TOKEN_TYPES, content_names, is_media
 from cachekit.decoding.prompt import EMBEDDED
 from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
@@ -14,12 +15,20 @@ from cachekit.model.convention import encoder_outputs
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, merge_options, state_defaults, switched_off
 
 _FROM_THE_STATE = frozenset(
-    {"inputs", "input_ids", "attention_mask", "inputs_embeds", "decoder_input_ids", "encoder_outputs", *CACHE_NAMES}
+    "inputs input_ids attention_mask inputs_embeds decoder_input_ids encoder_outputs mm_encoder_outputs".split()
 )
 
 
 def state_arguments(timeline: Timeline, options: GenerationConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
-    if clash := sorted(kwargs.keys() & (_FROM_THE_STATE | CACHE_OPTIONS)):
+    profile = timeline.runner.profile
+    media = {name for name, value in kwargs.items() if value is not None and is_media(profile, name)}
+    taken = {
+        *_FROM_THE_STATE,
+        *CACHE_NAMES,
+        *CACHE_OPTIONS,
+        *(profile.encoder_inputs if profile.convention.side else ()),
+    }
+    if clash := sorted(kwargs.keys() & taken | media - set(TOKEN_TYPES) | content_names(kwargs)):
         raise CacheError(f"state.generate takes its prompt and cache from the state, so it cannot take {clash[0]}.")
     prompt, model, device = timeline.prompt, timeline.runner.model, timeline.runner.device
     overrides = {name: value for name, value in kwargs.items() if name in GENERATION_OPTIONS and name != "use_cache"}

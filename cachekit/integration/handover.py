@@ -1,9 +1,6 @@
 """Gets a caller's cachekit cache ready for a prefill that transformers runs."""
 
 from contextlib import ExitStack
-from typing import Any
-
-import torch
 
 from cachekit.decoding.inputs import whole_prompts
 from cachekit.decoding.media import has_media
@@ -16,7 +13,6 @@ from cachekit.errors import CacheError
 from cachekit.integration.generate_prompt import Given
 from cachekit.integration.request import Request
 from cachekit.integration.upstream import set_position_offsets
-from cachekit.layers.cache import Cache
 from cachekit.model.identity import stamp_of
 
 
@@ -64,7 +60,7 @@ def _keep_images(request: Request, given: Given, held: Prompt) -> bool:
         timeline.settle()
         return prompt
 
-    if given.embeds is not None or given.ids is None:
+    if given.embeds is not None or given.ids is None or "mm_encoder_outputs" in request.given:
         return False
     if request.source is not None:
         prompts = [request.source.prompt]
@@ -76,21 +72,3 @@ def _keep_images(request: Request, given: Given, held: Prompt) -> bool:
     prompt = fill_first_that_fits(timeline, prompts, up_to_the_text)
     set_position_offsets(request.model, prompt.offsets)
     return needs_the_cache(prompt)
-
-
-def note_stock_call(request: Request, cache: Cache, given: Given, sequences: Any) -> None:
-    """Remember the ids that transformers has fed, so that another prompt does not go on from them."""
-    if isinstance(sequences, torch.Tensor) and given.embeds is None and not given.earlier:
-        # After beams the cache holds other rows than those returned, which no prompt continues.
-        length = 0 if (request.option("num_beams") or 1) > 1 else cache.get_seq_length()
-        cache._stock_fed = cache._edits, sequences[:, :length].to("cpu", copy=True)
-
-
-def drop_other_tokens(cache: Cache, given: Given, cleanup: ExitStack) -> None:
-    """Empty a cache that transformers filled, unless the prompt continues what it holds."""
-    if cache._stock_fed is None or cache._stock_fed[0] != cache._edits or given.earlier:
-        return
-    fed, held = cache._stock_fed[1], cache.get_seq_length()
-    if not (torch.is_tensor(given.ids) and given.length > held and torch.equal(given.ids[..., :held].cpu(), fed)):
-        cleanup.enter_context(restored_on_failure(cache, only_appends=False))
-        cache._clear()

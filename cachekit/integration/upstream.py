@@ -19,6 +19,11 @@ def prompt_positions(model: Any, tokens: torch.Tensor, mask: torch.Tensor, input
     return model._prepare_position_ids_for_generation(tokens.to(model.device), given).cpu()
 
 
+def position_offsets(model: Any) -> list[int] | None:
+    offsets = getattr(model.base_model, "rope_deltas", None)
+    return None if offsets is None else offsets.flatten().tolist()
+
+
 def set_position_offsets(model: Any, offsets: list[int]) -> None:
     """A model that numbers an image's rows and columns keeps the offsets of its latest prompt on itself."""
     if hasattr(model.base_model, "rope_deltas"):
@@ -29,6 +34,12 @@ def run_encoder(model: Any, options: GenerationConfig, name: str, inputs: dict[s
     """`name` is that of the encoder's main input."""
     others = {key: value for key, value in inputs.items() if key != name}
     return model._maybe_prepare_encoder_kwargs_for_generation(inputs[name], others, name, options)["encoder_outputs"]
+
+
+def adds_start_token(model: Any, ids: torch.Tensor, start: torch.Tensor) -> bool:
+    """Whether `generate` would put the decoder's start token before these ids."""
+    given = {"decoder_input_ids": ids}
+    return model._prepare_decoder_input_ids_for_generation(len(ids), "", given, start, ids.device)[0].shape != ids.shape
 
 
 def syncs_ranks(model: Any, synced_gpus: bool | None) -> bool:

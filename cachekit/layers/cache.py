@@ -51,7 +51,7 @@ class Cache(transformers.Cache):
         self.plan = plan
         self._edits = 0  # lets a DecodeState see that someone else wrote here
         self._ledger: Any = None  # which tokens these are, if cachekit fed them
-        self._stock_fed: tuple[int, torch.Tensor] | None = None  # the edit and ids of a call left to transformers
+        self._stock_call: tuple[int, Any] | None = None  # the last edit of a call left to transformers, and its note
         self._spread = False  # whether the layers lie on several devices
         self._padding: torch.Tensor | None = None  # the mask of the forward that is running
         self._cross = [CrossLayer() for _ in plan._specs if plan._has_encoder]

@@ -8,7 +8,7 @@ import transformers
 import cachekit
 from cachekit import CacheError
 from tests import media_zoo, zoo
-from tests.helpers import MEMORY, Counting, close, left_padded, served, tokens, watching
+from tests.helpers import FIVE, MEMORY, Counting, close, left_padded, served, tokens, watching
 
 every_model = pytest.mark.parametrize("name", ["bart", "t5", "whisper"])
 special = cache(media_zoo.tiny_model)
@@ -17,6 +17,10 @@ special = cache(media_zoo.tiny_model)
 def inputs_for(model, seed=0):
     inputs = zoo.sample_inputs(model, 2, 14, seed=seed)
     return {**inputs, "attention_mask": left_padded(14, 0, 4).flip(1)} if "input_ids" in inputs else inputs
+
+
+def begun(model):
+    return torch.cat([torch.full((2, 1), model.generation_config.decoder_start_token_id), tokens(2, 2)], 1)
 
 
 def assert_right(model, inputs, state, tolerance=1e-3):
@@ -60,7 +64,7 @@ def test_a_state_encodes_once_and_does_all_that_others_do(name, memory, tmp_path
 @pytest.mark.parametrize("memory", ["growing", "packed"])
 def test_rows_may_finish_apart(name, memory):
     model = special(name)
-    state = cachekit.prefill(model, **(inputs := inputs_for(model)), decoder_input_ids=tokens(2, 3), **MEMORY[memory])
+    state = cachekit.prefill(model, **(inputs := inputs_for(model)), decoder_input_ids=begun(model), **MEMORY[memory])
     stop = next(cachekit.decode(state.fork()))[0]
     list(cachekit.decode(state, max_new_tokens=6, eos_token_id=int(stop)))
     assert state.finished[0] and not state.finished[1]
@@ -113,3 +117,30 @@ def test_bad_input_is_refused_before_the_encoder_runs(arguments, message):
     with work(special("t5")) as seen, pytest.raises(CacheError, match=message):
         cachekit.prefill(special("t5"), **arguments)
     assert seen["encoder"] == 0
+
+
+@pytest.mark.parametrize("name", ["bart", "t5"])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_after_a_call_left_to_stock_a_whole_prompt_starts_anew(name, seed):
+    model = special(name)
+    cache, inputs = cachekit.prepare_cache(model), inputs_for(model, seed)
+    with cachekit.patch() as patch:
+        ids = model.generate(**inputs_for(model), cache=cache, max_new_tokens=4, output_hidden_states=True)
+        if seed:
+            more = {"decoder_input_ids": ids[:, -1:], "decoder_attention_mask": torch.ones_like(ids)}
+            with pytest.raises(CacheError, match="encoder's input has changed"):
+                model.generate(**inputs, **more, cache=cache, **FIVE)
+        found = model.generate(**inputs, decoder_input_ids=ids, cache=cache, **FIVE)
+    close(found.logits[0], model(**inputs, decoder_input_ids=ids, use_cache=False).logits[:, -1])
+    assert patch.calls[-1].served
+
+
+def test_a_missing_start_token_is_never_passed_over():
+    model = special("t5")
+    with pytest.warns(UserWarning, match="do not begin with the decoder's start token"):
+        cachekit.prefill(model, **(inputs := inputs_for(model)), decoder_input_ids=begun(model)[:, 1:])
+    state = cachekit.prefill(model, **inputs, decoder_input_ids=begun(model))
+    more = {"decoder_input_ids": begun(model)[:, 1:], "decoder_attention_mask": torch.ones(2, 5)}
+    with cachekit.patch(), pytest.raises(CacheError, match="start token before the new ids"):
+        model.generate(**inputs, **more, cache=state.cache, max_new_tokens=1)
+    assert_right(model, inputs, state)

@@ -1,6 +1,6 @@
 """Images on a cache that already holds tokens. The sweep takes each architecture through the plainest of these."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -141,3 +141,70 @@ def test_what_cannot_be_right_is_refused_and_changes_nothing(name):
         logits = state.logits
     close(logits, oracle(name, model, [FIRST] * 2))
     assert not fed(seen)
+
+
+def test_a_new_video_does_not_stand_in_for_an_image():
+    name = "llava_onevision1_5"
+    model = seeing(name)
+    first, second = prompt(name, model, FIRST), prompt(name, model, SECOND)
+    video = second["input_ids"].masked_fill(
+        second["input_ids"] == model.config.image_token_id, model.config.video_token_id
+    )
+    ids = torch.cat([first["input_ids"], video], 1)
+    new = {key.replace("image", "video").replace("values", "values_videos"): second[key] for key in _media(second)}
+    expected = model(ids, **{key: first[key] for key in _media(first)}, **new, use_cache=False).logits[:, -1]
+    close(cachekit.prefill(model, ids, **new, cache=conversation(name, FIRST).cache).logits, expected)
+    ids[0, 0] += 1
+    with pytest.raises(CacheError, match="placeholders for pixel_values"):
+        cachekit.prefill(model, ids, **new, cache=conversation(name, FIRST).cache)
+
+
+def _media(inputs):
+    return [key for key in inputs if key.startswith(("pixel", "image"))]
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
+def test_turns_after_one_that_went_to_stock(name):
+    model = seeing(name)
+
+    def first_turn():
+        cache = cachekit.prepare_cache(model)
+        ids = model.generate(**prompt(name, model, FIRST), cache=cache, max_new_tokens=3, output_hidden_states=True)
+        model.generate(**prompt(name, model, [text(20)]), max_new_tokens=1)  # another chat, with other positions
+        return cache, ids[0, -3:].tolist()
+
+    def without_pixels(row):
+        return prompt(name, model, [prompt(name, model, row)["input_ids"][0].tolist()])
+
+    with cachekit.patch():
+        reply = first_turn()[1]
+        for row, passed in [
+            ([*FIRST, reply, text(4)], without_pixels),
+            ([*FIRST, reply, *SECOND], partial(prompt, name, model)),
+            ([FIRST[0], 1, FIRST[2], reply, text(2)], partial(prompt, name, model)),
+        ]:
+            close(model.generate(**passed(row), cache=first_turn()[0], **FIVE).logits[0], oracle(name, model, [row]))
+        with pytest.raises(CacheError, match="comes without pixel_values"):
+            model.generate(**without_pixels(FIRST), cache=first_turn()[0], **FIVE)
+
+
+def test_images_that_the_caller_has_encoded_start_anew():
+    model = seeing("llava")
+    inputs = prompt("llava", model, row := [FIRST[0], 1, FIRST[2], text(2)])
+    encoded = {"image": model.model.get_image_features(inputs.pop("pixel_values"), return_dict=True)}
+    with cachekit.patch():
+        found = model.generate(**inputs, mm_encoder_outputs=encoded, cache=conversation("llava", FIRST).cache, **FIVE)
+    close(found.logits[0], oracle("llava", model, [row]))
+
+
+def test_images_in_the_wrong_place_are_refused():
+    model, inputs = seeing("llava"), prompt("llava", seeing("llava"), FIRST)
+    with pytest.raises(CacheError, match="cannot take pixel_values"):
+        conversation("llava", FIRST).generate(pixel_values=inputs["pixel_values"])
+    with pytest.raises(CacheError, match="whole output of its processor"):
+        cachekit.prefill(model, **{**inputs, "pixel_values": inputs["pixel_values"].repeat(2, 1, 1, 1)})
+    name = "minicpmv4_7"
+    turn = prompt(name, seeing(name), [1, text(2)])
+    turn = {key: value[:, 1:] if key.endswith(("_ids", "attention_mask")) else value for key, value in turn.items()}
+    with pytest.raises(CacheError, match="along with the token before it"):
+        conversation(name, FIRST).extend(**turn)

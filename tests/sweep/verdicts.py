@@ -23,7 +23,9 @@ def worst(verdicts):
 
 
 def generated(model, **arguments):
-    return torch.stack(model.generate(**arguments, **LOGITS).logits)
+    logits = torch.stack(model.generate(**arguments, **LOGITS).logits)
+    # Beams whose scores tie may change places.
+    return logits.unflatten(1, (-1, beams)).sort(2).values if (beams := arguments.get("num_beams", 1)) > 1 else logits
 
 
 def patched(calls, notes):
