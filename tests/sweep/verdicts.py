@@ -24,8 +24,9 @@ def worst(verdicts):
 
 def generated(model, **arguments):
     logits = torch.stack(model.generate(**arguments, **LOGITS).logits)
-    # Beams whose scores tie may change places.
-    return logits.unflatten(1, (-1, beams)).sort(2).values if (beams := arguments.get("num_beams", 1)) > 1 else logits
+    if (beams := arguments.get("num_beams", 1)) > 1:  # after the first step, beams whose scores tie may change places
+        logits[1:] = logits[1:].unflatten(1, (-1, beams)).sort(2).values.flatten(1, 2)
+    return logits
 
 
 def patched(calls, notes):
