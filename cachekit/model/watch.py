@@ -43,6 +43,7 @@ class Watch:
         weights = [*parameters, *(buffer for buffer in _all(self.buffers) if buffer is not None)]
         # accelerate makes new stand-ins on the meta device in each forward, and inference tensors count no writes.
         writes = [(id(w), w.is_inference() or w._version) for w in parameters if not w.is_meta]
+        writes += [(w.data_ptr(), 0) for w in parameters if type(w) is torch.nn.Parameter]  # `w.data = other`
         self.latest = Reading(
             structure=hash((self.code, switches)),
             addresses=hash((*map(id, weights), *map(torch.Tensor.data_ptr, weights))),
