@@ -61,7 +61,7 @@ def readings(profile: Profile, prompt: Prompt, inputs: dict[str, Any], held: Pro
         if known and profile.traits.types_mark_prefix and _lengthens_prefix(inputs, known[0]):
             known = ()
         return [_with_held_media(profile, _with(profile, prompt, known), inputs, held)]
-    found, errors = [], []
+    found, errors = [], list[CacheError]()
     for count in range(len(known) + 1):
         kept, stop = known[:count], known[count - 1].stop if count else 0
         marked = placeholder_mask(profile, prompt)[:, stop:].any(0).nonzero()

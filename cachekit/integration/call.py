@@ -44,7 +44,7 @@ class Call:
         try:
             with self.cleanup:
                 result = generate(self.model, **self._arguments())
-                sequences = result if isinstance(result, torch.Tensor) else getattr(result, "sequences", None)
+                sequences: Any = result if isinstance(result, torch.Tensor) else getattr(result, "sequences", None)
                 if self.filled is not None and self.filled.outlives:
                     self.filled.record(sequences[:, self.given.ids.shape[1] :])
                 elif self.filled is None and self.cache is not None:
