@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from cachekit.errors import CacheError
 
 if TYPE_CHECKING:
-    from cachekit.decoding.decode import decode
-    from cachekit.decoding.prefill import prefill
-    from cachekit.decoding.prefix import PrefixCache
-    from cachekit.decoding.state import DecodeState, load
-    from cachekit.factory import prepare_cache
+    from cachekit.api.decode import decode
+    from cachekit.api.prefill import prefill
+    from cachekit.api.prefix import PrefixCache
+    from cachekit.api.state import DecodeState, load
+    from cachekit.hf.cache import Cache
+    from cachekit.hf.factory import prepare_cache
     from cachekit.integration.patch import patch, unpatch
-    from cachekit.layers.cache import Cache
     from cachekit.plan.plan import CachePlan
     from cachekit.plan.planner import plan_cache
 
@@ -33,16 +33,16 @@ __all__ = [
 
 # Imported on first use: torch and transformers take seconds, and `cachekit --help` needs neither.
 _HOMES = {
-    "Cache": "layers.cache",
+    "Cache": "hf.cache",
     "CachePlan": "plan.plan",
-    "DecodeState": "decoding.state",
-    "PrefixCache": "decoding.prefix",
-    "decode": "decoding.decode",
-    "load": "decoding.state",
+    "DecodeState": "api.state",
+    "PrefixCache": "api.prefix",
+    "decode": "api.decode",
+    "load": "api.state",
     "patch": "integration.patch",
     "plan_cache": "plan.planner",
-    "prefill": "decoding.prefill",
-    "prepare_cache": "factory",
+    "prefill": "api.prefill",
+    "prepare_cache": "hf.factory",
     "unpatch": "integration.patch",
 }
 

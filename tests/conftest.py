@@ -1,5 +1,7 @@
 import os
 
+os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -82,7 +82,10 @@ class Trail:
         packable = real & (real.cumsum(2) > config["sink_length"])
         levels = 28 if config["backend"] == "fp8" else 2 ** config.get(f"{name[:-1]}_bits", config["nbits"]) - 1
         if name == "keys":
-            turn, step = torch.eye(exact.shape[3]), _key_ranges(exact, packable, config["q_group_size"]) / levels
+            turn, step = torch.eye(exact.shape[3]), torch.zeros_like(exact)
+            for row, pad in enumerate((~real[:, 0, :, 0]).sum(1).tolist()):  # blocks count from a row's first token
+                own = (tensor[row : row + 1, :, pad:] for tensor in (exact, packable))
+                step[row : row + 1, :, pad:] = _key_ranges(*own, config["q_group_size"]) / levels
         else:
             turn, low, high = _value_ranges(exact, config["q_group_size"])
             step = (high - low) / levels + (high - low + low.abs()) / 256  # their scales and zeros are bfloat16

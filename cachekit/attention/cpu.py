@@ -1,51 +1,32 @@
-"""Calls the CPU attention kernel. It reads raw memory, so every shape is checked here."""
-
-import ctypes
+"""Calls the CPU attention kernel."""
 
 import torch
 
-from cachekit.attention.scoring import Scoring
-from cachekit.kernels.compiler import kernel_for, thread_team
-from cachekit.kernels.interface import ATTENTION_ARGUMENTS, DTYPES, AttentionVariant, Blocks
-from cachekit.storage.packed import PackedSpan
-from cachekit.storage.plain import PlainSpan
+from cachekit.attention.scoring import Scoring, fits_a_kernel
+from cachekit.kernels import compiler
+from cachekit.kernels.interface import ATTENTION_ARGUMENTS, DTYPES, MANTISSA_BITS, STRETCH, AttentionVariant, Blocks
+from cachekit.memory.span import Span
+from cachekit.memory.table import Table
 
-_STRETCH = 512  # columns in a task
 _ROWS = 4
 _WIDEST = 512
-_Buffer = ctypes.c_char * ATTENTION_ARGUMENTS.size
-_NO_BLOCKS: tuple[int, ...] = (0,) * 9
+_NO_BLOCKS = [0] * 12
 
 
-def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Scoring) -> torch.Tensor | None:
+def attend_on_cpu(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
     """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernel cannot serve."""
-    keys, values, dtype = span.keys, span.values, query.dtype
-    batch, heads, new, width = query.shape
-    rows, kv_heads, slots, key_width = keys.shape
-    value_width = values.shape[3]
-    query_strides, key_strides, value_strides = query.stride(), keys.stride(), values.stride()
-    threads, team = torch.get_num_threads(), thread_team()
-    if (
-        not (type(query) is torch.Tensor and query.is_cpu and keys.is_cpu and dtype in DTYPES)
-        or not (dtype is keys.dtype is values.dtype and not torch.is_autocast_enabled("cpu"))
-        or (rows, key_width, values.shape[1], heads % kv_heads) != (batch, width, kv_heads, 0)
-        or (query_strides[3], key_strides[2:], value_strides[2:]) != (1, (width, 1), (value_width, 1))
-        or max(width, value_width) > _WIDEST
-    ):
+    if not (query.is_cpu and fits_a_kernel(query, span, _WIDEST) and query.stride(3) == 1):
         return None
-
-    stretch, blocks = _STRETCH, None
-    if isinstance(span, PlainSpan):
-        if threads > 1 and not team:
-            return None
-        start, packed = span.start, _NO_BLOCKS
-    else:
-        layout, held = span.layout, span.held
-        start, stretch = span.start, max(_STRETCH // layout.block, 1) * layout.block
-        channels = layout.channels(value_width)
-        blocks = Blocks(layout.block, channels, layout.key_bits, layout.value_bits, layout.floating, layout.first)
-        names = "key_codes", "key_ranges", "value_codes", "value_ranges", "origins", "first_keys", "first_values"
-        packed = (span.packed, held["key_codes"].shape[2], *(held[n].data_ptr() if n in held else 0 for n in names))
+    if torch.is_autocast_enabled("cpu"):
+        return None
+    columns, (batch, heads, new, width) = span.columns, query.shape
+    (kv_heads, value_width, dtype), packing = columns.paging.values, columns.paging.packing
+    stretch, blocks, packed, covered = STRETCH, None, _NO_BLOCKS, span.count
+    if packing and columns.has_blocks:
+        bits = packing.key_bits, packing.value_bits, MANTISSA_BITS[packing.floating]
+        blocks = Blocks(packing.block, packing.channels(value_width), *bits)
+        packed = _described(columns.sinks, span.lane) + _described(columns.blocks, span.lane)
+        stretch, covered = STRETCH // packing.block * packing.block, span.count + packing.block - 1
 
     mask, kind, masking = scoring.mask, None, [0, 0, 0, 0]
     if scoring.bias is not None or (mask is not None and mask.dtype != torch.bool):
@@ -67,20 +48,21 @@ def attend_on_cpu(query: torch.Tensor, span: PlainSpan | PackedSpan, scoring: Sc
     variant = AttentionVariant(
         DTYPES[dtype], width, value_width, -(-queries // tiles), kind, bool(softcap), sinks is not None, blocks
     )
-    if (kernel := kernel_for(variant)) is None:
+    if (kernel := compiler.kernel_for(variant)) is None:
         return None
-    stop = start + span.count
-    stretches = (stop - 1) // stretch - start // stretch + 1
-    output = query.new_empty((batch, new, heads, value_width))
-    threads = min(threads if team else 1, batch * kv_heads * tiles * span.count // 256)
-    ATTENTION_ARGUMENTS.pack_into(
-        buffer := _Buffer(),
-        0,
+    output, team = query.new_empty((batch, new, heads, value_width)), compiler.thread_team()
+    threads = min(torch.get_num_threads() if team else 1, batch * kv_heads * tiles * span.count // 256)
+    arguments = ATTENTION_ARGUMENTS.pack(
         *(0, 0, team, threads, output.data_ptr(), batch, kv_heads, heads // kv_heads, new),
-        *(tiles, stretch, stretches, start, stop, query.data_ptr(), *query_strides[:3], *masking),
-        *(0 if sinks is None else sinks.data_ptr(), slots, keys.data_ptr(), *key_strides[:2]),
-        *(values.data_ptr(), *value_strides[:2], *packed, scoring.scale, softcap or 0.0),
+        *(tiles, stretch, -(-covered // stretch), span.count, query.data_ptr(), *query.stride()[:3], *masking),
+        *(0 if sinks is None else sinks.data_ptr(), *_described(columns.exact, span.lane), *packed),
+        *(scoring.scale, softcap or 0.0),
     )
-    if kernel(buffer):
-        raise MemoryError("No memory for attention's partial results.")
+    compiler.launch(kernel, arguments)
     return output
+
+
+def _described(table: Table, lane: int) -> list[int]:
+    start, tensor = lane * table.shape.layer_bytes, table.tensor
+    offsets = [start + field.offset for field in table.shape.fields.values()]
+    return [tensor.data_ptr(), tensor.shape[1], table.shape.tokens, *offsets]

@@ -1,32 +1,24 @@
-"""Attention over plain keys and values, read where they lie."""
+"""Attention in torch, over gathered keys and values. It is the reference for the kernels."""
 
 import torch
 import torch.nn.functional as F
 
 from cachekit.attention.scoring import Scoring, pack_rows
-from cachekit.storage.plain import PlainSpan
 
 
 def attend_exact(
-    query: torch.Tensor, span: PlainSpan, scoring: Scoring, with_weights: bool = False
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring, with_weights: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """query `[batch, heads, new, width]` -> output `[batch, new, heads, value width]`, weights `[..., new, tokens]`.
 
     The query heads that share a KV head become rows of one product, so each key is read once.
     """
     batch, heads, new, width = query.shape
-    kv_heads, slots = span.keys.shape[1:3]
+    kv_heads = keys.shape[1]
     group = heads // kv_heads
     rows = query.reshape(batch, kv_heads, group * new, width)
     fused = not with_weights and scoring.softcap is None and scoring.sinks is None
     mask = scoring.mask if fused and scoring.bias is None else scoring.additive(query.dtype)
-
-    wrapped = span.start + span.count > slots
-    if wrapped:
-        keys, values = span.keys, span.values
-        mask = _in_slot_order(mask if mask is not None else query.new_zeros(1, 1, 1, span.count), span)
-    else:
-        keys, values = span.ordered()
     if mask is not None:
         mask = pack_rows(mask, kv_heads, group, new)
 
@@ -36,16 +28,8 @@ def attend_exact(
     else:
         weights = _softmax((rows * scoring.scale) @ keys.mT, mask, scoring, new).to(values.dtype)
         output = weights @ values
-        if wrapped:
-            weights = weights.roll(-span.start, -1)[..., : span.count]
         weights = weights.reshape(batch, heads, new, -1)
     return output.reshape(batch, heads, new, -1).transpose(1, 2).contiguous(), weights
-
-
-def _in_slot_order(mask: torch.Tensor, span: PlainSpan) -> torch.Tensor:
-    """Turning the mask costs a number a token; turning the ring would cost a key and a value."""
-    hidden = False if mask.dtype == torch.bool else -torch.inf
-    return F.pad(mask, (0, span.keys.shape[2] - span.count), value=hidden).roll(span.start, -1)
 
 
 def _softmax(scores: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring, new: int) -> torch.Tensor:

@@ -12,13 +12,11 @@ from rich.console import Console
 from rich.progress import Progress
 from transformers import TextStreamer
 
+from cachekit.api.decode import decode
+from cachekit.api.prefill import run_prefill
+from cachekit.api.state import DecodeState, load
 from cachekit.cli.loading import load_model
 from cachekit.cli.settings import CacheSettings, Reply, Source
-from cachekit.decoding.decode import decode
-from cachekit.decoding.prefill import fill, run_prefill
-from cachekit.decoding.prompt import Prompt
-from cachekit.decoding.state import DecodeState, load
-from cachekit.decoding.timeline import Timeline
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 
@@ -37,7 +35,7 @@ class Conversation:
         if self.state is not None:
             if self.state.tokens.shape[0] != 1:
                 raise CacheError(f"{reply.resume} holds a batch. Save one row of it, with state.select([0]).")
-            self.messages = None if reply.raw else self.state._messages
+            self.messages = None if reply.raw else self.state.live.messages
         elif self.tokenizer.chat_template and not reply.raw:
             self.messages = [] if reply.system is None else [{"role": "system", "content": reply.system}]
         elif reply.system is not None:
@@ -72,7 +70,7 @@ class Conversation:
         answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
         if self.messages is not None:
             self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
-        self.state, state._messages = state, self.messages
+        self.state, state.live.messages = state, self.messages
         report = {
             "text": answer,
             "tokens": tokens,
@@ -81,7 +79,7 @@ class Conversation:
             "reused_tokens": reused,
             "prefill_seconds": first - started,
             "tokens_per_second": rate,
-            "cache_bytes": state._timeline.cache.nbytes,
+            "cache_bytes": state.live.cache.nbytes,
         }
         if streamer is None:
             print(json.dumps(report), flush=True)
@@ -95,21 +93,15 @@ class Conversation:
         if self.messages is not None:
             turns = [*self.messages, {"role": "user", "content": text}]
             return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
-        earlier = [] if self.state is None else self.state._timeline.prompt.real(0).tolist()
+        earlier = [] if self.state is None else self.state.live.last.prompt.real(0).tolist()
         return earlier + self.tokenizer(text, add_special_tokens=not earlier)["input_ids"]
 
     def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
-        reused = 0
-
-        def watched(timeline: Timeline, prompt: Prompt) -> None:
-            nonlocal reused
-            with _progress(prompt.length, prompt.length - timeline.ledger.fed) as timeline.runner.progress:
-                reused = fill(timeline, prompt)
-
         cache = None if self.state is None else self.state.cache
         options = {"max_new_tokens": self.reply.max_new_tokens, **({} if self.state else self.cache.overrides())}
         compile = _COMPILE[self.reply.compile]
-        return run_prefill(self.model, [ids], None, cache, None, compile, options, watched), reused
+        with _progress(len(ids), len(ids) - (self.state.length if self.state else 0)) as progress:
+            return run_prefill(self.model, [ids], None, cache, None, compile, options, progress=progress)
 
     def _sampling(self) -> dict[str, Any]:
         options: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1}

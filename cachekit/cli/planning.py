@@ -12,7 +12,7 @@ import transformers
 from cachekit.cli.loading import load_config
 from cachekit.cli.settings import CacheSettings, Source
 from cachekit.errors import CacheError
-from cachekit.layers.cache import Cache
+from cachekit.hf.cache import Cache
 from cachekit.model.kinds import context_of, decoder_of
 from cachekit.plan.planner import plan_cache
 from cachekit.plan.shapes import model_from_config
@@ -38,6 +38,6 @@ def print_plan(source: Source, cache: CacheSettings, batch: int, length: int | N
     if plan.length > (context := context_of(config) or plan.length):
         warnings.warn(f"The model's config has positions for only {context:,} tokens.", stacklevel=1)
     if as_json:
-        print(json.dumps({**plan._summary(), "nbytes": plan.nbytes, "layers": list(map(asdict, plan.layers))}))
+        print(json.dumps({**plan.summary(), "nbytes": plan.nbytes, "layers": list(map(asdict, plan.layers))}))
     else:
         print(plan)

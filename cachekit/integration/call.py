@@ -1,28 +1,27 @@
 """One patched `generate` call. transformers' loops run as ever; the cache and the prefill are ours."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from cachekit.decoding.prefill import check_owner
-from cachekit.decoding.prompt import Prompt, Source
+from cachekit.engine.fill import check_owner
 from cachekit.errors import CacheError
-from cachekit.factory import build_cache
+from cachekit.hf.cache import Cache
+from cachekit.hf.encoder_decoder import outer
+from cachekit.hf.factory import build_cache
 from cachekit.integration import stock_calls
 from cachekit.integration.generate_prefill import GeneratePrefill
 from cachekit.integration.generate_prompt import Given, LeftToStock, read_prompts
 from cachekit.integration.handover import hand_over
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report
-from cachekit.integration.stand_in import StandIn
-from cachekit.layers.cache import Cache
-from cachekit.layers.encoder_decoder import outer
+from cachekit.integration.stand_in import NotingCriteria, StandIn
 from cachekit.plan.options import generate_memory
 from cachekit.plan.planner import make_plan
+from cachekit.prompts.prompt import Prompt, Source
 
 Original = Callable[..., Any]
 
@@ -31,7 +30,6 @@ class Call:
     def __init__(self, request: Request, patches: Active) -> None:
         self.request, self.model, self.patches = request, request.model, patches
         self.cache: Cache | None = request.cache if request.has_our_cache else None
-        self.cleanup = ExitStack()
         self.stand_in = StandIn(self.model)
         embeds, mask = None if request.side else request.given.get("inputs_embeds"), request.mask
         self.given = Given(request.input_ids, embeds, mask, mask.shape[-1] if torch.is_tensor(mask) else None)
@@ -41,17 +39,29 @@ class Call:
         self.reused = 0
 
     def run(self, generate: Original) -> Any:
+        undo = self.cache.core.undo_point() if self.cache is not None else None
         try:
-            with self.cleanup:
-                result = generate(self.model, **self._arguments())
-                sequences: Any = result if isinstance(result, torch.Tensor) else getattr(result, "sequences", None)
-                if self.filled is not None and self.filled.outlives:
-                    self.filled.record(sequences[:, self.given.ids.shape[1] :])
-                elif self.filled is None and self.cache is not None:
-                    stock_calls.note(self.request, self.cache, self.given, self.before, sequences)
-            return result
+            result = generate(self.model, **self._arguments())
+            self._finish(result if isinstance(result, torch.Tensor) else getattr(result, "sequences", None))
+        except BaseException:
+            if self.cache is not None and undo is not None:
+                self._stop_recording()
+                undo()
+            raise
         finally:
             self._tell()
+        return result
+
+    def _finish(self, sequences: Any) -> None:
+        self._stop_recording()
+        if self.filled is not None and self.filled.outlives:
+            self.filled.record(sequences[:, self.given.ids.shape[1] :])
+        elif self.filled is None and self.cache is not None:
+            stock_calls.note(self.request, self.cache, self.given, self.before, sequences)
+
+    def _stop_recording(self) -> None:
+        if self.cache is not None and (self.request.speculates or self.filled is not None):
+            self.cache.core.stop_recording()
 
     def _arguments(self) -> dict[str, Any]:
         """Without the images or audio, if cachekit reads those."""
@@ -62,7 +72,7 @@ class Call:
                     "generate got both a cache and cache_implementation. Pass the latter to prepare_cache."
                 )
             check_owner(self.model, self.cache)
-            self.before = stock_calls.what_it_continues(request, self.given, self.cleanup)
+            self.before = stock_calls.what_it_continues(request, self.given)
         if request.media and request.reason is None and request.input_ids is not None:
             try:  # now, as transformers could not run the prompt once they have been taken out
                 self.prompts = read_prompts(request, self.given, held_back=int(request.speculates))
@@ -84,7 +94,7 @@ class Call:
             self.patches.warn_of_defaults(lost, str(request.reason))
         if not request.has_our_cache:
             return False
-        has_images = hand_over(request, self.given, self.cleanup)
+        has_images = hand_over(request, self.given)
         if not (held := request.cache.get_seq_length()):
             self.before = None
         if isinstance(mask := self.given.mask, torch.Tensor):
@@ -133,11 +143,8 @@ class Call:
                 self.patches.warn_of_defaults(["prefill_chunk_size"], why_not)
             else:
                 config.prefill_chunk_size = chunk
-        self.filled = self.stand_in.filled = GeneratePrefill(
-            request, self.cache, prompts, config, held_back, self.cleanup
-        )
+        self.filled = self.stand_in.filled = GeneratePrefill(request, self.cache, prompts, config, held_back)
         self.filled.lay_out(model_kwargs, input_ids.device)
-        self.stand_in.prompt_ids = input_ids.shape[1]
 
     def _copy_rows(self, rows: int, copies: int) -> None:
         """transformers copies the rows of its inputs for beams or samples, but not those of a cache."""
@@ -185,19 +192,21 @@ class Call:
         self._start(input_ids, generation_config, model_kwargs, held_back=0)
         if self.filled is None:
             return original(self.model, input_ids, generation_config, model_kwargs, *args, **kwargs)
-        return CausalLMOutputWithPast(logits=self.filled.logits[:, None], cache=model_kwargs["cache"])
+        return CausalLMOutputWithPast(logits=self.filled.prefilled.logits[:, None], cache=model_kwargs["cache"])
 
     def sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
+        if not self.request.reason and "stopping_criteria" in kwargs:
+            kwargs["stopping_criteria"] = self.stand_in.criteria = NotingCriteria(kwargs["stopping_criteria"])
+        return self.beam_search(original, *args, **kwargs)
 
-    beam_search = sample
+    def beam_search(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
 
     def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         if self.cache is None or input_ids.shape[0] > 1:  # transformers refuses a batch
             return original(self.model, input_ids, **kwargs)
         # The first forward checks a draft too, and must have the prompt's last token to do so.
         self._start(input_ids, kwargs["generation_config"], kwargs, held_back=1)
-        self.cleanup.callback(self.cache._stop_recording)
         self.stand_in.speculate(self.cache, self.given.earlier)
         return original(self.stand_in, input_ids, **kwargs)
 

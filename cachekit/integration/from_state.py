@@ -5,22 +5,23 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from cachekit.decoding.media import TOKEN_TYPES, content_names, is_media
-from cachekit.decoding.prompt import EMBEDDED
-from cachekit.decoding.timeline import Timeline
+from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.encoder_decoder import outer
 from cachekit.integration.request import CACHE_NAMES
-from cachekit.layers.encoder_decoder import outer
 from cachekit.model.convention import encoder_outputs
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, merge_options, state_defaults, switched_off
+from cachekit.prompts.media import TOKEN_TYPES, content_names, is_media
+from cachekit.prompts.prompt import EMBEDDED
 
 _FROM_THE_STATE = frozenset(
     "inputs input_ids attention_mask inputs_embeds decoder_input_ids encoder_outputs mm_encoder_outputs".split()
 )
 
 
-def state_arguments(timeline: Timeline, options: GenerationConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
-    profile = timeline.runner.profile
+def state_arguments(runner: Runner, cache: Cache, options: GenerationConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
+    profile = runner.profile
     media = {name for name, value in kwargs.items() if value is not None and is_media(profile, name)}
     taken = {
         *_FROM_THE_STATE,
@@ -30,14 +31,15 @@ def state_arguments(timeline: Timeline, options: GenerationConfig, kwargs: dict[
     }
     if clash := sorted(kwargs.keys() & taken | media - set(TOKEN_TYPES) | content_names(kwargs)):
         raise CacheError(f"state.generate takes its prompt and cache from the state, so it cannot take {clash[0]}.")
-    prompt, model, device = timeline.prompt, timeline.runner.model, timeline.runner.device
+    assert cache.core.contents
+    prompt, model, device = cache.core.contents.prompt, runner.model, runner.device
     overrides = {name: value for name, value in kwargs.items() if name in GENERATION_OPTIONS and name != "use_cache"}
     config = merge_options(None, kwargs.get("generation_config") or state_defaults(options, None, kwargs), overrides)
     config.cache_implementation = config.cache_config = config.max_cache_len = None
     config.use_cache = kwargs.get("use_cache", config.use_cache)
     arguments = {name: value for name, value in kwargs.items() if name not in GENERATION_OPTIONS}
     # generate fills a config's empty fields with defaults, and takes None for "off" only by keyword.
-    arguments |= {**switched_off(config), "generation_config": config, "cache": outer(timeline.cache)}
+    arguments |= {**switched_off(config), "generation_config": config, "cache": outer(cache)}
     mask = prompt.mask.to(device, torch.long)
     if source := prompt.source:
         arguments |= {"encoder_outputs": encoder_outputs(source.hidden, source.mask), "attention_mask": source.mask}

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from cachekit.decoding.inputs import longer_prompt, whole_prompts
-from cachekit.decoding.limits import outgrows_its_regime, why_rows_stay_apart
-from cachekit.decoding.media import WrongMedia, has_media
-from cachekit.decoding.prompt import Prompt, Source, checked_mask
 from cachekit.errors import CacheError
 from cachekit.integration.request import Request
+from cachekit.prompts.inputs import longer_prompt, whole_prompts
+from cachekit.prompts.limits import outgrows_its_regime
+from cachekit.prompts.media import WrongMedia, has_media
+from cachekit.prompts.prompt import Prompt, Source, checked_mask
+from cachekit.prompts.row import rows_of
 
 _DEFAULT_REPLY = 20  # generate's, in tokens
 
@@ -50,14 +51,14 @@ class Given:
 
 def read_prompts(request: Request, given: Given, held_back: int) -> list[Prompt]:
     """What the call may mean, for a prefill of all but the last `held_back` tokens."""
-    if request.has_our_cache and request.ledger is None and request.cache.get_seq_length():
+    if request.has_our_cache and request.held is None and request.cache.get_seq_length():
         raise LeftToStock("the cache holds tokens that cachekit did not see")
     if given.mask is not None and not torch.as_tensor(given.mask, device="cpu").any(-1).all():
         raise LeftToStock("a row of the prompt is empty")
     if given.earlier and given.embeds is not None:
         raise LeftToStock("the mask is longer than the embeddings")
     if given.earlier:
-        _check_continues(request.ledger.prompt if request.ledger else None, len(given.ids), given.earlier)
+        _check_continues(request.held.prompt if request.held else None, len(given.ids), given.earlier)
     try:
         prompts = _prompts(request, given)
     except CacheError as error:
@@ -80,10 +81,10 @@ def _check_continues(held: Prompt | None, rows: int, earlier: int) -> None:
 
 
 def _prompts(request: Request, given: Given) -> list[Prompt]:
-    profile, held = request.profile, request.ledger.prompt if request.ledger else None
+    profile, held = request.profile, request.held.prompt if request.held else None
     # generate puts the start token before a decoder's prompt that lacks it.
-    if request.source is not None and given.length == request.source.prompt.length:
-        return [request.source.prompt]
+    if request.origin and request.held and given.length == request.held.prompt.length:
+        return [request.held.prompt]
     if given.earlier and held:
         prompts = [_continued(request, held, given)]
     else:
@@ -92,7 +93,8 @@ def _prompts(request: Request, given: Given) -> list[Prompt]:
     if given.source is None:
         return prompts
     prompt = replace(prompts[0], source=Source.of(given.source.hidden, given.source.mask))
-    if given.earlier and held and not all(held.shared(row, prompt, row) for row in range(prompt.rows)):
+    pairs = zip(rows_of(held), rows_of(prompt), strict=True) if given.earlier and held else ()
+    if any(old.keys[0] != new.keys[0] for old, new in pairs):
         raise CacheError("The mask asks to continue, and the encoder's input has changed. Pass the whole prompt.")
     return [prompt]
 
@@ -116,7 +118,7 @@ def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
             return "the decoder's prompt is padded"
         if reason := profile.why_no_padding(prompt.length):
             return reason
-        if prompt.has_gaps and profile.foreign and request.source is None:
+        if prompt.has_gaps and profile.foreign and request.origin is None:
             return f"the prompt has padding after a token, and {profile.why_foreign()}"
     if held_back and profile.threshold:
         return "a draft may cross the length at which the rotary frequencies change"
@@ -127,4 +129,7 @@ def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
     longest = max(prompt.totals) + (request.option("max_new_tokens") or request.option("max_length") or _DEFAULT_REPLY)
     if outgrows_its_regime(profile, prompt, longest):
         return "the reply may cross the length at which the rotary frequencies change"
-    return why_rows_stay_apart(request.cache, prompt) if request.has_our_cache else None
+    is_opaque = request.has_our_cache and request.origin is None and request.cache.plan.has_stock_layers
+    if is_opaque and any(media.start and prompt.cut(media.start).has_gaps for media in prompt.media):
+        return "the rows ended at different columns, and the model's own cache layers cannot line them up"
+    return None

@@ -10,12 +10,12 @@ from typing import Any
 import transformers
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
-from cachekit.decoding.prefix import PrefixCache
-from cachekit.decoding.timeline import Timeline
+from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.hooks import Replacement
 from cachekit.integration.call import Call
 from cachekit.integration.from_state import state_arguments
-from cachekit.integration.hooks import Replacement
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report, Settings
 from cachekit.steps.settings import Compile
@@ -35,7 +35,7 @@ _lock = threading.RLock()
 _patches: list["Patch"] = []
 _users = 0  # patches, and calls that are running: their hooks must outlast an unpatch on another thread
 _call: ContextVar[Call | None] = ContextVar("cachekit_call", default=None)
-_source: ContextVar[Timeline | None] = ContextVar("cachekit_source", default=None)
+_origin: ContextVar[Runner | None] = ContextVar("cachekit_origin", default=None)
 
 
 class Patch:
@@ -59,11 +59,10 @@ class Patch:
                 _release()
 
 
-def patch(
-    *, prefix_cache: PrefixCache | None = None, compile: Compile = None, strict: bool = False, **defaults: Any
-) -> Patch:
+def patch(*, prefix_cache: Any = None, compile: Compile = None, strict: bool = False, **defaults: Any) -> Patch:
     """Make every model's `generate` use cachekit, from now until `unpatch()` or the end of the `with` block.
 
+    `prefix_cache` is a `PrefixCache` for calls that bring no cache.
     With `strict`, a call that would be left to transformers raises `CacheError`. `defaults` are
     `cache_implementation`, `cache_config`, `max_cache_len` and `prefill_chunk_size`, for calls that do not set them.
     """
@@ -81,15 +80,15 @@ def unpatch() -> None:
             _patches[-1].__exit__()
 
 
-def generate_from(timeline: Timeline, options: GenerationConfig, kwargs: dict[str, Any]) -> Any:
-    """`generate` from a timeline, whether or not the patch is on, and without turning it on for others."""
-    arguments = state_arguments(timeline, options, kwargs)
+def generate_from(runner: Runner, cache: Cache, options: GenerationConfig, kwargs: dict[str, Any]) -> Any:
+    """`generate` from a state, whether or not the patch is on, and without turning it on for others."""
+    arguments = state_arguments(runner, cache, options, kwargs)
     _acquire()
-    token = _source.set(timeline)
+    token = _origin.set(runner)
     try:
-        return timeline.runner.model.generate(**arguments)
+        return runner.model.generate(**arguments)
     finally:
-        _source.reset(token)
+        _origin.reset(token)
         _release()
 
 
@@ -124,19 +123,19 @@ def _release() -> None:
 def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = _call.get()
-        source = _source.get() if outer is None else None
+        origin = _origin.get() if outer is None else None
         with _lock:
             patches = Active([patch._settings for patch in _patches])
             # A draft model's calls are part of the call that they serve.
             drafts = outer is not None and outer.request.speculates and _is_draft(kwargs)
-            active = bool(_patches or source) and isinstance(self, PreTrainedModel) and not drafts
+            active = bool(_patches or origin) and isinstance(self, PreTrainedModel) and not drafts
             if active:
                 _acquire()
         token = _call.set(None)  # a draft model may be the same model
         try:
             if not active:
                 return original(self, *args, **kwargs)
-            _call.set(call := Call(Request(self, original, args, kwargs, patches, source), patches))
+            _call.set(call := Call(Request(self, original, args, kwargs, patches, origin), patches))
             return call.run(original)
         finally:
             _call.reset(token)

@@ -6,19 +6,18 @@ from typing import Any
 
 import torch
 
-from cachekit.decoding.inputs import inferred_mask
-from cachekit.decoding.ledger import ledger_of
-from cachekit.decoding.media import has_media, media_names
-from cachekit.decoding.timeline import Timeline
+from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError, one_line
+from cachekit.hf.cache import Cache
+from cachekit.hf.encoder_decoder import inner
 from cachekit.integration.settings import Active
-from cachekit.integration.upstream import syncs_ranks
-from cachekit.layers.cache import Cache
-from cachekit.layers.encoder_decoder import inner
 from cachekit.model.profile import Profile
 from cachekit.plan.options import GENERATION_OPTIONS, is_offloaded, is_served
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
+from cachekit.prompts.inputs import inferred_mask
+from cachekit.prompts.media import has_media, media_names
+from cachekit.prompts.upstream import syncs_ranks
 from cachekit.steps.limits import can_replay, obstacle
 from cachekit.versions import new_options
 
@@ -33,7 +32,7 @@ _STOCK_ONLY = (
 
 
 class Request:
-    """`source` is the state that the call continues, if it came through `state.generate`."""
+    """`origin` is the runner of the state that the call continues, if it came through `state.generate`."""
 
     def __init__(
         self,
@@ -42,9 +41,9 @@ class Request:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         patches: Active,
-        source: Timeline | None,
+        origin: Runner | None,
     ) -> None:
-        self.model, self.profile, self.source = model, Profile(model), source
+        self.model, self.profile, self.origin = model, Profile(model), origin
         named = [name for name in inspect.signature(generate).parameters if name not in ("self", "kwargs")]
         self.arguments = dict(zip(named, args, strict=False))
         if len(args) > len(named) or self.arguments.keys() & kwargs.keys():
@@ -55,10 +54,10 @@ class Request:
         if self.profile.traits.uncached and self.cache is None:
             self.arguments |= {"use_cache": False}
         self.has_our_cache = isinstance(self.cache, Cache)
-        self.ledger = ledger_of(self.cache) if self.has_our_cache else None
+        self.held = self.cache.core.contents if self.has_our_cache else None
         self.store = patches.prefix_cache if self.cache is None else None
-        self.compile = patches.compile if source is None else source.runner.compiling.mode
-        self.defaults = self._defaults_for_it(patches.defaults) if source is None else {}
+        self.compile = patches.compile if origin is None else origin.compiling.mode
+        self.defaults = self._defaults_for_it(patches.defaults) if origin is None else {}
 
         self.side = "decoder_" if model.config.is_encoder_decoder else ""
         self.speculates = "assistant_model" in given or bool(self.option("prompt_lookup_num_tokens"))
@@ -67,7 +66,7 @@ class Request:
         if self.side:
             known = {*self.profile.encoder_inputs, "encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
         else:
-            known = media_names(self.profile, inputs, self.ledger.prompt if self.ledger else None)
+            known = media_names(self.profile, inputs, self.held.prompt if self.held else None)
         self.media = {} if self.side else {name: inputs[name] for name in known}
 
         self.reason = next(self._against_our_cache(sorted(inputs.keys() - known)), None)
@@ -186,14 +185,14 @@ class Request:
         if not (reason := profile.why_foreign()):
             return
         # A state has had its prompt prepared by the model's own code.
-        if any(code.per_call or (code.input_step and self.source is None) for code in profile.foreign):
+        if any(code.per_call or (code.input_step and self.origin is None) for code in profile.foreign):
             yield reason
         if self.speculates or (has_media(self.media) and self.copies > 1):
             yield reason
         # Otherwise cachekit can give the model the forwards that transformers would. It does so only for a call that
         # needs it, as foreign code may also expect transformers' own cache.
         rows = self.copies * len(self.given.get("inputs_embeds", () if self.input_ids is None else self.input_ids))
-        unusable = self.store._why_unusable(profile, max(rows, self.copies)) if self.store is not None else reason
+        unusable = self.store.why_unusable(profile, max(rows, self.copies)) if self.store is not None else reason
         if unusable and not (self.has_our_cache or self._asks_for_quantized or self._asks_to_compile):
             yield unusable
 

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from cachekit.decoding.prefix import PrefixCache
 from cachekit.errors import CacheError, unknown_option
 from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
 from cachekit.steps.settings import Compile, check_compile
-from cachekit.storage.backends import BACKENDS
+from cachekit.store.prefixes import Prefixes
 
 _KEPT_CALLS = 1000
 _logger = logging.getLogger("cachekit")
@@ -36,11 +35,9 @@ class Report:
 class Settings:
     """The arguments of one `patch()`, checked."""
 
-    def __init__(
-        self, prefix_cache: PrefixCache | None, compile: Compile, strict: bool, defaults: dict[str, Any]
-    ) -> None:
+    def __init__(self, prefix_cache: Any, compile: Compile, strict: bool, defaults: dict[str, Any]) -> None:
         check_compile(compile)
-        if prefix_cache is not None and not isinstance(prefix_cache, PrefixCache):
+        if prefix_cache is not None and not isinstance(getattr(prefix_cache, "prefixes", None), Prefixes):
             raise CacheError(f"prefix_cache must be a cachekit.PrefixCache, not {type(prefix_cache).__name__}.")
         if not isinstance(strict, bool):
             raise CacheError(f"strict must be True or False, not {strict!r}.")
@@ -49,9 +46,10 @@ class Settings:
             raise unknown_option(name, [*CACHE_OPTIONS, "prefix_cache", "compile", "strict"], hint)
         options = merge_options(None, None, defaults)
         if packing := memory_of(options)[1]:
-            BACKENDS[packing.backend](packing.key_bits, packing.value_bits)  # its library may be missing
+            _ = packing.quantizer  # its library may be missing
             options.cache_config = packing.as_config()
-        self.prefix_cache, self.compile, self.strict = prefix_cache, compile, strict
+        self.prefix_cache: Prefixes | None = prefix_cache and prefix_cache.prefixes
+        self.compile, self.strict = compile, strict
         self.defaults = {name: value for name in defaults if (value := getattr(options, name)) is not None}
         self.calls: list[Report] = []
         self.warned: set[str] = set()

@@ -4,14 +4,27 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from cachekit.engine.fill import check_shown
+from cachekit.hf.cache import Cache
+from cachekit.hf.encoder_decoder import inner
 from cachekit.integration.generate_prefill import GeneratePrefill
 from cachekit.kernels.products import fast_products
-from cachekit.layers.cache import Cache
-from cachekit.layers.encoder_decoder import inner
 from cachekit.steps.stepper import give_up
+
+
+class NotingCriteria(StoppingCriteriaList):
+    """Notes which rows have stopped, as the loop keeps that to itself."""
+
+    stopped: torch.Tensor | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = super().__call__(*args, **kwargs)
+        if any(hasattr(rule, "eos_token_id") for rule in self):  # or the loop goes on with their tokens
+            self.stopped = result if self.stopped is None else self.stopped | result
+        return result
 
 
 class StandIn:
@@ -20,8 +33,7 @@ class StandIn:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.filled: GeneratePrefill | None = None  # once the prefill was ours
-        self.prompt_ids = 0  # columns of the loop's ids before the first new token
-        self._sequences = torch.empty(0, device="cpu")  # the loop's ids
+        self.criteria: NotingCriteria | None = None
         self._drafts: tuple[Cache, int] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -35,7 +47,6 @@ class StandIn:
         return False
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
-        self._sequences = input_ids
         if self._drafts is not None:
             cache, earlier = self._drafts
             if inner(kwargs.get("cache")) is cache and (held := cache.get_seq_length()):
@@ -51,22 +62,35 @@ class StandIn:
     def _is_plain(self) -> bool:
         return self.filled is not None and not any(code.input_step for code in self.filled.profile.foreign)
 
+    def _reorder_cache(self, cache: Any, rows: torch.Tensor) -> Any:
+        """Beams only trade their sequences."""
+        if self.filled is not None and (contents := self.filled.cache.core.contents) is not None:
+            self.filled.cache.core.commit(lambda: contents.select(rows.tolist()))
+        elif cache is not None:
+            cache.reorder_cache(rows)
+        return cache
+
     def __call__(self, **inputs: Any) -> Any:
         if (filled := self.filled) is None or not self._is_plain:
+            if filled is not None:
+                check_shown(filled.cache)
             return self._model(**inputs)
         filled.check_model()
         given = {name: value for name, value in inputs.items() if value is not None and value is not False}
         runner, side, cache = filled.runner, filled.request.side, given.pop("cache")
         tokens, positions = given.pop(side + "input_ids"), given.pop(side + "position_ids", None)
-        if filled.crosses_threshold(tokens.shape[1]):
-            logits = filled.compute_again(self._sequences[:, self.prompt_ids :])
-            return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
         eager = partial(self._eager, runner.device, tokens.numel(), inputs)
         keep = given.pop("logits_to_keep", 0)
         encoded = (
             filled.profile.encoded(given.pop("encoder_outputs"), given.pop("attention_mask", None)) if side else None
         )
         others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position"}
+        is_ours = self._drafts is None and tokens.shape[1] == 1 and (not others or filled.profile.threshold)
+        if is_ours and (contents := filled.cache.core.contents) is not None:
+            logits = filled.step(contents, tokens, self.criteria.stopped if self.criteria else None)
+            return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
+        # Otherwise the model gets transformers' inputs, over the cache as a rectangle.
+        check_shown(filled.cache)
         if runner.stepper is not None and others:
             if runner.stepper.compiling.mode:
                 give_up(runner.stepper.compiling, f"generate gives each step {min(others)}")

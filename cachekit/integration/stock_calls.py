@@ -1,19 +1,17 @@
 """What a call that transformers ran has left in a cachekit cache, so that only a true continuation goes on from it."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from cachekit.decoding.media import content_names, own_copy, placeholder_mask
-from cachekit.decoding.prompt import Prompt, equal
-from cachekit.decoding.rewind import restored_on_failure
 from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
 from cachekit.integration.generate_prompt import Given
 from cachekit.integration.request import Request
-from cachekit.integration.upstream import position_offsets, set_position_offsets
-from cachekit.layers.cache import Cache
+from cachekit.prompts.media import content_names, own_copy, placeholder_mask
+from cachekit.prompts.prompt import Prompt, equal
+from cachekit.prompts.upstream import position_offsets, set_position_offsets
 
 
 @dataclass(frozen=True)
@@ -24,15 +22,15 @@ class StockCall:
     offsets: list[int] | None = None
 
 
-def what_it_continues(request: Request, given: Given, cleanup: ExitStack) -> StockCall | None:
+def what_it_continues(request: Request, given: Given) -> StockCall | None:
     """Call before `generate`. Empties a cache that transformers filled, unless the call continues what it holds."""
     cache = request.cache
-    if request.ledger is not None:
-        held = request.ledger.prompt
+    if request.held is not None:
+        held = request.held.prompt
         return StockCall(held.tokens, frozenset(n for m in held.media for n in content_names(m.inputs)), [])
-    if cache._stock_call is None or cache._stock_call[0] != cache._edits:
+    if (before := cache.core.last_note) is None:
         return None
-    before, content = cache._stock_call[1], _content(request)
+    content = _content(request)
     if given.earlier and not equal(before.source, _source(request)):
         raise CacheError("The mask asks to continue, and the encoder's input has changed. Pass the whole prompt.")
     # transformers takes a decoder's prompt for new tokens, whatever the cache holds.
@@ -45,8 +43,7 @@ def what_it_continues(request: Request, given: Given, cleanup: ExitStack) -> Sto
             f"The prompt has placeholders and comes without {min(missing)}. transformers ran the last call on this "
             "cache, so cachekit has no copy. Pass all the conversation's images or audio."
         )
-    cleanup.enter_context(restored_on_failure(cache, only_appends=False))
-    cache._clear()
+    cache.core.clear()
     return None
 
 
@@ -58,7 +55,7 @@ def note(request: Request, cache: Cache, given: Given, before: StockCall | None,
     content = _content(request) | (before.content if before else frozenset())
     ids = ids if ids is None else ids[:, : cache.get_seq_length()]
     call = StockCall(ids, content, own_copy(_source(request)), position_offsets(request.model))
-    cache._stock_call = cache._edits, call
+    cache.core.leave_note(call)
 
 
 def _fed(request: Request, given: Given, before: StockCall | None, sequences: torch.Tensor) -> torch.Tensor | None:

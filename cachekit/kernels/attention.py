@@ -10,7 +10,14 @@ from typing import Any
 from llvmlite import ir
 
 from cachekit.kernels.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value, Variable
-from cachekit.kernels.interface import ATTENTION_FIELDS, ATTENTION_FLOATS, ITEM_SIZES, AttentionVariant
+from cachekit.kernels.interface import (
+    ATTENTION_FIELDS,
+    ATTENTION_FLOATS,
+    ITEM_SIZES,
+    STRETCH,
+    AttentionVariant,
+    half_exponent_gap,
+)
 
 _LANES = 16
 _LOWEST = -3.0e38
@@ -95,8 +102,15 @@ class _Task:
         self.group = self.head * args.tiles + index % args.tiles
         self.stretch = index // args.tiles % args.stretches
         self.batch, self.kv_head = self.head // args.kv_heads, self.head % args.kv_heads
-        begin = (args.start // args.stretch + self.stretch) * args.stretch
-        self.low, self.high = begin.at_least(args.start), (begin + args.stretch).at_most(args.stop)
+        self.exact = code.table_row(args.exact, args.exact_row, self.batch)
+        # Stretches count from the row's own first page, so padding and neighbours never change its result.
+        begin = self.exact.low
+        if variant.blocks:
+            self.blocks = code.table_row(args.blocks, args.blocks_row, self.batch)
+            self.first = code.table_row(args.first, args.first_row, self.batch)
+            begin = (self.blocks.low < self.blocks.high).pick(self.blocks.base, begin)
+        self.low = begin + self.stretch * args.stretch
+        self.high = self.low + args.stretch
         self.channels = variant.blocks.channels if variant.blocks else variant.value_width
         self.rows = [self._row(row) for row in range(variant.rows)]
 
@@ -105,33 +119,21 @@ class _Task:
         batch, head, token = _query_of(args, variant, self.group, row)
         offset = batch * args.query_batch + head * args.query_head + token * args.query_token
         query = code.read(args.query + offset * self.size, variant.dtype, variant.key_width) * args.scale
-        offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token - args.start
+        offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token
         mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
         output = [Variable(code.zeros(self.channels)) for _ in range(variant.value_width // self.channels)]
         return _Row(query, mask, Variable(code.constant(F32, _LOWEST)), Variable(code.zeros(0)), output)
 
     def run(self) -> None:
         code, args, variant = self.code, self.args, self.variant
-        key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
+        exact = [*vars(self.exact).values(), args.exact_tokens, args.exact_keys, args.exact_values]
         if variant.blocks:
-            self._packed(self.high.at_most(args.packed))
-        keys = args.keys + (self.batch * args.keys_batch + self.kv_head * args.keys_head) * self.size
-        values = args.values + (self.batch * args.values_batch + self.kv_head * args.values_head) * self.size
-        # Each turn takes one run of tokens that lie side by side: the first tokens, then either side of a ring's end.
-        column = Variable(self.low.at_least(args.packed))
-        with code.loop(0 if variant.blocks and variant.blocks.first else 1, 3) as turn:
-            slot = column.get() % args.slots
-            low, high = column.get(), (column.get() + args.slots - slot).at_most(self.high)
-            run = [low, high, keys + slot * key_line, values + slot * value_line]
-            if variant.blocks and variant.blocks.first:
-                origin = code.load(args.origins + self.batch * 8, I64)
-                low = origin.at_least(self.low)
-                high = (origin + variant.blocks.first).at_most(self.high).at_most(args.packed)
-                slot = self.head * variant.blocks.first + low - origin
-                first = [low, high, args.first_keys + slot * key_line, args.first_values + slot * value_line]
-                run = [turn.equals(0).pick(a, b) for a, b in zip(first, run, strict=True)]
-            self._exact(*run)
-            column.set(turn.equals(0).pick(column.get(), run[1].at_least(column.get())))
+            self._packed()
+            first = [*vars(self.first).values(), args.first_tokens, args.first_keys, args.first_values]
+            with code.loop(0, 2) as turn:  # a loop, so that the code is compiled once
+                self._exact(*(turn.equals(0).pick(a, b) for a, b in zip(first, exact, strict=True)))
+        else:
+            self._exact(*exact)
         for index, row in enumerate(self.rows):
             partial = _partial(args, variant, self.group, self.stretch, index)
             code.store(partial, row.top.get())
@@ -162,7 +164,7 @@ class _Task:
     def _mask(self, address: Value, element: Any, column: Value, valid: Value) -> Value:
         """AVX2 picks out bytes one by one, so lanes are picked only where some would lie outside the mask."""
         code, found = self.code, Variable(self.code.constant(element, 0).spread(valid.width))
-        inside = (column >= self.args.start) & (self.args.stop >= column + valid.width)
+        inside = (column >= 0) & (self.args.columns >= column + valid.width)
         with code.ir.if_else(inside.raw) as (whole, part):
             with whole:
                 found.set(code.load(address, element, valid.width))
@@ -175,19 +177,34 @@ class _Task:
         first, last = ((end - column).at_least(0).at_most(count).to("trunc", I32) for end in (low, high))
         return (lane >= first) & (lane < last)
 
-    def _exact(self, low: Value, high: Value, keys: Value, values: Value) -> None:
+    def _exact(
+        self, low: Value, high: Value, base: Value, pages: Value, size: Value, keys: Value, values: Value
+    ) -> None:
+        """Columns `low` to `high`, in `pages` of `size` tokens from column `base`. `keys` and `values` are offsets."""
         code, variant, rows = self.code, self.variant, self.rows
         tile = 64 if self.wide else 16  # tokens between two updates of the softmax
         key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
+        low, high = low.at_least(self.low), high.at_most(self.high)
+        # Each token's two addresses, so that the loops below need not know where a page ends.
+        places = code.scratch(4 * (STRETCH + tile))
+        with code.ir.if_then((low < high).raw):
+            page, slot = Variable(pages + (low - base) // size * 8), Variable((low - base) % size)
+            with code.loop(0, high - low + tile) as token:  # those past the end repeat the last, for prefetching
+                start, line = code.load(page.get(), I64), self.kv_head * size + slot.get()
+                code.store(places + token * 16, start + keys + line * key_line)
+                code.store(places + token * 16 + 8, start + values + line * value_line)
+                following = slot.get() + (token + 1 < high - low).to("zext", I64)
+                page.add(following.equals(size).to("zext", I64) * 8)
+                slot.set((following < size).pick(following, 0))
         products, scores = code.scratch(len(rows) * tile * _LANES), code.scratch(len(rows) * tile)
         results = code.scratch(len(rows) * variant.value_width)
         queries = [_pieces(row.query) for row in rows]
         with code.loop(low, high, tile) as column:
             count = (high - column).at_most(tile)
-            tile_keys, tile_values = keys + (column - low) * key_line, values + (column - low) * value_line
+            own_places = places + (column - low) * 16
             with code.loop(0, count) as token:
-                code.prefetch(tile_values + token * value_line, value_line)
-                key = _pieces(code.read(tile_keys + token * key_line, variant.dtype, variant.key_width))
+                code.prefetch(code.load(own_places + token * 16 + 8, I64), value_line)
+                key = _pieces(code.read(code.load(own_places + token * 16, I64), variant.dtype, variant.key_width))
                 for index, query in enumerate(queries):
                     first, *rest = (a * b for a, b in zip(query, key, strict=True))
                     code.store(products + (token + index * tile) * (4 * _LANES), sum(rest, first))
@@ -202,8 +219,9 @@ class _Task:
             with code.loop(0, variant.value_width, piece) as channel:
                 sums = [Variable(code.zeros(piece)) for _ in rows]
                 with code.loop(0, count) as token:
-                    code.prefetch(tile_keys + (token + tile) * key_line + channel * self.size, piece * self.size)
-                    value = code.read(tile_values + token * value_line + channel * self.size, variant.dtype, piece)
+                    ahead, line = (code.load(own_places + token * 16 + at, I64) for at in (tile * 16, 8))
+                    code.prefetch(ahead + channel * self.size, piece * self.size)
+                    value = code.read(line + channel * self.size, variant.dtype, piece)
                     for index, total in enumerate(sums):
                         total.add(value * code.load(scores + (token + index * tile) * 4, F32))
                 for index, total in enumerate(sums):
@@ -219,24 +237,23 @@ class _Task:
             width //= 2
         return width
 
-    def _packed(self, high: Value) -> None:
+    def _packed(self) -> None:
         code, args, variant, blocks = self.code, self.args, self.variant, self.variant.blocks
         assert blocks is not None
-        tokens, parts = blocks.tokens, len(self.rows[0].output)
-        with code.loop(self.low // tokens * tokens, high, tokens) as column:
-            block = self.head * args.block_slots + column // tokens % args.block_slots
-            valid = self._between(column, tokens, self.low, high)
-            if blocks.first:
-                origin = code.load(args.origins + self.batch * 8, I64)
-                valid = valid & self._between(column, tokens, origin, origin + blocks.first).equals(0)
-            queries = [row.query for row in self.rows]
-            scores = self._product(
-                queries, args.key_codes, args.key_ranges, block, tokens, blocks.key_bits, variant.dtype
-            )
+        tokens, parts, table = blocks.tokens, len(self.rows[0].output), self.blocks
+        with code.loop(
+            self.low, (table.low < table.high).pick(table.high.at_most(self.high), self.low), tokens
+        ) as column:
+            index, last = (column - table.base) // tokens, (table.high - table.base - 1) // tokens
+            pages = [code.load(table.pages + at * 8, I64) for at in (index, (index + 1).at_most(last))]
+            valid = self._between(column, tokens, table.low, table.high)
+            valid = valid & self._between(column, tokens, self.first.low, self.first.high).equals(0)
+            queries, matrix = [row.query for row in self.rows], (args.key_codes, args.key_ranges, self.kv_head)
+            scores = self._product(queries, pages, *matrix, tokens, blocks.key_bits, variant.dtype)
             weights = [self._weights(row, own, column, valid) for row, own in zip(self.rows, scores, strict=True)]
             for part in range(parts):
-                matrix = args.value_codes, args.value_ranges, block * parts + part
-                sums = self._product(weights, *matrix, self.channels, blocks.value_bits, "bfloat16")
+                matrix = args.value_codes, args.value_ranges, self.kv_head * parts + part
+                sums = self._product(weights, pages, *matrix, self.channels, blocks.value_bits, "bfloat16")
                 for row, own in zip(self.rows, sums, strict=True):
                     row.output[part].add(own)
         for row in self.rows:
@@ -244,26 +261,40 @@ class _Task:
                 output.set(_hadamard(output.get()))
 
     def _product(
-        self, factors: list[Value], codes: Value, ranges: Value, matrix: Value, width: int, bits: int, dtype: str
+        self,
+        factors: list[Value],
+        pages: list[Value],
+        codes: Value,
+        ranges: Value,
+        matrix: Value,
+        width: int,
+        bits: int,
+        dtype: str,
     ) -> list[Value]:
-        """Each factor times a packed matrix. Line `i` is `codes[i] * scale[i] + zero[i]`, and is never formed."""
+        """Each factor times a packed matrix. Line `i` is `codes[i] * scale[i] + zero[i]`, and is never formed.
+
+        `codes` and `ranges` are offsets in the first of `pages`. The second page is read next.
+        """
         code, lines, planes = self.code, factors[0].width, 8 // bits
-        floating = self.variant.blocks is not None and self.variant.blocks.floating
+        mantissa = self.variant.blocks.mantissa if self.variant.blocks else 0
         line_bytes, range_bytes = -(-width // planes), lines * ITEM_SIZES[dtype]
-        codes, ranges = codes + matrix * (lines * line_bytes), ranges + matrix * (2 * range_bytes)
-        code.prefetch(ranges + 4 * range_bytes, 2 * range_bytes)
+        codes, next_codes = (page + codes + matrix * (lines * line_bytes) for page in pages)
+        ranges, next_ranges = (page + ranges + matrix * (2 * range_bytes) for page in pages)
+        code.prefetch(next_ranges, 2 * range_bytes)
         scale, zero = code.read(ranges, dtype, lines), code.read(ranges + range_bytes, dtype, lines)
         scaled = code.scratch(len(factors) * lines)
         for index, factor in enumerate(factors):
-            code.store(scaled + 4 * index * lines, factor * (scale * 256.0 if floating else scale))
+            code.store(
+                scaled + 4 * index * lines, factor * (scale * half_exponent_gap(mantissa) if mantissa else scale)
+            )
         # Unpacking takes registers too, which 16 of them cannot spare.
         piece, size = self._piece(line_bytes, len(factors) * planes * (1 if self.wide else 2)), line_bytes * planes
         results = code.scratch(len(factors) * size)
         with code.loop(0, line_bytes, piece) as byte:
             sums = [[Variable(code.zeros(piece)) for _ in range(planes)] for _ in factors]
             with code.loop(0, lines) as line:
-                code.prefetch(codes + lines * line_bytes + byte * lines + line * piece, piece)  # the next block
-                numbers = _numbers(code.load(codes + line * line_bytes + byte, I8, piece), bits, floating)
+                code.prefetch(next_codes + byte * lines + line * piece, piece)
+                numbers = _numbers(code.load(codes + line * line_bytes + byte, I8, piece), bits, mantissa)
                 for index, own in enumerate(sums):
                     factor = code.load(scaled + (line + index * lines) * 4, F32)
                     for total, plane in zip(own, numbers, strict=True):
@@ -279,10 +310,10 @@ class _Task:
         ]
 
 
-def _numbers(codes: Value, bits: int, floating: bool) -> list[Value]:
-    if floating:  # e4m3 is a half whose exponent is 8 short
+def _numbers(codes: Value, bits: int, mantissa: int) -> list[Value]:
+    if mantissa:  # read as a half, which leaves out a power of two
         wide = codes.to("zext", I16)
-        return [(((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
+        return [(((wide & 0x7F) << 10 - mantissa) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
     return [(codes.to("zext", I32) & (2**bits - 1 << shift)).to("sitofp", F32) for shift in range(0, 8, bits)]
 
 
@@ -300,7 +331,7 @@ def _totals(lines: list[Value]) -> Value:
 
 
 def _hadamard(value: Value) -> Value:
-    """Undoes `storage.codes.rotate`."""
+    """Undoes `memory.codes.rotate`."""
     size, step = value.width & -value.width, 1
     while step < size:
         signs = value.code.constant(F32, [-1.0 if lane & step else 1.0 for lane in range(value.width)])

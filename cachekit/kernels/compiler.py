@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import xxhash
 
-from cachekit.kernels.interface import LinearVariant, Variant
+from cachekit.kernels.interface import AttentionVariant, LinearVariant, TransferVariant, Variant
 
 _lock = threading.Lock()
 _engines: list[Any] = []  # each owns the memory of its code
@@ -66,6 +66,11 @@ def kernel_for(variant: Variant) -> Callable[[Any], int] | None:
         return None
 
 
+def launch(kernel: Callable[[Any], int], arguments: bytes) -> None:
+    if kernel((ctypes.c_char * len(arguments)).from_buffer_copy(arguments)):  # it counts its tasks in the copy
+        raise MemoryError("No memory for a kernel's partial results.")
+
+
 def _load(variant: Variant) -> Callable[[Any], int]:
     import llvmlite.binding as llvm
 
@@ -90,10 +95,10 @@ def _load(variant: Variant) -> Callable[[Any], int]:
 
 
 def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:
-    from cachekit.kernels import attention, linear
+    from cachekit.kernels import attention, linear, transfer
 
-    source = linear.build(variant, wide) if isinstance(variant, LinearVariant) else attention.build(variant, wide)
-    module = llvm.parse_assembly(str(source))
+    builders: dict[type, Any] = {AttentionVariant: attention, LinearVariant: linear, TransferVariant: transfer}
+    module = llvm.parse_assembly(str(builders[type(variant)].build(variant, wide)))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # the code is vectorized already

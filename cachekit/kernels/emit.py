@@ -7,6 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from cachekit.kernels.interface import TABLE_HEADER
+
 F32, F16 = ir.FloatType(), ir.HalfType()
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 VOID = ir.VoidType()
@@ -189,6 +191,12 @@ class Code:
         values = {name: self.load(self.argument + 8 * index, I64) for index, name in enumerate(ints)}
         values |= {name: self.load(self.argument + (8 * len(ints) + 4 * i), F32) for i, name in enumerate(floats)}
         return SimpleNamespace(**values)
+
+    def table_row(self, table: Value, row_length: Value, row: Value) -> Any:
+        """One row of a table of pages. `pages` is the address of their addresses."""
+        start = table + row * row_length * 8
+        low, high, base = (self.load(start + 8 * index, I64) for index in range(TABLE_HEADER))
+        return SimpleNamespace(low=low, high=high, base=base, pages=start + 8 * TABLE_HEADER)
 
     def run_team(self, worker: Any, team: Value, threads: Value) -> None:
         """Run `worker` on the same arguments in each thread, through OpenMP's entry at address `team`."""

@@ -1,12 +1,21 @@
 """What each kernel is compiled for, and the block of arguments that it is called with."""
 
 import struct
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 ITEM_SIZES = {name: dtype.itemsize for dtype, name in DTYPES.items()}
+MANTISSA_BITS = {None: 0, torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+TABLE_HEADER = 3  # each row of a table begins with `low`, `high` and `base`; memory/table.py says what they mean
+STRETCH = 512  # columns in a task, at most
+
+
+def half_exponent_gap(mantissa: int) -> float:
+    """What a float8 number's bits, set into a half's, must be multiplied by."""
+    return 2.0 ** (16 - 2 ** (6 - mantissa))
 
 
 class Blocks(NamedTuple):
@@ -14,8 +23,7 @@ class Blocks(NamedTuple):
     channels: int  # of a value that share a scale
     key_bits: int
     value_bits: int
-    floating: bool
-    first: int  # tokens kept exact at the start of each row
+    mantissa: int  # bits, if codes are float8 numbers, else 0
 
 
 class AttentionVariant(NamedTuple):
@@ -30,13 +38,14 @@ class AttentionVariant(NamedTuple):
 
 
 # Each block begins with the counter from which threads take tasks.
-# A field named after an axis is a stride, in elements. Columns `start` to `stop` are attended to; those before
-# `packed` lie in blocks, the others in slot `column % slots`.
+# A field named after an axis is a stride, in elements. Each table comes with the length of its rows, the tokens in a
+# page, and the offset in a page of each of the layer's fields.
 ATTENTION_FIELDS = (
-    *"next_task partials team threads output batch kv_heads sharing new tiles stretch stretches start stop".split(),
+    *"next_task partials team threads output batch kv_heads sharing new tiles stretch stretches columns".split(),
     *"query query_batch query_head query_token mask mask_batch mask_head mask_token sinks".split(),
-    *"slots keys keys_batch keys_head values values_batch values_head".split(),
-    *"packed block_slots key_codes key_ranges value_codes value_ranges origins first_keys first_values".split(),
+    *"exact exact_row exact_tokens exact_keys exact_values".split(),
+    *"first first_row first_tokens first_keys first_values".split(),
+    *"blocks blocks_row blocks_tokens key_codes key_ranges value_codes value_ranges".split(),
 )
 ATTENTION_FLOATS = ("scale", "softcap")
 ATTENTION_ARGUMENTS = struct.Struct(f"={len(ATTENTION_FIELDS)}q{len(ATTENTION_FLOATS)}f")
@@ -52,4 +61,22 @@ LINEAR_STEP = 32  # the number of inputs must be a multiple
 LINEAR_FIELDS = tuple("next_task team threads input weight bias output inputs outputs".split())
 LINEAR_ARGUMENTS = struct.Struct(f"={len(LINEAR_FIELDS)}q")
 
-Variant = AttentionVariant | LinearVariant
+
+class Direction(IntEnum):
+    WRITE = 0  # into the pages
+    READ = 1
+    READ_OR_ZERO = 2  # columns that the table does not list become zeros
+
+
+class TransferVariant(NamedTuple):
+    """There is only one, as it copies bytes."""
+
+
+# All sizes and strides are in bytes. A line is one head of one token.
+TRANSFER_FIELDS = (
+    *"next_task team threads direction rows heads columns line dense dense_row dense_head dense_token".split(),
+    *"table table_row page_tokens offset".split(),
+)
+TRANSFER_ARGUMENTS = struct.Struct(f"={len(TRANSFER_FIELDS)}q")
+
+Variant = AttentionVariant | LinearVariant | TransferVariant

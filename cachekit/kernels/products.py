@@ -1,6 +1,5 @@
 """`F.linear` for the few rows of a decode step."""
 
-import ctypes
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team
 from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearVariant
 
 MAX_ROWS = 8
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_Buffer = ctypes.c_char * LINEAR_ARGUMENTS.size
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -44,8 +43,7 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
     ):
         output = input.new_empty((*shape[:-1], sizes[0]))
         addresses = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr()
-        LINEAR_ARGUMENTS.pack_into(buffer := _Buffer(), 0, 0, thread_team(), threads, *addresses, sizes[1], sizes[0])
-        kernel(buffer)
+        compiler.launch(kernel, LINEAR_ARGUMENTS.pack(0, thread_team(), threads, *addresses, sizes[1], sizes[0]))
         return output
     return F.linear(input, weight, bias)
 

@@ -25,10 +25,17 @@ _ROW = 1024  # 8-byte words
 
 @dataclass(frozen=True)
 class Stamp:
-    """One model object with one set of weights. Valid within one process."""
+    """One model object with one set of weights."""
 
-    model: "weakref.ref[Any]"
+    model: "weakref.ref[Any] | None"  # None once pickled
     weights: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stamp, (None, self.weights)
+
+    def allows(self, now: "Stamp | None") -> bool:
+        """Whether tokens with this stamp may be continued under `now`."""
+        return now is not None and self.weights == now.weights and self.model in (None, now.model)
 
 
 def stamp_of(model: Any) -> Stamp:

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING
 
 from cachekit.errors import CacheError, whole_number
-from cachekit.model.architectures import traits_of
+from cachekit.model.architectures import Traits, traits_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class LayerSpec:
     kind: str  # ours; "stock" where transformers' own layer serves
     window: int | None = None
     states: int = 0  # conv and recurrent state pairs
+    cold_scan: str | None = None  # the model's trait of that name
 
     @property
     def attends(self) -> bool:
@@ -59,7 +60,7 @@ def layer_specs(config: Any) -> tuple[LayerSpec, ...]:
     layers += layers[-1:] * (len(types) - len(layers))
     sharing = getattr(decoder, "kv_sharing_modes", None) or [None] * len(types)
     return tuple(
-        _spec("dummy" if mode == "reuse" else name, layer, stock=bool(traits.stock_layers))
+        _spec("dummy" if mode == "reuse" else name, layer, traits)
         for name, layer, mode in zip(types, layers, sharing, strict=False)
     )
 
@@ -116,12 +117,12 @@ def _window(layer: Any, field: str | None) -> int | None:
     return whole_number(f"The config's {field}", value) if value else None
 
 
-def _spec(layer_type: str, layer: Any, stock: bool) -> LayerSpec:
-    if layer_type in _KINDS and not stock:
+def _spec(layer_type: str, layer: Any, traits: Traits) -> LayerSpec:
+    if layer_type in _KINDS and not traits.stock_layers:
         kind, field, kind_without = _KINDS[layer_type]
         window = _window(layer, field)
         states = getattr(layer, "number_of_conv_states", 1) if kind in ("conv", "recurrent", "hybrid") else 0
-        return LayerSpec(layer_type, kind if window else kind_without, window, states)
+        return LayerSpec(layer_type, kind if window else kind_without, window, states, traits.cold_scan)
     if layer_type not in DYNAMIC_LAYER_TYPE_MAPPING:
         raise CacheError(
             f"Neither cachekit nor transformers has a cache layer of type {layer_type!r}. "

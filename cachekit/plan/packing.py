@@ -4,12 +4,15 @@ import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from cachekit.errors import CacheError, whole_number
-from cachekit.plan.sizing import ring_slots
+import torch
 
-BACKENDS = ("native", "quanto", "hqq", "fp8")
+from cachekit.backends import BACKENDS, Backend
+from cachekit.errors import CacheError, whole_number
+from cachekit.plan.sizing import window_and_slack
+
 WIDTHS = (8, 4, 2)
 SHORT_STEP = 16  # tokens that a step may add without the history being unpacked
 _KEYS = ("backend", "nbits", "key_bits", "value_bits", "q_group_size", "residual_length", "sink_length")
@@ -25,11 +28,19 @@ class Packing:
     value_bits: int = 4
     block: int = 64
     recent: int = 32  # newest tokens kept exact
-    first: int = 4  # each row's first tokens, kept exact
+    sinks: int = 4  # each row's first tokens, kept exact
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "quantizer"}
+
+    @cached_property
+    def quantizer(self) -> Backend:
+        """Making it checks the widths, and imports the backend's library."""
+        return BACKENDS[self.backend](self.key_bits, self.value_bits)
 
     @property
-    def floating(self) -> bool:
-        return self.backend == "fp8"
+    def floating(self) -> torch.dtype | None:
+        return BACKENDS[self.backend].floating
 
     @property
     def exact_slots(self) -> int:
@@ -39,31 +50,23 @@ class Packing:
         """Channels in a group of values: the least that divides `width` and is no less than a block."""
         return next(size for size in itertools.count(max(min(self.block, width), 1)) if width % size == 0)
 
-    def ring_blocks(self, window: int) -> int:
+    def window_blocks(self, window: int) -> int:
         return -(-(window - 1) // self.block) + 1
 
     def gains(self, window: int | None, item_size: int) -> bool:
         """Whether a layer with this window is smaller packed, by a tenth or more."""
         if window is None:
             return True
-        typical = [(1, 64, item_size)] * 2
-        return (
-            self.row_bytes(2 * window + 2 * self.block, window, typical) <= 0.9 * ring_slots(window) * 128 * item_size
-        )
-
-    def row_bytes(self, slots: int, window: int | None, per_token: list[tuple[int, int, int]]) -> int:
-        (key_heads, key_width, key_size), (value_heads, value_width, value_size) = per_token
-        channels = self.channels(value_width)
-        block = key_heads * key_width * (self.block * self.key_bits // 8 + 2 * key_size)
-        block += value_heads * value_width // channels * self.block * (-(-channels * self.value_bits // 8) + 4)
-        blocks = max(slots // self.block, 1)
-        blocks = min(blocks, self.ring_blocks(window)) if window else blocks
-        exact = min(slots, self.exact_slots)
-        token = key_heads * key_width * key_size + value_heads * value_width * value_size
-        return blocks * block + (exact + self.first) * token + exact + 8
+        # For one head of 64 channels. Saved files depend on this choice, so it must not change.
+        channels, token = self.channels(64), 128 * item_size
+        block = 64 * (self.block * self.key_bits // 8 + 2 * item_size)
+        block += 64 // channels * self.block * (-(-channels * self.value_bits // 8) + 4)
+        exact = min(2 * window + 2 * self.block, self.exact_slots)
+        packed = self.window_blocks(window) * block + (exact + self.sinks) * token + exact + 8
+        return packed <= 0.9 * window_and_slack(window) * token
 
     def as_config(self) -> dict[str, Any]:
-        values = self.backend, None, self.key_bits, self.value_bits, self.block, self.recent, self.first
+        values = self.backend, None, self.key_bits, self.value_bits, self.block, self.recent, self.sinks
         return {key: value for key, value in zip(_KEYS, values, strict=True) if value is not None}
 
 
@@ -86,12 +89,12 @@ def packing_of(cache_config: Any) -> Packing:
             "axis_key and axis_value have no effect: cachekit packs keys per channel and values per token.",
             stacklevel=1,
         )
-    bits = given.get("nbits", 8 if backend == "fp8" else 4)
+    bits = given.get("nbits", BACKENDS[backend].default_width)
     return Packing(
         backend,
         given.get("key_bits", bits),
         given.get("value_bits", bits),
         block,
         whole_number("residual_length", given.get("residual_length", Packing.recent), 0),
-        whole_number("sink_length", given.get("sink_length", Packing.first), 0),
+        whole_number("sink_length", given.get("sink_length", Packing.sinks), 0),
     )

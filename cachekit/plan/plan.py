@@ -11,8 +11,9 @@ from cachekit.formatting import format_bytes, table
 from cachekit.model.architectures import Traits
 from cachekit.model.kinds import LayerSpec
 from cachekit.plan.packing import Packing
+from cachekit.plan.paging import Paging
 from cachekit.plan.shapes import LayerShape, Shapes
-from cachekit.plan.sizing import Sizing, ring_slots
+from cachekit.plan.sizing import Sizing
 
 
 @dataclass(frozen=True)
@@ -25,25 +26,31 @@ class LayerPlan:
 
 @dataclass(frozen=True, repr=False)
 class CachePlan:
-    """The layers and bytes of a cache with `batch_size` rows of `length` tokens. Made by `plan_cache`."""
+    """The layers and bytes of a cache with `batch_size` rows of `length` tokens. Made by `plan_cache`.
+
+    `.nbytes` and `.layers` are for users. The rest is cachekit's own, and may change.
+    """
 
     model_type: str
     batch_size: int = field(compare=False)
     length: int = field(compare=False)
     dtype: torch.dtype
-    _specs: tuple[LayerSpec, ...]
-    _sizing: Sizing
-    _packing: Packing | None
-    _traits: Traits
-    _width: int  # the model's hidden size
-    _has_encoder: bool
-    _shapes: Shapes = field(compare=False)
+    specs: tuple[LayerSpec, ...]
+    sizing: Sizing
+    packing: Packing | None
+    traits: Traits
+    hidden_size: int
+    has_encoder: bool
+    shapes: Shapes = field(compare=False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CachePlan":
+        return self
 
     @cached_property
     def layers(self) -> tuple[LayerPlan, ...]:
         # A model that loops over its layers appends cache layers as it runs; only the probe sees those.
-        shapes = self._shapes.layers
-        specs = [*self._specs, *(shape.spec or LayerSpec("dummy", "none") for shape in shapes[len(self._specs) :])]
+        shapes = self.shapes.layers
+        specs = [*self.specs, *(shape.spec or LayerSpec("dummy", "none") for shape in shapes[len(self.specs) :])]
         return tuple(map(self._layer, specs, shapes))
 
     @property
@@ -51,59 +58,59 @@ class CachePlan:
         return sum(layer.nbytes for layer in self.layers)
 
     @cached_property
-    def _widest_window(self) -> int:
-        return max(spec.window or 0 for spec in self._specs)
+    def widest_window(self) -> int:
+        return max(spec.window or 0 for spec in self.specs)
 
     @cached_property
-    def _forgets(self) -> bool:
+    def forgets(self) -> bool:
         """Whether some layer may be unable to go back by itself."""
-        return any(spec.kind not in ("full", "none") for spec in self._specs)
+        return any(spec.kind not in ("full", "none") for spec in self.specs)
 
     @cached_property
-    def _has_stock_layers(self) -> bool:
-        return any(spec.kind in ("stock", "indexed") for spec in self._specs)
+    def has_stock_layers(self) -> bool:
+        return any(spec.kind in ("stock", "indexed") for spec in self.specs)
 
-    def _packing_for(self, spec: LayerSpec) -> Packing | None:
-        if self._packing is None or not spec.attends or spec.kind == "stock":
+    def packing_for(self, spec: LayerSpec) -> Packing | None:
+        if self.packing is None or not spec.attends or spec.kind == "stock":
             return None
-        return self._packing if self._packing.gains(spec.window, self.dtype.itemsize) else None
+        return self.packing if self.packing.gains(spec.window, self.dtype.itemsize) else None
 
     def _layer(self, spec: LayerSpec, shape: LayerShape) -> LayerPlan:
-        notes = ["estimated from the config"] if self._shapes.estimated else []
-        slots = self._sizing.slots(self.length)
+        notes = ["estimated from the config"] if self.shapes.estimated else []
+        row, packing = 0, self.packing_for(spec)
         if spec.kind == "stock":
             notes.append(f"transformers' own growing, exact layer for {spec.layer_type}")
             row = min(self.length, spec.window or self.length) * shape.token_bytes
-        elif (packing := self._packing_for(spec)) and shape.per_token:
+        elif shape.per_token:
+            keys, values = shape.per_token
+            row = Paging(keys, values, spec.window, packing).row_bytes(self.sizing.slots(self.length))
+        if packing and shape.per_token:
             notes.append(f"{packing.key_bits}-bit keys, {packing.value_bits}-bit values ({packing.backend})")
-            row = packing.row_bytes(slots, spec.window, shape.per_token)
-        else:
-            if self._packing and spec.kind != "none":
-                notes.append("exact: the window is too small to gain" if spec.window else "exact")
-            row = (min(slots, ring_slots(spec.window)) if spec.window else slots) * shape.token_bytes
+        elif self.packing and spec.kind not in ("none", "stock"):
+            notes.append("exact: the window is too small to gain" if spec.window else "exact")
         if spec.kind == "indexed":
             notes.append("the index grows, exact")
         row += shape.state_bytes + round(self.length * shape.other_bytes_per_token)
         return LayerPlan(spec.kind, spec.window, self.batch_size * row, "; ".join(notes))
 
-    def _summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         return {
             "model_type": self.model_type,
-            "memory": "quantized" if self._packing else self._sizing.name,
+            "memory": "quantized" if self.packing else self.sizing.name,
             "batch_size": self.batch_size,
             "length": self.length,
             "dtype": str(self.dtype).removeprefix("torch."),
         }
 
     def __repr__(self) -> str:
-        title = "{model_type}: {memory} cache, {batch_size} x {length:,} tokens, {dtype}".format(**self._summary())
+        title = "{model_type}: {memory} cache, {batch_size} x {length:,} tokens, {dtype}".format(**self.summary())
         rows = [("layers", "kind", "window", "each", "total", "")]
         ordered = sorted(range(len(self.layers)), key=lambda index: self.layers.index(self.layers[index]))
         for layer, group in groupby(ordered, key=self.layers.__getitem__):
             indices = list(group)
             sizes = format_bytes(layer.nbytes), format_bytes(layer.nbytes * len(indices))
             rows.append((_ranges(indices), layer.kind, str(layer.window or "-"), *sizes, layer.note))
-        rows.append(("all", "", "", "", format_bytes(self.nbytes), "without cross-attention" * self._has_encoder))
+        rows.append(("all", "", "", "", format_bytes(self.nbytes), "without cross-attention" * self.has_encoder))
         return f"{title}\n{table(rows)}"
 
 

@@ -11,6 +11,7 @@ from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache
 
 from cachekit.errors import CacheError
 from cachekit.model.kinds import LayerSpec, decoder_of
+from cachekit.plan.paging import Heads
 
 _PROBE_TOKENS = 16
 
@@ -19,14 +20,14 @@ _PROBE_TOKENS = 16
 class LayerShape:
     """One row of one layer."""
 
-    per_token: list[tuple[int, int, int]] = field(default_factory=list)  # heads, width, item size: keys, then values
+    per_token: list[Heads] = field(default_factory=list)  # keys, then values
     state_bytes: int = 0
     spec: LayerSpec | None = None  # for a layer that the model added by copying another
     other_bytes_per_token: float = 0  # the compressed streams of transformers' own layers
 
     @property
     def token_bytes(self) -> int:
-        return sum(heads * width * size for heads, width, size in self.per_token)
+        return sum(count * width * dtype.itemsize for count, width, dtype in self.per_token)
 
 
 def stock_layer(spec: LayerSpec) -> Any:
@@ -44,9 +45,6 @@ class Shapes:
 
     def __init__(self, config: Any, model_class: Any, dtype: torch.dtype, specs: tuple[LayerSpec, ...]) -> None:
         self.config, self.model_class, self.dtype, self.specs = config, model_class, dtype, specs
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Shapes":
-        return self
 
     @property
     def layers(self) -> list[LayerShape]:
@@ -95,14 +93,14 @@ class Shapes:
         return model
 
     def _estimate(self) -> LayerShape:
-        decoder, size = decoder_of(self.config), self.dtype.itemsize
+        decoder, dtype = decoder_of(self.config), self.dtype
         if rank := getattr(decoder, "kv_lora_rank", None):
-            return LayerShape([(1, rank, size), (1, decoder.qk_rope_head_dim, size)])
+            return LayerShape([Heads(1, rank, dtype), Heads(1, decoder.qk_rope_head_dim, dtype)])
         hidden, heads = getattr(decoder, "hidden_size", None), getattr(decoder, "num_attention_heads", None)
         if not (hidden and heads):
             raise CacheError(f"Cannot size a cache for {self.config.model_type}. Fill one and read its .nbytes.")
         width = getattr(decoder, "head_dim", None) or hidden // heads
-        return LayerShape([(getattr(decoder, "num_key_value_heads", None) or heads, width, size)] * 2)
+        return LayerShape([Heads(getattr(decoder, "num_key_value_heads", None) or heads, width, dtype)] * 2)
 
 
 def model_from_config(config: Any, **options: Any) -> Any:
@@ -120,7 +118,7 @@ def _measure(layer: Any) -> LayerShape:
 
     pair = [getattr(layer, name, None) for name in ("keys", "values")]
     return LayerShape(
-        per_token=[(t.shape[1], t.shape[3], t.element_size()) for t in pair if t is not None],
+        per_token=[Heads.of(t) for t in pair if t is not None],
         state_bytes=held("conv_states", "recurrent_states", "compression_tails"),
         spec=getattr(layer, "cachekit_spec", None),
         other_bytes_per_token=held("compressed_states") / _PROBE_TOKENS,

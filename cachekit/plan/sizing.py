@@ -1,12 +1,12 @@
-"""How many token slots a layer allocates."""
+"""How many tokens a layer makes room for."""
 
 from dataclasses import dataclass
 
 from cachekit.errors import CacheError
 
 
-def ring_slots(window: int) -> int:
-    """A window and its slack, which lets a short step be written in place and taken back."""
+def window_and_slack(window: int) -> int:
+    """The tokens that a sliding layer keeps. The slack lets a short step be taken back."""
     return window + min(max(window // 8, 8), 64)
 
 
@@ -31,8 +31,7 @@ class Sizing:
     def slots(self, tokens: int, fresh: bool = False) -> int:
         """Slots for `tokens`. `fresh` marks the first allocation, where `tokens` is the prompt."""
         if not self.reserved:
-            slots = round_up(tokens, 64, 16)
-            return max(tokens, min(slots, self.limit or slots))
+            return tokens
         if self.limit is not None:
             return max(tokens, self.limit)
         return round_up(max(tokens + self.headroom * fresh, self.floor), 256, 2)

@@ -22,8 +22,8 @@ from transformers import CompileConfig, GenerationConfig
 
 from cachekit.errors import CacheError
 from cachekit.kernels.compiler import cache_folder, processor
+from cachekit.memory.parts import Tensors
 from cachekit.steps.traced import Step
-from cachekit.storage.part import Tensors
 
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from cachekit.steps.builder import main; main(sys.argv[1])"
 _children: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()

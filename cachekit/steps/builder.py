@@ -36,7 +36,7 @@ def _build(folder: Path) -> None:
     import torch  # after the watcher has started, as this takes seconds
     import torch._inductor
 
-    from cachekit.integration.hooks import Lease
+    from cachekit.hf.hooks import Lease
     from cachekit.steps.background import weights_of
     from cachekit.steps.compiled import inductor_options
     from cachekit.steps.products import speed_up_products

@@ -16,7 +16,7 @@ def inductor_options(config: CompileConfig) -> dict[str, Any]:
     import torch._inductor
 
     options = {**torch._inductor.list_mode_options(config.mode or "default"), **(config.options or {})}
-    # The operators find their cache at run time, so a CUDA graph must be captured for each cache, which Replay does.
+    # The operators find their pages in Python, so only Replay, which fixes their tables, can capture them.
     return {**options, "triton.cudagraphs": False}
 
 

@@ -13,12 +13,12 @@ def obstacle(model: Any, plan: CachePlan) -> str | None:
     """Why this model's step cannot be a graph."""
     config = model.config
     reasons = {
-        plan._traits.no_graph: plan._traits.no_graph,
-        "transformers' own layers hold part of its cache, and they grow": plan._has_stock_layers,
+        plan.traits.no_graph: plan.traits.no_graph,
+        "transformers' own layers hold part of its cache, and they grow": plan.has_stock_layers,
         "its rotary frequencies change with each token": rotary_threshold(decoder_of(config))[1],
-        "its mask ignores the window that its cache applies": mask_ignores_window(config, plan._specs),
+        "its mask ignores the window that its cache applies": mask_ignores_window(config, plan.specs),
         "its attention is neither sdpa nor eager": config._attn_implementation not in ("sdpa", "eager"),
-        "it or its cache lies on several devices": plan._sizing.offloaded or is_spread(model),
+        "it or its cache lies on several devices": plan.sizing.offloaded or is_spread(model),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -26,7 +26,7 @@ def obstacle(model: Any, plan: CachePlan) -> str | None:
 def can_replay(model: Any, plan: CachePlan) -> bool:
     return (
         model.device.type in CAPTURERS
-        and not plan._traits.no_capture
+        and not plan.traits.no_capture
         and getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
         # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
         and type(model).__module__.startswith("transformers.models.")

@@ -3,7 +3,7 @@
 They find their cache when they run, so one graph serves any cache: growing or static, plain or packed, of any size.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -12,23 +12,21 @@ import torch
 
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
+from cachekit.hf.handle import handles
 from cachekit.kernels.products import linear
-from cachekit.layers.cache import Cache
-from cachekit.layers.handle import handles
-from cachekit.storage.pinned import PinnedSpan
+
+Store = Callable[[int, torch.Tensor, torch.Tensor], Any]  # takes a layer's new keys and values, and returns its span
 
 
 class _Binding:
-    def __init__(self, cache: Cache, cursor: torch.Tensor | None) -> None:
-        self.cache, self.cursor = cache, cursor
+    def __init__(self, store: Store) -> None:
+        self.store = store
         self.spans: dict[int, Any] = {}
 
-    def span(self, layer: int, keys: torch.Tensor, values: torch.Tensor, width: int) -> Any:
+    def span(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
         """The first operator to need a layer's new tokens stores them."""
         if layer not in self.spans:
-            store = self.cache.layers[layer].store
-            pinned = self.cursor is not None and PinnedSpan(store, self.cursor, keys, values, width)
-            self.spans[layer] = pinned or store.add(keys, values)
+            self.spans[layer] = self.store(layer, keys, values)
         return self.spans[layer]
 
 
@@ -36,9 +34,9 @@ _binding: ContextVar[_Binding] = ContextVar("cachekit_binding")
 
 
 @contextmanager
-def bound(cache: Cache, cursor: torch.Tensor | None = None) -> Iterator[None]:
-    """Point the operators at `cache` for one step. With a `cursor` they read its length there, and count nothing."""
-    token = _binding.set(_Binding(cache, cursor))
+def bound(store: Store) -> Iterator[None]:
+    """Point the operators at one cache, for one step."""
+    token = _binding.set(_Binding(store))
     try:
         yield
     finally:
@@ -59,7 +57,7 @@ class TracedSpan:
 def update(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Store `[batch, heads, new, size]` and return columns 0 to `width`."""
     if not torch.compiler.is_compiling():
-        return handles(_binding.get().span(layer, keys, values, width), keys, values)
+        return handles(_binding.get().span(layer, keys, values), keys, values)
     # Where our attention takes over, nothing reads these, and the compiler drops the operator.
     pair = [torch.ops.cachekit.gather(layer, keys, values, width, side) for side in range(2)]
     span = TracedSpan(layer, keys, values, width)
@@ -69,19 +67,14 @@ def update(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int) -> 
 
 
 def _attend(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, query: torch.Tensor, *extras: Any) -> Any:
-    binding = _binding.get()
-    span, (mask, bias, sinks, scale, softcap) = binding.span(layer, keys, values, width), extras
-    if binding.cursor is None:
-        start = binding.cache.layers[layer].store.length - span.count
-        mask, bias = (t if t is None else t.narrow(3, start, span.count) for t in (mask, bias))
+    span, (mask, bias, sinks, scale, softcap) = _binding.get().span(layer, keys, values), extras
+    mask, bias = (t if t is None else t.narrow(3, span.columns.origin, span.count) for t in (mask, bias))
     return attend(query, span, Scoring(scale, mask, bias, softcap, sinks), False)[0].to(query.dtype)
 
 
 def _gather(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, side: int) -> torch.Tensor:
-    binding = _binding.get()
-    span, out = binding.span(layer, keys, values, width), _gathered(layer, keys, values, width, side)
-    stop = binding.cache.layers[layer].store.length if binding.cursor is None else width
-    start = stop - span.count
+    span, out = _binding.get().span(layer, keys, values), _gathered(layer, keys, values, width, side)
+    start, stop = span.columns.origin, span.columns.origin + span.count
     out[:, :, :start], out[:, :, start:stop], out[:, :, stop:] = 0, span.ordered()[side], 0
     return out
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from cachekit.errors import one_line
+from cachekit.memory.parts import Tensors
 from cachekit.steps.background import Build
 from cachekit.steps.compiled import compiled
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step
-from cachekit.storage.part import Tensors
 
 Function = Callable[[Any, Tensors], torch.Tensor]
 _KEPT = 32  # programs for each model
@@ -70,5 +70,5 @@ def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: 
 def _free_axes(inputs: Tensors) -> dict[str, int]:
     """The sizes that one graph takes any value of. Compilers treat a size of 1 apart."""
     axes = {"mask": 1, "tokens": 1, "positions": inputs["positions"].ndim - 1, "encoded": 1, "encoded_mask": 1}
-    axes |= {name: 2 for name in inputs if name.startswith("cross")}
+    axes |= {name: 2 for name in inputs if ".cross/" in name}
     return {name: axis for name, axis in axes.items() if name in inputs and inputs[name].shape[axis] > 1}

@@ -7,13 +7,13 @@ from triton.compiler import ASTSource
 
 from cachekit.attention import cuda
 from cachekit.attention.scoring import Scoring
-from cachekit.kernels import triton_attention
+from cachekit.kernels import triton_attention, triton_transfer
+from cachekit.kernels.interface import Direction
 from cachekit.plan.packing import Packing
-from cachekit.plan.sizing import Sizing
-from cachekit.storage.packed import PackedStore
-from cachekit.storage.plain import PlainStore
+from tests.memory.stored import Stored
 
 TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.uint8: "u8", torch.bool: "u1"}
+TYPES[torch.int16] = "i16"
 SHARED_MEMORY = 99 * 1024  # the least that a GPU of these generations gives a program
 
 
@@ -56,8 +56,11 @@ if __name__ == "__main__":
     keys, values = torch.randn(2, 1, 8, 200, 128).bfloat16()
     query, mask = torch.randn(1, 32, 1, 128).bfloat16(), torch.ones(1, 1, 1, 201, dtype=torch.bool)
     for store, scoring in [
-        (PlainStore(Sizing().slots, None), Scoring(0.1, mask.bfloat16(), softcap=30.0, sinks=torch.ones(32))),
-        (PackedStore(Sizing().slots, None, Packing()), Scoring(0.1, mask)),
+        (Stored(), Scoring(0.1, mask.bfloat16(), softcap=30.0, sinks=torch.ones(32))),
+        (Stored(packing=Packing()), Scoring(0.1, mask)),
     ]:
         store.add(keys, values)
         cuda.launch(query, store.add(keys[:, :, :1], values[:, :, :1]), scoring)
+    triton_transfer.transfer = Compiling(triton_transfer.transfer)
+    for direction in Direction:
+        triton_transfer.launch(keys, store.group.columns().exact.tensor, 4096, 64, direction)

@@ -10,10 +10,8 @@ from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
 from cachekit.plan.packing import Packing
-from cachekit.plan.sizing import Sizing
-from cachekit.storage.packed import PackedStore
-from cachekit.storage.plain import PlainSpan, PlainStore
 from tests.helpers import left_padded
+from tests.memory.stored import Stored
 
 LAYOUTS = [
     None,
@@ -39,7 +37,7 @@ def written_out(query, keys, values, scoring):
 
 def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.float32):
     torch.manual_seed(length)
-    store = PackedStore(Sizing().slots, window, layout) if layout else PlainStore(Sizing().slots, window)
+    store = Stored(window, layout, pads=(0, length // 3 * (length % 2)))  # the padding is stored in half the cases
     real = left_padded(length + new, 0, length // 3).bool()
     for own in real.split([length, new], 1):
         span = store.add(*(torch.randn(2, 2, own.shape[1], width).to(dtype) for width in widths), own)
@@ -62,14 +60,14 @@ def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.fl
 )
 def test_both_match_float64(layout, window, length, new, widths, sharing, dtype, extras):
     query, span, mask = case(layout, window, length, new, widths, sharing, dtype)
-    scoring = Scoring(widths[0] ** -0.5, mask if extras & {"mask", "float"} else None)
+    scoring = Scoring(widths[0] ** -0.5, mask if extras & {"mask", "float"} or length % 2 else None)
     if "float" in extras:
         scoring.mask = scoring.additive(dtype)
     scoring.bias = torch.randn(1, 2 * sharing, new, span.count).to(dtype) if "bias" in extras else None
     scoring.softcap = 1.5 if "softcap" in extras else None
     scoring.sinks = torch.randn(2 * sharing) + 3 if "sinks" in extras else None
     found = [attend_on_cpu(query, span, scoring)]
-    found.append(attend_exact(query, span if isinstance(span, PlainSpan) else span.unpacked(), scoring)[0])
+    found.append(attend_exact(query, *span.ordered(), scoring)[0])
     expected = written_out(query, *span.ordered(), scoring)
     for output in found:
         assert output.dtype == dtype
@@ -91,7 +89,7 @@ def test_a_row_that_sees_nothing_is_finite_and_a_nan_is_not_hidden():
     query, span, mask = case(None, None, 100, 1)
     for hidden in (torch.zeros_like(mask), torch.full(mask.shape, -torch.inf)):
         assert attend_on_cpu(query, span, Scoring(0.25, hidden)).isfinite().all()
-    span.keys[0, 0, 50] = torch.nan
+    span.columns.exact.entries[0].run.pages[0].view("keys", 1)[0, 50] = torch.nan
     assert attend_on_cpu(query, span, Scoring(0.25))[0, 0, :2].isnan().all()
 
 

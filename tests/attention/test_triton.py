@@ -13,12 +13,10 @@ import cachekit
 from cachekit.attention import cuda
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
-from cachekit.plan.sizing import Sizing
-from cachekit.storage.packed import PackedStore
-from cachekit.storage.pinned import PinnedSpan
-from cachekit.storage.plain import PlainStore
+from cachekit.memory import transfer
 from tests.attention.test_attention import LAYOUTS, written_out
 from tests.helpers import MEMORY, assert_right, left_padded, tiny, tokens
+from tests.memory.stored import Stored
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,24 +32,22 @@ DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE == "cuda")] 
     widths=st.sampled_from([(16, 16), (24, 16), (80, 96), (6, 10), (128, 128)]),
     sharing=st.sampled_from([1, 3, 9]),
     dtype=st.sampled_from(DTYPES),
-    extras=st.sets(st.sampled_from(["float", "softcap", "sinks", "pinned"])),
+    extras=st.sets(st.sampled_from(["float", "softcap", "sinks", "fixed"])),
 )
 def test_the_kernel_matches_float64(layout, window, length, new, widths, sharing, dtype, extras):
     def noise(*shape):
         return torch.randn(shape).to(DEVICE, dtype)
 
     torch.manual_seed(length)
-    store = PackedStore(Sizing().slots, window, layout) if layout else PlainStore(Sizing().slots, window)
+    store = Stored(window, layout, pads=(0, length // 3))
     real = left_padded(length + new, 0, length // 3).bool().to(DEVICE)
-    store.add(*(noise(2, 2, length, width) for width in widths), real[:, :length])
-    store.make_room(new)
-    for name in ("keys", "values") if not (window or layout) else ():
-        store.tensors[name][:, :, length:] = torch.nan  # empty slots must never be read
+    store.add(*(noise(2, 2, length, width) for width in widths))
     pair = [noise(2, 2, new, width) for width in widths]
-    if "pinned" in extras:
-        cursor = torch.tensor([length, getattr(store, "packed", 0)], device=DEVICE)
-        span = PinnedSpan(store, cursor, *pair, 300)
-        mask = torch.ones(new, 300, dtype=torch.bool, device=DEVICE).tril(length) & span.visible()
+    if "fixed" in extras:  # as in a graph
+        (write := store.write(*pair, origin=0)).fix(300)
+        span = write.add(1, *pair)
+        mask = torch.ones(new, 300, dtype=torch.bool, device=DEVICE).tril(length)
+        mask[:, : store.group.needed_from] = False
         mask = mask & torch.nn.functional.pad(real, (0, 300 - length - new))[:, None, None]
     else:
         span = store.add(*pair)
@@ -72,7 +68,8 @@ def launches(monkeypatch):
     if DEVICE == "cuda":
         pytest.skip("the interpreter is off")
     seen, launch = [], cuda.launch
-    monkeypatch.setattr("cachekit.attention.dispatch.DEVICES", {"cpu"})
+    for module in ("attention.dispatch", "memory.transfer"):
+        monkeypatch.setattr(f"cachekit.{module}.TRITON_DEVICES", {"cpu"})
     monkeypatch.setattr(cuda, "_verdicts", {})
     monkeypatch.setattr(cuda, "launch", lambda *args: seen.append(1) or launch(*args))
     return seen
@@ -82,14 +79,14 @@ def launches(monkeypatch):
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
     state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **MEMORY[memory])
     state.step([4, 5])
-    assert len(launches) > 4 and all(cuda._verdicts.values())
+    assert len(launches) > 4 and all(cuda._verdicts.values()) and all(transfer._verdicts.values())
     assert_right(tiny(name), state, 0.3 if memory == "packed" else 1e-3)
 
 
 @pytest.mark.parametrize("fault", [lambda query, *args: query.transpose(1, 2), lambda *args: 1 / 0])
 def test_a_kernel_that_fails_its_check_is_never_used(launches, monkeypatch, fault):
     monkeypatch.setattr(cuda, "launch", fault)
-    query, span = torch.randn(1, 2, 1, 16), PlainStore(Sizing().slots, None).add(*torch.randn(2, 1, 2, 30, 16))
+    query, span = torch.randn(1, 2, 1, 16), Stored().add(*torch.randn(2, 1, 2, 16, 16))
     with pytest.warns(UserWarning, match="CUDA attention is not available") as caught:
         found = [attend(query, span, Scoring(0.25), False)[0] for _ in range(2)]
     assert len(caught) == 1
@@ -101,4 +98,4 @@ def test_the_kernel_compiles_for_real_gpus():
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.attention.ahead_of_time"], env=environment, text=True
     )
-    assert output.count("sm_80") == output.count("sm_90") >= 6
+    assert output.count("sm_80") == output.count("sm_90") >= 9

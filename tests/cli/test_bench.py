@@ -38,7 +38,7 @@ def test_beams_and_a_window(run, folder):
         "same_tokens"
     ]
     report = json.loads(run("bench", SMOL, *QUICK, "--window", 8, "--only", "stock-generate,cachekit", "--json")[1])
-    assert report["same_tokens"] and report["contenders"]["cachekit"]["cache_bytes"] == 16 * 30 * 2 * 3 * 64 * 4
+    assert report["same_tokens"] and report["contenders"]["cachekit"]["cache_bytes"] == 10 * 30 * 2 * 3 * 64 * 4
 
 
 def test_reuse_gives_stocks_first_token(run, folder):

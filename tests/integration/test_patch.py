@@ -46,13 +46,14 @@ def test_stocks_tokens_from_one_prefill(name, strategy):
         found = generate(model, **LOGITS, **options)
     assert torch.equal(found.sequences, expected.sequences) and isinstance(found.cache, cachekit.Cache)
     close(torch.stack(found.logits), torch.stack(expected.logits))
-    assert seen[0] == (2, 20) and [count for _, count in seen[1:]] == [1] * 11
+    assert fed(seen[:2]) == int(MASK.sum()) and [count for _, count in seen[2:]] == [1] * 11
 
 
 def test_equal_rows_are_prefilled_once():
     with cachekit.patch(), forwards(tiny("llama")) as seen:
         found = generate(tiny("llama"), IDS[[0, 1, 0]], attention_mask=None)
-    assert seen[0] == (2, 20) and torch.equal(found, generate(tiny("llama"), IDS[[0, 1, 0]], attention_mask=None))
+    assert sum(rows * count for rows, count in seen if count > 1) == 40
+    assert torch.equal(found, generate(tiny("llama"), IDS[[0, 1, 0]], attention_mask=None))
 
 
 def test_streamers_scores_and_embeddings():

@@ -159,9 +159,6 @@ def test_another_models_drafts_are_all_rejected(kind, length, warm):
     assert run.generate(3, assistant_model=drafter(shallow("llama", 8, LARGE, seed=1), length)) == [length] * 3
 
 
-@pytest.mark.xfail(
-    strict=True, raises=cachekit.CacheError, reason="a long draft leaves more exact tokens than a file may hold"
-)
 def test_a_quantized_cache_can_be_saved_after_a_long_draft(tmp_path):
     run = Run("packed", LARGE)
     prompt = run.ids[0].tolist()

@@ -117,7 +117,7 @@ def test_memory_for_rollback_is_bounded():
     with watching(model, after=lambda output: sizes.append(cache.nbytes)):
         model.generate(REPEATING, cache=cache, max_new_tokens=100, prompt_lookup_num_tokens=4)
     state = sum(layer.nbytes for layer in cache.plan.layers if layer.kind == "recurrent")
-    assert sizes[0] < max(sizes) <= sizes[0] + 4 * state and cache.nbytes == sizes[0]
+    assert cache.nbytes == cache.plan.nbytes < max(sizes) <= cache.nbytes + 4 * state
 
 
 @pytest.mark.parametrize("beams", [1, 2])

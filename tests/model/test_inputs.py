@@ -74,7 +74,7 @@ def test_activated_lora():
 def test_plain_lora_is_served(options):
     model, store = lora(**options), cachekit.PrefixCache(10**8)
     calls = [as_stock(lambda: model.generate(input_ids=IDS[:1], **FIVE), prefix_cache=store) for _ in range(2)]
-    assert [(call.served, call.reused) for call in calls] == [(True, 0), (True, 11)]
+    assert [(call.served, call.reused) for call in calls] == [(True, 0), (True, 12)]
     assert_right(model, store.prefill(model, IDS[:1]))
     assert store.hits == 2
 

@@ -146,7 +146,7 @@ def test_bad_options_are_refused(options, message):
 
 def test_a_reservation_is_checked_for_the_real_batch_before_any_layer_allocates(monkeypatch):
     model = tiny("llama")
-    for module in ("storage.memory", "layers.cache"):
+    for module in ("memory.allocation", "memory.room"):
         monkeypatch.setattr(f"cachekit.{module}.device_memory", lambda device: 2**21)
     cache = prepare_cache(model, cache_implementation="static", max_cache_len=1024)
     with pytest.raises(CacheError, match=r"needs 3\.0 MiB"):

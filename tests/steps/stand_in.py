@@ -1,8 +1,13 @@
 """What a CUDA graph does, on a CPU: it repeats the operators that it saw, on the same memory, and runs no Python."""
 
+from functools import partial
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from cachekit.kernels import compiler
 
 aten = torch.ops.aten
 
@@ -24,9 +29,15 @@ class Tape(TorchDispatchMode):
         self.entries.append((operator, (args, kwargs or {}), result))
         return result
 
+    def launch(self, launch, kernel, arguments):
+        launch(kernel, arguments)
+        self.entries.append((partial(launch, kernel, arguments), ((), {}), None))
+
     def play(self):
         for operator, (args, kwargs), result in self.entries:
-            if not operator.is_view:  # a view still looks at the same memory
+            if isinstance(operator, partial):  # one of cachekit's kernels, with the addresses that it was given then
+                operator()
+            elif not operator.is_view:  # a view still looks at the same memory
                 fresh = operator(*args, **kwargs)
                 for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
                     if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
@@ -45,7 +56,7 @@ class Device:
         action()
         self.capturing = True
         try:
-            with Tape() as tape:
+            with Tape() as tape, mock.patch.object(compiler, "launch", partial(tape.launch, compiler.launch)):
                 action()
         finally:
             self.capturing = False

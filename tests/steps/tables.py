@@ -8,9 +8,9 @@ import transformers
 from torch._dynamo.utils import counters
 from transformers import CompileConfig
 
-from cachekit.decoding.choice import OUTSIDE
+from cachekit.api.choice import OUTSIDE
 from cachekit.steps.settings import Compiling
-from tests.decoding.test_choice import ARGUMENTS, chosen
+from tests.api.test_choice import ARGUMENTS, chosen
 from tests.helpers import MEMORY, tiny
 from tests.steps.test_compiled import NAMED, beside_eager
 

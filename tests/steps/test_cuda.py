@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cachekit
+from cachekit.steps.replay import replays_of
 from tests.helpers import GROWING, KINDS, assert_right, left_padded, set_up, tiny, tokens
 
 pytestmark = [
@@ -21,7 +22,7 @@ def test_the_default_step_replays(kind):
     state = cachekit.prefill(model, tokens(2, 40), left_padded(40, 0, 7), **options)
     list(cachekit.decode(state, max_new_tokens=30))
     assert_right(model, state, tolerance)
-    assert state.cache._replays[1].checked
+    assert any(own.checked for own in replays_of(state.live.runner.model).values())
 
 
 @pytest.mark.parametrize("options", [{"compile": True}, {"cache_implementation": "offloaded"}])

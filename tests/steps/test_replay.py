@@ -1,4 +1,5 @@
 import copy
+import weakref
 from unittest import mock
 
 import pytest
@@ -31,6 +32,7 @@ pytestmark = pytest.mark.filterwarnings("error:cachekit")
 def device(monkeypatch):
     stand_in = Device(monkeypatch)
     monkeypatch.setitem(replay.CAPTURERS, "cpu", stand_in.capture)
+    monkeypatch.setattr(replay, "_replays", weakref.WeakKeyDictionary())
     return stand_in
 
 
@@ -116,13 +118,16 @@ def test_training_and_hooks_run_the_models_own_python(device):
         assert model.eval()(tokens(1, 1), cache=state.fork().cache).logits.requires_grad
 
 
-def test_growth_forks_and_another_batch_capture_again(device):
+def test_states_share_a_graph_and_only_growth_or_another_batch_captures_again(device):
     model = tiny("gemma2")
     steps(state := cachekit.prefill(model, tokens(1, 508)), 8)
     steps(twin := state.fork(2), 3)
     steps(state, 1)
-    assert device.captures == 3
-    for each in (state, twin):
+    steps(other := cachekit.prefill(model, tokens(2, 30)).fork(1), 3)
+    replays = device.replays
+    steps(another := cachekit.prefill(model, tokens(2, 9), left_padded(9, 0, 4)), 3)
+    assert device.captures == 4 and device.replays == replays + 3
+    for each in (state, twin, other, another):
         assert_right(model, each)
 
 
@@ -167,7 +172,8 @@ def test_patched_generate_replays(device, options):
 
 def test_the_compiled_step_is_what_gets_captured(monkeypatch):
     monkeypatch.setitem(replay.CAPTURERS, "cpu", lambda action, device: action)  # no mode can watch compiled code
-    model, compiler = tiny("falcon_h1"), Counting()
+    model, compiler = zoo.tiny_model("falcon_h1"), Counting()
     steps(state := cachekit.prefill(model, tokens(2, 9), compile_config=compiler.config), 6)
-    assert len(compiler.graphs) == 1 and compiler.runs == 5 and state._timeline.cache._replays[1].checked
+    assert len(compiler.graphs) == 1 and compiler.runs == 5
+    assert [own.checked for own in replay.replays_of(model).values()] == [True]
     assert_right(model, state)

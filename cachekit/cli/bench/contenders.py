@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import QuantizedCache, StaticCache
 
+from cachekit.api.decode import decode
+from cachekit.api.prefill import prefill
 from cachekit.cli.bench.workload import Workload
-from cachekit.decoding.decode import decode
-from cachekit.decoding.prefill import prefill
-from cachekit.factory import prepare_cache
+from cachekit.hf.factory import prepare_cache
 
 Steps = Iterator[tuple[torch.Tensor, Any]]
 STOCK = "stock-generate"
@@ -56,7 +56,7 @@ def is_quantized(name: str) -> bool:
 def _decode(model: Any, ids: torch.Tensor, new: int, **options: Any) -> Steps:
     state = prefill(model, ids, **options)
     for token in decode(state, max_new_tokens=new):
-        yield token, state._timeline.cache
+        yield token, state.live.cache
 
 
 def _loop(model: Any, ids: torch.Tensor, cache: Any, dynamic: bool | None = None) -> Steps:

@@ -10,8 +10,8 @@ from transformers import QuantizedCache
 from cachekit.cli.bench.meters import cache_bytes
 from cachekit.cli.bench.workload import Workload
 from cachekit.errors import CacheError, one_line
-from cachekit.factory import prepare_cache
 from cachekit.formatting import table
+from cachekit.hf.factory import prepare_cache
 
 _TOKENS, _STEP, _FEWEST = 1024, 16, 64
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from cachekit.api.prefix import PrefixCache
+from cachekit.api.state import load
 from cachekit.cli.bench.race import ROUNDS, Way, generate, race, standings
 from cachekit.cli.bench.workload import Workload
-from cachekit.decoding.prefix import PrefixCache
-from cachekit.decoding.state import load
 from cachekit.integration.patch import patch
 
 _PREFIX, _QUESTION, _BEAMS = 2000, 20, 4

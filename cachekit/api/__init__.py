@@ -1,0 +1,1 @@
+"""What callers use: `prefill`, states, `decode` and the prefix store."""

@@ -1,0 +1,135 @@
+"""The decode loop."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from cachekit.api.choice import Chooser
+from cachekit.api.state import DecodeState
+from cachekit.engine.live import Live
+from cachekit.errors import CacheError
+from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
+from cachekit.prompts.prompt import EMBEDDED, Prompt, as_tensor, checked_tokens
+from cachekit.prompts.upstream import generation_rules
+from cachekit.steps.settings import compiling_of
+from cachekit.versions import new_options
+
+# What only `generate` does, with the value that leaves each off.
+_GENERATE_ONLY = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    **dict.fromkeys(
+        "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
+        "is_assistant speculation_type "
+        "token_healing return_dict_in_generate output_scores output_logits output_attentions "
+        "output_hidden_states".split(),
+        False,
+    ),
+}
+_ELSEWHERE = {
+    "compile": "Pass it to prefill, or pass compile_config=transformers.CompileConfig() here.",
+    "prefix_allowed_tokens_fn": "Pass it to state.generate, or a PrefixConstrainedLogitsProcessor here.",
+    "assistant_model": "Pass it to state.generate.",
+    "streamer": "It yields the tokens itself; state.generate takes a streamer.",
+}
+
+
+def decode(
+    state: DecodeState,
+    generation_config: GenerationConfig | None = None,
+    *,
+    logits_processor: Any = None,
+    stopping_criteria: Any = None,
+    tokenizer: Any = None,
+    generator: torch.Generator | None = None,
+    **overrides: Any,
+) -> Iterator[torch.Tensor]:
+    """Yield one `[batch]` tensor of tokens a step, chosen and stopped as `generate` would, and add it to `state`."""
+    if not isinstance(state, DecodeState):
+        raise CacheError(f"decode takes a DecodeState, not {type(state).__name__}. Get one from cachekit.prefill.")
+    live = state.live
+    prompt, runner = live.contents().prompt, live.runner
+    if 0 in prompt.totals:
+        raise CacheError(
+            f"Row {prompt.totals.index(0)} has no tokens to go on from. Extend it, or drop it with select."
+        )
+    options = _options(live, generation_config, overrides)
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if (forced := getattr(options, name)) is not None:
+            checked_tokens(as_tensor(name, forced).reshape(1, -1), None, runner.profile.vocab)
+    if not all(isinstance(rules, list | tuple | None) for rules in (logits_processor, stopping_criteria)):
+        raise CacheError("logits_processor and stopping_criteria take lists. Wrap a single one in [...].")
+    device = runner.device
+    if generator is not None and (not isinstance(generator, torch.Generator) or generator.device.type != device.type):
+        raise CacheError(f"generator must be a torch.Generator on the model's device, {device.type}.")
+
+    # Processors see no gaps and no embeddings, as in `generate`.
+    tokens, mask = prompt.left_padded()
+    known = ~(tokens == EMBEDDED).any(0)
+    history, embedded = tokens[:, known].clamp(0, runner.profile.vocab - 1).to(device), int((~known).sum())
+    processors, criteria = generation_rules(
+        runner.model,
+        options,
+        history,
+        mask[:, known].to(device, torch.long),
+        embedded,
+        source.tokens.to(device) if (source := prompt.source) and source.tokens is not None else history,
+        logits_processor,
+        stopping_criteria,
+        tokenizer,
+    )
+    if history.shape[1] >= options.max_length:
+        raise CacheError(
+            f"The state has {state.length} tokens and max_length is {options.max_length + embedded}. "
+            "Set max_new_tokens instead."
+        )
+    pad = 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
+    if (options.compile_config, options.disable_compile) != (
+        live.options.compile_config,
+        live.options.disable_compile,
+    ):
+        runner = copy.copy(runner)  # forks share the old one
+        runner.compile_for(live.cache, compiling_of(runner.compiling.mode or None, options))
+    choose = Chooser(processors, criteria, bool(options.do_sample), pad, generator, runner.compiling)
+    if runner is not live.runner:
+        live.runner, live.options = runner, copy.copy(live.options)
+        live.options.compile_config, live.options.disable_compile = options.compile_config, options.disable_compile
+    return _loop(live, prompt, history, choose)
+
+
+def _options(live: Live, given: GenerationConfig | None, overrides: dict[str, Any]) -> GenerationConfig:
+    if late := sorted(CACHE_OPTIONS.intersection(overrides)):
+        raise CacheError(f"{late[0]} sets up the cache, which this state already has. Pass it to prefill.")
+    for name in overrides.keys() & _ELSEWHERE.keys():
+        raise CacheError(f"decode does not take {name}. {_ELSEWHERE[name]}")
+    options = merge_options(state_defaults(live.options, given, overrides), given, overrides)
+    for name, off in _GENERATE_ONLY.items():
+        if (value := getattr(options, name, None)) and value != off:
+            raise CacheError(
+                f"decode yields one token a row and cannot honour {name}={value!r}. "
+                f"Use state.generate(...), or pass {name}={off or None}."
+            )
+    for name, unset in new_options().items():
+        if getattr(options, name, unset) not in (None, unset):
+            raise CacheError(f"cachekit does not know transformers' option {name}. Use state.generate(...).")
+    options.cache_implementation = options.max_cache_len = options.cache_config = None
+    return options
+
+
+def _loop(live: Live, prompt: Prompt, history: torch.Tensor, choose: Chooser) -> Iterator[torch.Tensor]:
+    out_of_budget = False
+    while not (out_of_budget or live.last.stopped.all()):
+        if live.last.prompt is not prompt:
+            raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
+        live.cache.plan.sizing.check(prompt.length + 1)
+        contents = live.fed(sample_weights=False)  # sampling would wait for the device
+        history, finished, out_of_budget = choose(history, contents.logits, contents.stopped)
+        if live.last is not contents:  # a processor has used the state
+            contents = live.contents(sample_weights=False)
+        tokens = history[:, -1].clone()
+        prompt = prompt.append(tokens[:, None].cpu(), ~contents.stopped[:, None])
+        live.append(contents, prompt, finished, is_prompt=False, wait=True)  # so the last token costs no forward
+        yield tokens

@@ -1,0 +1,111 @@
+"""Runs a prompt once and hands over the state."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from cachekit.api.state import DecodeState
+from cachekit.engine.fill import Filled, fill, first_that_fits, opened
+from cachekit.engine.live import Live
+from cachekit.engine.runner import state_runner
+from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import Contents
+from cachekit.hf.encoder_decoder import inner
+from cachekit.hf.factory import build_cache
+from cachekit.model.identity import stamp_of
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, memory_of, merge_options
+from cachekit.plan.planner import make_plan
+from cachekit.prompts.inputs import inferred_mask, whole_prompts
+from cachekit.prompts.prompt import Prompt
+from cachekit.prompts.source import encoded_prompt
+from cachekit.steps.settings import Compile, compiling_of
+from cachekit.steps.stepper import stepper_for
+from cachekit.store.prefixes import Prefixes
+
+
+def prefill(
+    model: Any,
+    input_ids: torch.Tensor | None = None,
+    attention_mask: torch.Tensor | None = None,
+    *,
+    cache: Any = None,
+    generation_config: GenerationConfig | None = None,
+    compile: Compile = None,
+    **model_inputs: Any,
+) -> DecodeState:
+    """Run the prompt `[batch, length]` in chunks, keeping only the last logits.
+
+    `model_inputs` are `inputs_embeds`, a processor's images or audio, and fields of `GenerationConfig`.
+    """
+    return run_prefill(model, input_ids, attention_mask, cache, generation_config, compile, model_inputs)[0]
+
+
+def run_prefill(
+    model: Any,
+    input_ids: Any,
+    attention_mask: Any,
+    cache: Any,
+    generation_config: GenerationConfig | None,
+    compile: Compile,
+    model_inputs: dict[str, Any],
+    store: Prefixes | None = None,
+    progress: Callable[[int], None] | None = None,
+) -> tuple[DecodeState, int]:
+    """Also returns the number of tokens that it did not have to compute."""
+    inputs = dict(model_inputs)
+    cache = inner(inputs.pop("past_key_values", None) if cache is None else cache)
+    overrides = {name: inputs.pop(name) for name in list(inputs) if name in GENERATION_OPTIONS}
+    extras = {name: overrides.pop(name) for name in overrides.keys() & {"output_attentions", "output_hidden_states"}}
+    runner = state_runner(model)
+    profile, options = runner.profile, merge_options(runner.model.generation_config, generation_config, overrides)
+    # Whoever compiled the model wants a compiled step, and only ours is one graph over this cache.
+    implied = compile is None and runner.call is not model
+    runner.chunk, compiling = options.prefill_chunk_size, compiling_of(implied or compile, options, lenient=implied)
+    if profile.convention.side:
+        prompts = [encoded_prompt(profile, options, input_ids, attention_mask, inputs)]
+    else:
+        known = cache.core.contents if isinstance(cache, Cache) else None
+        prompts = whole_prompts(profile, input_ids, attention_mask, inputs, known.prompt if known else None)
+        if attention_mask is None:
+            _warn_of_padding(prompts[0], options)
+    prompt = prompts[0]
+    if runner.chunk is not None and runner.chunk < prompt.two_way:
+        raise CacheError(f"The prompt cannot go in chunks: {profile.why_two_way}. Pass prefill_chunk_size=None.")
+    if cache is None:
+        cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
+    elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
+        raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
+    held = opened(runner, cache, prompt, stamp_of(runner.model))
+    stepper = stepper_for(profile, cache, compiling)  # may refuse, which must come before any forward
+    if store is not None and (reason := store.why_unusable(profile, prompt.rows)):
+        warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+        store.count(reused=0)
+        store = None
+    reused = 0
+
+    def attempt(prompt: Prompt) -> Filled:
+        if store is None:
+            return fill(runner, cache, held, prompt)
+        return store.fill(runner, cache, prompt, store.key(profile, cache, held.stamp))
+
+    def compute() -> Contents:
+        nonlocal reused
+        runner.extras, runner.progress = extras, progress
+        contents, reused = first_that_fits(prompts, held, attempt)
+        runner.extras, runner.progress, runner.compiling, runner.stepper = {}, None, compiling, stepper
+        return contents
+
+    return DecodeState(Live(runner, cache, options, compute)), reused
+
+
+def _warn_of_padding(prompt: Prompt, options: GenerationConfig) -> None:
+    if inferred_mask(prompt.tokens, options.pad_token_id, options.eos_token_id) is not None:
+        warnings.warn(
+            f"input_ids hold the pad token ({options.pad_token_id}) and came with no attention_mask. prefill reads "
+            "it as a token, where generate would take it for padding. Pass attention_mask.",
+            stacklevel=1,
+        )

@@ -1,0 +1,31 @@
+"""Least-squares ranges, with no extra dependency."""
+
+import torch
+
+from cachekit.backends.base import Backend, Ranges, on_unit_range
+
+# The fewer the levels, the more a line gains from giving up its extremes.
+_ROUNDS = {8: 0, 4: 2, 2: 6}
+
+
+class Native(Backend):
+    def ranges(self, lines: torch.Tensor, bits: int) -> Ranges:
+        return on_unit_range(lines, lambda unit: _least_squares(unit, 2**bits - 1, _ROUNDS[bits]))
+
+
+def _least_squares(unit: torch.Tensor, top: int, rounds: int) -> Ranges:
+    """Round to codes, fit a straight line from the codes to the data, and repeat."""
+    mean = unit.mean(1, keepdim=True)
+    scale, zero = torch.full_like(mean, 1 / top), torch.zeros_like(mean)
+    for remaining in reversed(range(rounds)):
+        codes = (unit - zero).div_(scale).round_().clamp_(0, top)
+        middle = codes.mean(1, keepdim=True)
+        codes -= middle
+        spread = (codes * codes).sum(1, keepdim=True)
+        if remaining:
+            fitted = (codes * unit).sum(1, keepdim=True) / spread
+        else:  # A least-squares fit shrinks the line, which flattens attention. End by matching its variance.
+            fitted = ((unit - mean).square_().sum(1, keepdim=True) / spread).sqrt_()
+        scale = torch.where(spread > 0, fitted, scale)
+        zero = mean - scale * middle
+    return scale, zero

@@ -1,0 +1,94 @@
+"""Fills a cache with a whole prompt, from whatever it or a store already holds of it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cachekit.engine.feed import Feed, fed
+from cachekit.engine.resume import matched
+from cachekit.engine.runner import Runner
+from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import EMPTY, Contents
+from cachekit.model.identity import Stamp
+from cachekit.plan.planner import make_plan
+from cachekit.prompts.media import WrongMedia, refusing_mismatch
+from cachekit.prompts.prompt import Prompt
+
+
+class Filled(NamedTuple):
+    contents: Contents
+    reused: int  # real tokens that were not computed
+
+
+def fill(runner: Runner, cache: Cache, held: Contents, prompt: Prompt) -> Filled:
+    """Call it inside `Core.commit`."""
+    return fill_from(runner, cache, *matched(runner, held, prompt))
+
+
+def fill_from(runner: Runner, cache: Cache, start: Contents, marks: list[list[int]]) -> Filled:
+    contents = (feed := Feed(runner, cache, start, marks)).run()
+    return Filled(contents, sum(contents.prompt.totals) - feed.computed)
+
+
+def first_that_fits(prompts: list[Prompt], held: Contents, attempt: Callable[[Prompt], Filled]) -> Filled:
+    """Of the things that a call may mean, take the first whose media the model accepts."""
+    if not prompts[0].media:
+        return attempt(prompts[0])
+    try:
+        with refusing_mismatch(warm=not held.is_empty):
+            return attempt(prompts[0])
+    except WrongMedia:
+        if len(prompts) == 1:
+            raise
+    return first_that_fits(prompts[1:], held, attempt)
+
+
+def lined_up(runner: Runner, cache: Cache, contents: Contents) -> Contents:
+    """With nothing missing, and if possible as one rectangle, for which opaque layers must be computed again."""
+    contents = fed(runner, cache, contents)
+    prompt = contents.prompt
+    if (
+        cache.core.can_show(contents)
+        or prompt.media
+        or 0 in prompt.totals
+        or runner.profile.why_no_padding(prompt.length)
+    ):
+        return contents
+    return fed(runner, cache, replace(contents, sequences=(EMPTY,) * prompt.rows))
+
+
+def check_shown(cache: Cache) -> None:
+    if (contents := cache.core.contents) and not cache.core.can_show(contents):
+        raise CacheError(
+            "The rows ended at different columns, and this model's own cache layers cannot line them up. "
+            "Take the rows apart with state.select."
+        )
+
+
+def opened(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | None) -> Contents:
+    """What a cache holds, if it is empty or its tokens are known. Without a stamp it is for one use."""
+    check_owner(runner.model, cache)
+    if (contents := cache.core.contents) is None and (cache.get_seq_length() or cache.batch_size > 0):
+        raise CacheError(
+            "This cache already holds tokens, and cachekit did not see which. Call cache.reset(), or pass a new one."
+        )
+    if contents is None or contents.is_empty:
+        return Contents.unfed(prompt, stamp)
+    if not (contents.stamp and contents.stamp.allows(stamp)):
+        raise CacheError(
+            "This cache was filled by another model, or before the weights, adapter or autocast changed. "
+            "Call cache.reset(), or pass a new one."
+        )
+    return replace(contents, stamp=stamp)
+
+
+def check_owner(model: Any, cache: Any) -> None:
+    if not isinstance(cache, Cache):
+        raise CacheError(f"cache is a {type(cache).__name__}. Build one with cachekit.prepare_cache(model).")
+    ours, theirs = make_plan(model, (cache.plan.sizing, None)), cache.plan
+    if (ours.model_type, ours.specs, ours.hidden_size) != (theirs.model_type, theirs.specs, theirs.hidden_size):
+        raise CacheError(
+            f"This cache was made for another model: a {theirs.model_type} of {len(theirs.specs)} layers, whose kinds "
+            f"or sizes differ from this {ours.model_type} of {len(ours.specs)}. Call prepare_cache with this model."
+        )

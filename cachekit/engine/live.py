@@ -1,0 +1,75 @@
+"""The inside of a state."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from transformers import GenerationConfig
+
+from cachekit.engine.changes import Changes
+from cachekit.engine.feed import checkpointed, fed, needs_feeding
+from cachekit.engine.runner import Runner
+from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import Contents
+from cachekit.prompts.limits import check_fits
+from cachekit.prompts.prompt import Prompt
+
+
+class Live:
+    """A model, and the cache whose contents are the state's for as long as they name it as their owner."""
+
+    def __init__(
+        self, runner: Runner, cache: Cache, options: GenerationConfig, compute: Callable[[], Contents]
+    ) -> None:
+        self.runner, self.cache, self.options = runner, cache, options
+        self.messages: list[dict[str, str]] | None = None  # the command line's conversation, which is saved along
+        self.changes, self._owner = Changes(runner.profile.watch), object()
+        self.commit(compute)
+
+    @property
+    def last(self) -> Contents:
+        """For its tokens, which can still be read after the cache was taken over."""
+        known = self.cache.core.last_known
+        return known if known is not None and known.owner is self._owner else self._tokens
+
+    def contents(self, sample_weights: bool = True) -> Contents:
+        if (contents := self.cache.core.contents) is None or contents.owner is not self._owner:
+            raise CacheError(
+                "This state's cache was changed from outside, so the state no longer knows what it holds. "
+                "Lend out state.fork().cache instead, or prefill again."
+            )
+        return self.changes.notice(self.runner, self.cache, contents, sample_weights)
+
+    def commit(self, compute: Callable[[], Contents]) -> Contents:
+        contents = self.cache.core.commit(lambda: replace(compute(), owner=self._owner))
+        self._tokens = replace(contents, sequences=())
+        return contents
+
+    def fed(self, sample_weights: bool = True) -> Contents:
+        contents = self.contents(sample_weights)
+        if needs_feeding(self.runner, contents):
+            return self.commit(lambda: fed(self.runner, self.cache, contents))
+        return contents
+
+    def append(self, contents: Contents, prompt: Prompt, finished: torch.Tensor, is_prompt: bool, wait: bool) -> None:
+        """With `wait`, the new tokens may stay unfed until their logits are asked for."""
+
+        def compute() -> Contents:
+            before = contents
+            if (is_prompt or before.after_prompt) and self.cache.plan.forgets:
+                check_fits(self.runner.profile, self.cache.plan, prompt)
+                before = checkpointed(self.cache, fed(self.runner, self.cache, before))
+            longer = replace(before, prompt=prompt, finished=finished, after_prompt=is_prompt)
+            self.cache.plan.sizing.check(prompt.length)
+            return longer if wait and self.changes.can_wait else fed(self.runner, self.cache, longer)
+
+        self.commit(compute)
+
+    def fork(self, rows: list[int]) -> "Live":
+        contents, twin = self.fed(), copy.copy(self)
+        self.cache.core.check_rows(len(rows))
+        twin.cache, twin.changes = copy.deepcopy(self.cache), copy.copy(self.changes)
+        twin.commit(lambda: contents.select(rows))
+        return twin

@@ -1,0 +1,185 @@
+"""One forward of a model over a cache, and the rules for splitting a prompt into such forwards."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.encoder_decoder import outer
+from cachekit.kernels.products import fast_products
+from cachekit.model.kinds import context_of, mask_ignores_window
+from cachekit.model.profile import Profile
+from cachekit.model.wrappers import is_spread
+from cachekit.plan.plan import CachePlan
+from cachekit.plan.sizing import Sizing
+from cachekit.prompts.prompt import Source
+from cachekit.steps.settings import Compiling
+from cachekit.steps.stepper import Stepper, stepper_for
+
+# Tokens in one forward, over all rows. A CPU gains nothing from more, and masked attention wastes half a chunk squared.
+_CHUNK_TOKENS = {"cpu": 512}
+_ACCELERATOR_CHUNK_TOKENS = 4096
+_SMALLEST_CHUNK = 128
+# Any other input is part of a prompt, which `generate` passes in its first iteration only.
+_STEP_INPUTS = frozenset(
+    "attention_mask cache cache_position decoder_attention_mask decoder_position_ids encoder_outputs logits_to_keep "
+    "position_ids use_cache".split()
+)
+
+
+class Runner:
+    def __init__(self, profile: Profile, chunk: int | None = None) -> None:
+        self.profile, self.model, self.call, self.chunk = profile, profile.model, profile.call, chunk
+        self.first_position = profile.first_position
+        self.extras: dict[str, Any] = {}
+        self.progress: Callable[[int], None] | None = None
+        self.compiling = Compiling(False)
+        self.stepper: Stepper | None = None
+
+    def compile_for(self, cache: Cache, compiling: Compiling) -> None:
+        self.stepper, self.compiling = stepper_for(self.profile, cache, compiling), compiling
+
+    @property
+    def device(self) -> torch.device:
+        return self.profile.device
+
+    @property
+    def prepares_inputs(self) -> bool:
+        return self.call is self.profile.call and self.profile.prepares_inputs
+
+    def chunks(self, cache: Cache, start: int, stop: int, pads: list[int], long_rope: bool) -> Iterator[int]:
+        """Where each forward over columns `start` to `stop` ends."""
+        size = self._chunk_size(cache, len(pads)) if stop - start > 1 else 1
+        while start < stop:
+            end = start + (size or stop)
+            if self.profile.traits.cold_scan == "refuse":
+                end = start + 1 if start else stop
+            elif long_rope:
+                assert self.profile.threshold is not None
+                # The model picks frequencies by the last position in the forward.
+                end = stop if self.profile.dynamic_rope else max(end, min(pads) + self.profile.threshold + 1)
+            if start < max(pads):
+                end = max(end, start + 2)  # recurrent layers take a single token to be real, whatever the mask says
+            yield (start := min(end, stop))
+
+    def _chunk_size(self, cache: Cache, rows: int) -> int | None:
+        if any(self.extras.values()):
+            return None
+        if self.chunk is not None:
+            return self.chunk
+        if self.profile.why_fed_as_given() or mask_ignores_window(self.model.config, cache.plan.specs):
+            return None  # chunks could change the result
+        if self.profile.traits.cold_scan and self.device.type != "cpu":
+            return None  # chunks would trade a fused scan for a Python loop
+        return max(_CHUNK_TOKENS.get(self.device.type, _ACCELERATOR_CHUNK_TOKENS) // rows, _SMALLEST_CHUNK)
+
+    def forward(
+        self,
+        cache: Cache,
+        inputs: dict[str, Any],
+        start: int,
+        stop: int,
+        pads: list[int],
+        positions: torch.Tensor | None,
+        source: Source | None = None,
+        history: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Feed columns `start` to `stop`, of which each row's first `pads` are padding. Returns `[batch, vocab]`.
+
+        With `history`, the ids up to `stop`, the model's own `prepare_inputs_for_generation` has the last word.
+        """
+        device, encoded = self.device, None if source is None else (source.hidden, source.mask)
+
+        def eager() -> torch.Tensor:
+            moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
+            mask = padding_mask(pads, stop).to(device, torch.long) if any(pads) else None
+            places = None if positions is None else positions.to(device)
+            given = self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
+            # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
+            # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
+            keeps_tensors = stop - start > 1 or not start or self.profile.threshold or cache.plan.has_stock_layers
+            with (
+                torch.no_grad() if keeps_tensors else torch.inference_mode(),
+                fast_products(device, len(pads) * (stop - start)),
+            ):
+                if history is not None:
+                    given = self._prepared(given, history.to(device), start, stop)
+                return self.call(**given, **self.extras).logits
+
+        cache.core.before_forward()
+        try:
+            one_token = stop - start == 1 and inputs.keys() == {"input_ids"} and history is None
+            if self.stepper and one_token and positions is not None:
+                logits = self.stepper.run(cache, inputs["input_ids"], positions, pads, encoded, eager)
+            else:
+                logits = eager()
+        except IndexError as error:
+            if stop - min(pads) > (context := context_of(self.model.config) or stop):
+                raise CacheError(
+                    f"The model has positions for {context} tokens and this call needs more. Shorten the text."
+                ) from error
+            raise
+        if reason := cache.core.why_not_filled(stop):
+            cause = self.profile.why_foreign() or "gradient checkpointing may be on, which model.eval() turns off"
+            raise CacheError(
+                f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model, without the patch "
+                "if the call brings a cachekit cache."
+            )
+        if self.progress is not None:
+            self.progress(stop)
+        return logits[:, -1].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+
+    def _prepared(self, given: dict[str, Any], history: torch.Tensor, start: int, stop: int) -> dict[str, Any]:
+        side = self.profile.convention.side
+        names = given.keys() - {side + "input_ids", "return_dict"}
+        prepared = self.model.prepare_inputs_for_generation(
+            history,
+            next_sequence_length=stop - start,
+            is_first_iteration=not start or not names <= _STEP_INPUTS,
+            **{"attention_mask": None, **{name: given[name] for name in names}},
+        )
+        if not start and prepared.get("cache") is None:
+            prepared["cache"] = given["cache"]  # it wants to start anew, which an empty cache does too
+        return {**prepared, "return_dict": True}
+
+    def add_layers(self, cache: Cache, count: int, source: Source | None) -> None:
+        """A model that loops over its layers adds cache layers in its first forward. Have it add them now."""
+        if len(cache.layers) < count:
+            self._probe(cache, source)
+
+    def homes(self, plan: CachePlan, source: Source | None) -> dict[str, torch.device]:
+        """The device of each part of a cache, where that may not be the model's."""
+        if not (plan.sizing.offloaded or is_spread(self.model)):
+            return {}
+        self._probe(cache := Cache(replace(plan, sizing=Sizing(offloaded=plan.sizing.offloaded))), source)
+        core = cache.core
+        parts = {**core.parts(), **core.parts(cross=True)}
+        homes = {name: t.device for name, part in parts.items() for t in part.record().tensors.values() if t.ndim > 1}
+        return homes | {f"{layer}.tokens": group.layout.device for layer, group in core.pager.groups.items()}
+
+    def _probe(self, cache: Cache, source: Source | None) -> None:
+        token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
+        cache.core.show([], 0)
+        self.forward(cache, {"input_ids": token}, 0, 1, [0], token, source and source.select([0]))
+
+    def through(self, model: Any) -> "Runner":
+        """One that calls `model`, a twin of its own."""
+        twin = copy.copy(self)
+        twin.call, twin.stepper = model, None
+        return twin
+
+
+def state_runner(model: Any) -> Runner:
+    if reason := (profile := Profile(model)).why_no_state():
+        raise CacheError(f"{reason}.")
+    return Runner(profile)
+
+
+def padding_mask(pads: list[int], length: int) -> torch.Tensor:
+    """`[batch, length]`: False for each row's first `pads` columns."""
+    return torch.arange(length, device="cpu") >= torch.tensor(pads, device="cpu")[:, None]

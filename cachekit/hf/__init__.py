@@ -1,0 +1,1 @@
+"""The cache as transformers sees it: its layers, the hooks, and what is known of its contents."""

@@ -1,0 +1,133 @@
+"""The cache that callers and models see: transformers' interface over a `Core`."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from cachekit.errors import CacheError
+from cachekit.hf.core import Core
+from cachekit.hf.hooks import Lease
+from cachekit.hf.layers.base import Rows, crop_layers, repeated_rows, row_list, select_rows
+from cachekit.hf.layers.recurrent import RecurrentLayer
+from cachekit.hf.layers.stock import EmptyLayer
+from cachekit.memory.span import Pair
+from cachekit.plan.plan import CachePlan
+
+
+class Cache(transformers.Cache):
+    """A `transformers.Cache` built from a plan. Each layer allocates on its first update."""
+
+    def __init__(self, plan: CachePlan) -> None:
+        if not isinstance(plan, CachePlan):
+            raise CacheError(f"Cache takes a CachePlan, not {type(plan).__name__}. Call prepare_cache(model).")
+        if plan.packing:
+            _ = plan.packing.quantizer  # its widths may be wrong, or its library missing
+        self.plan, self.core, self._hooks = plan, Core(plan), Lease()
+        super().__init__(layers=self.core.layers)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        copy.deepcopy(self.core.pager, memo)  # first, so that the layers' copies find it and share it
+        twin = memo[id(self)] = copy.copy(self)
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    @property
+    def layers(self) -> list[Any]:
+        return self.core.layers
+
+    @layers.setter
+    def layers(self, layers: list[Any]) -> None:
+        self.core.layers = layers
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the cache holds, spare slots included. A page that rows share counts once."""
+        return self.core.nbytes
+
+    @property
+    def batch_size(self) -> int:
+        return self.core.rows or -1
+
+    @property
+    def is_compileable(self) -> bool:
+        return False
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, torch.Tensor | None]]:
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield (
+                getattr(layer, "keys", None),
+                getattr(layer, "values", None),
+                window and torch.tensor(window, device="cpu"),
+            )
+
+    def __repr__(self) -> str:
+        return f"cachekit.Cache({self.plan.model_type}, {len(self)} layers, {self.get_seq_length()} tokens)"
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        if layer_idx < len(self.layers) and isinstance(self.layers[layer_idx], EmptyLayer):
+            return self.core.length
+        return super().get_seq_length(layer_idx)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kw: Any
+    ) -> Pair:
+        if torch.compiler.is_compiling():  # a compiler can follow neither addresses nor handles
+            return torch.compiler.disable(self._update_for_a_compiler)(key_states, value_states, layer_idx)
+        core = self.core
+        layer = core.layers[layer_idx] if layer_idx < len(core.layers) else None
+        if layer is None or not hasattr(layer, "update"):
+            raise CacheError(
+                f"This cache was made for a {self.plan.model_type} with no attention in layer {layer_idx}. "
+                "Call prepare_cache with the model that will use it."
+            )
+        if key_states is None or key_states.ndim != 4 or type(layer) is EmptyLayer:
+            return layer.update(key_states, value_states, *args, **kw)
+        if core.is_running:
+            return layer.update(key_states, value_states, *args, **kw)
+        core.admit(layer_idx, layer.get_seq_length(), key_states.shape[2], key_states)
+        result = layer.update(key_states, value_states, *args, **kw)
+        core.after_write()
+        return result
+
+    def _update_for_a_compiler(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int) -> Any:
+        return tuple(tensor.contiguous() for tensor in self.update(key_states, value_states, layer_idx))
+
+    def update_conv_state(
+        self, conv_states: torch.Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> torch.Tensor:
+        if state_idx == 0 and isinstance(layer := self.layers[layer_idx], RecurrentLayer):
+            self.core.admit(layer_idx, layer.state.length, conv_states.shape[-1], conv_states)
+        return super().update_conv_state(conv_states, layer_idx, state_idx, **kwargs)
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        if state_idx == 0:
+            self.core.admit(layer_idx, self.layers[layer_idx].state.length, 1, None)
+        super().increase_count(layer_idx, state_idx)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        if layer_idx is not None and isinstance(layer := self.layers[layer_idx], RecurrentLayer):
+            return layer.states_to_keep()
+        return super().get_recurrent_states_to_keep(layer_idx)
+
+    def reset(self) -> None:
+        self.core.reset()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last `-tokens_to_remove` tokens exactly, or refuse and change nothing."""
+        crop_layers(self.core.own_layers, tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Rows) -> None:
+        if rows := self.core.rows:
+            select_rows(self.core.own_layers, row_list(beam_idx, rows))
+
+    def batch_select_indices(self, indices: Rows) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if rows := self.core.rows:
+            self.core.check_rows(rows * repeats)
+            select_rows(self.core.own_layers, repeated_rows(rows, repeats))

@@ -1,0 +1,277 @@
+"""The inside of a cache. Its layers show rows as the rectangle that a model expects, for as long as that is needed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from cachekit.hf.contents import Contents
+from cachekit.hf.layers.base import LAYERS, Layer, reset_layers
+from cachekit.hf.layers.cross import CrossLayer
+from cachekit.hf.layers.stock import StockLayer
+from cachekit.memory.group import Group
+from cachekit.memory.held import Held, groups_of, nbytes_of
+from cachekit.memory.lending import LendingPager
+from cachekit.memory.parts import Bundle, Part, Rows, Slice
+from cachekit.memory.room import Room
+from cachekit.plan.plan import CachePlan
+
+Slices = list[Slice | None]
+
+
+class Snapshot(NamedTuple):
+    """What the layers hold. It costs no copy, as pages and bundles never change."""
+
+    groups: list[Group]
+    pads: tuple[int, ...] | None
+    state: Slices
+    cross: Slices
+    length: int
+
+
+class Core:
+    """While `contents` are known, they are the truth, and the layers can be rebuilt from them at any time.
+
+    A caller who writes to the cache makes the layers the truth, and the contents unknown.
+    """
+
+    def __init__(self, plan: CachePlan) -> None:
+        self.pager, self.plan = LendingPager(plan), plan
+        self.room = Room(self.pager)
+        self.layers = [LAYERS[spec.kind](spec, self.pager, index) for index, spec in enumerate(plan.specs)]
+        self.cross = [CrossLayer(spec, self.pager, index) for index, spec in enumerate(plan.specs) if plan.has_encoder]
+        self.is_running = False  # whether the layers are in use for cachekit's own forwards
+        self.note: Any = None  # about a call that transformers ran; good until the next write
+        self._contents: Contents | None = None
+        self._shown: dict[bool, Slices | None] = {}  # the slices that state and cross-attention hold unchanged
+        self._scanned: list[Any] = []
+
+    # Its layers.
+
+    @property
+    def own_layers(self) -> list[Layer]:
+        if self._scanned != self.layers:  # a model that loops over its layers adds copies of them
+            self._scan()
+        return self._own
+
+    def _scan(self) -> None:
+        self._own = [
+            layer if isinstance(layer, Layer) else StockLayer(layer, self.pager, index)
+            for index, layer in enumerate(self.layers)
+        ]
+        for index, layer in enumerate(self._own):
+            if layer.is_paged and layer.pager is not self.pager:
+                self.pager.adopt(index, layer.pager, layer.index)
+            layer.pager, layer.index = self.pager, index
+        self._parts = {
+            is_cross: {f"{layer.index}.{name}": part for layer in layers for name, part in layer.parts.items()}
+            for is_cross, layers in ((False, self._own), (True, self.cross))
+        }
+        self._scanned = list(self.layers)
+
+    def parts(self, cross: bool = False) -> dict[str, Part]:
+        return self._parts[cross] if self.own_layers else {}
+
+    @property
+    def length(self) -> int:
+        return max(layer.length for layer in self.own_layers)
+
+    @property
+    def rows(self) -> int | None:
+        return next((layer.rows for layer in self.own_layers if layer.rows), None)
+
+    @property
+    def nbytes(self) -> int:
+        if not self.is_running and self._contents and not self._is_touched:
+            blocks = {block for own in self._contents.sequences for block in own.held.blocks_of_memory}
+            return sum(map(nbytes_of, blocks)) + self.pager.spare.nbytes
+        parts = [*self.parts().values(), *self.parts(cross=True).values()]
+        pages = {page for track in self.pager.tracks for page in track.pages}
+        return sum(map(nbytes_of, pages)) + sum(part.nbytes for part in parts) + self.pager.spare.nbytes
+
+    def clear(self) -> None:
+        self._contents = self.note = None
+        self.show([], 0)
+
+    def reset(self) -> None:
+        """Of self-attention alone, as transformers expects."""
+        self._contents, self.note, self.room = None, None, Room(self.pager)
+        reset_layers(self.own_layers)
+
+    def stop_recording(self) -> None:
+        for layer in self.own_layers:
+            layer.stop_recording()
+
+    # From rows to the rectangle, and back.
+
+    def show(self, rows: Sequence[Held], length: int, pads: tuple[int, ...] | None = None) -> None:
+        """Have the layers hold `rows` as `length` columns. No tensor is copied until a forward asks for it."""
+        pads = pads or tuple(length - row.length for row in rows)
+        state, cross = [row.state for row in rows], [row.cross for row in rows]
+        self._restore(Snapshot(groups_of(rows, length, pads), pads, state, cross, length))
+
+    def collect(self, pads: Sequence[int]) -> list[Held]:
+        """What the layers hold, row by row."""
+        groups, _, state, cross, length = self.snapshot()
+        tracks = [{group.layers: group.tracks[row] for group in groups} for row in range(len(pads))]
+        return [
+            Held(max(length - pad, 0), tracks[row], state[row], cross[row], len(self.layers))
+            for row, pad in enumerate(pads)
+        ]
+
+    def snapshot(self) -> Snapshot:
+        self.pager.flush()
+        rows, length = self.rows or 0, self.length
+        if self.pager.edited:
+            self._shown = {}
+        state, cross = self._bundled(False, rows), self._shown.get(True) or self._bundled(True, rows)
+        return Snapshot(self.pager.distinct(), self.pager.pads, state, cross, length)
+
+    def _bundled(self, cross: bool, rows: int) -> Slices:
+        parts = {name: part for name, part in self.parts(cross).items() if part.rows}
+        if not parts:
+            return [None] * rows
+        bundle = Bundle({name: part.record() for name, part in parts.items()}, next(iter(parts.values())).rows or 0)
+        slices: Slices = [Slice(bundle, row) for row in range(bundle.rows)]
+        for name, part in parts.items():
+            if not part.is_opaque:
+                part.restore(Rows(slices, name), part.length)  # so that it copies them before it writes again
+        self._shown[cross] = slices
+        return slices
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        if self.pager.edited:
+            self._shown = {}
+        for cross, slices in ((False, snapshot.state), (True, snapshot.cross)):
+            same, first = self._shown.pop(cross, None) == slices, next(filter(None, slices), None)
+            for name, part in self.parts(cross).items():
+                if first is None or name not in first.bundle.records:
+                    part.reset()
+                elif not (same and (cross or part.is_opaque)):
+                    part.restore(Rows(slices, name), snapshot.length)
+            self._shown[cross] = slices if first else None
+        self.pager.show(snapshot.groups, snapshot.pads)
+
+    def before_forward(self) -> None:
+        """Call before the layers are written."""
+        self._shown[False], self.note, self.pager.written = None, None, True
+
+    def why_not_filled(self, length: int) -> str | None:
+        """Call after a forward that should have left `length` columns in each layer that it uses."""
+        self.pager.flush()
+        lengths = {self.length, *(group.length for group in self.pager.distinct())} - {length}
+        return f"left {min(lengths)} tokens in the cache, not {length}" if lengths else None
+
+    def admit(self, layer: int, length: int, new: int, given: torch.Tensor | None) -> None:
+        """Call before a forward from outside adds `new` columns to a layer of `length`."""
+        if self.is_running:
+            return
+        sizing = self.plan.sizing
+        sizing.check(length + new)
+        if length == 0 and layer == 0 and given is not None:
+            self.room.check(len(given), new + sizing.headroom * sizing.reserved, given.device)
+        if self._contents and length != self._contents.columns:  # a second forward, so the first one has ended
+            self._contents = None
+        self.before_forward()
+
+    def after_write(self) -> None:
+        """Call after a write from outside."""
+        if self.plan.sizing.reserved and not self.pager.is_writing:
+            self.room.reserve(self.pager.tracks, self.rows or 0, self.length)
+
+    def check_rows(self, rows: int) -> None:
+        if rows > (self.rows or rows):
+            self.room.check_rows(rows, [part.record() for part in self.parts().values() if part.rows])
+
+    # What is known.
+
+    @property
+    def _is_touched(self) -> bool:
+        return self.pager.written or self.pager.edited
+
+    @property
+    def contents(self) -> Contents | None:
+        """None unless cachekit fed everything that the cache holds."""
+        if self._contents is not None and not self.is_running:
+            self.pager.flush()
+            if self.pager.edited or (self.pager.written and not self._stopped_part_way(self._contents)):
+                self._contents = None
+            elif self.pager.written:
+                self._show_contents()
+        return self._contents
+
+    @property
+    def last_note(self) -> Any:
+        """The note, unless the cache has changed since."""
+        self.pager.flush()
+        return None if self.pager.edited else self.note
+
+    def leave_note(self, note: Any) -> None:
+        self.pager.flush()
+        self._contents, self.note, self._shown = None, note, {}
+        self.pager.edited = False
+
+    @property
+    def last_known(self) -> Contents | None:
+        """`contents`, with no check for writes."""
+        return self._contents
+
+    def _stopped_part_way(self, contents: Contents) -> bool:
+        """Whether a forward from outside was refused or interrupted, so that some layer has not grown."""
+        return any(layer.length == contents.columns for layer in self.own_layers if layer.is_paged or layer.parts)
+
+    def commit(self, compute: Callable[[], Contents]) -> Contents:
+        """Take the result as the contents. `compute` may use the layers, and if it fails nothing has changed."""
+        try:
+            self.is_running = True
+            self._contents = contents = compute()
+            self._show_contents()
+        except BaseException:
+            self._show_contents()
+            raise
+        return contents
+
+    def can_show(self, contents: Contents) -> bool:
+        """Opaque parts store their padding, so their rows must all be as long as the cache is."""
+        if not self.plan.has_stock_layers or contents.is_empty:
+            return True
+        slices = [own.held.state for own in contents.sequences]
+        return len({own and (own.bundle.length, own.cropped) for own in slices}) == 1 and all(
+            own.held.columns == contents.columns for own in contents.sequences
+        )
+
+    def _show_contents(self) -> None:
+        contents = self._contents
+        rows = [own.held for own in contents.sequences] if contents and not contents.is_empty else []
+        if contents and rows and self.can_show(contents):
+            self.show(rows, contents.columns)
+        else:
+            self.show([], 0)
+        self.is_running = False
+
+    def undo_point(self) -> Callable[[], None]:
+        """A function that puts the cache back as it is now, whoever has written to it since."""
+        contents, note = self.contents, self.last_note
+        snapshot = None if contents else self.snapshot()
+
+        def undo() -> None:
+            self._contents = contents
+            if snapshot is None:
+                self._show_contents()
+            else:
+                self._restore(snapshot)
+            self.note, self.is_running = note, False
+
+        return undo
+
+    def layers_undo_point(self) -> Callable[[], None]:
+        """A function that takes back the forwards from now on, and leaves what is known alone."""
+        snapshot, edited = self.snapshot(), self.pager.edited
+        self.before_forward()
+
+        def undo() -> None:
+            self._restore(snapshot)
+            self.pager.edited = edited
+            self.before_forward()
+
+        return undo

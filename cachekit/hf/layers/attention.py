@@ -1,0 +1,77 @@
+"""A layer of keys and values: full, sliding or chunked."""
+
+import copy
+from typing import Any, ClassVar
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from cachekit.hf.handle import handles
+from cachekit.hf.layers.base import Layer
+from cachekit.memory.lending import LendingPager
+from cachekit.memory.pager import check_pair
+from cachekit.memory.span import Pair, Span
+from cachekit.model.kinds import LayerSpec
+
+
+def _lent(side: int) -> Any:
+    """`[batch, heads, tokens, width]`: a copy of what the next step attends to. That step takes over any edit."""
+    return property(
+        lambda layer: layer.pager.lend(layer.index).tensors[side],
+        lambda layer, tensor: layer.pager.assign(layer.index, side, tensor),
+    )
+
+
+class AttentionLayer(Layer, CacheLayerMixin):
+    kinds: ClassVar[tuple[str, ...]] = ("full", "sliding", "chunked")
+    is_paged = True
+    keys, values = _lent(0), _lent(1)
+
+    def __init__(self, spec: LayerSpec, pager: LendingPager, index: int) -> None:
+        Layer.__init__(self, spec, pager, index)
+        self.sliding_window, self.is_sliding = spec.window, spec.window is not None
+        pager.add(index, spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AttentionLayer":
+        if id(self.pager) not in memo:  # copied without its cache
+            memo = {**memo, id(self.pager): self.pager.copy_of(self.index)}
+        twin = copy.copy(self)
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.pager.group_of(self.index) is not None or self.length > 0
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return group.layout.paging.keys.dtype if (group := self.pager.group_of(self.index)) else None
+
+    @property
+    def device(self) -> torch.device | None:
+        return group.layout.device if (group := self.pager.group_of(self.index)) else None
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        self.pager.update(self.index, key_states[:, :, :0], value_states[:, :, :0])
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Pair:
+        """Store `[batch, heads, new, width]` and return all that the new tokens may attend to."""
+        check_pair(key_states, value_states)
+        found = self.pager.update(self.index, key_states, value_states)
+        return handles(found, key_states, value_states, self) if isinstance(found, Span) else found
+
+    def get_seq_length(self) -> int:
+        return self.pager.length(self.index)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.pager.mask_sizes(self.index, query_length)
+
+    def get_max_length(self) -> int:
+        return min(filter(None, (self.sliding_window, self.pager.sizing.limit)), default=-1)
+
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
+        """Let `crop` take back this many tokens."""
+        self.pager.undo = max(self.pager.undo, recurrent_states_to_keep or 0)
+
+    def stop_recording(self) -> None:
+        self.pager.undo = 0

@@ -1,0 +1,105 @@
+"""Sends keys that come from our cache to our attention, and leaves every other call as it was."""
+
+import inspect
+from functools import lru_cache
+from typing import Any
+
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from cachekit.attention.chunk import attend_chunk
+from cachekit.attention.dispatch import attend
+from cachekit.attention.scoring import Scoring
+from cachekit.hf.handle import Handle
+from cachekit.plan.packing import SHORT_STEP
+
+_UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
+_UNDERSTOOD |= {"softcap", "position_bias", "sliding_window", "is_causal"}
+_BEYOND_A_MASK = ("dropout", "softcap", "position_bias", "s_aux", "output_attentions")
+
+
+def route(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 4 or not (hasattr(args[2], "span") and hasattr(args[3], "span")):
+        return function(*args, **kwargs)
+    module, query, key, value, *rest = args
+    if key.span is value.span and (key.side, value.side) == (0, 1) and len(rest) <= 1:
+        mask = rest[0] if rest else kwargs.get("attention_mask")
+        if (scoring := _scoring(function, module, query, key.span, mask, kwargs)) is not None:
+            if type(key) is not Handle:  # a graph is being traced
+                return key.span.attend(query, scoring), None
+            return attend(query, key.span, scoring, _wants_weights(function, module, kwargs))
+    if type(key) is Handle and type(value) is Handle:
+        key, value = key.ordered(), value.ordered()
+        plain = function is sdpa_attention_forward and all(_is_off(kwargs.get(name)) for name in _BEYOND_A_MASK)
+        if plain and len(rest) == 1 and rest[0] is not None:
+            output = attend_chunk(query, key, value, rest[0], kwargs.get("scaling"))
+            if output is not None:
+                return output, None
+    return function(module, query, key, value, *rest, **kwargs)
+
+
+def _is_off(option: Any) -> bool:
+    return not isinstance(option, torch.Tensor) and not option
+
+
+def _wants_weights(function: Any, module: Any, kwargs: dict[str, Any]) -> bool:
+    """Eager attention always returns its weights. Our kernels do not, so they serve unless someone may be looking."""
+    if function is sdpa_attention_forward:
+        return False
+    asked = kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
+    return bool(asked or module._forward_hooks or _keeps_the_flag(module.__class__))
+
+
+@lru_cache(maxsize=256)
+def _keeps_the_flag(attention: Any) -> bool:
+    """Whether this class keeps `output_attentions` to itself, so that we never see it."""
+    return "output_attentions" in inspect.signature(attention.forward).parameters
+
+
+def _scoring(
+    function: Any, module: Any, query: torch.Tensor, span: Any, mask: Any, kwargs: dict[str, Any]
+) -> Scoring | None:
+    """What `function` would compute for this call, or None if we cannot be sure."""
+    reads = _reads(function)
+    new, width = query.shape[2:]
+    # Long steps are bound by arithmetic, not by reading the cache, which is what our kernels are for.
+    if reads is None or new > SHORT_STEP or kwargs.get("dropout") or query.requires_grad:
+        return None
+    if mask is None and new > 1:
+        return None  # causal or not, as the function decides
+    scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
+    if function is sdpa_attention_forward:
+        if softcap is not None or kwargs.get("output_attentions"):
+            return None  # for its own error or warning
+    elif scale is None or (mask is not None and mask.dtype == torch.bool):
+        return None
+    bias = kwargs.get("position_bias") if "position_bias" in reads else None
+    if (mask is not None or bias is not None) and any(
+        t is not None and (t.ndim != 4 or t.shape[-1] != span.count) for t in (mask, bias)
+    ):
+        return None
+    return Scoring(
+        scale=width**-0.5 if scale is None else scale,
+        mask=mask,
+        bias=bias,
+        softcap=softcap if "softcap" in reads else None,
+        sinks=module.sinks if "sinks" in reads else None,
+    )
+
+
+@torch.compiler.assume_constant_result
+def _reads(function: Any) -> tuple[str, ...] | None:
+    """The extras that one of transformers' own attention functions honours. None for any other function."""
+    return _inspected(function)
+
+
+@lru_cache(maxsize=256)
+def _inspected(function: Any) -> tuple[str, ...] | None:
+    if function is not sdpa_attention_forward and not (
+        inspect.isfunction(function)
+        and function.__name__ == "eager_attention_forward"
+        and function.__globals__["__name__"].startswith("transformers.models.")
+    ):
+        return None
+    parameters = frozenset(inspect.signature(function).parameters)
+    return (*parameters, *{"sinks"} & set(function.__code__.co_names)) if parameters <= _UNDERSTOOD else None

@@ -1,0 +1,63 @@
+"""Copies between an ordinary tensor and the pages in a table, on CUDA."""
+
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads annotations as types of its own, so only constants carry one.
+
+import torch
+import triton
+import triton.language as tl
+
+from cachekit.kernels.interface import Direction
+
+_TILE = 2048  # elements that a program copies
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@triton.jit
+def pointer_to(Like, address):
+    """For an address that is a multiple of 16. Counting such units from an aligned pointer keeps the loads wide."""
+    return Like + (address - Like.to(tl.int64)) // 16 * (128 // Like.dtype.element_ty.primitive_bitwidth)
+
+
+@triton.jit(do_not_specialize=["table_row", "columns"])
+def transfer(
+    Dense, Like, Table, table_row, offset, columns, dense_row, dense_head, dense_token,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+    WRITES: tl.constexpr, ZEROS: tl.constexpr,
+):  # fmt: skip
+    row, head = tl.program_id(1).to(tl.int64) // HEADS, tl.program_id(1).to(tl.int64) % HEADS
+    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
+    table = Table + row * table_row
+    low, high, base = tl.load(table), tl.load(table + 1), tl.load(table + 2)
+    listed = (tokens >= low) & (tokens < high) & (tokens < columns)
+    pages = tl.load(table + 3 + (tokens - base) // PAGE, listed, 0)
+    ours = (pointer_to(Like, pages + offset) + (head * PAGE + (tokens - base) % PAGE) * WIDTH)[:, None] + channels[
+        None, :
+    ]
+    theirs = Dense + row * dense_row + head * dense_head + tokens[:, None] * dense_token + channels[None, :]
+    wanted = listed[:, None] & (channels < WIDTH)[None, :]
+    if WRITES:
+        tl.store(ours, tl.load(theirs, wanted), wanted)
+    elif ZEROS:
+        tl.store(theirs, tl.load(ours, wanted, 0), (tokens < columns)[:, None] & (channels < WIDTH)[None, :])
+    else:
+        tl.store(theirs, tl.load(ours, wanted), wanted)
+
+
+def launch(dense: torch.Tensor, table: torch.Tensor, offset: int, page_tokens: int, direction: Direction) -> None:
+    dense = dense.view(_INTEGERS[dense.itemsize])
+    rows, heads, columns, width = dense.shape
+    channels = min(triton.next_power_of_2(width), _TILE)
+    tokens = _TILE // channels
+    with torch.cuda.device(dense.device if dense.is_cuda else -1):
+        transfer[-(-columns // tokens), rows * heads, -(-width // channels)](
+            *(dense, table.view(dense.dtype), table, table.shape[1], offset, columns, *dense.stride()[:3]),
+            HEADS=heads,
+            WIDTH=width,
+            PAGE=page_tokens,
+            TOKENS=tokens,
+            CHANNELS=channels,
+            WRITES=direction == Direction.WRITE,
+            ZEROS=direction == Direction.READ_OR_ZERO,
+        )

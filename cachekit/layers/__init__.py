@@ -1,1 +1,0 @@
-"""The cache and its layers: the code that speaks transformers' layer protocol."""

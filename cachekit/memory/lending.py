@@ -1,0 +1,150 @@
+"""Lets callers treat pages as the ordinary tensors of transformers' layers: read, edit, replace and differentiate."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from cachekit.errors import CacheError
+from cachekit.memory.group import Group, Write
+from cachekit.memory.pager import Pager, check_pair
+from cachekit.memory.pages import Layout
+from cachekit.memory.span import Pair, Span
+from cachekit.plan.paging import Heads, Paging
+from cachekit.plan.plan import CachePlan
+
+
+@dataclass
+class Loan:
+    """A layer's `.keys` and `.values` in a caller's hands. They are copies, which the caller may edit or replace."""
+
+    span: Span | None  # what they were copied from; None once either has been replaced
+    tensors: list[torch.Tensor | None]
+
+
+class LendingPager(Pager):
+    def __init__(self, plan: CachePlan) -> None:
+        super().__init__(plan)
+        self._loans: dict[int, Loan] = {}
+        self._attached: dict[int, Pair] = {}  # what gradients flow through, beside the pages
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_attached": {}}
+
+    def copy_of(self, layer: int) -> Self:
+        self._take_back()
+        return super().copy_of(layer)
+
+    def length(self, layer: int) -> int:
+        if layer in self._loans and (keys := self._loans[layer].tensors[0]) is not None:
+            return self._length_with(layer, keys)
+        return super().length(layer)
+
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span | Pair:
+        if self._loans:
+            self._take_back()
+        if keys.requires_grad or values.requires_grad or layer in self._attached:
+            return self._update_attached(layer, keys, values)
+        return super().update(layer, keys, values)
+
+    def flush(self) -> None:
+        self._take_back()
+        super().flush()
+
+    def show(self, groups: Iterable[Group], pads: tuple[int, ...] | None = None) -> None:
+        self._loans, self._attached = {}, {}
+        super().show(groups, pads)
+
+    def edit(self, layers: Iterable[int], change: Callable[[Group], Group | None], on_tensor: Any = None) -> None:
+        """`on_tensor` makes the same change to whatever gradients flow through."""
+        super().edit(layers := set(layers), change)
+        for layer in layers & self._attached.keys():
+            keys, values = self._attached.pop(layer)
+            if on_tensor:
+                self._attached[layer] = on_tensor(keys), on_tensor(values)
+
+    # Loans.
+
+    def lend(self, layer: int) -> Loan:
+        """What the layer's next step will attend to, as ordinary tensors."""
+        if layer not in self._loans:
+            if not (group := self.group_of(layer)):
+                return Loan(None, [None, None])
+            span = Span(group.columns(), group.layers.index(layer))
+            pair = self._history(layer) or Span(span.columns, span.lane).ordered()
+            self._loans[layer] = Loan(span, list(pair))
+        return self._loans[layer]
+
+    def assign(self, layer: int, side: int, tensor: torch.Tensor | None) -> None:
+        self._loans[layer] = loan = self.lend(layer)
+        loan.span, loan.tensors[side], self.edited = None, tensor, True
+
+    def _take_back(self) -> None:
+        for layer, loan in list(self._loans.items()):
+            # By contents, as a write through `.data` or NumPy leaves no other sign.
+            if loan.span is None or not all(map(_same_bits, loan.tensors, loan.span.ordered())):
+                self._take_over(layer, *loan.tensors)
+            del self._loans[layer]
+
+    def _length_with(self, layer: int, keys: torch.Tensor) -> int:
+        """As on transformers' layers: a window goes on counting, and a full layer is as long as its keys."""
+        group, count = self.group_of(layer), keys.shape[2] if keys.ndim == 4 else 0
+        return max(group.length, count) if group and count and self.kinds[layer][0] else count
+
+    def _take_over(self, layer: int, keys: torch.Tensor | None, values: torch.Tensor | None) -> None:
+        groups, old = [], self.group_of(layer)
+        if any(tensor is not None and tensor.numel() for tensor in (keys, values)):
+            if keys is None or values is None:
+                raise CacheError(f"Layer {layer} was given only one of .keys and .values. Assign both.")
+            check_pair(keys, values)
+            length, (rows, _, count, _) = self._length_with(layer, keys), keys.shape
+            pads = old.pads if old and (old.length, len(old.pads)) == (length, rows) else (0,) * rows
+            stored = [tensor.detach().to("cpu" if self.sizing.offloaded else keys.device) for tensor in (keys, values)]
+            layout = Layout(Paging(Heads.of(keys), Heads.of(values), *self.kinds[layer]), 1, stored[0].device)
+            write = Write.anew((layer,), layout, length, pads, count, self.undo, self.spare)
+            write.add(layer, *stored)
+            groups.append(write.result((layer,)))
+        if layer in self._writes:
+            self._close(self._writes[layer][0])
+        if old := self.groups.get(layer):
+            groups += [old.only(rest)] if (rest := tuple(other for other in old.layers if other != layer)) else []
+        self.regroup(old.layers if old else (), groups)
+        self.edited = True
+        self._attached.pop(layer, None)
+        if keys is not None and values is not None and (keys.requires_grad or values.requires_grad):
+            self._attached[layer] = keys, values
+
+    # Gradients.
+
+    def _history(self, layer: int) -> Pair | None:
+        if layer not in self._attached or not (group := self.group_of(layer)):
+            return None
+        (keys, values), count = self._attached[layer], group.length - group.needed_from
+        return (keys[:, :, -count:], values[:, :, -count:]) if 0 < count <= keys.shape[2] else None
+
+    def _update_attached(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+        history, new, packs = self._history(layer), keys.shape[2], self.kinds[layer][1] is not None
+        if packs and history is not None and torch.is_grad_enabled():
+            warnings.warn(
+                "On a quantized cache gradients do not reach the keys and values of earlier forwards. "
+                "Use an exact cache, or torch.no_grad().",
+                stacklevel=1,
+            )
+        self._attached.pop(layer, None)
+        span = super().update(layer, keys.detach(), values.detach())
+        if history is None or packs:
+            held = span.count - new
+            history = span.ordered()[0][:, :, :held].to(keys.device), span.ordered()[1][:, :, :held].to(keys.device)
+        pair = torch.cat([history[0], keys], 2), torch.cat([history[1], values], 2)
+        if pair[0].requires_grad or pair[1].requires_grad:
+            # A packed layer keeps no copy, only the sign that it should warn.
+            self._attached[layer] = (keys.new_empty(()).expand(pair[0].shape).detach(),) * 2 if packs else pair
+        return pair
+
+
+def _same_bits(lent: torch.Tensor | None, held: torch.Tensor) -> bool:
+    if lent is None or (lent.shape, lent.dtype) != (held.shape, held.dtype):
+        return False
+    return torch.equal(lent.detach().to(held.device).contiguous().view(torch.uint8), held.view(torch.uint8))

@@ -1,0 +1,168 @@
+"""The keys and values of all of a cache's layers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from cachekit.errors import CacheError
+from cachekit.memory.allocation import mismatch
+from cachekit.memory.group import Group, Write
+from cachekit.memory.pages import Layout, Spare
+from cachekit.memory.track import Track
+from cachekit.model.kinds import LayerSpec
+from cachekit.plan.packing import Packing
+from cachekit.plan.paging import Heads, Paging
+from cachekit.plan.plan import CachePlan
+
+
+class Pager:
+    """Layers that look alike in the plan start as one group. Any that turns out to go its own way is split off."""
+
+    def __init__(self, plan: CachePlan) -> None:
+        self.plan, self.sizing = plan, plan.sizing
+        self.kinds: dict[int, tuple[int | None, Packing | None]] = {}  # each layer's window and packing
+        self.groups: dict[int, Group] = {}  # by layer, for those that hold something
+        self.pads: tuple[int, ...] | None = None  # of the rows of the groups that are yet to be made
+        self.mask: torch.Tensor | None = None  # of the bare forward that is running
+        self.is_spread = False  # whether the layers lie on several devices, so that none are grouped
+        self.undo = 0  # tokens that `crop` must be able to take back
+        self.spare = Spare()
+        self.written = self.edited = False  # by anyone, since `show`: through `update`, and in any other way
+        self._writes: dict[int, tuple[Write, tuple[Any, ...]]] = {}  # by layer, with the shapes that they take
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return {**vars(self), "mask": None}
+
+    def add(self, layer: int, spec: LayerSpec) -> None:
+        self.kinds[layer] = spec.window, self.plan.packing_for(spec)
+
+    def copy_of(self, layer: int) -> Self:
+        """A pager for a copy of one layer."""
+        twin = type(self)(self.plan)
+        twin.kinds, twin.undo = {layer: self.kinds[layer]}, self.undo
+        if layer in self._writes and layer in (write := self._writes[layer][0]).done:
+            twin.groups = {layer: write.result((layer,))}
+        elif layer in self.groups:
+            twin.groups = {layer: self.groups[layer].only((layer,))}
+        return twin
+
+    def adopt(self, layer: int, other: "Pager", its_layer: int) -> None:
+        """Take in a layer of `other` as `layer`."""
+        other.flush()
+        self.kinds[layer] = other.kinds[its_layer]
+        if group := other.groups.get(its_layer):
+            self.groups = self.groups | {layer: replace(group.only((its_layer,)), layers=(layer,))}
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writes)
+
+    def group_of(self, layer: int) -> Group | None:
+        """As that layer sees it, in the middle of a forward too."""
+        if layer in self._writes and layer in (write := self._writes[layer][0]).done:
+            return write.after
+        return self.groups.get(layer)
+
+    def distinct(self) -> list[Group]:
+        return list(dict.fromkeys(self.groups.values()))
+
+    @property
+    def tracks(self) -> list[Track]:
+        groups = {*self.groups.values(), *(write.after for write, _ in self._writes.values())}
+        return [track for group in groups for track in group.tracks]
+
+    def length(self, layer: int) -> int:
+        return group.length if (group := self.group_of(layer)) else 0
+
+    def mask_sizes(self, layer: int, new: int) -> tuple[int, int]:
+        length, window = self.length(layer), self.kinds[layer][0]
+        offset = max(length - window + 1, 0) if window else 0
+        return length - offset + new, offset
+
+    # Writing.
+
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
+        """Store `[rows, heads, new, width]`, and return the `Span` that those tokens may attend to."""
+        if self.sizing.offloaded:
+            keys, values = keys.cpu(), values.cpu()
+        form = keys.shape, values.shape, keys.dtype, values.dtype, keys.device, values.device
+        write, expected = self._writes.get(layer) or (None, None)
+        if write is None or form != expected or layer in write.done:
+            write = self._begin(layer, keys, values)
+            self._writes.update(dict.fromkeys(write.before.layers, (write, form)))
+        self.written = True
+        span = write.add(layer, keys, values)
+        if len(write.done) == len(write.lanes):
+            self._close(write)
+        return span
+
+    def _begin(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Write:
+        if layer in self._writes:
+            self._close(self._writes[layer][0])
+        group, (window, packing) = self.groups.get(layer), self.kinds[layer]
+        paging = Paging(Heads.of(keys), Heads.of(values), window, packing)
+        if group is None or not group.length:
+            like = [other for other, kind in self.kinds.items() if kind == (window, packing) and not self.length(other)]
+            layers = (layer,) if self.is_spread else tuple(other for other in like if other not in self._writes)
+            pads = self.pads if self.pads and len(self.pads) == len(keys) else (0,) * len(keys)
+            group = Group(layers, 0, (Track.empty(Layout(paging, len(layers), keys.device)),) * len(keys), pads)
+        for heads, given in ((group.layout.paging.keys, keys), (group.layout.paging.values, values)):
+            held = (len(group.tracks), heads.number, None, heads.width), heads.dtype, group.layout.device
+            if (len(given), Heads.of(given), given.device) != (len(group.tracks), heads, group.layout.device):
+                raise mismatch(*held, given)
+        return Write(group, keys.shape[2], self.undo, self.spare, self._masked(group, keys.shape[2]))
+
+    def _masked(self, group: Group, new: int) -> list[list[int]] | None:
+        """Packed layers must keep padding out of their ranges and their sinks."""
+        mask, start = self.mask, group.length
+        if mask is None or not group.layout.paging.packing or mask.shape != (len(group.tracks), start + new):
+            return None
+        rows = mask[:, start:].tolist()
+        return [[column for column, real in enumerate(row, start) if not real] for row in rows]
+
+    def _close(self, write: Write) -> None:
+        """Take over what has been written. Layers that were left out go on as a group of their own."""
+        before = write.before
+        done = tuple(layer for layer in before.layers if layer in write.done)
+        rest = tuple(layer for layer in before.layers if layer not in write.done)
+        groups = [write.result(done)] if done else []
+        groups += [before.only(rest)] if rest and before.length else []
+        self.regroup(before.layers, groups)
+
+    def regroup(self, layers: Iterable[int], groups: Iterable[Group]) -> None:
+        """Put `groups` in the place of all that `layers` hold."""
+        gone = set(layers)
+        kept = {layer: group for layer, group in self.groups.items() if layer not in gone}
+        writes = {layer: write for layer, write in self._writes.items() if layer not in gone}
+        self.groups, self._writes = kept | {layer: group for group in groups for layer in group.layers}, writes
+
+    def flush(self) -> None:
+        """Make `groups` say all that there is."""
+        while self._writes:
+            self._close(next(iter(self._writes.values()))[0])
+
+    def show(self, groups: Iterable[Group], pads: tuple[int, ...] | None = None) -> None:
+        self.groups, self.pads = {layer: group for group in groups for layer in group.layers}, pads
+        self._writes, self.mask = {}, None
+        self.written = self.edited = False
+
+    def edit(self, layers: Iterable[int], change: Callable[[Group], Group | None]) -> None:
+        """Apply `change` to the groups of `layers`."""
+        self.flush()
+        chosen, self.edited, self.pads = set(layers), True, None
+        old = [group for group in self.distinct() if chosen.intersection(group.layers)]
+        new = [change(group.only(tuple(layer for layer in group.layers if layer in chosen))) for group in old]
+        new += [group.only(rest) for group in old if (rest := tuple(n for n in group.layers if n not in chosen))]
+        self.regroup((layer for group in old for layer in group.layers), filter(None, new))
+
+
+def check_pair(keys: torch.Tensor, values: torch.Tensor) -> None:
+    ours, theirs = keys.shape, values.shape
+    if len(ours) != 4 or len(theirs) != 4 or ours[0] != theirs[0] or ours[2] != theirs[2]:
+        raise CacheError(
+            "Keys and values must be [batch, heads, tokens, width] with the same batch and tokens, "
+            f"not {list(ours)} and {list(theirs)}."
+        )

@@ -1,0 +1,151 @@
+"""What a forward's tokens attend to: some columns of a group's rows."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from cachekit.kernels.interface import Direction
+from cachekit.memory.blocks import unpack
+from cachekit.memory.pages import Run
+from cachekit.memory.table import Entry, Table
+from cachekit.memory.track import Track
+from cachekit.memory.transfer import transfer
+from cachekit.plan.paging import Field, PageShape
+
+Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, `[rows, heads, columns, width]`
+SIDES = ("keys", "values")
+_PIECE = 1024  # tokens unpacked at a time, which bounds the float32 copies
+
+
+class Columns:
+    """Columns `start` to `stop`, as tables that number them from `origin`. Row `r` begins at column `pads[r]`."""
+
+    def __init__(
+        self, tracks: Sequence[Track], pads: Sequence[int], start: int, stop: int, origin: int | None = None
+    ) -> None:
+        self.layout, self.rows, self.paging = tracks[0].layout, len(tracks), tracks[0].layout.paging
+        self.start, self.stop, self.origin = start, stop, start if origin is None else origin
+        self.count = stop - self.origin
+        self._rows = list(zip(tracks, pads, strict=True))
+
+    def table(self, kind: str, bounds: Callable[[Track], tuple[int, int]] | None = None) -> Table:
+        """`bounds` narrows it to some of each row's tokens."""
+        entries = []
+        for track, pad in self._rows:
+            low, high = bounds(track) if bounds else (0, track.length)
+            run = getattr(track, kind)
+            entries.append(Entry.of(run, max(low, self.start - pad), min(high, self.stop - pad), pad - self.origin))
+        return Table(entries, self.paging.shapes[kind], self.layout.device)
+
+    @cached_property
+    def exact(self) -> Table:
+        return self.table("exact", lambda track: (track.packed, track.length))
+
+    @cached_property
+    def blocks(self) -> Table:
+        return self.table("blocks")
+
+    @cached_property
+    def sinks(self) -> Table:
+        return self.table("sinks", lambda track: (0, track.packed))
+
+    @cached_property
+    def block_bytes(self) -> Table:
+        return bytes_table(self.blocks)
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        return self.paging.packing is not None and self.blocks.pages > 0
+
+    @property
+    def tables(self) -> list[Table]:
+        return [self.exact, self.blocks, self.sinks, self.block_bytes] if self.paging.packing else [self.exact]
+
+    def fix(self, count: int, new: int) -> None:
+        """Make it stand for any rows' columns 0 to `count`, in a graph."""
+        tokens = min(self.paging.window + new, count) if self.paging.window else count
+        for table in self.tables:
+            table.fix(tokens // self.exact.shape.tokens + 2)
+        self.count, self.has_blocks = count, self.paging.packing is not None
+
+    def new_pair(self, count: int) -> Pair:
+        with torch.inference_mode(False):  # so that torch counts writes to them
+            keys, values = (
+                torch.empty((self.rows, heads.number, count, heads.width), dtype=heads.dtype, device=self.layout.device)
+                for heads in (self.paging.keys, self.paging.values)
+            )
+        return keys, values
+
+    def read(self, lane: int, pair: Pair) -> None:
+        """Gather one layer's columns into `pair`, with zeros for padding."""
+        for name, dense in zip(SIDES, pair, strict=True):
+            transfer(dense, self.exact, name, lane, Direction.READ_OR_ZERO)
+        if self.has_blocks:
+            self._read_blocks(lane, pair)
+            for name, dense in zip(SIDES, pair, strict=True):
+                transfer(dense, self.sinks, name, lane, Direction.READ)
+
+    def read_block_bytes(self, lane: int) -> torch.Tensor:
+        """uint8 `[rows, blocks, layer bytes]`, each row from its first block."""
+        table = self.block_bytes
+        data = torch.empty((self.rows, 1, table.pages, table.shape.layer_bytes), dtype=torch.uint8, device=table.device)
+        transfer(data, table, "bytes", lane, Direction.READ_OR_ZERO)
+        return data[:, 0]
+
+    def _read_blocks(self, lane: int, pair: Pair) -> None:
+        data, table = self.read_block_bytes(lane), self.blocks
+        if table.entries is None:
+            return self._place_blocks(unpack(data, self.paging), pair)
+        bounds = [entry[:3] for entry in table.entries]
+        rows = [(slice(None), bounds[0])] if len(set(bounds)) == 1 else list(enumerate(bounds))
+        step, size = max(_PIECE // table.shape.tokens, 1), table.shape.tokens
+        for first in range(0, table.pages, step):
+            for dense, found in zip(pair, unpack(data[:, first : first + step], self.paging), strict=True):
+                for row, (low, high, base) in rows:
+                    start = base + first * size
+                    if (low := max(low, start)) < (high := min(high, start + step * size)):
+                        dense[row, :, low:high] = found[row, :, low - start : high - start]
+        return None
+
+    def _place_blocks(self, unpacked: Pair, pair: Pair) -> None:
+        """In a graph, only tensors say where each row's blocks lie."""
+        low, high, base = self.blocks.tensor[:, :3, None, None, None].unbind(1)
+        columns = torch.arange(self.count, device=low.device)[:, None]
+        for dense, found in zip(pair, unpacked, strict=True):
+            found = found.take_along_dim((columns - base).clamp(0, found.shape[2] - 1), 2)
+            dense.copy_(found.where((columns >= low) & (columns < high), dense))
+
+
+def bytes_table(blocks: Table) -> Table:
+    """The same pages, with each block as one column of one head."""
+    nbytes = blocks.shape.layer_bytes
+    shape = PageShape(1, {"bytes": Field(0, (1, 1, nbytes), torch.uint8)}, nbytes)
+    runs = (Run(0, 1, entry.run.pages[entry.first :][: entry.pages]) for entry in blocks.entries or ())
+    return Table((Entry.of(run, 0, run.stop, 0) for run in runs), shape, blocks.device)
+
+
+class Span:
+    """One layer's `columns`, followed by `newest` if a long step brought those."""
+
+    def __init__(self, columns: Columns, lane: int, newest: Pair | None = None) -> None:
+        self.columns, self.lane, self.newest = columns, lane, newest
+        self.count = columns.count + (newest[0].shape[2] if newest else 0)
+        self.gathered: Pair | None = newest if not columns.count else None
+
+    @property
+    def in_pages(self) -> bool:
+        """Whether a kernel should read the pages. Once gathered, the copy is at hand and may have been edited."""
+        return self.newest is None and self.gathered is None
+
+    def ordered(self) -> Pair:
+        """Keys and values as ordinary tensors, oldest first."""
+        if self.gathered is None:
+            (keys, values), held = self.columns.new_pair(self.count), self.columns.count
+            if self.newest is None:
+                self.columns.read(self.lane, (keys, values))
+            else:
+                self.columns.read(self.lane, (keys[:, :, :held], values[:, :, :held]))
+                keys[:, :, held:], values[:, :, held:] = self.newest
+            self.gathered = keys, values
+        return self.gathered

@@ -1,0 +1,87 @@
+"""The table from which kernels learn where each row's pages lie."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from cachekit.kernels.interface import TABLE_HEADER
+from cachekit.memory.pages import Run
+from cachekit.plan.paging import PageShape
+
+_CHECKS = os.environ.get("CACHEKIT_CHECK_ADDRESSES") == "1"
+
+
+class Entry(NamedTuple):
+    """Columns `low` to `high` of a row lie in `run`, from its page `first` on. That page begins at column `base`."""
+
+    low: int
+    high: int
+    base: int
+    run: Run
+    first: int
+    pages: int
+
+    @classmethod
+    def of(cls, run: Run, low: int, high: int, shift: int) -> "Entry":
+        """For a row's tokens `low` to `high`, as far as `run` holds them. A column is a token plus `shift`."""
+        low, high = max(low, run.base, 0), min(high, run.stop)
+        if low >= high:
+            return cls(0, 0, 0, run, 0, 0)
+        first = (low - run.base) // run.size
+        base = run.base + first * run.size
+        return cls(low + shift, high + shift, base + shift, run, first, -(-(high - base) // run.size))
+
+
+class Table:
+    """`tensor` is int64 `[rows, 3 + pages]`: each row's `low`, `high` and `base`, and its pages' addresses.
+
+    It holds the pages too, so they stay until the kernels that read them are queued.
+    """
+
+    def __init__(self, entries: Iterable[Entry], shape: PageShape, device: torch.device) -> None:
+        self.entries: list[Entry] | None = list(entries)  # None once only the tensor says where the pages are
+        self.shape, self.device = shape, device
+        self.pages = max(entry.pages for entry in self.entries)
+
+    @cached_property
+    def tensor(self) -> torch.Tensor:
+        assert self.entries is not None
+        rows = np.zeros((len(self.entries), TABLE_HEADER + max(self.pages, 1)), np.int64)
+        rows[:, :TABLE_HEADER] = [(entry.low, entry.high, entry.base) for entry in self.entries]
+        for row, (_, _, _, run, first, count) in zip(rows, self.entries, strict=True):
+            row[TABLE_HEADER : TABLE_HEADER + count] = run.addresses[first : first + count]
+        if _CHECKS:
+            self._check(rows)
+        if self.device.type == "cuda":
+            self._tell_allocator(torch.cuda.current_stream(self.device))
+        return torch.from_numpy(rows).to(self.device, non_blocking=True)
+
+    def _tell_allocator(self, stream: torch.Stream) -> None:
+        """Or it could hand out a freed page while a kernel on this stream still reads it."""
+        for entry in self.entries or ():
+            if stream not in entry.run.streams:
+                for page in entry.run.pages:
+                    page.data.record_stream(stream)
+                entry.run.streams.add(stream)
+
+    def _check(self, rows: np.ndarray) -> None:
+        """Kernels take addresses on trust."""
+        for (low, high, base, *addresses), entry in zip(rows.tolist(), self.entries or (), strict=True):
+            pages = {page.data.data_ptr(): page.data for page in entry.run.pages}
+            assert low >= high or base <= low < base + self.shape.tokens
+            for index in range(-(-(high - base) // self.shape.tokens) if low < high else 0):
+                data = pages[addresses[index]]
+                assert (data.device, data.stride()) == (self.device, (self.shape.layer_bytes, 1))
+
+    def fix(self, pages: int) -> None:
+        """Give it a tensor of its own with room for this many pages, for a graph that others' tables will serve."""
+        given, self.pages = self.tensor, max(pages, self.pages)
+        self.tensor, self.entries = given.new_zeros(len(given), TABLE_HEADER + self.pages), None
+        self.tensor[:, : given.shape[1]] = given
+
+    def load(self, other: "Table") -> None:
+        self.tensor[:, : other.tensor.shape[1]] = other.tensor

@@ -1,0 +1,204 @@
+"""One row's keys and values in one group of layers, and the rules for what is kept, dropped and packed."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from cachekit.memory.blocks import pack, unpack
+from cachekit.memory.pages import Layout, Page, Run, Shared, Spare
+from cachekit.plan.sizing import window_and_slack
+
+_PIECE = 1 << 22  # bytes of exact pages packed in one call on a CPU, which bounds the float32 copies
+_ACCELERATOR_PIECE = 1 << 26
+
+
+@dataclass(frozen=True, eq=False)
+class Track(Shared):
+    """Tokens before `packed` are read from `blocks`, except the first few, which `sinks` keeps exact.
+
+    An exact page of a packed track holds one block's tokens. It outlives their packing by a few steps.
+    """
+
+    layout: Layout
+    length: int
+    exact: Run
+    blocks: Run
+    sinks: Run  # has no page before the first real token
+    padding: frozenset[int] = frozenset()  # tokens that a bare call stored and masked
+
+    @classmethod
+    def empty(cls, layout: Layout, length: int = 0) -> "Track":
+        """One that holds none of its first `length` tokens."""
+        size, packing = layout.paging.shapes["exact"].tokens, layout.paging.packing
+        return cls(layout, length, Run(length, size), Run(length, size), Run(0, packing.sinks if packing else 0))
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        return {"exact": self.exact, "blocks": self.blocks, "sinks": self.sinks}
+
+    @property
+    def pages(self) -> tuple[Page, ...]:
+        return self.exact.pages + self.blocks.pages + self.sinks.pages
+
+    @property
+    def packed(self) -> int:
+        return self.blocks.stop
+
+    @property
+    def oldest(self) -> int:
+        """The first token that it still holds."""
+        return max(self.blocks.base if self.layout.paging.packing else self.exact.base, 0)
+
+    @property
+    def fills_sinks(self) -> bool:
+        return bool(self.sinks.size) and (not self.sinks.pages or self.length < self.sinks.stop)
+
+    def needed_from(self, length: int) -> int:
+        """The oldest token that a step taken at `length` reads."""
+        return max(length - window + 1, 0) if (window := self.layout.paging.window) else 0
+
+    def counted(self, start: int) -> list[bool]:
+        """Which tokens of the block at `start` shape its ranges: neither padding nor sinks."""
+        tokens, sinks = range(start, start + self.blocks.size), range(self.sinks.base, self.sinks.stop)
+        return [token >= 0 and token not in sinks and token not in self.padding for token in tokens]
+
+    # Growing.
+
+    def grown(self, length: int, spare: Spare, padding: Sequence[int] = ()) -> "Track":
+        """With slots for the tokens up to `length`, which are yet to be written."""
+        exact = self.exact.grown(self.length, length, partial(spare.take, self.layout, "exact"))
+        if not (padding or self.fills_sinks):
+            return Track(self.layout, length, exact, self.blocks, self.sinks, self.padding)
+        return replace(self._with_sinks(length, spare, padding), length=length, exact=exact)
+
+    def grown_and_settled(self, length: int, undo: int, spare: Spare, padding: Sequence[int]) -> "Track":
+        """`grown` and then `settled`, with no page for what that would drop. The new blocks are yet to be written."""
+        blocks, due = self.blocks, self._due(length, undo)
+        if self.layout.paging.packing:
+            blocks = blocks.since(self._blocks_from(due, undo))
+            blocks = blocks.grown(blocks.stop, due, partial(spare.take, self.layout, "blocks"))
+        exact = self.exact.since(self._exact_from(length, due, undo))
+        exact = exact.grown(self.length, length, partial(spare.take, self.layout, "exact"))
+        return replace(self._with_sinks(length, spare, padding), length=length, exact=exact, blocks=blocks)
+
+    def _with_sinks(self, length: int, spare: Spare, padding: Sequence[int]) -> "Track":
+        sinks, masked = self.sinks, self.padding.union(padding)
+        if self.fills_sinks:
+            if not sinks.pages:
+                sinks = Run(next((t for t in range(self.length, length) if t not in masked), length), sinks.size)
+            stop = min(length, sinks.base + sinks.size)
+            sinks = sinks.grown(self.length, stop, partial(spare.take, self.layout, "sinks"))
+        return replace(self, sinks=sinks, padding=masked)
+
+    def _due(self, length: int, undo: int) -> int:
+        """Where the blocks end at `length`, if `undo` tokens may be taken back."""
+        if (packing := self.layout.paging.packing) is None:
+            return self.packed
+        return max(self.blocks.page_start(length - max(packing.recent, undo)), self.packed)
+
+    def _blocks_from(self, due: int, undo: int) -> int:
+        window, packing = self.layout.paging.window, self.layout.paging.packing
+        return due - packing.window_blocks(window + undo) * packing.block if window and packing else self.blocks.base
+
+    def _exact_from(self, length: int, due: int, undo: int) -> int:
+        window, packing = self.layout.paging.window, self.layout.paging.packing
+        if packing:
+            return min(due, length - packing.exact_slots + packing.block - 1)
+        return length - max(window_and_slack(window), window + undo) if window else 0
+
+    # Going back.
+
+    def can_cut(self, length: int) -> bool:
+        return length == 0 or self.needed_from(length) >= self.oldest
+
+    def reach(self, length: int) -> int:
+        """The greatest length up to `length` that `cut` returns to with no token quantized twice."""
+        if length < self.packed and (start := self.blocks.page_start(length)) < self.exact.base:
+            length = max(start, 0)
+        return length if self.can_cut(length) else 0
+
+    def cut(self, length: int) -> "Track":
+        """A block that is cut through leaves its other tokens as they unpack, to be packed a second time."""
+        if length >= self.length:
+            return self
+        if length <= 0:
+            return Track.empty(self.layout)
+        exact, blocks = self.exact.until(length), self.blocks
+        if self.layout.paging.packing and length < self.packed:
+            start = blocks.page_start(length)
+            blocks = blocks.until(start)
+            if start < exact.base:
+                exact = Run(start, exact.size, (self._unpacked(start, length),) if start < length else ())
+        padding = frozenset(token for token in self.padding if token < length)
+        return Track(self.layout, length, exact, blocks, self.sinks.until(length), padding)
+
+    def _unpacked(self, start: int, length: int) -> Page:
+        (page := self.layout.new_page("exact")).claim(0, length - start)
+        block, sinks = self.blocks.since(start).pages[0], self.sinks
+        low, high = max(sinks.base, start), min(sinks.stop, length)
+        for name, data in zip(("keys", "values"), unpack(block.data[:, None], self.layout.paging), strict=True):
+            page.field(name).copy_(data)
+            if low < high:
+                first = sinks.pages[0].field(name)[:, :, low - sinks.base : high - sinks.base]
+                page.field(name)[:, :, low - start : high - start] = first
+        return page
+
+    # Regrouping and sharing.
+
+    def of_lanes(self, lanes: list[int]) -> "Track":
+        """A copy with only these of the group's layers."""
+        exact, blocks, sinks = (run.of_lanes(lanes, self.length) for run in self.runs.values())
+        return Track(replace(self.layout, layers=len(lanes)), self.length, exact, blocks, sinks, self.padding)
+
+    def sharing(self, other: "Track", length: int) -> "Track":
+        """With `other`'s whole pages, where both hold the same first `length` tokens."""
+        if other.layout != self.layout or self.padding or other.padding:
+            return self
+        exact, blocks, sinks = (run.sharing(other.runs[kind], length) for kind, run in self.runs.items())
+        return Track(self.layout, self.length, exact, blocks, sinks)
+
+
+def settled(tracks: Sequence[Track], undo: int, spare: Spare) -> tuple[Track, ...]:
+    """After a step: pack the blocks that are due, in all rows and layers at once, and drop what no step will read."""
+    paging = tracks[0].layout.paging
+    if not (paging.window or paging.packing):
+        return tuple(tracks)
+    dues = [track._due(track.length, undo) for track in tracks]
+    packed = _packed({page: (t, at) for t, due in zip(tracks, dues, strict=True) for at, page in _pages(t, due)}, spare)
+    result = []
+    for track, due in zip(tracks, dues, strict=True):
+        exact, blocks = track.exact.since(track._exact_from(track.length, due, undo)), track.blocks
+        if due > track.packed:
+            pages = (*blocks.pages, *(packed[page] for _, page in _pages(track, due)))
+            blocks = replace(blocks, pages=pages).since(track._blocks_from(due, undo))
+        same = exact is track.exact and blocks is track.blocks
+        result.append(track if same else Track(track.layout, track.length, exact, blocks, track.sinks, track.padding))
+    return tuple(result)
+
+
+def _pages(track: Track, due: int) -> Iterator[tuple[int, Page]]:
+    """The exact pages that are to be packed, each with its first token."""
+    for start in range(track.packed, due, track.exact.size):
+        yield start, track.exact.pages[(start - track.exact.base) // track.exact.size]
+
+
+def _packed(due: dict[Page, tuple[Track, int]], spare: Spare) -> dict[Page, Page]:
+    done = {page: twin for page in due if (twin := page.packed and page.packed())}
+    left = [page for page in due if page not in done]
+    while left:
+        layout = due[left[0]][0].layout
+        count = max((_PIECE if layout.device.type == "cpu" else _ACCELERATOR_PIECE) // left[0].data.nbytes, 1)
+        pages, left = left[:count], left[count:]
+        data, fields = torch.stack([page.data for page in pages]), pages[0].shape.fields
+        counted = torch.tensor([track.counted(start) for track, start in map(due.__getitem__, pages)], device="cpu")
+        counted = counted.to(layout.device)[:, None].expand(-1, layout.layers, -1).flatten(0, 1)
+        keys, values = (fields[name].within(data).flatten(0, 1) for name in ("keys", "values"))
+        blocks = pack(keys, values, counted, layout.paging).unflatten(0, (len(pages), -1))
+        for page, block in zip(pages, blocks, strict=True):
+            done[page] = twin = spare.take(layout, "blocks")
+            twin.data.copy_(block)
+            page.packed = weakref.ref(twin)
+    return done

@@ -1,0 +1,98 @@
+"""Copies between an ordinary tensor and pages, in one launch however many rows and pages there are."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from cachekit.errors import CacheError, one_line
+from cachekit.kernels import compiler
+from cachekit.kernels.interface import TRANSFER_ARGUMENTS, Direction, TransferVariant
+from cachekit.memory.pages import Page, Run
+from cachekit.memory.table import Entry, Table
+from cachekit.plan.paging import Field, PageShape
+
+TRITON_DEVICES = {"cuda"}
+_BYTES_A_THREAD = 1 << 18
+_verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
+
+
+def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
+    """`dense` is `[rows, heads, columns, width]`. The pages' side is the field `name` of the group's layer `lane`."""
+    if not dense.numel() or not (table.pages or direction == Direction.READ_OR_ZERO):
+        return
+    if dense.stride(3) != 1:
+        dense = dense.contiguous()  # only what is written from comes in other strides
+    if type(dense) is torch.Tensor and dense.device.type in TRITON_DEVICES:
+        if _triton_works(dense):
+            return _with_triton(dense, table, name, lane, direction)
+    elif type(dense) is torch.Tensor and dense.is_cpu and (kernel := compiler.kernel_for(TransferVariant())):
+        return _with_llvm(kernel, dense, table, name, lane, direction)
+    return _with_torch(dense, table, name, lane, direction)
+
+
+def _with_llvm(kernel: Any, dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
+    (rows, heads, columns, width), size, shape, addresses = dense.shape, dense.itemsize, table.shape, table.tensor
+    row_stride, head_stride, token_stride, _ = dense.stride()
+    team = compiler.thread_team()
+    threads = min(torch.get_num_threads(), dense.numel() * size // _BYTES_A_THREAD) if team else 1
+    arguments = TRANSFER_ARGUMENTS.pack(
+        *(0, team, threads, direction, rows, heads, columns, width * size),
+        *(dense.data_ptr(), row_stride * size, head_stride * size, token_stride * size),
+        *(addresses.data_ptr(), addresses.shape[1], shape.tokens, lane * shape.layer_bytes + shape.fields[name].offset),
+    )
+    compiler.launch(kernel, arguments)
+
+
+def _with_triton(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
+    from cachekit.kernels import triton_transfer
+
+    shape = table.shape
+    offset = lane * shape.layer_bytes + shape.fields[name].offset
+    triton_transfer.launch(dense, table.tensor, offset, shape.tokens, direction)
+
+
+def _with_torch(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
+    if table.entries is None:
+        raise CacheError("without cachekit's kernels a graph cannot reach the pages")
+    for row, (low, high, base, run, first, count) in zip(dense, table.entries, strict=True):
+        pages, size, high = run.pages[first : first + count], table.shape.tokens, min(high, dense.shape[2])
+        if direction == Direction.READ_OR_ZERO:
+            row[:, :low], row[:, high:] = 0, 0
+        pieces = [page.view(name, lane) if name != "bytes" else page.data[None, lane, None] for page in pages]
+        if direction == Direction.WRITE:
+            for start, piece in zip(range(base, high, size), pieces, strict=False):
+                ours = slice(max(low, start), min(high, start + size))
+                piece[:, ours.start - start : ours.stop - start] = row[:, ours]
+        elif low < high:
+            row[:, low:high] = torch.cat(pieces, 1)[:, low - base : high - base]
+
+
+def _triton_works(like: torch.Tensor) -> bool:
+    if (key := (like.device, like.dtype)) not in _verdicts:
+        if like.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False  # a check reads its result back
+        _verdicts[key] = not compiler.switched_off() and _passes(*key)
+    return _verdicts[key]
+
+
+def _passes(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernel agrees with torch, both ways."""
+    field = Field(16, (3, 8, 48), dtype)
+    shape = PageShape(8, {"keys": field}, 16 + field.nbytes)
+    given = (torch.arange(2 * 3 * 21 * 48, device=device) % 251).to(dtype).view(2, 21, 3, 48).transpose(1, 2)
+    try:
+        results = []
+        for copy in (_with_triton, _with_torch):
+            pages = [Page(given.new_zeros((2, shape.layer_bytes), dtype=torch.uint8), shape) for _ in range(6)]
+            entries = Entry.of(Run(0, 8, tuple(pages[:3])), 3, 24, -3), Entry.of(Run(0, 8, tuple(pages[3:])), 0, 9, 5)
+            copy(given, table := Table(entries, shape, device), "keys", 1, Direction.WRITE)
+            copy(found := given.contiguous(), table, "keys", 1, Direction.READ_OR_ZERO)
+            results.append([found, *(page.data for page in pages)])
+        if all(map(torch.equal, *results)):
+            return True
+        reason = "it copies wrongly"
+    except Exception as failure:  # Triton may be missing, or refuse this GPU
+        reason = one_line(failure)[:200]
+    warnings.warn(f"cachekit's CUDA copy is not available ({reason}). It uses torch's.", stacklevel=1)
+    return False

@@ -1,0 +1,1 @@
+"""Prompts: tokens with their images, embeddings or encoder output, checked."""

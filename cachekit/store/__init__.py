@@ -1,0 +1,1 @@
+"""Keeps sequences for later: in memory by their prefixes, and in files."""

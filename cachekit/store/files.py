@@ -1,0 +1,238 @@
+"""Saved states. docs/file-format.md describes the layout."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch.utils._pytree import tree_leaves
+from transformers import GenerationConfig
+
+from cachekit.engine.runner import Runner, state_runner
+from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import EMPTY, Contents, Regime, Sequence
+from cachekit.hf.factory import build_cache
+from cachekit.memory.parts import Record, Tensors
+from cachekit.model.identity import config_facts, digest, rank_of, stamp_of, weights_digest
+from cachekit.plan.options import memory_of, merge_options, options_of
+from cachekit.plan.planner import make_plan
+from cachekit.prompts.prompt import Media, Prompt, Source
+from cachekit.prompts.row import rows_of
+from cachekit.steps.settings import compiling_of
+from cachekit.store.pieces import held_from, pieces_of
+
+VERSION = 2
+
+
+class Saved(NamedTuple):
+    """All that a state is made of."""
+
+    runner: Runner
+    cache: Cache
+    contents: Contents
+    options: GenerationConfig
+    messages: list[dict[str, str]] | None
+
+
+def write(path: str | os.PathLike[str], saved: Saved) -> None:
+    runner, cache, contents, options, messages = saved
+    model, plan, prompt = runner.model, cache.plan, contents.prompt
+    if not (contents.stamp and contents.stamp.allows(stamp_of(model))):
+        raise CacheError("The model's weights, adapter or autocast changed after this state was made. Prefill again.")
+    tensors = {"tokens": prompt.tokens, "mask": prompt.mask, "finished": contents.stopped, "logits": contents.logits}
+    tensors |= {f"embeds/{row}": embeds for row, embeds in enumerate(prompt.embeds or ())}
+    tensors |= {f"source/{name}": tensor for name, tensor in (prompt.source.tensors if prompt.source else {}).items()}
+    pieces = []
+    for row, (records, long_rope) in enumerate(found := pieces_of(cache.core, contents)):
+        folder = "cache" if len(found) == 1 else f"cache{row}"
+        tensors |= {f"{folder}/{part}/{name}": t for part, own in records.items() for name, t in own.tensors.items()}
+        pieces.append({"lengths": {part: own.length for part, own in records.items()}, "long": long_rope})
+    header: dict[str, Any] = {
+        "config": config_facts(model.config),
+        "dtype": str(model.dtype),
+        "rank": rank_of(model),
+        "weights": weights_digest(model),
+        "options": {**options_of(plan.sizing, plan.packing), "prefill_chunk_size": options.prefill_chunk_size},
+        **(pieces[0] if len(pieces) == 1 else {"rows": pieces}),
+        "messages": messages,
+    }
+    version = _describe_prompt(runner, prompt, header, tensors)
+    # safetensors takes neither views nor tensors that share memory. The cache's are copies already.
+    tensors = {name: (t if name.startswith("cache") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
+    text = json.dumps(header)
+    metadata = {"format": "cachekit", "version": str(version), "state": text, "checksum": _checksum(text, tensors)}
+    _write_atomically(Path(path), tensors, metadata)
+
+
+def _describe_prompt(runner: Runner, prompt: Prompt, header: dict[str, Any], tensors: Tensors) -> int:
+    """Add the media, and return the oldest format version that can say all that there is to say."""
+    described = []
+    for index, media in enumerate(prompt.media):
+        folder, plain = _media_folder(index), {}
+        for name, value in media.inputs.items():
+            if isinstance(value, torch.Tensor):
+                tensors[f"{folder}inputs/{name}"] = value
+            elif any(isinstance(item, torch.Tensor) for item in tree_leaves(value)):
+                raise CacheError(f"Cannot save {name}, as it is a list of tensors. Pass it to prefill as one tensor.")
+            else:
+                plain[name] = value
+        tensors |= {folder + name: getattr(media, name) for name in ("tokens", "mask", "positions")}
+        described.append({"inputs": plain, **{n: getattr(media, n) for n in ("offsets", "rows", "start", "stop")}})
+    header["media"] = described[0] if described else None
+    shift = runner.first_position if runner.profile.traits.first_position else 0
+    lengths = set(header.get("lengths", {}).values()) - {0}
+    if lengths == {prompt.length} and not (prompt.two_way or shift or any(media.start for media in prompt.media)):
+        return 1
+    header |= {"more_media": described[1:], "two_way": prompt.two_way, "first_position": runner.first_position}
+    return 2
+
+
+def _media_folder(index: int) -> str:
+    return f"media{index or ''}/"
+
+
+def _write_atomically(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    draft = path.parent / f".cachekit-{secrets.token_hex(8)}.tmp"
+    try:
+        draft.touch()
+        mode = draft.stat().st_mode  # as the umask has it; safetensors makes files private
+        save_file(tensors, draft, metadata)
+        draft.chmod(mode)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    total = xxhash.xxh3_128(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode() + digest(tensor))
+    return total.hexdigest()
+
+
+def read(path: str | os.PathLike[str], model: Any) -> Saved:
+    runner = state_runner(model)
+    text, tensors = _read_checked(Path(path))
+    try:
+        header = json.loads(text)
+        _check_model(path, header, runner.model)
+        return _rebuild(header, tensors, runner)
+    except CacheError:
+        raise
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise _damaged(path, f"its contents contradict each other: {error}") from error
+
+
+def _damaged(path: object, reason: str) -> CacheError:
+    return CacheError(f"{path} is truncated or damaged ({reason}). Prefill and save it again.")
+
+
+def _read_checked(path: Path) -> tuple[str, Tensors]:
+    try:
+        path.open("rb").close()
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "cachekit":
+                raise CacheError(f"{path} is a safetensors file but not a saved state. Pass a file from state.save.")
+            if not (version := metadata.get("version", "")).isdecimal() or int(version) < 1:
+                raise _damaged(path, "it names no format version")
+            if int(version) > VERSION:
+                raise CacheError(
+                    f"{path} has the newer format version {version}; this cachekit reads {VERSION}. Upgrade cachekit."
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise CacheError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
+        raise _damaged(path, str(error)) from error
+    if _checksum(text := metadata.get("state", ""), tensors) != metadata.get("checksum"):
+        raise _damaged(path, "its checksum does not match")
+    return text, tensors
+
+
+def _check_model(path: object, header: dict[str, Any], model: Any) -> None:
+    # Only keys that both have: transformers adds and drops config keys between releases.
+    saved, ours = header["config"], config_facts(model.config)
+    for key in sorted(saved.keys() & ours.keys(), key=lambda key: (key != "model_type", key)):
+        if saved[key] != ours[key]:
+            raise CacheError(
+                f"{path} was saved with another config: {key} was {saved[key]!r} and is now {ours[key]!r}. "
+                "Load it with the model that saved it."
+            )
+    if header["rank"] != (rank := rank_of(model)):
+        raise CacheError(
+            f"{path} was saved by rank {header['rank'][0]} of {header['rank'][1]}, and this is rank {rank[0]} of "
+            f"{rank[1]}. Each rank holds its own heads, so give each its own file."
+        )
+    if header["dtype"] != str(model.dtype):
+        raise CacheError(
+            f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model with that dtype."
+        )
+    if header["weights"] != weights_digest(model):
+        raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
+
+
+def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
+    def folder(prefix: str) -> Tensors:
+        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+    def own(name: str) -> torch.Tensor:
+        return tensors[name].clone()  # or the file would stay mapped
+
+    media = []
+    for index, saved in enumerate([header["media"], *header.get("more_media", ())] if header["media"] else ()):
+        home = _media_folder(index)
+        inputs = {**saved["inputs"], **{name: t.clone() for name, t in folder(f"{home}inputs/").items()}}
+        ids, mask, positions = (own(home + name) for name in ("tokens", "mask", "positions"))
+        columns = saved.get("start", 0), saved.get("stop", ids.shape[1])
+        media.append(Media(inputs, ids, mask, positions, tuple(saved["offsets"]), tuple(saved["rows"]), *columns))
+    # Format 1 knows no prompt that attends both ways, and no first position other than the RoBERTa family's.
+    two_way = header.get("two_way", tensors["tokens"].shape[1] if runner.profile.why_two_way and not media else 0)
+    runner.first_position = header.get("first_position", runner.first_position - runner.profile.traits.first_position)
+    embeds = tuple(own(f"embeds/{row}").to(runner.device) for row in range(len(folder("embeds/"))))
+    source = {name: tensor.to(runner.device, copy=True) for name, tensor in folder("source/").items()}
+    prompt = Prompt(
+        own("tokens"),
+        own("mask"),
+        embeds or None,
+        tuple(media),
+        Source(source["hidden"], source.get("mask"), source.get("tokens")) if source else None,
+        two_way,
+    )
+    options = merge_options(runner.model.generation_config, None, header["options"])
+    runner.chunk = options.prefill_chunk_size
+    cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows), check=False)
+    homes, pieces = runner.homes(cache.plan, prompt.source), header.get("rows", [header])
+    batched = [tensors["finished"], tensors["logits"], *source.values()]
+    if prompt.mask.shape != prompt.tokens.shape or any(len(tensor) != prompt.rows for tensor in batched):
+        raise ValueError("the tensors do not fit the tokens")
+    held, long_rope = [], []
+    for row, piece in enumerate(pieces):
+        home, totals = (f"cache{row}", prompt.totals[row : row + 1]) if "rows" in header else ("cache", prompt.totals)
+        records = {
+            part: Record(
+                length, {n: t.to(homes.get(part, runner.device)) for n, t in folder(f"{home}/{part}/").items()}
+            )
+            for part, length in piece["lengths"].items()
+        }
+        runner.add_layers(cache, 1 + max(int(part.partition(".")[0]) for part in records), prompt.source)
+        held += held_from(cache.core, records, totals, None if "more_media" in header else prompt.length)
+        long_rope += [bool(piece["long"])] * len(totals)
+    runner.compile_for(cache, compiling_of(None, options))
+    rows = zip(rows_of(prompt), held, own("logits").to(runner.device), long_rope, strict=True)
+    sequences = [
+        Sequence(h, logits, Regime(long, row.two_way)) if row.total else EMPTY for row, h, logits, long in rows
+    ]
+    contents = Contents(prompt, tuple(sequences), stamp_of(runner.model), finished=own("finished"))
+    return Saved(runner, cache, contents, options, header["messages"])

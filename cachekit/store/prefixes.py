@@ -1,0 +1,170 @@
+"""Sequences that have been computed, by their tokens, to start later prompts from."""
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cachekit.engine.fill import Filled, fill_from
+from cachekit.engine.regime import regimes
+from cachekit.engine.resume import parting, resumed
+from cachekit.engine.runner import Runner
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Contents, Regime, Sequence, trimmed
+from cachekit.memory.held import nbytes_of
+from cachekit.model.identity import Stamp, settings_of
+from cachekit.model.profile import Profile
+from cachekit.prompts.prompt import Prompt
+from cachekit.prompts.row import Row, rows_of
+from cachekit.store.tree import Tree
+
+# Chat templates rewrite the last few tokens of a turn, so a checkpoint is kept this far before a prompt's end.
+_REWRITTEN = 32
+
+
+class Key(NamedTuple):
+    """All but the prompt that a prefix depends on."""
+
+    stamp: Stamp
+    settings: Hashable
+    long_rope: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    key: Key
+    keys: np.ndarray
+    sequence: Sequence  # its checkpoints are entries of their own
+
+    @property
+    def own_bytes(self) -> int:
+        return self.keys.nbytes + (0 if self.sequence.logits is None else self.sequence.logits.nbytes)
+
+
+class Prefixes:
+    """The inside of a `PrefixCache`."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes, self._lock = max_bytes, threading.RLock()
+        self.scope: ContextVar[Hashable] = ContextVar("cachekit_scope", default=None)
+        self.hits = self.misses = self.tokens_reused = 0
+        self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._trees: dict[Key, Tree[_Entry]] = {}
+            self._entries: OrderedDict[_Entry, None] = OrderedDict()  # the last was used last
+            self._holders: Counter[Any] = Counter()  # of each page and bundle
+            self._models: Counter[Any] = Counter()  # their entries
+            self.nbytes = 0
+
+    def count(self, reused: int) -> None:
+        with self._lock:
+            self.hits, self.misses = self.hits + bool(reused), self.misses + (not reused)
+            self.tokens_reused += reused
+
+    def why_unusable(self, profile: Profile, rows: int) -> str | None:
+        if reason := profile.why_random():
+            return reason
+        if not (reason := profile.why_foreign()) or not profile.foreign[0].can_be_vouched_for:
+            return reason
+        if self.scope.get() is None:
+            return f"{reason}. If it acts alike in every call, say so with PrefixCache.scope"
+        return f"{reason}, and on the row. The store serves such a model one row at a time" if rows > 1 else None
+
+    def key(self, profile: Profile, cache: Cache, stamp: Stamp | None) -> Key:
+        assert stamp is not None
+        # Room for new tokens differs from call to call and does not change what is stored.
+        plan, sizing = cache.plan, replace(cache.plan.sizing, floor=0, headroom=0)
+        memory = repr((plan.specs, sizing, plan.packing))  # a string is quick to hash, and a batch asks for each row
+        return Key(stamp, (settings_of(profile.model), memory, profile.foreign, self.scope.get()))
+
+    def fill(self, runner: Runner, cache: Cache, prompt: Prompt, key: Key) -> Filled:
+        """Compute `prompt` from the longest stored prefix of each row, and store it. Call it inside `Core.commit`."""
+        rows = rows_of(prompt)
+        found = [self._find(key, row, regime) for row, regime in zip(rows, regimes(runner, prompt, rows), strict=True)]
+        start = Contents(prompt, tuple(sequence for sequence, _ in found), key.stamp)
+        marks = [
+            [*parting(sequence, shared), row.total - min(_REWRITTEN, row.total // 3)]
+            for row, (sequence, shared) in zip(rows, found, strict=True)
+        ]
+        filled = fill_from(runner, cache, start, marks)
+        self.count(min(sum(own.length for own in start.sequences), filled.reused))
+        self.keep(runner.profile, filled.contents, key, rows)
+        return filled
+
+    def _find(self, key: Key, row: Row, regime: Regime) -> tuple[Sequence, int]:
+        """What `row` can start from, and how many of its tokens some stored row has."""
+        with self._lock:
+            if (tree := self._trees.get(key._replace(long_rope=regime.long_rope))) is None:
+                return EMPTY, 0
+            shared, within, beyond = tree.match(row.keys)
+            if not (entries := [*within[-MAX_CHECKPOINTS:], *filter(None, [beyond])]):
+                return EMPTY, 0
+            *earlier, last = (entry.sequence for entry in entries)
+            sequence = resumed(replace(last, checkpoints=tuple(earlier)), row, regime, shared)
+            if sequence.length:
+                self._entries.move_to_end(next(own for own in entries if own.sequence.length >= sequence.length))
+        return sequence, shared
+
+    def keep(self, profile: Profile, contents: Contents, key: Key, rows: list[Row] | None = None) -> None:
+        for row, sequence in zip(rows or rows_of(contents.prompt), contents.sequences, strict=True):
+            if sequence.length and not (sequence.regime.long_rope and profile.dynamic_rope):
+                (sequence,) = trimmed((sequence,), share=1)
+                for own in (*sequence.checkpoints, replace(sequence, checkpoints=())):
+                    self._insert(
+                        _Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own)
+                    )
+
+    def _insert(self, entry: _Entry) -> None:
+        if entry.own_bytes + sum(map(nbytes_of, entry.sequence.held.blocks_of_memory)) > self.max_bytes:
+            return
+        with self._lock:
+            try:
+                self._insert_locked(entry)
+            except BaseException:
+                self.clear()  # its counts may be wrong, and everything in it can be computed again
+                raise
+
+    def _insert_locked(self, entry: _Entry) -> None:
+        shared, within, beyond = (self._trees.get(entry.key) or Tree()).match(entry.keys)
+        if within and len(within[-1].keys) == len(entry.keys):
+            if within[-1].sequence.logits is not None or entry.sequence.logits is None:
+                return self._entries.move_to_end(within[-1])
+            self._remove(within[-1])
+        if other := beyond or (within and within[-1]):  # it may have computed the same tokens by itself
+            held = entry.sequence.held.sharing(other.sequence.held, shared)
+            entry = replace(entry, sequence=replace(entry.sequence, held=held))
+        self._trees.setdefault(entry.key, Tree()).put(entry.keys, entry)
+        self._entries[entry] = None
+        self._models[entry.key.stamp.model] += 1
+        blocks = entry.sequence.held.blocks_of_memory
+        self.nbytes += entry.own_bytes + sum(nbytes_of(block) for block in blocks if block not in self._holders)
+        self._holders.update(blocks)
+        for model in [model for model in self._models if model() is None]:  # once for each model that has gone
+            for dead in [own for own in self._entries if own.key.stamp.model is model]:
+                self._remove(dead)
+        while self.nbytes > self.max_bytes:
+            self._remove(next(iter(self._entries)))
+        return None
+
+    def _remove(self, entry: _Entry) -> None:
+        del self._entries[entry]
+        (tree := self._trees[entry.key]).remove(entry.keys)
+        if not tree.children:
+            del self._trees[entry.key]
+        blocks = entry.sequence.held.blocks_of_memory
+        self.nbytes -= entry.own_bytes + sum(nbytes_of(block) for block in blocks if _released(self._holders, block))
+        _released(self._models, entry.key.stamp.model)
+
+
+def _released(holders: Counter[Any], item: Any) -> bool:
+    """Count one holder less, and say whether it was the last."""
+    holders[item] -= 1
+    if last := not holders[item]:
+        del holders[item]
+    return last

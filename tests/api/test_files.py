@@ -1,0 +1,177 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import cachekit
+from cachekit import CacheError
+from cachekit.store import files
+from tests import zoo
+from tests.fixtures import released, states
+from tests.helpers import MEMORY, assert_right, close, every_kind, left_padded, set_up, tiny, tokens
+
+
+@pytest.fixture
+def saved(tmp_path):
+    cachekit.prefill(tiny("gemma2"), tokens(2, 40), **MEMORY["packed"]).save(path := tmp_path / "state")
+    return path
+
+
+def rewrite(path, change, **metadata):
+    """Edit a file as someone who knows the format could, checksum and all."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    with safe_open(path, "pt") as file:
+        old = file.metadata()
+    change(header := json.loads(old["state"]), tensors)
+    text = json.dumps(header)
+    save_file(tensors, path, {**old, "state": text, "checksum": files._checksum(text, tensors), **metadata})
+
+
+@every_kind
+def test_a_loaded_state_continues_with_the_very_same_logits(kind, tmp_path):
+    model, options, _ = set_up(kind)
+    state = cachekit.prefill(model, tokens(2, 70), left_padded(70, 0, 9), **options)
+    list(cachekit.decode(state, max_new_tokens=3))
+    state.save(tmp_path / "state")
+    loaded = cachekit.load(tmp_path / "state", model)
+    for count in (1, 1, 30, 1):
+        assert torch.equal(loaded.logits, state.logits) and torch.equal(loaded.tokens, state.tokens)
+        for each in (state, loaded):
+            each.extend(tokens(2, count))
+    assert torch.equal(loaded.logits, state.logits)
+
+
+def test_another_process_continues_with_the_very_same_logits(saved):
+    script = f"""
+import cachekit, torch
+from tests.helpers import tiny
+torch.set_num_threads(1)
+state = cachekit.load({str(saved)!r}, tiny("gemma2"))
+state.step([4, 5])
+print(state.logits.tolist())
+"""
+    (state := cachekit.load(saved, tiny("gemma2"))).step([4, 5])
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == state.logits.tolist()
+
+
+def test_a_file_holds_live_tokens_only_and_packed_data_stays_packed(tmp_path):
+    sizes = []
+    for options in ({"cache_implementation": "static"}, {"cache_implementation": "quantized"}):
+        cachekit.prefill(tiny("llama"), tokens(1, 500), max_cache_len=50_000, **options).save(tmp_path / "state")
+        sizes.append((tmp_path / "state").stat().st_size)
+    assert 500 * 1024 < sizes[0] < 520 * 1024 and sizes[1] < sizes[0] / 3
+
+
+def test_other_weights_configs_and_types_are_told_apart(saved):
+    nudged = zoo.tiny_model("gemma2")
+    nudged.model.layers[2].mlp.up_proj.weight[17, 33] += 1e-6
+    swapped = zoo.tiny_model("gemma2")
+    first, second = swapped.model.layers[:2]
+    first.mlp, second.mlp = second.mlp, first.mlp
+    for model, message in [
+        (swapped, "other weights"),
+        (nudged, "other weights"),
+        (tiny("gemma2", 9), "sliding_window was 8 and is now 9"),
+        (tiny("llama"), "model_type"),
+        (zoo.tiny_model("gemma2").bfloat16(), "torch.float32"),
+    ]:
+        with pytest.raises(CacheError, match=message):
+            cachekit.load(saved, model)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:100],
+        lambda data: data[:-1],
+        lambda data: data[:-900] + bytes([data[-900] ^ 1]) + data[-899:],
+        lambda data: data.replace(b"false", b"true ", 1),
+        lambda data: (2**60).to_bytes(8, "little") + data[8:],
+    ],
+)
+def test_damage_is_found(saved, damage):
+    saved.write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(CacheError, match="truncated or damaged"):
+        cachekit.load(saved, tiny("gemma2"))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"), [({"version": "99"}, "newer format version 99"), ({"format": "pt"}, "not a saved state")]
+)
+def test_other_formats_are_named(saved, metadata, message):
+    rewrite(saved, lambda header, tensors: None, **metadata)
+    with pytest.raises(CacheError, match=message):
+        cachekit.load(saved, tiny("gemma2"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header, tensors: header["lengths"].update({"1.tokens": 10**12}),
+        lambda header, tensors: header["options"]["cache_config"].update(sink_length=10**12),
+        lambda header, tensors: header["options"]["cache_config"].update(key_bits=2),
+        lambda header, tensors: tensors.pop("cache/1.tokens/key_ranges"),
+        lambda header, tensors: tensors["cache/1.tokens/origins"].fill_(-5),
+        lambda header, tensors: header.pop("lengths"),
+    ],
+)
+def test_a_header_that_contradicts_the_tensors_is_refused(saved, change):
+    rewrite(saved, change)
+    with pytest.raises(CacheError, match="damaged"):
+        cachekit.load(saved, tiny("gemma2"))
+
+
+def test_a_header_cannot_make_load_allocate(saved):
+    rewrite(saved, lambda header, tensors: header["options"].update(max_cache_len=10**12))
+    assert cachekit.load(saved, tiny("gemma2")).cache.nbytes < 2 * saved.stat().st_size
+
+
+def test_a_failed_save_keeps_the_old_file_and_the_state(saved, monkeypatch):
+    def full_disk(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    before, state = saved.read_bytes(), cachekit.prefill(tiny("llama"), tokens(1, 9))
+    monkeypatch.setattr(files, "save_file", full_disk)
+    with pytest.raises(CacheError, match="No space left"):
+        state.save(saved)
+    assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+    assert_right(tiny("llama"), state)
+    with pytest.raises(CacheError, match="No such file"):
+        cachekit.load(saved.with_name("other"), tiny("llama"))
+
+
+@pytest.mark.parametrize(("version", "name"), states.CASES)
+def test_files_of_every_version_open_whole(version, name):
+    folder = states.FOLDER / f"v{version}"
+    state = cachekit.load(folder / f"{name}.safetensors", states.model_for(name))
+    expected = load_file(folder / "expected.safetensors")[name]
+    close(states.continued(state, name), expected, 0.05 if name == "packed" else 1e-3)
+
+
+def test_a_state_is_saved_in_the_oldest_format_that_describes_it(saved):
+    def version():
+        with safe_open(saved, "pt") as file:
+            return int(file.metadata()["version"])
+
+    assert version() == 1
+    states.with_a_later_image(states.model_for("later-image")).save(saved)
+    assert version() == files.VERSION == max(version for version, _ in states.CASES)
+
+
+@pytest.mark.parametrize("name", released.STATES)
+def test_padded_and_packed_files_of_the_first_release_open_whole_and_save_again(name, tmp_path):
+    model, expected = released.model_for(name), load_file(released.FOLDER / "expected-padded.safetensors")[name]
+    state = cachekit.load(released.FOLDER / f"{name}.safetensors", model)
+    state.fork().save(tmp_path / "state")
+    for each in (state, cachekit.load(tmp_path / "state", model)):
+        close(released.continued(each), expected, 0.05 if name == "long-draft" else 1e-4)
+        each.select([-1, 0])
+        each.extend(tokens(2, 30), left_padded(30, 0, 7))
+        each.rewind(each.length - 31)
+        assert_right(model, each, 0.4)
