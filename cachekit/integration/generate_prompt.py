@@ -116,7 +116,7 @@ def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
     if min(prompt.totals) < prompt.length:
         if request.side:
             return "the decoder's prompt is padded"
-        if reason := profile.why_no_padding(prompt.length):
+        if (reason := profile.why_no_padding(prompt.length)) and _sees_padding(request, prompt, held_back):
             return reason
         if prompt.has_gaps and profile.foreign and request.origin is None:
             return f"the prompt has padding after a token, and {profile.why_foreign()}"
@@ -133,3 +133,9 @@ def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
     if is_opaque and any(media.start and prompt.cut(media.start).has_gaps for media in prompt.media):
         return "the rows ended at different columns, and the model's own cache layers cannot line them up"
     return None
+
+
+def _sees_padding(request: Request, prompt: Prompt, held_back: int) -> bool:
+    """Whether some forward would have to take the rows with their padding."""
+    foreign = any(code.input_step or request.origin is None for code in request.profile.foreign)
+    return bool(held_back) or foreign or not all(media.mask.all() for media in prompt.media)

@@ -23,6 +23,11 @@ def hand_over(request: Request, given: Given) -> bool:
             "With these options generate runs the prompt itself, which it cannot do from a state with padding after "
             "a token. Call model.generate with a left-padded prompt."
         )
+    if request.origin and held and not held.mask.all() and (reason := request.profile.why_no_padding(held.length)):
+        raise CacheError(
+            f"With these options generate runs the prompt itself, and {reason}. Call model.generate on each row without "
+            "its padding."
+        )
     if held is None:
         if not given.earlier and given.length <= (length := cache.get_seq_length()):
             raise CacheError(

@@ -11,9 +11,11 @@ from cachekit import CacheError, PrefixCache, prefill
 from cachekit.engine import feed
 from tests import zoo
 from tests.helpers import (
+    FIVE,
     GROWING,
     KINDS,
     MEMORY,
+    as_stock,
     assert_right,
     close,
     every_kind,
@@ -197,6 +199,27 @@ def test_a_model_that_counts_padding_takes_unequal_rows(name, settings):
     for token in tokens(6, 3):
         state.step(token)
         assert_right(model, state)
+
+
+@pytest.mark.parametrize(("name", "settings"), [("bart", {}), ("llama4_text", {"floor_scale": 16})])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generate_takes_such_a_models_rows_as_if_each_ran_alone(name, settings, beams):
+    model, ids, mask = zoo.tiny_model(name, **settings), tokens(2, 18), left_padded(18, 0, 5)
+    options = {"num_beams": beams, "min_new_tokens": 5, **FIVE}
+    alone = [model.generate(row, **options).logits for row in (ids[:1], ids[1:, 5:])]
+    with served():
+        results = model.generate(ids, attention_mask=mask, **options), prefill(model, ids, mask).generate(**options)
+    for result in results:
+        close(torch.stack(result.logits), torch.cat([torch.stack(own) for own in alone], 1))
+
+
+def test_such_a_model_is_never_shown_a_states_padding():
+    model, ids, mask = tiny("bart"), tokens(1, 18), left_padded(18, 5)
+    for options in ({"output_hidden_states": True}, {"prompt_lookup_num_tokens": 2}):
+        with pytest.raises(CacheError, match="counts padding"):
+            prefill(model, ids, mask).generate(max_new_tokens=2, **options)
+    report = as_stock(lambda: model.generate(ids, attention_mask=mask, prompt_lookup_num_tokens=2, **FIVE))
+    assert "counts padding" in report.reason
 
 
 def test_rows_cross_longropes_threshold_each_by_itself():

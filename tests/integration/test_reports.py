@@ -47,7 +47,6 @@ def test_counts_are_of_real_tokens_and_add_up():
         ("llama", lambda: {"output_hidden_states": True}, "output_hidden_states"),
         ("llama", lambda: {"position_ids": torch.arange(20).expand(2, -1)}, "position_ids"),
         ("llama", lambda: {"attention_mask": left_padded(20, 0, 20)}, "row of the prompt is empty"),
-        ("bart", lambda: {"attention_mask": MASK}, "counts padding"),
         ("roberta", dict, "numbers positions"),
         ("rwkv", dict, "cache class of its own"),
     ],

@@ -82,9 +82,13 @@ def patch(name, model, notes):
     def call(**options):
         return lambda: generated(copy.deepcopy(model), inputs=IDS, max_new_tokens=12, **options)
 
+    def alone(found):
+        rows = [generated(copy.deepcopy(model), inputs=row, max_new_tokens=12) for row in (IDS[:1], IDS[1:, 6:])]
+        return all(agree(found[: len(own), row], own[:, 0]) for row, own in enumerate(rows))
+
     calls = {
         "greedy": (call(), None),
-        "padded": (call(attention_mask=MASK), None),
+        "padded": (call(attention_mask=MASK), alone),
         "beams": (call(num_beams=3), None),
         # Where stock's static cache is wrong, its default one has the last word.
         "static": (call(cache_implementation="static"), lambda found: agree(found, call()())),
