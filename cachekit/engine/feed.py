@@ -83,7 +83,7 @@ class Feed:
     def _share(self, missing: list[int]) -> None:
         """Compute once what several rows begin with, and check first that what is left will fit in memory."""
         levels = []
-        if not (self.lockstep or self.stores_padding or self.prompt.embeds or self.prompt.source):
+        if not (self.lockstep or self.stores_padding or self.prompt.source):
             levels = list(shared_beginnings(self.rows, self.sequences, self.regimes, self._is_worth_sharing))
         saved = sum(share.saved for level in levels for share in level)
         rows = self.prompt.rows

@@ -64,6 +64,17 @@ def test_padding_is_not_fed_and_a_common_beginning_is_fed_once(kind):
     assert_right(model, state, tolerance)
 
 
+@pytest.mark.parametrize("name", ["llama", "falcon_h1"])
+def test_embeddings_that_begin_alike_are_fed_once(name):
+    model, ids, mask = tiny(name), tokens(3, 40), left_padded(40, 0, 0, 4)
+    ids[1, :30], ids[2, 4:24] = ids[0, :30], ids[0, :20]
+    with forwards(model) as seen:
+        state = prefill(model, attention_mask=mask, inputs_embeds=model.get_input_embeddings()(ids))
+    assert fed(seen) == 40 + 10 + 16
+    state.step(tokens(1, 3)[0])
+    close(state.logits, oracle(model, torch.cat([ids, tokens(1, 3).T], 1), state.attention_mask))
+
+
 @paged
 def test_unequal_rows_and_select_compute_nothing_again(kind):
     model, options, tolerance = set_up(kind)

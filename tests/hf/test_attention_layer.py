@@ -21,7 +21,7 @@ def test_a_direct_update_returns_what_stock_returns_for_good(name):
         assert ours.get_mask_sizes(count, 0) == stock.get_mask_sizes(count, 0)
         results.append((ours.update(*pair(count, seed), 0), stock.update(*pair(count, seed), 0)))
         assert torch.equal(ours.layers[0].keys, stock.layers[0].keys)
-    for found, expected in results:  # read only now, after the ring has turned many times
+    for found, expected in results:  # read only now, after the window has dropped many pages
         assert torch.equal(found[0], expected[0]) and found[1].tolist() == expected[1].tolist()
 
 
