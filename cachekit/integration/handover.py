@@ -25,8 +25,8 @@ def hand_over(request: Request, given: Given) -> bool:
         )
     if request.origin and held and not held.mask.all() and (reason := request.profile.why_no_padding(held.length)):
         raise CacheError(
-            f"With these options generate runs the prompt itself, and {reason}. Call model.generate on each row without "
-            "its padding."
+            f"With these options generate runs the prompt itself, and {reason}. Call model.generate on each row "
+            "without its padding."
         )
     if held is None:
         if not given.earlier and given.length <= (length := cache.get_seq_length()):

@@ -26,11 +26,12 @@ class Workload:
     beams: int | None
 
     def ids(self, tokenizer: Any, device: torch.device, length: int | None) -> torch.Tensor:
-        """The prompt, repeated or cut to `length`: `[batch, length]`."""
+        """The prompt, repeated or cut to `length`: `[batch, length]`. Rows begin differently, so none is shared."""
         if not (ids := tokenizer(self.prompt)["input_ids"]):
             raise CacheError("The prompt is empty.")
         length = length or len(ids)
-        return torch.tensor([(ids * (length // len(ids) + 1))[:length]] * self.batch, device=device)
+        first, *rest = (ids * (length // len(ids) + 1))[:length]
+        return torch.tensor([[(first + row) % len(tokenizer), *rest] for row in range(self.batch)], device=device)
 
     def chosen(self, contenders: dict[str, T]) -> dict[str, T]:
         if self.only is None:
