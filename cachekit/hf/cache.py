@@ -28,9 +28,13 @@ class Cache(transformers.Cache):
         self.plan, self.core, self._hooks = plan, Core(plan), Lease()
         super().__init__(layers=self.core.layers)
 
+    def __copy__(self) -> "Cache":
+        """Independent too: callers who go on to copy each layer expect that, and pages make it as cheap."""
+        return copy.deepcopy(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         copy.deepcopy(self.core.pager, memo)  # first, so that the layers' copies find it and share it
-        twin = memo[id(self)] = copy.copy(self)
+        twin = memo[id(self)] = object.__new__(type(self))
         twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 

@@ -45,16 +45,23 @@ class Core:
         self._contents: Contents | None = None
         self._shown: dict[bool, Slices | None] = {}  # the slices that state and cross-attention hold unchanged
         self._scanned: list[Any] = []
+        self._own: list[Layer] = []
+        self._scan()
 
     # Its layers.
 
     @property
     def own_layers(self) -> list[Layer]:
-        if self._scanned != self.layers:  # a model that loops over its layers adds copies of them
+        if self._scanned != self.layers:  # callers move layers, and a model that loops over them adds copies
             self._scan()
         return self._own
 
     def _scan(self) -> None:
+        if self.layers[: len(self._scanned)] != self._scanned:
+            paged = (layer for layer in self._own if layer.is_paged and layer.pager is self.pager)
+            moved = [layer for layer in paged if layer not in self.layers[layer.index : layer.index + 1]]
+            for layer, pager in zip(moved, self.pager.release([layer.index for layer in moved]), strict=True):
+                layer.pager = pager
         self._own = [
             layer if isinstance(layer, Layer) else StockLayer(layer, self.pager, index)
             for index, layer in enumerate(self.layers)
@@ -192,7 +199,7 @@ class Core:
     @property
     def contents(self) -> Contents | None:
         """None unless cachekit fed everything that the cache holds."""
-        if self._contents is not None and not self.is_running:
+        if self._contents is not None and not self.is_running and self.own_layers:
             self.pager.flush()
             if self.pager.edited or (self.pager.written and not self._stopped_part_way(self._contents)):
                 self._contents = None

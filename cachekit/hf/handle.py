@@ -67,6 +67,10 @@ def _on_ordered(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Handle, ordered, (args, kwargs or {}))
     result = func(*args, **kwargs)
     for handle, tensor, version in versions:
-        if tensor._version != version and handle.layer is not None:  # as on stock, an edit in place stays
-            setattr(handle.layer, ("keys", "values")[handle.side], tensor)
+        if (layer := handle.layer) is None:
+            continue
+        if tensor._version != version:  # as on stock, an edit in place stays
+            layer.pager.assign(layer.index, handle.side, tensor)
+        if handle.span.columns.count:  # or it is the tensor that `update` was given
+            layer.pager.watch(layer.index, handle.side, tensor)
     return result

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -24,14 +25,23 @@ class Loan:
     tensors: list[torch.Tensor | None]
 
 
+class Attached(NamedTuple):
+    """What gradients flow through, beside the pages."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    freed: list[bool]  # not empty once a backward pass has freed the graph behind them
+
+
 class LendingPager(Pager):
     def __init__(self, plan: CachePlan) -> None:
         super().__init__(plan)
         self._loans: dict[int, Loan] = {}
-        self._attached: dict[int, Pair] = {}  # what gradients flow through, beside the pages
+        self._watched: dict[tuple[int, int], tuple[torch.Tensor, int]] = {}  # by layer and side, with its version
+        self._attached: dict[int, Attached] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_attached": {}}
+        return {**super().__getstate__(), "_loans": {}, "_attached": {}}
 
     def copy_of(self, layer: int) -> Self:
         self._take_back()
@@ -43,8 +53,9 @@ class LendingPager(Pager):
         return super().length(layer)
 
     def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span | Pair:
-        if self._loans:
+        if self._loans or self._watched:
             self._take_back()
+            self._loans = {}
         if keys.requires_grad or values.requires_grad or layer in self._attached:
             return self._update_attached(layer, keys, values)
         return super().update(layer, keys, values)
@@ -53,40 +64,61 @@ class LendingPager(Pager):
         self._take_back()
         super().flush()
 
+    def regroup(self, layers: Iterable[int], groups: Iterable[Group]) -> None:
+        super().regroup(layers := set(layers), groups)
+        if self._loans:
+            self._loans = {layer: loan for layer, loan in self._loans.items() if layer not in layers}
+
     def show(self, groups: Iterable[Group], pads: tuple[int, ...] | None = None) -> None:
-        self._loans, self._attached = {}, {}
+        self._loans, self._watched, self._attached = {}, {}, {}
         super().show(groups, pads)
 
     def edit(self, layers: Iterable[int], change: Callable[[Group], Group | None], on_tensor: Any = None) -> None:
         """`on_tensor` makes the same change to whatever gradients flow through."""
         super().edit(layers := set(layers), change)
         for layer in layers & self._attached.keys():
-            keys, values = self._attached.pop(layer)
+            keys, values, freed = self._attached.pop(layer)
             if on_tensor:
-                self._attached[layer] = on_tensor(keys), on_tensor(values)
+                self._attached[layer] = Attached(on_tensor(keys), on_tensor(values), freed)
 
     # Loans.
 
     def lend(self, layer: int) -> Loan:
         """What the layer's next step will attend to, as ordinary tensors."""
         if layer not in self._loans:
-            if not (group := self.group_of(layer)):
+            if (span := self._span(layer)) is None:
                 return Loan(None, [None, None])
-            span = Span(group.columns(), group.layers.index(layer))
-            pair = self._history(layer) or Span(span.columns, span.lane).ordered()
-            self._loans[layer] = Loan(span, list(pair))
+            self._loans[layer] = Loan(span, list(self._history(layer) or _gathered(span)))
         return self._loans[layer]
 
     def assign(self, layer: int, side: int, tensor: torch.Tensor | None) -> None:
+        self._watched.pop((layer, side), None)
         self._loans[layer] = loan = self.lend(layer)
         loan.span, loan.tensors[side], self.edited = None, tensor, True
 
+    def watch(self, layer: int, side: int, tensor: torch.Tensor) -> None:
+        """`update` returned this, and the caller may edit it through a view until the next one."""
+        self._watched.setdefault((layer, side), (tensor, tensor._version))
+
     def _take_back(self) -> None:
-        for layer, loan in list(self._loans.items()):
+        """Take over any edit. The loans stay open until their layers go on."""
+        watched, self._watched = self._watched, {}
+        for (layer, side), (tensor, version) in watched.items():
+            if tensor._version != version:
+                self.assign(layer, side, tensor)
+        loans = dict(self._loans)
+        for layer, loan in loans.items():
             # By contents, as a write through `.data` or NumPy leaves no other sign.
-            if loan.span is None or not all(map(_same_bits, loan.tensors, loan.span.ordered())):
-                self._take_over(layer, *loan.tensors)
-            del self._loans[layer]
+            if loan.span is None or not all(map(_same_bits, loan.tensors, _gathered(loan.span))):
+                try:
+                    self._take_over(layer, *loan.tensors)
+                finally:
+                    self._loans = loans
+                loan.span = self._span(layer)
+        self._loans = {layer: loan for layer, loan in loans.items() if loan.span}
+
+    def _span(self, layer: int) -> Span | None:
+        return Span(group.columns(), group.layers.index(layer)) if (group := self.group_of(layer)) else None
 
     def _length_with(self, layer: int, keys: torch.Tensor) -> int:
         """As on transformers' layers: a window goes on counting, and a full layer is as long as its keys."""
@@ -114,14 +146,14 @@ class LendingPager(Pager):
         self.edited = True
         self._attached.pop(layer, None)
         if keys is not None and values is not None and (keys.requires_grad or values.requires_grad):
-            self._attached[layer] = keys, values
+            self._attached[layer] = Attached(keys, values, [])
 
     # Gradients.
 
     def _history(self, layer: int) -> Pair | None:
-        if layer not in self._attached or not (group := self.group_of(layer)):
+        if layer not in self._attached or self._attached[layer].freed or not (group := self.group_of(layer)):
             return None
-        (keys, values), count = self._attached[layer], group.length - group.needed_from
+        (keys, values, _), count = self._attached[layer], group.length - group.needed_from
         return (keys[:, :, -count:], values[:, :, -count:]) if 0 < count <= keys.shape[2] else None
 
     def _update_attached(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
@@ -132,16 +164,30 @@ class LendingPager(Pager):
                 "Use an exact cache, or torch.no_grad().",
                 stacklevel=1,
             )
-        self._attached.pop(layer, None)
+        before = self._attached.pop(layer, None)
+        freed = before.freed if before and history else []
         span = super().update(layer, keys.detach(), values.detach())
         if history is None or packs:
             held = span.count - new
             history = span.ordered()[0][:, :, :held].to(keys.device), span.ordered()[1][:, :, :held].to(keys.device)
         pair = torch.cat([history[0], keys], 2), torch.cat([history[1], values], 2)
-        if pair[0].requires_grad or pair[1].requires_grad:
+        for tensor in (tensor for tensor in pair if tensor.requires_grad):
+            tensor.register_hook(partial(_note_if_freed, freed))
             # A packed layer keeps no copy, only the sign that it should warn.
-            self._attached[layer] = (keys.new_empty(()).expand(pair[0].shape).detach(),) * 2 if packs else pair
+            kept = (keys.new_empty(()).expand(pair[0].shape).detach(),) * 2 if packs else pair
+            self._attached[layer] = Attached(*kept, freed)
         return pair
+
+
+def _note_if_freed(freed: list[bool], gradient: torch.Tensor) -> None:
+    """So that a loop may call `backward` after each forward, where stock's cache raises."""
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        freed.append(True)
+
+
+def _gathered(span: Span) -> Pair:
+    """A new copy, which the span does not keep."""
+    return Span(span.columns, span.lane).ordered()
 
 
 def _same_bits(lent: torch.Tensor | None, held: torch.Tensor) -> bool:

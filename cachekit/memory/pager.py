@@ -42,7 +42,7 @@ class Pager:
     def copy_of(self, layer: int) -> Self:
         """A pager for a copy of one layer."""
         twin = type(self)(self.plan)
-        twin.kinds, twin.undo = {layer: self.kinds[layer]}, self.undo
+        twin.kinds, twin.undo, twin.pads, twin.mask = {layer: self.kinds[layer]}, self.undo, self.pads, self.mask
         if layer in self._writes and layer in (write := self._writes[layer][0]).done:
             twin.groups = {layer: write.result((layer,))}
         elif layer in self.groups:
@@ -55,6 +55,13 @@ class Pager:
         self.kinds[layer] = other.kinds[its_layer]
         if group := other.groups.get(its_layer):
             self.groups = self.groups | {layer: replace(group.only((its_layer,)), layers=(layer,))}
+
+    def release(self, layers: list[int]) -> list[Self]:
+        """Give up these layers, each to a pager of its own."""
+        pagers = [self.copy_of(layer) for layer in layers]
+        self.edit(layers, lambda group: None)
+        self.kinds = {layer: kind for layer, kind in self.kinds.items() if layer not in layers}
+        return pagers
 
     @property
     def is_writing(self) -> bool:

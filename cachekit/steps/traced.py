@@ -78,7 +78,7 @@ class _TracedPager:
 
 
 class _StepCache(transformers.Cache):
-    is_compileable = True
+    is_compileable = is_initialized = True
 
     def __init__(self, layers: list[Any], pager: _TracedPager) -> None:
         super().__init__(layers=layers)

@@ -65,6 +65,7 @@ def test_edits_stay(name, memory, edit):
 def test_an_edit_of_what_update_returned_stays():
     def run(cache):
         cache.update(*torch.ones(2, 1, 2, 5, 16), 0)[1].mul_(3)
+        cache.update(*torch.ones(2, 1, 2, 1, 16), 0)[0][:, :, :2].zero_()
         return torch.stack([tensor.clone() for tensor in cache.update(*torch.ones(2, 1, 2, 1, 16), 0)])
 
     assert torch.equal(*both(tiny("llama"), run))
@@ -145,6 +146,25 @@ def test_gradients_flow_through_earlier_forwards(name, memory):
     close(found / expected.norm(), expected / expected.norm(), 1e-5)
 
 
+@pytest.mark.filterwarnings("error:On a quantized")
+@pytest.mark.parametrize("memory", ["growing", "packed"])
+@pytest.mark.parametrize("retain", [False, True])
+def test_backward_may_follow_each_forward(memory, retain):
+    model, retain = tiny("llama"), retain and memory == "growing"
+    weight = model.model.layers[0].self_attn.v_proj.weight
+
+    def run(cache):
+        for ids in tokens(1, 27).split(9, 1):
+            with torch.enable_grad():
+                loss = model(ids, cache=cache).logits.square().mean()
+                (gradient,) = torch.autograd.grad(loss, weight, retain_graph=retain)
+            for layer in cache.layers if isinstance(cache, DynamicCache) and not retain else ():
+                layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
+        return gradient / gradient.norm()
+
+    close(*both(model, run, memory), 0.01 if memory == "packed" else 1e-5)
+
+
 def test_a_quantized_cache_warns_that_gradients_stop():
     model, cache = tiny("llama"), cachekit.prepare_cache(tiny("llama"), **MEMORY["packed"])
     with torch.enable_grad():
@@ -168,3 +188,50 @@ def test_one_layer_may_be_copied_reordered_and_cropped_by_itself():
         return torch.cat([twin.keys, *(layer.keys for layer in cache.layers)], 2)
 
     close(*both(tiny("llama"), run))
+
+
+def swap(cache, other):
+    cache.layers[0], cache.layers[1] = cache.layers[1], cache.layers[0]
+
+
+def graft(cache, other):
+    cache.layers[1] = copy.deepcopy(other.layers[1])
+
+
+def put_back(cache, other):
+    own = cache.layers[1]
+    graft(cache, other)
+    cache.crop(0)
+    cache.layers[1] = own
+
+
+def go_on_with_a_shallow_copy(cache, other):
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    tiny("llama")(tokens(2, 4), cache=twin)
+
+
+def edit_after_a_copy(cache, other):
+    values = cache.layers[0].values
+    for _ in range(2):
+        copy.deepcopy(cache)
+        values.mul_(0.5)
+
+
+@pytest.mark.parametrize("change", [swap, graft, put_back, go_on_with_a_shallow_copy, edit_after_a_copy])
+def test_layers_may_be_moved_and_copied(change):
+    def run(cache):
+        other = copy.deepcopy(cache)
+        for seed, own in enumerate((cache, other)):
+            tiny("llama")(tokens(2, 70, seed), cache=own)
+        change(cache, other)
+        cache.reorder_cache(torch.tensor([1, 0]))
+        return torch.cat([tiny("llama")(tokens(2, 3), cache=own).logits for own in (cache, other)])
+
+    close(*both(tiny("llama"), run))
+
+
+def test_moving_its_layers_ends_a_state():
+    swap((state := cachekit.prefill(tiny("llama"), tokens(1, 9))).cache, None)
+    with pytest.raises(CacheError, match="changed from outside"):
+        state.step([4])

@@ -32,10 +32,13 @@ class AttentionLayer(Layer, CacheLayerMixin):
         self.sliding_window, self.is_sliding = spec.window, spec.window is not None
         pager.add(index, spec)
 
+    def __copy__(self) -> "AttentionLayer":
+        return copy.deepcopy(self)  # transformers' layers replace their tensors, so their copies are independent too
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "AttentionLayer":
         if id(self.pager) not in memo:  # copied without its cache
             memo = {**memo, id(self.pager): self.pager.copy_of(self.index)}
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
         twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
