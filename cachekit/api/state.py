@@ -109,7 +109,10 @@ class DecodeState:
         if not any(contents.prompt.totals):
             raise CacheError("None of these rows has a token. Keep one that does, or extend them first.")
         self.live.cache.core.check_rows(len(chosen))
-        self.live.commit(lambda: replace(contents, sequences=trimmed(contents.sequences)))
+        fewer = len(chosen) < self.live.last.prompt.rows
+        contents = self.live.commit(lambda: replace(contents, sequences=trimmed(contents.sequences)))
+        if fewer and self.live.cache.core.pager.spare.pages:  # give back what the others had reserved
+            self.live.cache.core.reserve(contents)
 
     def fork(self, n: int = 1) -> "DecodeState":
         """An independent state in which each row stands `n` times in a row. It shares their pages."""

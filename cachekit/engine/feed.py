@@ -35,7 +35,8 @@ class Feed:
         self.regimes, self.lockstep = regimes(runner, self.prompt, self.rows), in_lockstep(runner, self.prompt)
         self.keeps_checkpoints = contents.stamp is not None and cache.plan.forgets
         self.is_opaque = cache.plan.has_stock_layers
-        self.takes_padding = not self.profile.why_no_padding(self.prompt.length)
+        self.why_no_padding = self.profile.why_no_padding(self.prompt.length)
+        self.takes_padding = not self.why_no_padding
         self.stores_padding = self.is_opaque and self.takes_padding and min(self.prompt.totals) < self.prompt.length
         self.marks = marks if self.keeps_checkpoints and not (self.lockstep or self.stores_padding) else None
         self.computed = self.forwards = 0  # real tokens, and batches
@@ -50,10 +51,10 @@ class Feed:
         sequences = tuple(self.sequences)
         if self.forwards > 1 or not all(missing):
             sequences = trimmed(sequences)
-        if self.forwards and self.cache.plan.sizing.reserved:
-            tracks = [track for own in sequences for track in own.held.tracks.values()]
-            self.cache.core.room.reserve(tracks, self.prompt.rows, self.prompt.length)
-        return replace(self.contents, sequences=sequences)
+        contents = replace(self.contents, sequences=sequences, why_no_padding=self.why_no_padding)
+        if self.forwards:
+            self.cache.core.reserve(contents)
+        return contents
 
     def _restart_rows(self) -> None:
         """Empty the rows whose keys are not those that the prompt needs."""
@@ -102,10 +103,12 @@ class Feed:
         totals = {self.rows[index].total for index in rows}
         if totals == {length}:
             return True
-        if self.profile.traits.cold_scan or not self._can_stop(rows[0], length):  # a warm scan is a Python loop
+        if self.profile.traits.cold_scan == "refuse" or not self._can_stop(rows[0], length):
             return False
         if self.runner.device.type in UNPADDED_DEVICES:
             return length - start >= WORTH_A_FORWARD
+        if self.profile.traits.cold_scan:  # only a cold scan is fused
+            return False
         return (length - start) * (len(rows) - 1) >= _ACCELERATOR_FORWARD * len(totals)
 
     # Who goes together.

@@ -48,12 +48,7 @@ def lined_up(runner: Runner, cache: Cache, contents: Contents) -> Contents:
     """With nothing missing, and if possible as one rectangle, for which opaque layers must be computed again."""
     contents = fed(runner, cache, contents)
     prompt = contents.prompt
-    if (
-        cache.core.can_show(contents)
-        or prompt.media
-        or 0 in prompt.totals
-        or runner.profile.why_no_padding(prompt.length)
-    ):
+    if cache.core.can_show(contents) or prompt.media or runner.profile.why_no_padding(prompt.length):
         return contents
     return fed(runner, cache, replace(contents, sequences=(EMPTY,) * prompt.rows))
 

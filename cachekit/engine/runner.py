@@ -32,6 +32,10 @@ _STEP_INPUTS = frozenset(
 )
 
 
+class NotFilled(CacheError):
+    """A forward left the cache with other tokens than it was given."""
+
+
 class Runner:
     def __init__(self, profile: Profile, chunk: int | None = None) -> None:
         self.profile, self.model, self.call, self.chunk = profile, profile.model, profile.call, chunk
@@ -126,10 +130,7 @@ class Runner:
             raise
         if reason := cache.core.why_not_filled(stop):
             cause = self.profile.why_foreign() or "gradient checkpointing may be on, which model.eval() turns off"
-            raise CacheError(
-                f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model, without the patch "
-                "if the call brings a cachekit cache."
-            )
+            raise NotFilled(f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model.")
         if self.progress is not None:
             self.progress(stop)
         return logits[:, -1].to(torch.promote_types(logits.dtype, torch.float32), copy=True)

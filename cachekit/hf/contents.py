@@ -62,6 +62,7 @@ class Contents(Shared):
     prompt: Prompt
     sequences: tuple[Sequence, ...]
     stamp: Stamp | None  # None for a cache that serves one call, and so keeps no checkpoints
+    why_no_padding: str | None = None  # against showing the model these rows as one rectangle
     # A state keeps these here, so that one assignment changes all of it.
     owner: object = None
     finished: torch.Tensor | None = None

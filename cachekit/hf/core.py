@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cachekit.errors import CacheError
 from cachekit.hf.contents import Contents
 from cachekit.hf.layers.base import LAYERS, Layer, reset_layers
 from cachekit.hf.layers.cross import CrossLayer
@@ -91,10 +92,17 @@ class Core:
     def nbytes(self) -> int:
         if not self.is_running and self._contents and not self._is_touched:
             blocks = {block for own in self._contents.sequences for block in own.held.blocks_of_memory}
-            return sum(map(nbytes_of, blocks)) + self.pager.spare.nbytes
+            return sum(map(nbytes_of, blocks)) + self.pager.spare.nbytes + self._opaque_copies(blocks)
         parts = [*self.parts().values(), *self.parts(cross=True).values()]
         pages = {page for track in self.pager.tracks for page in track.pages}
         return sum(map(nbytes_of, pages)) + sum(part.nbytes for part in parts) + self.pager.spare.nbytes
+
+    def _opaque_copies(self, blocks: set[Any]) -> int:
+        """The bytes that transformers' own layers hold beside the bundles, as they write in place."""
+        records = [record for block in blocks if isinstance(block, Bundle) for record in block.records.values()]
+        counted = {tensor.data_ptr() for record in records for tensor in record.tensors.values()}
+        held = [tensor for part in self.parts().values() if part.is_opaque for tensor in part.samples]
+        return sum(tensor.nbytes for tensor in held if tensor.data_ptr() not in counted)
 
     def clear(self) -> None:
         self._contents = self.note = None
@@ -120,7 +128,7 @@ class Core:
     def collect(self, pads: Sequence[int]) -> list[Held]:
         """What the layers hold, row by row."""
         groups, _, state, cross, length = self.snapshot()
-        tracks = [{group.layers: group.tracks[row] for group in groups} for row in range(len(pads))]
+        tracks = [{group.layers: group.track_from(row, pad) for group in groups} for row, pad in enumerate(pads)]
         return [
             Held(max(length - pad, 0), tracks[row], state[row], cross[row], len(self.layers))
             for row, pad in enumerate(pads)
@@ -175,6 +183,11 @@ class Core:
             return
         sizing = self.plan.sizing
         sizing.check(length + new)
+        if (known := self._contents) and known.why_no_padding and min(known.prompt.totals) < length == known.columns:
+            raise CacheError(
+                f"This cache holds padded rows, and {known.why_no_padding}. Go on through a state, or pass the whole "
+                "prompt to patched generate."
+            )
         if length == 0 and layer == 0 and given is not None:
             self.room.check(len(given), new + sizing.headroom * sizing.reserved, given.device)
         if self._contents and length != self._contents.columns:  # a second forward, so the first one has ended
@@ -186,9 +199,14 @@ class Core:
         if self.plan.sizing.reserved and not self.pager.is_writing:
             self.room.reserve(self.pager.tracks, self.rows or 0, self.length)
 
+    def reserve(self, contents: Contents) -> None:
+        if self.plan.sizing.reserved:
+            tracks = [track for own in contents.sequences for track in own.held.tracks.values()]
+            self.room.reserve(tracks, contents.prompt.rows, contents.prompt.length)
+
     def check_rows(self, rows: int) -> None:
         if rows > (self.rows or rows):
-            self.room.check_rows(rows, [part.record() for part in self.parts().values() if part.rows])
+            self.room.check_rows(rows, [tensor for part in self.parts().values() for tensor in part.samples])
 
     # What is known.
 
@@ -242,10 +260,9 @@ class Core:
         """Opaque parts store their padding, so their rows must all be as long as the cache is."""
         if not self.plan.has_stock_layers or contents.is_empty:
             return True
-        slices = [own.held.state for own in contents.sequences]
-        return len({own and (own.bundle.length, own.cropped) for own in slices}) == 1 and all(
-            own.held.columns == contents.columns for own in contents.sequences
-        )
+        rows = [own.held for own in contents.sequences if own.length]
+        stored = {row.state and (row.state.bundle.length, row.state.cropped) for row in rows}
+        return len(stored) == 1 and all(row.columns == contents.columns for row in rows)
 
     def _show_contents(self) -> None:
         contents = self._contents

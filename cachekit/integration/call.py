@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.fill import check_owner
+from cachekit.engine.runner import NotFilled
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
@@ -130,21 +131,28 @@ class Call:
         if self.cache is not None and request.profile.traits.replaces_cross_cache:
             model_kwargs["cache"] = outer(self.cache)
         if request.reason is not None or self.cache is None:
-            return
+            return None
         try:
             prompts = self.prompts or read_prompts(request, self.given, held_back)
         except LeftToStock as reason:
-            request.reason = str(reason)
-            self._leave_to_stock()
-            self._copy_rows(len(self.given.ids), copies)
-            return
+            return self._leave_the_forwards(str(reason), copies)
         if (chunk := request.defaults.get("prefill_chunk_size")) is not None:
             if why_not := request.profile.why_foreign() or request.profile.why_two_way:
                 self.patches.warn_of_defaults(["prefill_chunk_size"], why_not)
             else:
                 config.prefill_chunk_size = chunk
-        self.filled = self.stand_in.filled = GeneratePrefill(request, self.cache, prompts, config, held_back)
-        self.filled.lay_out(model_kwargs, input_ids.device)
+        try:
+            self.filled = self.stand_in.filled = GeneratePrefill(request, self.cache, prompts, config, held_back)
+        except NotFilled:
+            if not request.profile.foreign or self.prompts:  # transformers no longer has the images
+                raise
+            return self._leave_the_forwards("foreign code removes tokens from the cache", copies)
+        return self.filled.lay_out(model_kwargs, input_ids.device)
+
+    def _leave_the_forwards(self, reason: str, copies: int) -> None:
+        self.request.reason = reason
+        self._leave_to_stock()
+        self._copy_rows(len(self.given.ids), copies)
 
     def _copy_rows(self, rows: int, copies: int) -> None:
         """transformers copies the rows of its inputs for beams or samples, but not those of a cache."""

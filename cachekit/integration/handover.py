@@ -18,16 +18,15 @@ def hand_over(request: Request, given: Given) -> bool:
     transformers cannot tell which tokens match. So a whole prompt starts anew, unless only the cache has its images.
     """
     cache, held = request.cache, request.held.prompt if request.held else None
-    if request.origin and held and held.has_gaps:
-        raise CacheError(
-            "With these options generate runs the prompt itself, which it cannot do from a state with padding after "
-            "a token. Call model.generate with a left-padded prompt."
+    if request.origin and held and not held.mask.all():
+        why_not = (
+            "the state has padding after a token" if held.has_gaps else request.profile.why_no_padding(held.length)
         )
-    if request.origin and held and not held.mask.all() and (reason := request.profile.why_no_padding(held.length)):
-        raise CacheError(
-            f"With these options generate runs the prompt itself, and {reason}. Call model.generate on each row "
-            "without its padding."
-        )
+        if why_not:
+            raise CacheError(
+                f"transformers must run this prompt itself, as {request.reason}. It would be wrong, as {why_not}. "
+                "Use decode, or call model.generate on each row without its padding."
+            )
     if held is None:
         if not given.earlier and given.length <= (length := cache.get_seq_length()):
             raise CacheError(

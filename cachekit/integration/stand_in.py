@@ -85,8 +85,9 @@ class StandIn:
             filled.profile.encoded(given.pop("encoder_outputs"), given.pop("attention_mask", None)) if side else None
         )
         others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position"}
-        is_ours = self._drafts is None and tokens.shape[1] == 1 and (not others or filled.profile.threshold)
-        if is_ours and (contents := filled.cache.core.contents) is not None:
+        contents = filled.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
+        # Foreign code may remove tokens, which only transformers' own steps allow.
+        if contents and (filled.profile.threshold or contents.why_no_padding or not (others or filled.profile.foreign)):
             logits = filled.step(contents, tokens, self.criteria.stopped if self.criteria else None)
             return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
         # Otherwise the model gets transformers' inputs, over the cache as a rectangle.

@@ -42,6 +42,11 @@ class Group(Shared):
     def columns(self, start: int | None = None) -> Columns:
         return Columns(self.tracks, self.pads, self.needed_from if start is None else start, self.length)
 
+    def track_from(self, row: int, column: int) -> Track:
+        """A hook that writes into a row's padding makes its track begin earlier than its tokens do."""
+        extra = min(column, self.length) - self.pads[row]
+        return self.tracks[row].without_first(extra) if extra > 0 else self.tracks[row]
+
     def select(self, rows: list[int]) -> "Group":
         return replace(self, tracks=tuple(self.tracks[row] for row in rows), pads=tuple(self.pads[row] for row in rows))
 

@@ -132,7 +132,10 @@ class LendingPager(Pager):
                 raise CacheError(f"Layer {layer} was given only one of .keys and .values. Assign both.")
             check_pair(keys, values)
             length, (rows, _, count, _) = self._length_with(layer, keys), keys.shape
-            pads = old.pads if old and (old.length, len(old.pads)) == (length, rows) else (0,) * rows
+            pads = (0,) * rows
+            if old and (old.length, len(old.pads)) == (length, rows) and any(old.pads):  # while it is still zeros
+                blank = ~(keys.any(3).any(1) | values.any(3).any(1))
+                pads = tuple(map(min, old.pads, (blank.cumprod(1).sum(1) + length - count).tolist()))
             stored = [tensor.detach().to("cpu" if self.sizing.offloaded else keys.device) for tensor in (keys, values)]
             layout = Layout(Paging(Heads.of(keys), Heads.of(values), *self.kinds[layer]), 1, stored[0].device)
             write = Write.anew((layer,), layout, length, pads, count, self.undo, self.spare)

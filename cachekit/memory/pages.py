@@ -128,7 +128,7 @@ class Run(Shared):
                 copy.data.copy_(pages[-1].data)
                 pages = (*pages[:-1], copy)
         added = []
-        for start in range(self.stop, stop if length < stop else 0, size):
+        for start in range(self.stop, stop, size) if length < stop else ():
             added.append(new_page())
             added[-1].claim(0, min(stop - start, size))
         return self if pages is self.pages and not added else Run(self.base, size, (*pages, *added))

@@ -96,6 +96,11 @@ class Part(ABC):
     @abstractmethod
     def nbytes(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def samples(self) -> list[torch.Tensor]:
+        """Tensors like its own, of any number of rows. None is copied for this."""
+
     @abstractmethod
     def record(self) -> Record:
         """Its tensors may be the part's own, so call `restore` before the part is written again."""
@@ -150,6 +155,10 @@ class LazyPart(Part):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def samples(self) -> list[torch.Tensor]:
+        return list((self._pending.record.tensors if self._pending else self._tensors).values())
 
     def record(self) -> Record:
         return Record(self.length, dict(self.tensors))

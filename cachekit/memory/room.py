@@ -8,7 +8,6 @@ from cachekit.errors import CacheError
 from cachekit.memory.allocation import device_memory, require_memory
 from cachekit.memory.pager import Pager
 from cachekit.memory.pages import Layout
-from cachekit.memory.parts import Record
 from cachekit.memory.track import Track
 
 
@@ -29,13 +28,12 @@ class Room:
                 return  # the model cannot be sized ahead
             require_memory(nbytes, device)
 
-    def check_rows(self, rows: int, state: list[Record]) -> None:
+    def check_rows(self, rows: int, state: list[torch.Tensor]) -> None:
         """Each row needs a page and a copy of the `state` as soon as it goes on."""
         layouts = [group.layout for group in self.pager.distinct()]
-        tensors = [tensor for record in state for tensor in record.tensors.values()]
         nbytes = sum(layout.layers * layout.paging.shapes["exact"].layer_bytes for layout in layouts)
         if not self.pager.is_spread:
-            require_memory(rows * (nbytes + sum(t.nbytes // len(t) for t in tensors)), (layouts or tensors)[0].device)
+            require_memory(rows * (nbytes + sum(t.nbytes // len(t) for t in state)), (layouts or state)[0].device)
 
     def reserve(self, tracks: list[Track], rows: int, length: int) -> None:
         """Have the pages at hand that these rows will need to grow past `length`."""

@@ -153,6 +153,13 @@ class Track(Shared):
         exact, blocks, sinks = (run.of_lanes(lanes, self.length) for run in self.runs.values())
         return Track(replace(self.layout, layers=len(lanes)), self.length, exact, blocks, sinks, self.padding)
 
+    def without_first(self, count: int) -> "Track":
+        """With its tokens numbered from `count` on."""
+        exact, blocks, sinks = (replace(run, base=run.base - count) for run in self.runs.values())
+        padding = frozenset(token - count for token in self.padding if token >= count)
+        sinks = sinks if sinks.pages else self.sinks
+        return Track(self.layout, self.length - count, exact.since(0), blocks.since(0), sinks, padding)
+
     def sharing(self, other: "Track", length: int) -> "Track":
         """With `other`'s whole pages, where both hold the same first `length` tokens."""
         if other.layout != self.layout or self.padding or other.padding:

@@ -234,5 +234,6 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
     sequences = [
         Sequence(h, logits, Regime(long, row.two_way)) if row.total else EMPTY for row, h, logits, long in rows
     ]
-    contents = Contents(prompt, tuple(sequences), stamp_of(runner.model), finished=own("finished"))
+    why_no_padding = runner.profile.why_no_padding(prompt.length)
+    contents = Contents(prompt, tuple(sequences), stamp_of(runner.model), why_no_padding, finished=own("finished"))
     return Saved(runner, cache, contents, options, header["messages"])

@@ -59,8 +59,7 @@ def test_padding_is_not_fed_and_a_common_beginning_is_fed_once(kind):
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
     with forwards(model) as seen:
         state = prefill(model, ids, ids > 0, **options)
-    # A warm Mamba-1 scan is a Python loop, so only equal rows are shared there.
-    assert fed(seen) == (int((ids > 0).sum()) - 60 if kind[0] == "mamba" else 40 + 20 + 3 + 9 + 7)
+    assert fed(seen) == 40 + 20 + 3 + 9 + 7
     assert_right(model, state, tolerance)
 
 
@@ -231,6 +230,32 @@ def test_such_a_model_is_never_shown_a_states_padding():
             prefill(model, ids, mask).generate(max_new_tokens=2, **options)
     report = as_stock(lambda: model.generate(ids, attention_mask=mask, prompt_lookup_num_tokens=2, **FIVE))
     assert "counts padding" in report.reason
+    state = prefill(model, ids, mask)
+    with pytest.raises(CacheError, match="counts padding"):
+        model(tokens(1, 1), cache=state.cache)
+    state.step([4])
+    assert_right(model, state)
+
+
+def test_select_gives_back_what_the_other_rows_had_reserved():
+    state = prefill(tiny("llama"), tokens(8, 70), **MEMORY["static"])
+    state.select([3])
+    assert state.cache.nbytes == prefill(tiny("llama"), tokens(1, 70), **MEMORY["static"]).cache.nbytes
+
+
+@pytest.mark.parametrize("name", ["mamba2", "deepseek_v32"])
+def test_nbytes_is_what_a_state_keeps_alive_after_a_fork(name):
+    def alive():
+        gc.collect()
+        storages = (item.untyped_storage() for item in gc.get_objects() if type(item) is torch.Tensor)
+        return sum(
+            {storage.data_ptr(): storage.nbytes() for storage in storages if storage.device.type == "cpu"}.values()
+        )
+
+    prefill(tiny(name), tokens(1, 4))
+    before, state = alive(), prefill(tiny(name), tokens(4, 200), left_padded(200, 0, 9, 99, 150))
+    state.fork(2)
+    assert alive() - before == pytest.approx(state.cache.nbytes, abs=12_000)  # tokens and logits
 
 
 def test_rows_cross_longropes_threshold_each_by_itself():
@@ -252,6 +277,14 @@ def test_a_row_that_was_rewound_into_its_padding_has_no_logits_until_it_is_exten
     state = cachekit.load(tmp_path / "state", model)
     assert state.logits[1].isnan().all()
     close(state.logits[:1], oracle(model, state.tokens[:1]), tolerance)
+    new, mask = tokens(2, 3), left_padded(18, 0, 15)
+    found = model(
+        new,
+        attention_mask=mask[:, -3:] if kind[0] == "mamba" else mask,
+        position_ids=(mask.cumsum(1) - 1)[:, -3:],
+        cache=state.fork().cache,
+    ).logits[:, -1]
+    close(found, oracle(model, torch.cat([state.tokens, new], 1), mask), tolerance)
     with pytest.raises(CacheError, match="Row 1 has no tokens"):
         cachekit.decode(state)
     state.extend(tokens(2, 3))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,20 @@ from transformers import DynamicCache
 import cachekit
 from cachekit import CacheError
 from tests import zoo
-from tests.helpers import FIVE, MEMORY, assert_right, close, every_kind, oracle, served, set_up, tiny, tokens, watching
+from tests.helpers import (
+    FIVE,
+    MEMORY,
+    assert_right,
+    close,
+    every_kind,
+    left_padded,
+    oracle,
+    served,
+    set_up,
+    tiny,
+    tokens,
+    watching,
+)
 
 
 def both(model, run, memory="growing"):
@@ -19,7 +33,8 @@ def both(model, run, memory="growing"):
 
 
 @pytest.mark.parametrize("memory", ["growing", "static", "packed"])
-def test_a_hook_may_evict_tokens_in_the_middle_of_a_forward(memory):
+@pytest.mark.parametrize("patched", [nullcontext, cachekit.patch])
+def test_a_hook_may_evict_tokens_in_the_middle_of_a_forward(memory, patched):
     model = zoo.tiny_model("llama")
 
     def evict(module, args, kwargs, output):
@@ -35,9 +50,51 @@ def test_a_hook_may_evict_tokens_in_the_middle_of_a_forward(memory):
 
     for layer in model.model.layers:
         layer.self_attn.register_forward_hook(evict, with_kwargs=True)
-    close(*both(model, run, memory), 0.2 if memory == "packed" else 1e-3)
+    with patched():
+        close(*both(model, run, memory), 0.2 if memory == "packed" else 1e-3)
     with pytest.raises(CacheError, match="left 20 tokens in the cache, not 40"):
         cachekit.prefill(model, tokens(2, 40))
+
+
+def test_a_hook_may_evict_tokens_in_each_step_of_a_served_call():
+    model = zoo.tiny_model("llama")
+
+    def evict(module, args, kwargs, output):
+        for layer in kwargs["cache"].layers if kwargs["input_ids"].shape[1] == 1 else ():
+            layer.keys, layer.values = layer.keys[:, :, -20:], layer.values[:, :, -20:]
+
+    model.register_forward_hook(evict, with_kwargs=True)
+    expected = model.generate(tokens(2, 40), **FIVE).logits
+    with served():
+        found = model.generate(tokens(2, 40), cache=cachekit.prepare_cache(model), **FIVE).logits
+    close(torch.stack(found), torch.stack(expected))
+
+
+@pytest.mark.parametrize("memory", ["growing", "packed"])
+def test_what_is_written_into_padding_stays(memory):
+    cache = cachekit.prefill(tiny("llama"), tokens(2, 40), left_padded(40, 0, 17), **MEMORY[memory]).cache
+    for layer in cache.layers:
+        layer.keys[1], layer.values[1] = layer.keys[0], layer.values[0]
+    close(*tiny("llama")(torch.tensor([[5], [5]]), cache=cache).logits)
+
+
+@pytest.mark.parametrize(("name", "memory"), [("llama", "growing"), ("mistral", "growing"), ("llama", "packed")])
+def test_a_hook_that_writes_into_padding_moves_no_row_of_a_state(name, memory, tmp_path):
+    model, ids, mask = zoo.tiny_model(name), tokens(2, 40), left_padded(40, 0, 35)
+
+    def shift(module, args, kwargs, output):
+        kwargs["cache"].layers[module.layer_idx].values.add_(0.05)
+
+    def run(ids, mask=None):
+        state = cachekit.prefill(model, ids, mask, **MEMORY[memory])
+        for token in tokens(3, 1):
+            state.save(tmp_path / "state")
+            state = cachekit.load(tmp_path / "state", model)
+            state.step(token.expand(len(ids)))
+        return state.logits[-1]
+
+    model.model.layers[1].self_attn.register_forward_hook(shift, with_kwargs=True)
+    close(run(ids, mask), run(ids[1:, 35:]), 0.05 if memory == "packed" else 1e-3)
 
 
 EDITS = {

@@ -57,6 +57,10 @@ class StockPart(Part):
     def nbytes(self) -> int:
         return sum(tensor.untyped_storage().nbytes() for tensor in self.tensors.values())
 
+    @property
+    def samples(self) -> list[torch.Tensor]:
+        return list(self.tensors.values())
+
     def select(self, rows: list[int]) -> None:
         self.layer.reorder_cache(torch.tensor(rows, device="cpu"))
 
@@ -81,7 +85,7 @@ class StockPart(Part):
         for path, tensor in tensors.items():
             name, _, key = path.partition(".")
             if key == _SCALAR:
-                setattr(self.layer, name, tensor[0].item())
+                setattr(self.layer, name, tensor[rows.slices.index(rows.first)].item())
             elif key:
                 getattr(self.layer, name)[key] = tensor
             else:
