@@ -1,5 +1,6 @@
 """Tells whether cached tokens were computed by this model, with these weights."""
 
+import copy
 import json
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -122,7 +123,32 @@ def digest(tensor: torch.Tensor, shrink: Callable[[torch.Tensor], torch.Tensor] 
     return xxhash.xxh3_128_digest((shrink(data) if shrink else data).cpu().numpy().data)
 
 
-def weights_digest(model: Any) -> str:
+def weights_digests(model: Any) -> Iterator[str]:
+    """Of the weights as they are, and as they will be after a forward if that changes them."""
+    if not any(map(_repacks, model.modules())):
+        yield _weights_digest(model)
+    else:
+        yield from (_weights_digest(_with_own_weights(model, used)) for used in (False, True))
+
+
+def _repacks(module: Any) -> bool:
+    """bitsandbytes repacks 4-bit weights in their first forward on some CPUs. `state_dict` then scrambles them."""
+    return bool(vars(module).get("support_avx512bf16_for_cpu")) and module.weight.is_cpu
+
+
+def _with_own_weights(module: Any, used: bool) -> Any:
+    """A twin that shares all but the weights that repack themselves."""
+    twin = object.__new__(type(module))
+    children = {name: _with_own_weights(own, used) for name, own in module._modules.items() if own is not None}
+    vars(twin).update(vars(module), _modules=children, _parameters=dict(module._parameters))
+    if _repacks(module):
+        twin._parameters = copy.deepcopy(module._parameters)
+        if used:
+            type(twin).forward(twin, torch.zeros(1, twin.in_features, device="cpu"))
+    return twin
+
+
+def _weights_digest(model: Any) -> str:
     """Covers every byte of every weight. Of its name only the numbers count, as transformers renames weights."""
     known: dict[int, bytes] = {}  # tied weights are read once
     found, weights = set(), model.state_dict(keep_vars=True)

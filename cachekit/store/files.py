@@ -19,7 +19,7 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, Contents, Regime, Sequence
 from cachekit.hf.factory import build_cache
 from cachekit.memory.parts import Record, Tensors
-from cachekit.model.identity import config_facts, digest, rank_of, stamp_of, weights_digest
+from cachekit.model.identity import config_facts, digest, rank_of, stamp_of, weights_digests
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
@@ -57,7 +57,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "config": config_facts(model.config),
         "dtype": str(model.dtype),
         "rank": rank_of(model),
-        "weights": weights_digest(model),
+        "weights": next(weights_digests(model)),
         "options": {**options_of(plan.sizing, plan.packing), "prefill_chunk_size": options.prefill_chunk_size},
         **(pieces[0] if len(pieces) == 1 else {"rows": pieces}),
         "messages": messages,
@@ -179,7 +179,7 @@ def _check_model(path: object, header: dict[str, Any], model: Any) -> None:
         raise CacheError(
             f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model with that dtype."
         )
-    if header["weights"] != weights_digest(model):
+    if header["weights"] not in weights_digests(model):
         raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
 
 

@@ -51,6 +51,7 @@ def with_config(config):
     return lambda path: AutoModelForCausalLM.from_pretrained(path, quantization_config=config(), device_map="cpu")
 
 
+IN_BFLOAT16 = 0.05  # bitsandbytes multiplies in it where the processor can
 QUANTIZERS = {
     "bitsandbytes": with_config(lambda: transformers.BitsAndBytesConfig(load_in_4bit=True)),
     "optimum.quanto": with_config(lambda: transformers.QuantoConfig("int8")),
@@ -62,11 +63,23 @@ QUANTIZERS = {
 @pytest.mark.parametrize("library", QUANTIZERS)
 @pytest.mark.filterwarnings("error:cachekit")
 def test_quantized_weights(saved, tmp_path, library, compiled):
-    pytest.importorskip(library)
+    module = pytest.importorskip(library)
+    tolerance = IN_BFLOAT16 if library == "bitsandbytes" and module.functional.has_avx512bf16() else 1e-3
     model, compiler = QUANTIZERS[library](saved), Counting()
     assert type(model.model.layers[0].mlp.up_proj) is not torch.nn.Linear
-    check_everything(model, tmp_path, **({"compile_config": compiler.config} if compiled else {}))
+    check_everything(model, tmp_path, tolerance, **({"compile_config": compiler.config} if compiled else {}))
     assert bool(compiler.runs) == compiled
+
+
+def test_saving_leaves_repacked_weights_alone_and_a_fresh_model_loads_the_file(saved, tmp_path):
+    if not pytest.importorskip("bitsandbytes").functional.has_avx512bf16():
+        pytest.skip("bitsandbytes repacks weights only where the processor has bfloat16")
+    model, fresh = (QUANTIZERS["bitsandbytes"](saved) for _ in range(2))
+    before = model(IDS).logits
+    prefill(model, IDS).save(tmp_path / "state")
+    assert torch.equal(model(IDS).logits, before)
+    (state := cachekit.load(tmp_path / "state", fresh)).step([4, 5])
+    assert_right(model, state, IN_BFLOAT16)
 
 
 def test_switching_an_adapter_drops_stored_prefixes_and_graphs(tmp_path):
