@@ -63,6 +63,5 @@ def attend_on_cpu(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Te
 
 
 def _described(table: Table, lane: int) -> list[int]:
-    start, tensor = lane * table.shape.layer_bytes, table.tensor
-    offsets = [start + field.offset for field in table.shape.fields.values()]
-    return [tensor.data_ptr(), tensor.shape[1], table.shape.tokens, *offsets]
+    start = lane * table.shape.layer_bytes
+    return [*table.place, *[start + field.offset for field in table.shape.fields.values()]]

@@ -44,7 +44,7 @@ class Table:
 
     def __init__(self, entries: Iterable[Entry], shape: PageShape, device: torch.device) -> None:
         self.entries: list[Entry] | None = list(entries)  # None once only the tensor says where the pages are
-        self.shape, self.device = shape, device
+        self.shape, self.device, self.device_type = shape, device, device.type
         self.pages = max(entry.pages for entry in self.entries)
 
     @cached_property
@@ -56,9 +56,14 @@ class Table:
             row[TABLE_HEADER : TABLE_HEADER + count] = run.addresses[first : first + count]
         if _CHECKS:
             self._check(rows)
-        if self.device.type == "cuda":
+        if self.device_type == "cuda":
             self._tell_allocator(torch.cuda.current_stream(self.device))
         return torch.from_numpy(rows).to(self.device, non_blocking=True)
+
+    @cached_property
+    def place(self) -> tuple[int, int, int]:
+        """For the CPU kernels: the address of `tensor`, the length of its rows, and the tokens in a page."""
+        return self.tensor.data_ptr(), self.tensor.shape[1], self.shape.tokens
 
     def _tell_allocator(self, stream: torch.Stream) -> None:
         """Or it could hand out a freed page while a kernel on this stream still reads it."""
@@ -82,6 +87,7 @@ class Table:
         given, self.pages = self.tensor, max(pages, self.pages)
         self.tensor, self.entries = given.new_zeros(len(given), TABLE_HEADER + self.pages), None
         self.tensor[:, : given.shape[1]] = given
+        vars(self).pop("place", None)
 
     def load(self, other: "Table") -> None:
         self.tensor[:, : other.tensor.shape[1]] = other.tensor

@@ -14,32 +14,34 @@ from cachekit.plan.paging import Field, PageShape
 
 TRITON_DEVICES = {"cuda"}
 _BYTES_A_THREAD = 1 << 18
+_VARIANT = TransferVariant()
 _verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
 
 
 def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
     """`dense` is `[rows, heads, columns, width]`. The pages' side is the field `name` of the group's layer `lane`."""
-    if not dense.numel() or not (table.pages or direction == Direction.READ_OR_ZERO):
+    if 0 in dense.shape or not (table.pages or direction == Direction.READ_OR_ZERO):
         return
     if dense.stride(3) != 1:
         dense = dense.contiguous()  # only what is written from comes in other strides
-    if type(dense) is torch.Tensor and dense.device.type in TRITON_DEVICES:
+    if type(dense) is torch.Tensor and table.device_type in TRITON_DEVICES:
         if _triton_works(dense):
             return _with_triton(dense, table, name, lane, direction)
-    elif type(dense) is torch.Tensor and dense.is_cpu and (kernel := compiler.kernel_for(TransferVariant())):
+    elif type(dense) is torch.Tensor and dense.is_cpu and (kernel := compiler.kernel_for(_VARIANT)):
         return _with_llvm(kernel, dense, table, name, lane, direction)
     return _with_torch(dense, table, name, lane, direction)
 
 
 def _with_llvm(kernel: Any, dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
-    (rows, heads, columns, width), size, shape, addresses = dense.shape, dense.itemsize, table.shape, table.tensor
+    (rows, heads, columns, width), size, shape = dense.shape, dense.itemsize, table.shape
     row_stride, head_stride, token_stride, _ = dense.stride()
-    team = compiler.thread_team()
-    threads = min(torch.get_num_threads(), dense.numel() * size // _BYTES_A_THREAD) if team else 1
+    team, threads = compiler.thread_team(), rows * heads * columns * width * size // _BYTES_A_THREAD
+    threads = min(torch.get_num_threads(), threads) if team and threads > 1 else 1
     arguments = TRANSFER_ARGUMENTS.pack(
         *(0, team, threads, direction, rows, heads, columns, width * size),
         *(dense.data_ptr(), row_stride * size, head_stride * size, token_stride * size),
-        *(addresses.data_ptr(), addresses.shape[1], shape.tokens, lane * shape.layer_bytes + shape.fields[name].offset),
+        *table.place,
+        lane * shape.layer_bytes + shape.fields[name].offset,
     )
     compiler.launch(kernel, arguments)
 

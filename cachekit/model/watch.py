@@ -1,8 +1,8 @@
 """Notices when a model changes between two forwards."""
 
 from functools import partial
-from itertools import chain
-from operator import methodcaller
+from itertools import chain, compress, repeat
+from operator import attrgetter
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _FORWARDS = {"forward", "_old_forward"}  # the second is accelerate's
 _SAMPLED_WEIGHTS = 8
+_VERSION = attrgetter("_version")
 
 
 class Reading(NamedTuple):
@@ -31,6 +32,7 @@ class Watch:
 
     def __init__(self, root: Any, model: Any) -> None:
         self.root, self.model = root, model
+        self._addresses: int | None = None
         self._scan()
         self.read()
 
@@ -41,18 +43,25 @@ class Watch:
         switches = repr([[own.get(name) for name in ADAPTER_SWITCHES] for own in self.adapters])
         parameters = [weight for weight in _all(self.parameters) if weight is not None]
         weights = [*parameters, *(buffer for buffer in _all(self.buffers) if buffer is not None)]
-        # accelerate makes new stand-ins on the meta device in each forward, and inference tensors count no writes.
-        writes = [(id(w), w.is_inference() or w._version) for w in parameters if not w.is_meta]
-        writes += [(w.data_ptr(), 0) for w in parameters if type(w) is torch.nn.Parameter]  # `w.data = other`
+        addresses = hash((*map(id, weights), *map(torch.Tensor.data_ptr, weights)))
+        if addresses != self._addresses:
+            self._note_weights(parameters)
+            self._addresses = addresses
         self.latest = Reading(
-            structure=hash((self.code, switches)),
-            addresses=hash((*map(id, weights), *map(torch.Tensor.data_ptr, weights))),
-            weights=hash((*writes, switches)),
-            training=any(map(methodcaller("get", "training"), self.attributes)),
+            structure=hash((self._structure, switches)),
+            addresses=addresses,
+            weights=hash((self._weights, *map(_VERSION, compress(parameters, self._counts_writes)), switches)),
+            training=any(map(dict.get, self.attributes, repeat("training"))),
             hooked=self.hooked,
             foreign=self.foreign,
         )
         return self.latest
+
+    def _note_weights(self, parameters: list[torch.Tensor]) -> None:
+        # accelerate makes new stand-ins on the meta device in each forward, and inference tensors count no writes.
+        self._counts_writes = [not (w.is_meta or w.is_inference()) for w in parameters]
+        data = (w.data_ptr() for w in parameters if type(w) is torch.nn.Parameter)  # `w.data = other`
+        self._weights = hash((*(id(w) for w in parameters if not w.is_meta), *data))
 
     def sample(self) -> list[list[float]]:
         """A few values of a few trainable weights. They show an optimizer that writes through `.data`."""
@@ -78,6 +87,7 @@ class Watch:
         self.hooked |= bool(self.foreign) and any("forward" in own for own in self.attributes)
         self.held = self._functions()  # so that no new function can get the id of an old one
         self.code = self._code()
+        self._structure = hash(self.code)
 
     def _functions(self) -> list[Any]:
         return [
@@ -134,4 +144,4 @@ def _rebound(forward: Any, module: Any, twin: Any) -> Any:
 
 
 def _all(dicts: list[Any]) -> Any:
-    return chain.from_iterable(map(dict.values, dicts))
+    return chain.from_iterable(map(dict.values, filter(None, dicts)))  # most are empty
