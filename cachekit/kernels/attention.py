@@ -20,6 +20,7 @@ from cachekit.kernels.interface import (
 )
 
 _LANES = 16
+_AHEAD = 32  # tokens to prefetch, as the processor cannot guess the next page
 _LOWEST = -3.0e38
 _MASKED = -1.0e30
 
@@ -182,29 +183,34 @@ class _Task:
     ) -> None:
         """Columns `low` to `high`, in `pages` of `size` tokens from column `base`. `keys` and `values` are offsets."""
         code, variant, rows = self.code, self.variant, self.rows
-        tile = 64 if self.wide else 16  # tokens between two updates of the softmax
         key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
-        low, high = low.at_least(self.low), high.at_most(self.high)
-        # Each token's two addresses, so that the loops below need not know where a page ends.
-        places = code.scratch(4 * (STRETCH + tile))
+        # Tokens between two updates of the softmax. Few keep both keys and values on their way from memory.
+        tile = 32 if self.wide and key_line <= 128 else 16
+        low, high, end = low.at_least(self.low), high.at_most(self.high), high
+        # Each token's two addresses, so that the loops below need not know where a page ends. They go on past the
+        # stretch, as the next task reads there.
+        key_places, value_places = (code.scratch(2 * (STRETCH + _AHEAD + tile + _LANES)) for _ in range(2))
         with code.ir.if_then((low < high).raw):
             page, slot = Variable(pages + (low - base) // size * 8), Variable((low - base) % size)
-            with code.loop(0, high - low + tile) as token:  # those past the end repeat the last, for prefetching
-                start, line = code.load(page.get(), I64), self.kv_head * size + slot.get()
-                code.store(places + token * 16, start + keys + line * key_line)
-                code.store(places + token * 16 + 8, start + values + line * value_line)
-                following = slot.get() + (token + 1 < high - low).to("zext", I64)
-                page.add(following.equals(size).to("zext", I64) * 8)
+            done, last = Variable(code.constant(I64, 0)), pages + (end - 1 - base) // size * 8
+            with code.repeat(done, high - low + (_AHEAD + tile)) as token:
+                start, first = code.load(page.get(), I64), self.kv_head * size + slot.get()
+                for places, offset, line in ((key_places, keys, key_line), (value_places, values, value_line)):
+                    steps = code.constant(I64, [lane * line for lane in range(_LANES)])
+                    code.store(places + token * 8, steps + (start + offset + first * line))
+                following = (slot.get() + _LANES).at_most(size)
+                done.add(following - slot.get())
+                page.set((page.get() + following.equals(size).to("zext", I64) * 8).at_most(last))
                 slot.set((following < size).pick(following, 0))
         products, scores = code.scratch(len(rows) * tile * _LANES), code.scratch(len(rows) * tile)
         results = code.scratch(len(rows) * variant.value_width)
         queries = [_pieces(row.query) for row in rows]
         with code.loop(low, high, tile) as column:
             count = (high - column).at_most(tile)
-            own_places = places + (column - low) * 16
+            own_keys, own_values = (places + (column - low) * 8 for places in (key_places, value_places))
             with code.loop(0, count) as token:
-                code.prefetch(code.load(own_places + token * 16 + 8, I64), value_line)
-                key = _pieces(code.read(code.load(own_places + token * 16, I64), variant.dtype, variant.key_width))
+                code.prefetch(code.load(own_values + (token + _AHEAD) * 8, I64), value_line)
+                key = _pieces(code.read(code.load(own_keys + token * 8, I64), variant.dtype, variant.key_width))
                 for index, query in enumerate(queries):
                     first, *rest = (a * b for a, b in zip(query, key, strict=True))
                     code.store(products + (token + index * tile) * (4 * _LANES), sum(rest, first))
@@ -219,7 +225,8 @@ class _Task:
             with code.loop(0, variant.value_width, piece) as channel:
                 sums = [Variable(code.zeros(piece)) for _ in rows]
                 with code.loop(0, count) as token:
-                    ahead, line = (code.load(own_places + token * 16 + at, I64) for at in (tile * 16, 8))
+                    ahead = code.load(own_keys + (token + (_AHEAD + tile)) * 8, I64)
+                    line = code.load(own_values + token * 8, I64)
                     code.prefetch(ahead + channel * self.size, piece * self.size)
                     value = code.read(line + channel * self.size, variant.dtype, piece)
                     for index, total in enumerate(sums):
