@@ -109,7 +109,7 @@ class Runner:
             keeps_tensors = stop - start > 1 or not start or self.profile.threshold or cache.plan.has_stock_layers
             with (
                 torch.no_grad() if keeps_tensors else torch.inference_mode(),
-                fast_products(device, len(pads) * (stop - start)),
+                fast_products(device, self.model.dtype, len(pads) * (stop - start)),
             ):
                 if history is not None:
                     given = self._prepared(given, history.to(device), start, stop)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 _METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda")),
@@ -56,16 +55,22 @@ def _is_device_of(tensor: torch.Tensor, target: Any) -> bool:
     return isinstance(target, torch.device) and target == tensor.device
 
 
+def _ordered(value: Any, versions: list[tuple[Handle, torch.Tensor, int]]) -> Any:
+    """torch's `tree_map` would cost a small model 3% of its step."""
+    if isinstance(value, Handle):
+        if not (tensor := value.ordered()).is_inference():
+            versions.append((value, tensor, tensor._version))
+        return tensor
+    if isinstance(value, list | tuple):
+        items = [_ordered(item, versions) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
 def _on_ordered(func: Any, args: Any, kwargs: Any) -> Any:
     versions: list[tuple[Handle, torch.Tensor, int]] = []
-
-    def ordered(handle: Handle) -> torch.Tensor:
-        if not (tensor := handle.ordered()).is_inference():
-            versions.append((handle, tensor, tensor._version))
-        return tensor
-
-    args, kwargs = tree_map_only(Handle, ordered, (args, kwargs or {}))
-    result = func(*args, **kwargs)
+    kwargs = {name: _ordered(value, versions) for name, value in (kwargs or {}).items()}
+    result = func(*_ordered(args, versions), **kwargs)
     for handle, tensor, version in versions:
         if (layer := handle.layer) is None:
             continue

@@ -104,5 +104,5 @@ class StandIn:
         return CausalLMOutputWithPast(logits=logits[:, -keep:], cache=cache)
 
     def _eager(self, device: torch.device, rows: int, inputs: dict[str, Any]) -> Any:
-        with fast_products(device, rows):
+        with fast_products(device, self._model.dtype, rows):
             return self._model(**inputs)

@@ -60,10 +60,12 @@ def kernel_pays() -> bool:
     return processor().startswith("znver")
 
 
-def fast_products(device: torch.device, rows: int) -> AbstractContextManager[Any]:
+def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> AbstractContextManager[Any]:
     """Within the block, on this thread, send small linear layers to the kernel where that pays.
 
     Watching every torch call costs a tenth of a small model's step. The kernel must win that back.
     """
     pays = device.type == "cpu" and rows <= MAX_ROWS and kernel_pays()
+    if pays and (rows, torch.get_num_threads(), dtype, processor()) == (1, 1, torch.float32, "znver3"):
+        pays = False  # the one case where torch was measured to be as fast
     return _FastLinear() if pays else nullcontext()

@@ -9,6 +9,7 @@ import torch
 import cachekit
 from cachekit import CacheError, PrefixCache, prefill
 from cachekit.engine import feed
+from cachekit.memory.span import Columns
 from tests import zoo
 from tests.helpers import (
     FIVE,
@@ -160,6 +161,24 @@ def test_memory_goes_back_without_a_garbage_collection(kind):
         assert alive and not any(block() for block in alive)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("name", ["mpt", "deepseek_v3"])
+def test_a_gathered_copy_goes_before_the_next_layer_gathers(name, monkeypatch):
+    state, copies, new_pair = prefill(tiny(name), tokens(1, 40)), [], Columns.new_pair
+
+    def noting(columns, count):
+        assert not any(copy() for copy in copies)
+        copies.extend(map(weakref.ref, pair := new_pair(columns, count)))
+        return pair
+
+    monkeypatch.setattr(Columns, "new_pair", noting)
+    gc.disable()
+    try:
+        state.step(tokens(1, 1)[0])
+    finally:
+        gc.enable()
+    assert len(copies) == 2 * len(state.cache.layers) and not any(copy() for copy in copies)
 
 
 def test_a_row_that_has_finished_does_not_keep_the_batchs_state():

@@ -72,6 +72,16 @@ def test_a_step_runs_the_linear_kernel(kernel_runs, monkeypatch, compile):
     assert kernel_runs == [2] * LINEARS
 
 
+@pytest.mark.parametrize(
+    ("threads", "dtype", "runs"), [(1, torch.float32, 0), (2, torch.float32, LINEARS), (1, torch.bfloat16, LINEARS)]
+)
+def test_one_row_runs_the_linear_kernel_only_where_that_pays(kernel_runs, monkeypatch, threads, dtype, runs):
+    state = cachekit.prefill(copy.deepcopy(shallow("qwen2")).to(dtype), tokens(1, 12))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    state.step(tokens(1, 1)[0])
+    assert kernel_runs == [1] * runs
+
+
 def test_patched_generate_runs_the_linear_kernel(kernel_runs):
     model = shallow("qwen2")
     with cachekit.patch():
