@@ -226,9 +226,9 @@ class _Task:
                 sums = [Variable(code.zeros(piece)) for _ in rows]
                 with code.loop(0, count) as token:
                     ahead = code.load(own_keys + (token + (_AHEAD + tile)) * 8, I64)
-                    line = code.load(own_values + token * 8, I64)
+                    address = code.load(own_values + token * 8, I64)
                     code.prefetch(ahead + channel * self.size, piece * self.size)
-                    value = code.read(line + channel * self.size, variant.dtype, piece)
+                    value = code.read(address + channel * self.size, variant.dtype, piece)
                     for index, total in enumerate(sums):
                         total.add(value * code.load(scores + (token + index * tile) * 4, F32))
                 for index, total in enumerate(sums):

@@ -73,7 +73,7 @@ class Watch:
 
     def _scan(self) -> None:
         self.modules = modules = list(self.root.modules())
-        self.attributes = list(map(vars, modules))
+        self.attributes: list[Any] = list(map(vars, modules))
         self.classes: list[Any] = list(set(map(type, modules)))
         self.adapters = [own for own in self.attributes if "_disable_adapters" in own]
         hooks = [own[name] for own in self.attributes for name in _HOOKS]
