@@ -20,7 +20,7 @@ from cachekit.kernels.interface import (
 )
 
 _LANES = 16
-_AHEAD = 32  # tokens to prefetch, as the processor cannot guess the next page
+_FAR = 64  # tokens ahead at which one line is fetched, as the processor cannot guess the next page
 _LOWEST = -3.0e38
 _MASKED = -1.0e30
 
@@ -186,14 +186,15 @@ class _Task:
         key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
         # Tokens between two updates of the softmax. Few keep both keys and values on their way from memory.
         tile = 32 if self.wide and key_line <= 128 else 16
+        ahead = 32 if self.wide else 0  # tokens to prefetch beyond the next that are needed; Zen 4 gains, Zen 3 loses
         low, high, end = low.at_least(self.low), high.at_most(self.high), high
         # Each token's two addresses, so that the loops below need not know where a page ends. They go on past the
         # stretch, as the next task reads there.
-        key_places, value_places = (code.scratch(2 * (STRETCH + _AHEAD + tile + _LANES)) for _ in range(2))
+        key_places, value_places = (code.scratch(2 * (STRETCH + _FAR + _LANES)) for _ in range(2))
         with code.ir.if_then((low < high).raw):
             page, slot = Variable(pages + (low - base) // size * 8), Variable((low - base) % size)
             done, last = Variable(code.constant(I64, 0)), pages + (end - 1 - base) // size * 8
-            with code.repeat(done, high - low + (_AHEAD + tile)) as token:
+            with code.repeat(done, high - low + _FAR) as token:
                 start, first = code.load(page.get(), I64), self.kv_head * size + slot.get()
                 for places, offset, line in ((key_places, keys, key_line), (value_places, values, value_line)):
                     steps = code.constant(I64, [lane * line for lane in range(_LANES)])
@@ -208,8 +209,10 @@ class _Task:
         with code.loop(low, high, tile) as column:
             count = (high - column).at_most(tile)
             own_keys, own_values = (places + (column - low) * 8 for places in (key_places, value_places))
+            for own in (own_keys, own_values):
+                code.prefetch(code.load(own + _FAR * 8, I64), 1)
             with code.loop(0, count) as token:
-                code.prefetch(code.load(own_values + (token + _AHEAD) * 8, I64), value_line)
+                code.prefetch(code.load(own_values + (token + ahead) * 8, I64), value_line)
                 key = _pieces(code.read(code.load(own_keys + token * 8, I64), variant.dtype, variant.key_width))
                 for index, query in enumerate(queries):
                     first, *rest = (a * b for a, b in zip(query, key, strict=True))
@@ -225,9 +228,9 @@ class _Task:
             with code.loop(0, variant.value_width, piece) as channel:
                 sums = [Variable(code.zeros(piece)) for _ in rows]
                 with code.loop(0, count) as token:
-                    ahead = code.load(own_keys + (token + (_AHEAD + tile)) * 8, I64)
+                    next_key = code.load(own_keys + (token + (ahead + tile)) * 8, I64)
                     address = code.load(own_values + token * 8, I64)
-                    code.prefetch(ahead + channel * self.size, piece * self.size)
+                    code.prefetch(next_key + channel * self.size, piece * self.size)
                     value = code.read(address + channel * self.size, variant.dtype, piece)
                     for index, total in enumerate(sums):
                         total.add(value * code.load(scores + (token + index * tile) * 4, F32))
