@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
 
@@ -11,7 +12,7 @@ if not torch.cuda.is_available():
 
 import transformers
 
-from cachekit.kernels import compiler
+from cachekit.kernels import compiler, verdicts
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,6 +26,13 @@ torch.set_num_threads(1)
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_verdicts(monkeypatch, tmp_path_factory):
+    """A check that passed in one test must not vouch for a fault that another plants."""
+    folder = cache(lambda: tmp_path_factory.mktemp("checks"))
+    monkeypatch.setattr(verdicts, "cache_folder", folder)
 
 
 @pytest.fixture(params=["avx2", "avx512"])

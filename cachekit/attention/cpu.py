@@ -20,6 +20,9 @@ def attend_on_cpu(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Te
     if torch.is_autocast_enabled("cpu"):
         return None
     columns, (batch, heads, new, width) = span.columns, query.shape
+    if scoring.causal and new > 1:
+        return None
+    span.store()
     (kv_heads, value_width, dtype), packing = columns.paging.values, columns.paging.packing
     stretch, blocks, packed, covered = STRETCH, None, _NO_BLOCKS, span.count
     if packing and columns.has_blocks:

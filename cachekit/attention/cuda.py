@@ -39,6 +39,9 @@ def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.T
         return None
     if mask is not None and (mask.shape[3] != span.count or mask.device != query.device):
         return None
+    if scoring.causal and new > 1:
+        return None
+    span.store()
     extras = None if mask is None else mask.dtype, bool(scoring.softcap), scoring.sinks is not None
     variant = _Variant(query.device, paging, heads, new, *extras)
     if variant not in _verdicts:

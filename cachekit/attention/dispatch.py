@@ -1,5 +1,7 @@
 """Picks the attention that serves a call best."""
 
+from dataclasses import replace
+
 import torch
 
 from cachekit.attention.cpu import attend_on_cpu
@@ -22,6 +24,8 @@ def attend(
         kernel = attend_on_cuda if home.type in TRITON_DEVICES else attend_on_cpu
         if (found := kernel(query, span, scoring)) is not None:
             return found, None
+    if scoring.causal:
+        scoring = replace(scoring, mask=span.columns.causal_mask(query.shape[2]), causal=False)
     if scoring.mask is None and span.columns.exact.entries is None:
         raise CacheError("its attention has no mask to hide a graph's empty columns")
     return attend_exact(query, *span.ordered(), scoring, with_weights)

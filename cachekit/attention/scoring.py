@@ -1,6 +1,6 @@
 """What a model adds to plain dot-product attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,10 +15,12 @@ class Scoring:
     bias: torch.Tensor | None = None  # shaped like the mask, and added
     softcap: float | None = None
     sinks: torch.Tensor | None = None  # [heads], one more logit each that carries no value
+    # In place of a mask. The new tokens are each row's last columns, and each sees those up to itself in its window.
+    causal: bool = False
 
     def to(self, device: torch.device) -> "Scoring":
         mask, bias, sinks = (t if t is None else t.to(device) for t in (self.mask, self.bias, self.sinks))
-        return Scoring(self.scale, mask, bias, self.softcap, sinks)
+        return replace(self, mask=mask, bias=bias, sinks=sinks)
 
     def additive(self, dtype: torch.dtype) -> torch.Tensor | None:
         """The mask and the bias as one tensor to add to the scores."""

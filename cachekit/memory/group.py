@@ -8,10 +8,10 @@ import torch
 from cachekit.kernels.interface import Direction
 from cachekit.memory.blocks import pack
 from cachekit.memory.pages import Layout, Shared, Spare
-from cachekit.memory.span import SIDES, Columns, Pair, Span, bytes_table
+from cachekit.memory.span import SIDES, Columns, Pair, Span, Unstored, bytes_table
 from cachekit.memory.table import Entry, Table
 from cachekit.memory.track import Track, settled
-from cachekit.memory.transfer import transfer
+from cachekit.memory.transfer import store, transfer
 from cachekit.plan.packing import SHORT_STEP
 
 # Past this many new tokens over all rows, each layer packs its own at once, so that none waits with an exact copy.
@@ -130,12 +130,17 @@ class Write:
         self.columns.fix(width, self.new)
         return self.tables
 
-    def add(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span:
-        """Store one layer's `[rows, heads, new, width]`, and return all that those tokens may attend to."""
+    def add(self, layer: int, keys: torch.Tensor, values: torch.Tensor, *, later: bool = False) -> Span:
+        """Store one layer's `[rows, heads, new, width]`, and return all that those tokens may attend to.
+
+        With `later`, attention may store them as it goes. The caller must call the span's `store` before `result`.
+        """
         lane = self.lanes[layer]
+        if later and self.new <= SHORT_STEP and len(self.targets) == 1:
+            self.done.add(layer)
+            return Span(self.columns, lane, unstored=Unstored(keys, values, self.targets[0]))
         for table in self.targets:
-            transfer(keys, table, "keys", lane, Direction.WRITE)
-            transfer(values, table, "values", lane, Direction.WRITE)
+            store(keys, values, table, lane)
         if self.settles_early and self.after.layout.paging.packing:
             self._pack(lane, (keys, values))
         self.done.add(layer)

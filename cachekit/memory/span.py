@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +11,7 @@ from cachekit.memory.blocks import unpack
 from cachekit.memory.pages import Run
 from cachekit.memory.table import Entry, Table
 from cachekit.memory.track import Track
-from cachekit.memory.transfer import transfer
+from cachekit.memory.transfer import store, transfer
 from cachekit.plan.paging import Field, PageShape
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, `[rows, heads, columns, width]`
@@ -69,6 +70,16 @@ class Columns:
             table.fix(tokens // self.exact.shape.tokens + 2)
         self.count, self.has_blocks = count, self.paging.packing is not None
 
+    def causal_mask(self, new: int) -> torch.Tensor:
+        """`[rows, 1, new, count]`: what each of the last `new` tokens sees. It reads only tensors, as a graph must."""
+        bounds = [table.tensor[:, :2, None, None, None].unbind(1) for table in self.tables[:3]]
+        columns = torch.arange(self.count, device=self.layout.device)
+        own = bounds[0][1] + torch.arange(-new, 0, device=columns.device)[:, None]
+        held = torch.stack([(columns >= low) & (columns < high) for low, high in bounds]).any(0)
+        mask = held & (columns <= own)
+        mask = mask & (columns > own - window) if (window := self.paging.window) else mask
+        return mask | ~mask.any(3, keepdim=True)  # a row that only keeps its place must not become NaN
+
     def new_pair(self, count: int) -> Pair:
         with torch.inference_mode(False):  # so that torch counts writes to them
             keys, values = (
@@ -125,11 +136,24 @@ def bytes_table(blocks: Table) -> Table:
     return Table((Entry.of(run, 0, run.stop, 0) for run in runs), shape, blocks.device)
 
 
-class Span:
-    """One layer's `columns`, followed by `newest` if a long step brought those."""
+class Unstored(NamedTuple):
+    """A short step's `[rows, heads, new, width]`, which belong in the last `new` columns of each row's exact pages."""
 
-    def __init__(self, columns: Columns, lane: int, newest: Pair | None = None) -> None:
-        self.columns, self.lane, self.newest = columns, lane, newest
+    keys: torch.Tensor
+    values: torch.Tensor
+    table: Table  # of those columns alone
+
+
+class Span:
+    """One layer's `columns`, followed by `newest` if a long step brought those.
+
+    A kernel that finds `unstored` tokens calls `store` first, or stores them itself and sets that to None.
+    """
+
+    def __init__(
+        self, columns: Columns, lane: int, newest: Pair | None = None, unstored: Unstored | None = None
+    ) -> None:
+        self.columns, self.lane, self.newest, self.unstored = columns, lane, newest, unstored
         self.count = columns.count + (newest[0].shape[2] if newest else 0)
         self.gathered: Pair | None = newest if not columns.count else None
 
@@ -138,9 +162,15 @@ class Span:
         """Whether a kernel should read the pages. Once gathered, the copy is at hand and may have been edited."""
         return self.newest is None and self.gathered is None
 
+    def store(self) -> None:
+        if self.unstored is not None:
+            store(*self.unstored, self.lane)
+            self.unstored = None
+
     def ordered(self) -> Pair:
         """Keys and values as ordinary tensors, oldest first."""
         if self.gathered is None:
+            self.store()
             (keys, values), held = self.columns.new_pair(self.count), self.columns.count
             if self.newest is None:
                 self.columns.read(self.lane, (keys, values))

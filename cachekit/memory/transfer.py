@@ -8,6 +8,7 @@ import torch
 from cachekit.errors import CacheError, one_line
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import TRANSFER_ARGUMENTS, Direction, TransferVariant
+from cachekit.kernels.verdicts import Verdict
 from cachekit.memory.pages import Page, Run
 from cachekit.memory.table import Entry, Table
 from cachekit.plan.paging import Field, PageShape
@@ -30,6 +31,12 @@ def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction:
     elif type(dense) is torch.Tensor and dense.is_cpu and (kernel := compiler.kernel_for(_VARIANT)):
         return _with_llvm(kernel, dense, table, name, lane, direction)
     return _with_torch(dense, table, name, lane, direction)
+
+
+def store(keys: torch.Tensor, values: torch.Tensor, table: Table, lane: int) -> None:
+    """Write one layer's new tokens, `[rows, heads, new, width]`."""
+    transfer(keys, table, "keys", lane, Direction.WRITE)
+    transfer(values, table, "values", lane, Direction.WRITE)
 
 
 def _with_llvm(kernel: Any, dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
@@ -80,6 +87,8 @@ def _triton_works(like: torch.Tensor) -> bool:
 
 def _passes(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the kernel agrees with torch, both ways."""
+    if (verdict := Verdict(device, "transfer", dtype)).passed:
+        return True
     field = Field(16, (3, 8, 48), dtype)
     shape = PageShape(8, {"keys": field}, 16 + field.nbytes)
     given = (torch.arange(2 * 3 * 21 * 48, device=device) % 251).to(dtype).view(2, 21, 3, 48).transpose(1, 2)
@@ -92,6 +101,7 @@ def _passes(device: torch.device, dtype: torch.dtype) -> bool:
             copy(found := given.contiguous(), table, "keys", 1, Direction.READ_OR_ZERO)
             results.append([found, *(page.data for page in pages)])
         if all(map(torch.equal, *results)):
+            verdict.keep()
             return True
         reason = "it copies wrongly"
     except Exception as failure:  # Triton may be missing, or refuse this GPU
