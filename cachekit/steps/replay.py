@@ -92,6 +92,10 @@ class Replay:
                 tensor.copy_(self._held[name])
             return self._results[0].clone()  # the next replay writes there again
 
+    def launch(self) -> None:
+        """Replays the bare graph once, with its last inputs."""
+        self._replay()
+
 
 def replays_of(model: Any) -> dict[Any, Replay]:
     """A model's captured steps, which all its states and calls share. The last was used last."""
