@@ -1,70 +1,150 @@
 """Calls the CPU attention kernel."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
 import torch
 
 from cachekit.attention.scoring import Scoring, fits_a_kernel
 from cachekit.kernels import compiler
-from cachekit.kernels.interface import ATTENTION_ARGUMENTS, DTYPES, MANTISSA_BITS, STRETCH, AttentionVariant, Blocks
-from cachekit.memory.span import Span
+from cachekit.kernels.interface import (
+    DTYPES,
+    FORWARD_ARGUMENTS,
+    LAYER_ARGUMENTS,
+    MANTISSA_BITS,
+    STRETCH,
+    AttentionVariant,
+    Blocks,
+)
+from cachekit.memory.span import Columns, Span
 from cachekit.memory.table import Table
+from cachekit.memory.transfer import is_plain
 
 _ROWS = 4
 _WIDEST = 512
-_NO_BLOCKS = [0] * 12
+_NO_BLOCKS = (0,) * 14
+_NO_MASK = (0,) * 4
+_NOTHING_TO_STORE = (0,) * 10
+
+
+class _Launch(NamedTuple):
+    """What the layers of a group have in common in one forward."""
+
+    made_for: tuple[Any, ...]
+    kernel: Callable[[bytes], int]
+    arguments: bytes
+    has_team: bool
+    output_shape: tuple[int, ...]
+    new_tokens: tuple[Any, ...]  # the shapes and dtypes of the keys and values that the kernel can store
+
+
+_launches: WeakKeyDictionary[Columns, _Launch] = WeakKeyDictionary()
 
 
 def attend_on_cpu(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
     """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernel cannot serve."""
-    if not (query.is_cpu and fits_a_kernel(query, span, _WIDEST) and query.stride(3) == 1):
+    if type(query) is not torch.Tensor or torch.is_autocast_enabled("cpu"):
         return None
-    if torch.is_autocast_enabled("cpu"):
+    if scoring.mask is scoring.bias is scoring.sinks is None:
+        mask = sinks = None
+    elif not query.is_cpu:
         return None
-    columns, (batch, heads, new, width) = span.columns, query.shape
-    if scoring.causal and new > 1:
-        return None
-    span.store()
-    (kv_heads, value_width, dtype), packing = columns.paging.values, columns.paging.packing
-    stretch, blocks, packed, covered = STRETCH, None, _NO_BLOCKS, span.count
-    if packing and columns.has_blocks:
-        bits = packing.key_bits, packing.value_bits, MANTISSA_BITS[packing.floating]
-        blocks = Blocks(packing.block, packing.channels(value_width), *bits)
-        packed = _described(columns.sinks, span.lane) + _described(columns.blocks, span.lane)
-        stretch, covered = STRETCH // packing.block * packing.block, span.count + packing.block - 1
+    else:
+        mask, sinks = _mask(query, scoring), _sinks(query, scoring)
+        if mask is not None and not (mask.is_cpu and mask.shape[3] == span.count):
+            return None
+    with torch._C.DisableTorchFunction():  # `fast_products` would be called for each attribute of a tensor
+        return _attend(query, span, scoring, mask, sinks)
 
-    mask, kind, masking = scoring.mask, None, [0, 0, 0, 0]
+
+def _attend(
+    query: torch.Tensor, span: Span, scoring: Scoring, mask: torch.Tensor | None, sinks: torch.Tensor | None
+) -> torch.Tensor | None:
+    columns, (batch_stride, head_stride, token_stride, channel_stride) = span.columns, query.stride()
+    if channel_stride != 1 or not query.is_cpu:
+        return None
+    kind = None if mask is None else "bool" if mask.dtype is torch.bool else "additive"
+    options = kind, scoring.causal, bool(scoring.softcap), sinks is not None
+    # A graph's tables move when they are fixed.
+    blocks = (columns.sinks.place, columns.blocks.place) if columns.has_blocks else None
+    call = query.shape, query.dtype, options, span.count, columns.exact.place, blocks
+    if (launch := _launches.get(columns)) is None or launch.made_for != call:
+        if (launch := _prepare(query, span, call, *options)) is None:
+            return None
+        _launches[columns] = launch
+
+    storing: tuple[int, ...] = _NOTHING_TO_STORE
+    if span.unstored is not None:
+        keys, values, target = span.unstored
+        if (keys.shape, values.shape, keys.dtype, values.dtype) == launch.new_tokens and (
+            is_plain(keys) and is_plain(values)
+        ):
+            storing = *target.place[:2], keys.data_ptr(), *keys.stride()[:3], values.data_ptr(), *values.stride()[:3]
+        else:
+            span.store()
+    output = query.new_empty(launch.output_shape)
+    arguments = LAYER_ARGUMENTS.pack(
+        torch.get_num_threads() if launch.has_team else 1,
+        span.lane,
+        output.data_ptr(),
+        query.data_ptr(),
+        batch_stride,
+        head_stride,
+        token_stride,
+        *(_NO_MASK if mask is None else (mask.data_ptr(), *mask.stride()[:3])),
+        0 if sinks is None else sinks.data_ptr(),
+        *storing,
+        scoring.scale,
+        scoring.softcap or 0.0,
+    )
+    compiler.launch(launch.kernel, launch.arguments + arguments)
+    span.unstored = None
+    return output
+
+
+def _mask(query: torch.Tensor, scoring: Scoring) -> torch.Tensor | None:
+    """`[batch, heads, new, columns]`, bool or float32, with the bias in it."""
+    mask = scoring.mask
     if scoring.bias is not None or (mask is not None and mask.dtype != torch.bool):
         mask = scoring.additive(torch.float32)
         assert mask is not None
         mask = mask.float()
-    if mask is not None:
-        mask = (mask if mask.stride(3) == 1 else mask.contiguous()).expand(batch, heads, new, -1)
-        if not mask.is_cpu or mask.shape[3] != span.count:
-            return None
-        kind, masking = "bool" if mask.dtype == torch.bool else "additive", [mask.data_ptr(), *mask.stride()[:3]]
-    sinks = (
-        None if scoring.sinks is None else scoring.sinks.detach().reshape(heads).to("cpu", torch.float32).contiguous()
-    )
+    return None if mask is None else (mask if mask.stride(3) == 1 else mask.contiguous()).expand(*query.shape[:3], -1)
 
+
+def _sinks(query: torch.Tensor, scoring: Scoring) -> torch.Tensor | None:
+    sinks = scoring.sinks
+    return None if sinks is None else sinks.detach().reshape(query.shape[1]).to("cpu", torch.float32).contiguous()
+
+
+def _prepare(
+    query: torch.Tensor, span: Span, call: tuple[Any, ...], mask: str | None, causal: bool, softcap: bool, sinks: bool
+) -> _Launch | None:
+    if not fits_a_kernel(query, span, _WIDEST):
+        return None
+    columns, (batch, heads, new, width) = span.columns, query.shape
+    (kv_heads, value_width, dtype), packing = columns.paging.values, columns.paging.packing
+    stretch, blocks, window = STRETCH, None, columns.paging.window or 0
+    packed: tuple[int, ...] = _NO_BLOCKS
+    if packing and columns.has_blocks:
+        bits = packing.key_bits, packing.value_bits, MANTISSA_BITS[packing.floating]
+        blocks = Blocks(packing.block, packing.channels(value_width), *bits)
+        packed = _described(columns.sinks) + _described(columns.blocks)
+        stretch = STRETCH // packing.block * packing.block
     queries = heads // kv_heads * new
     tiles = -(-queries // _ROWS)
-    softcap = scoring.softcap
-    variant = AttentionVariant(
-        DTYPES[dtype], width, value_width, -(-queries // tiles), kind, bool(softcap), sinks is not None, blocks
-    )
+    causal = causal and (new > 1 or window > 0)  # else it hides nothing
+    rows = -(-queries // tiles)
+    variant = AttentionVariant(DTYPES[dtype], width, value_width, rows, mask, causal, softcap, sinks, blocks)
     if (kernel := compiler.kernel_for(variant)) is None:
         return None
-    output, team = query.new_empty((batch, new, heads, value_width)), compiler.thread_team()
-    threads = min(torch.get_num_threads() if team else 1, batch * kv_heads * tiles * span.count // 256)
-    arguments = ATTENTION_ARGUMENTS.pack(
-        *(0, 0, team, threads, output.data_ptr(), batch, kv_heads, heads // kv_heads, new),
-        *(tiles, stretch, -(-covered // stretch), span.count, query.data_ptr(), *query.stride()[:3], *masking),
-        *(0 if sinks is None else sinks.data_ptr(), *_described(columns.exact, span.lane), *packed),
-        *(scoring.scale, softcap or 0.0),
-    )
-    compiler.launch(kernel, arguments)
-    return output
+    team = compiler.thread_team()
+    sizes = batch, kv_heads, heads // kv_heads, new, tiles, stretch, span.count, window
+    arguments = FORWARD_ARGUMENTS.pack(0, 0, 0, team, *sizes, *_described(columns.exact), *packed)
+    new_tokens = (batch, kv_heads, new, width), (batch, kv_heads, new, value_width), dtype, dtype
+    return _Launch(call, kernel, arguments, bool(team), (batch, new, heads, value_width), new_tokens)
 
 
-def _described(table: Table, lane: int) -> list[int]:
-    start = lane * table.shape.layer_bytes
-    return [*table.place, *[start + field.offset for field in table.shape.fields.values()]]
+def _described(table: Table) -> tuple[int, ...]:
+    return *table.place, table.shape.layer_bytes, *(field.offset for field in table.shape.fields.values())

@@ -13,7 +13,9 @@ from cachekit.kernels.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value
 from cachekit.kernels.interface import (
     ATTENTION_FIELDS,
     ATTENTION_FLOATS,
+    FORWARD_ARGUMENTS,
     ITEM_SIZES,
+    LAYER_ARGUMENTS,
     STRETCH,
     AttentionVariant,
     half_exponent_gap,
@@ -23,6 +25,12 @@ _LANES = 16
 _FAR = 64  # tokens ahead at which one line is fetched, as the processor cannot guess the next page
 _LOWEST = -3.0e38
 _MASKED = -1.0e30
+_COLUMNS_A_THREAD = 256
+_OFFSETS = {
+    "exact": ("exact_keys", "exact_values"),
+    "first": ("first_keys", "first_values"),
+    "blocks": ("key_codes", "key_ranges", "value_codes", "value_ranges"),
+}
 
 
 def build(variant: AttentionVariant, wide: bool) -> ir.Module:
@@ -42,7 +50,19 @@ def build(variant: AttentionVariant, wide: bool) -> ir.Module:
 def _arguments(code: Code) -> Any:
     args = code.fields(ATTENTION_FIELDS, ATTENTION_FLOATS)
     args.groups = args.batch * args.kv_heads * args.tiles
+    for table, fields in _OFFSETS.items():
+        for name in fields:
+            vars(args)[name] += args.lane * vars(args)[f"{table}_layer"]
     return args
+
+
+def _begin(code: Code, variant: AttentionVariant, args: Any, batch: Value) -> Value:
+    """Stretches count from the row's own first page, so padding and neighbours never change its result."""
+    low = code.table_row(args.exact, args.exact_row, batch).low
+    if not variant.blocks:
+        return low
+    blocks = code.table_row(args.blocks, args.blocks_row, batch)
+    return (blocks.low < blocks.high).pick(blocks.base, low)
 
 
 def _query_of(args: Any, variant: AttentionVariant, group: Value, row: Value | int) -> tuple[Value, Value, Value]:
@@ -57,13 +77,44 @@ def _partial(args: Any, variant: AttentionVariant, group: Value, stretch: Value,
     return args.partials + ((group * args.stretches + stretch) * variant.rows + row) * (4 * variant.value_width + 8)
 
 
+def _store(code: Code, variant: AttentionVariant, args: Any) -> None:
+    """Copy the step's keys and values into the columns of `target`."""
+    size, tokens = ITEM_SIZES[variant.dtype], args.exact_tokens
+    with code.ir.if_then((args.target > 0).raw), code.loop(0, args.batch) as batch:
+        table = code.table_row(args.target, args.target_row, batch)
+        with code.loop(table.low.at_least(0), table.high.at_most(args.new)) as token:
+            page = code.load(table.pages + (token - table.base) // tokens * 8, I64)
+            with code.loop(0, args.kv_heads) as head:
+                slot = head * tokens + (token - table.base) % tokens
+                for side, width in (("keys", variant.key_width), ("values", variant.value_width)):
+                    start, rows, heads, step = (vars(args)[side + axis] for axis in ("", "_batch", "_head", "_token"))
+                    line = code.load(start + (batch * rows + head * heads + token * step) * size, I8, width * size)
+                    code.store(page + vars(args)[f"exact_{side}"] + slot * (width * size), line)
+
+
+def _longest(code: Code, variant: AttentionVariant, args: Any) -> Value:
+    """The most columns in a row. Only the tables know, as a graph repeats a launch while its rows grow."""
+    longest = Variable(code.constant(I64, 1))
+    with code.loop(0, args.batch) as batch:
+        end = code.table_row(args.exact, args.exact_row, batch).high
+        if variant.blocks:
+            end = end.at_least(code.table_row(args.blocks, args.blocks_row, batch).high)
+        longest.set(longest.get().at_least(end - _begin(code, variant, args, batch)))
+    return longest.get()
+
+
 def _entry(code: Code, variant: AttentionVariant, worker: Any) -> None:
+    code.copy_arguments(FORWARD_ARGUMENTS.size + LAYER_ARGUMENTS.size)
     args, width = _arguments(code), variant.value_width
+    _store(code, variant, args)
+    longest = _longest(code, variant, args)
+    args.stretches = (longest + args.stretch - 1) // args.stretch
     args.partials = code.call("malloc", I64, args.groups * args.stretches * (variant.rows * (4 * width + 8)))
     with code.ir.if_then(args.partials.equals(0).raw):
         code.ir.ret(I64(1))
-    code.store(code.argument + 8 * ATTENTION_FIELDS.index("partials"), args.partials)
-    code.run_team(worker, args.team, args.threads)
+    for name in ("partials", "stretches"):
+        code.store(code.argument + 8 * ATTENTION_FIELDS.index(name), vars(args)[name])
+    code.run_team(worker, args.team, args.threads.at_most(args.groups * longest // _COLUMNS_A_THREAD))
 
     with code.loop(0, args.groups) as group, code.loop(0, variant.rows) as row:
         batch, head, token = _query_of(args, variant, group, row)
@@ -89,6 +140,7 @@ def _entry(code: Code, variant: AttentionVariant, worker: Any) -> None:
 class _Row:
     query: Value  # scaled
     mask: Value  # the address that column 0 would have
+    sees: tuple[Value, Value]  # the columns from and up to which it does, if attention is causal
     top: Variable
     weight: Variable
     output: list[Variable]  # one for each group of value channels
@@ -104,13 +156,10 @@ class _Task:
         self.stretch = index // args.tiles % args.stretches
         self.batch, self.kv_head = self.head // args.kv_heads, self.head % args.kv_heads
         self.exact = code.table_row(args.exact, args.exact_row, self.batch)
-        # Stretches count from the row's own first page, so padding and neighbours never change its result.
-        begin = self.exact.low
         if variant.blocks:
             self.blocks = code.table_row(args.blocks, args.blocks_row, self.batch)
             self.first = code.table_row(args.first, args.first_row, self.batch)
-            begin = (self.blocks.low < self.blocks.high).pick(self.blocks.base, begin)
-        self.low = begin + self.stretch * args.stretch
+        self.low = _begin(code, variant, args, self.batch) + self.stretch * args.stretch
         self.high = self.low + args.stretch
         self.channels = variant.blocks.channels if variant.blocks else variant.value_width
         self.rows = [self._row(row) for row in range(variant.rows)]
@@ -123,7 +172,9 @@ class _Task:
         offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token
         mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
         output = [Variable(code.zeros(self.channels)) for _ in range(variant.value_width // self.channels)]
-        return _Row(query, mask, Variable(code.constant(F32, _LOWEST)), Variable(code.zeros(0)), output)
+        stop = self.exact.high - (args.new - 1 - token)
+        sees = (args.window > 0).pick(stop - args.window, 0), stop
+        return _Row(query, mask, sees, Variable(code.constant(F32, _LOWEST)), Variable(code.zeros(0)), output)
 
     def run(self) -> None:
         code, args, variant = self.code, self.args, self.variant
@@ -153,6 +204,8 @@ class _Task:
             )
         elif variant.mask:
             scores = scores + self._mask(row.mask + column * 4, F32, column, valid)
+        if variant.causal:
+            valid = valid & self._between(column, valid.width, *row.sees)
         scores = valid.pick(scores, float("-inf"))
         top = row.top.get().at_least(scores.largest())
         fade, weights = (row.top.get() - top).exp(), (scores - top).exp()

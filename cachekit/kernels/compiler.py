@@ -67,7 +67,7 @@ def kernel_for(variant: Variant) -> Callable[[Any], int] | None:
 
 
 def launch(kernel: Callable[[Any], int], arguments: bytes) -> None:
-    if kernel((ctypes.c_char * len(arguments)).from_buffer_copy(arguments)):  # it counts its tasks in the copy
+    if kernel(arguments):
         raise MemoryError("No memory for a kernel's partial results.")
 
 
@@ -91,7 +91,7 @@ def _load(variant: Variant) -> Callable[[Any], int]:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(engine.get_function_address("run"))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address("run"))
 
 
 def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:

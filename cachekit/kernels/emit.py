@@ -186,10 +186,16 @@ class Code:
             value = value.equals(value).pick(rounded, 0x7FC0).to("trunc", I16)
         self.store(address, value.to("fptrunc", F16) if dtype == "float16" else value)
 
-    def fields(self, ints: Sequence[str], floats: Sequence[str] = ()) -> Any:
+    def copy_arguments(self, nbytes: int) -> None:
+        """Go on with a copy of the block of arguments, as the caller's must not be written to."""
+        given, self.argument = self.argument, self.scratch(-(-nbytes // 4))
+        self.store(self.argument, self.load(given, I8, nbytes))
+
+    def fields(self, ints: Sequence[str], floats: Sequence[str] = (), offset: Operand = 0) -> Any:
         """The block of arguments, by name."""
-        values = {name: self.load(self.argument + 8 * index, I64) for index, name in enumerate(ints)}
-        values |= {name: self.load(self.argument + (8 * len(ints) + 4 * i), F32) for i, name in enumerate(floats)}
+        start = self.argument + offset
+        values = {name: self.load(start + 8 * index, I64) for index, name in enumerate(ints)}
+        values |= {name: self.load(start + (8 * len(ints) + 4 * i), F32) for i, name in enumerate(floats)}
         return SimpleNamespace(**values)
 
     def table_row(self, table: Value, row_length: Value, row: Value) -> Any:

@@ -32,6 +32,7 @@ class AttentionVariant(NamedTuple):
     value_width: int
     rows: int  # queries that a task keeps in registers
     mask: str | None  # "bool" or "additive"
+    causal: bool
     softcap: bool
     sinks: bool
     blocks: Blocks | None
@@ -39,16 +40,22 @@ class AttentionVariant(NamedTuple):
 
 # Each block begins with the counter from which threads take tasks.
 # A field named after an axis is a stride, in elements. Each table comes with the length of its rows, the tokens in a
-# page, and the offset in a page of each of the layer's fields.
-ATTENTION_FIELDS = (
-    *"next_task partials team threads output batch kv_heads sharing new tiles stretch stretches columns".split(),
-    *"query query_batch query_head query_token mask mask_batch mask_head mask_token sinks".split(),
-    *"exact exact_row exact_tokens exact_keys exact_values".split(),
-    *"first first_row first_tokens first_keys first_values".split(),
-    *"blocks blocks_row blocks_tokens key_codes key_ranges value_codes value_ranges".split(),
+# page, the bytes of a layer in a page, and the offset among those of each field.
+_FORWARD_FIELDS = (
+    *"next_task partials stretches team batch kv_heads sharing new tiles stretch columns window".split(),
+    *"exact exact_row exact_tokens exact_layer exact_keys exact_values".split(),
+    *"first first_row first_tokens first_layer first_keys first_values".split(),
+    *"blocks blocks_row blocks_tokens blocks_layer key_codes key_ranges value_codes value_ranges".split(),
 )
+# `target` is the table of the columns in which `keys` and `values` are to be stored first, or 0.
+_LAYER_FIELDS = (
+    *"threads lane output query query_batch query_head query_token mask mask_batch mask_head mask_token sinks".split(),
+    *"target target_row keys keys_batch keys_head keys_token values values_batch values_head values_token".split(),
+)
+ATTENTION_FIELDS = _FORWARD_FIELDS + _LAYER_FIELDS
 ATTENTION_FLOATS = ("scale", "softcap")
-ATTENTION_ARGUMENTS = struct.Struct(f"={len(ATTENTION_FIELDS)}q{len(ATTENTION_FLOATS)}f")
+FORWARD_ARGUMENTS = struct.Struct(f"={len(_FORWARD_FIELDS)}q")  # the same for all layers of a group
+LAYER_ARGUMENTS = struct.Struct(f"={len(_LAYER_FIELDS)}q{len(ATTENTION_FLOATS)}f")
 
 
 class LinearVariant(NamedTuple):
@@ -72,11 +79,10 @@ class TransferVariant(NamedTuple):
     """There is only one, as it copies bytes."""
 
 
-# All sizes and strides are in bytes. A line is one head of one token.
-TRANSFER_FIELDS = (
-    *"next_task team threads direction rows heads columns line dense dense_row dense_head dense_token".split(),
-    *"table table_row page_tokens offset".split(),
-)
-TRANSFER_ARGUMENTS = struct.Struct(f"={len(TRANSFER_FIELDS)}q")
+# All sizes and strides are in bytes. A line is one head of one token. There are two sides, for keys and for values, and
+# the second has no heads where only one tensor is copied.
+TRANSFER_FIELDS = tuple("next_task team threads direction rows columns table table_row page_tokens".split())
+SIDE_FIELDS = tuple("heads line dense dense_row dense_head dense_token offset".split())
+TRANSFER_ARGUMENTS = struct.Struct(f"={len(TRANSFER_FIELDS) + 2 * len(SIDE_FIELDS)}q")
 
 Variant = AttentionVariant | LinearVariant | TransferVariant

@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from cachekit.kernels.emit import I64, Code, Variable
-from cachekit.kernels.interface import ITEM_SIZES, LINEAR_FIELDS, LINEAR_STEP, LinearVariant
+from cachekit.kernels.interface import ITEM_SIZES, LINEAR_ARGUMENTS, LINEAR_FIELDS, LINEAR_STEP, LinearVariant
 
 _TASK = 64  # outputs
 
@@ -37,6 +37,7 @@ def build(variant: LinearVariant, wide: bool) -> ir.Module:
     code.ir.ret_void()
 
     entry = Code(module, "run", I64)
+    entry.copy_arguments(LINEAR_ARGUMENTS.size)
     args = entry.fields(LINEAR_FIELDS)
     entry.run_team(code.function, args.team, args.threads)
     entry.ir.ret(I64(0))

@@ -7,7 +7,7 @@ import torch
 
 from cachekit.errors import CacheError, one_line
 from cachekit.kernels import compiler
-from cachekit.kernels.interface import TRANSFER_ARGUMENTS, Direction, TransferVariant
+from cachekit.kernels.interface import SIDE_FIELDS, TRANSFER_ARGUMENTS, Direction, TransferVariant
 from cachekit.kernels.verdicts import Verdict
 from cachekit.memory.pages import Page, Run
 from cachekit.memory.table import Entry, Table
@@ -29,27 +29,37 @@ def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction:
         if _triton_works(dense):
             return _with_triton(dense, table, name, lane, direction)
     elif type(dense) is torch.Tensor and dense.is_cpu and (kernel := compiler.kernel_for(_VARIANT)):
-        return _with_llvm(kernel, dense, table, name, lane, direction)
+        return _with_llvm(kernel, {name: dense}, table, lane, direction)
     return _with_torch(dense, table, name, lane, direction)
 
 
 def store(keys: torch.Tensor, values: torch.Tensor, table: Table, lane: int) -> None:
     """Write one layer's new tokens, `[rows, heads, new, width]`."""
+    plain = table.device_type not in TRITON_DEVICES and is_plain(keys) and is_plain(values)
+    if plain and keys.shape[::2] == values.shape[::2] and (kernel := compiler.kernel_for(_VARIANT)):
+        return _with_llvm(kernel, {"keys": keys, "values": values}, table, lane, Direction.WRITE)
     transfer(keys, table, "keys", lane, Direction.WRITE)
     transfer(values, table, "values", lane, Direction.WRITE)
 
 
-def _with_llvm(kernel: Any, dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
-    (rows, heads, columns, width), size, shape = dense.shape, dense.itemsize, table.shape
-    row_stride, head_stride, token_stride, _ = dense.stride()
-    team, threads = compiler.thread_team(), rows * heads * columns * width * size // _BYTES_A_THREAD
+def is_plain(dense: torch.Tensor) -> bool:
+    """Whether a CPU kernel can read its lines where they lie."""
+    return type(dense) is torch.Tensor and dense.is_cpu and dense.stride(3) == 1
+
+
+def _with_llvm(kernel: Any, sides: dict[str, torch.Tensor], table: Table, lane: int, direction: Direction) -> None:
+    described: list[int] = []
+    nbytes, shape = 0, table.shape
+    for name, dense in sides.items():
+        (rows, heads, columns, width), size = dense.shape, dense.itemsize
+        row_stride, head_stride, token_stride, _ = dense.stride()
+        described += heads, width * size, dense.data_ptr(), row_stride * size, head_stride * size, token_stride * size
+        described.append(lane * shape.layer_bytes + shape.fields[name].offset)
+        nbytes += rows * heads * columns * width * size
+    described += [0] * (2 * len(SIDE_FIELDS) - len(described))
+    team, threads = compiler.thread_team(), nbytes // _BYTES_A_THREAD
     threads = min(torch.get_num_threads(), threads) if team and threads > 1 else 1
-    arguments = TRANSFER_ARGUMENTS.pack(
-        *(0, team, threads, direction, rows, heads, columns, width * size),
-        *(dense.data_ptr(), row_stride * size, head_stride * size, token_stride * size),
-        *table.place,
-        lane * shape.layer_bytes + shape.fields[name].offset,
-    )
+    arguments = TRANSFER_ARGUMENTS.pack(0, team, threads, direction, rows, columns, *table.place, *described)
     compiler.launch(kernel, arguments)
 
 

@@ -89,7 +89,7 @@ def test_each_way_of_copying_gives_the_same(monkeypatch, way, packing, dtype):
         stored.add(*piece)
     data[:, 1, :, :9] = 0
     torch.testing.assert_close(stored.read(), data, atol=0.08 if packing else 0, rtol=0)
-    assert len(ran) >= 10
+    assert len(ran) >= 6
 
 
 def test_a_copy_that_fails_its_check_is_never_used(monkeypatch):
