@@ -25,7 +25,7 @@ from cachekit.kernels.compiler import cache_folder, processor
 from cachekit.memory.parts import Tensors
 from cachekit.steps.traced import Step
 
-_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from cachekit.steps.builder import main; main(sys.argv[1])"
+_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from cachekit.steps.builder import main; main(*sys.argv[1:3])"
 _children: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
 
@@ -95,10 +95,9 @@ class Build:
         self.folder = Path(tempfile.mkdtemp(prefix="cachekit-"))
         (self.folder / "job").write_bytes(job)
         with (self.folder / "log").open("wb") as log:
-            # The child ends when its standard input closes, which happens however this process does.
             self.child = subprocess.Popen(
-                [sys.executable, "-c", _CHILD, str(self.folder), *sys.path],
-                stdin=subprocess.PIPE,
+                [sys.executable, "-c", _CHILD, str(self.folder), str(os.getpid()), *sys.path],
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"},
@@ -137,7 +136,7 @@ def _clean_up(child: "subprocess.Popen[bytes]", folder: Path, parent: int) -> No
     if os.getpid() == parent:
         if child.poll() is None:
             _end_tree(child.pid)
-        child.communicate()
+        child.wait()
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -155,7 +154,8 @@ class _Loaded:
     def __init__(self, package: Path, device: torch.device) -> None:
         # torch's public loader imports inductor and probes the compiler, which would pause decoding for seconds.
         index = -1 if device.index is None else device.index
-        self.runner = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", False, 1, index)
+        single_threaded = device.type == "cuda"  # or it records CUDA events, which a graph's capture does not allow
+        self.runner = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", single_threaded, 1, index)
         self.lock = threading.Lock()  # the runner waits for its turn while holding the GIL
         self.places: list[tuple[Any, str]] = []
 

@@ -3,17 +3,20 @@
 import os
 import pickle
 import shutil
-import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from cachekit.errors import one_line
 
 
-def main(name: str) -> None:
+def main(name: str, parent: str) -> None:
     folder = Path(name)
-    threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(folder, int(parent)), daemon=True).start()
     if hasattr(os, "nice"):
         os.nice(19)
     try:
@@ -24,8 +27,12 @@ def main(name: str) -> None:
     os._exit(0)
 
 
-def _follow_parent(folder: Path) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _follow_parent(folder: Path, pid: int) -> None:
+    """End when the parent does, however that happens. On Windows, waiting on a pipe would hang NumPy's import."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     shutil.rmtree(folder, ignore_errors=True)
     if hasattr(os, "killpg"):
         os.killpg(0, 9)

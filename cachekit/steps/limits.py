@@ -6,7 +6,7 @@ from cachekit.model.kinds import context_of, decoder_of, mask_ignores_window, ro
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing, round_up
-from cachekit.steps.replay import CAPTURERS
+from cachekit.steps.capture import CAPTURERS
 
 
 def obstacle(model: Any, plan: CachePlan) -> str | None:

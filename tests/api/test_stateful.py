@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import cachekit
 from cachekit.engine import feed
-from cachekit.steps import replay
+from cachekit.steps import capture, replay
 from tests.helpers import GROWING, LOGITS, close, every_kind, failing, left_padded, oracle, set_up, tokens
 from tests.interrupts import at_line
 from tests.steps.stand_in import Device
@@ -55,9 +55,9 @@ class Conversation(RuleBasedStateMachine):
     def start(self, length, pad, accelerator):
         """As on an accelerator, prompts are padded and steps replay a graph."""
         self.patches.setattr(feed, "UNPADDED_DEVICES", set() if accelerator else {"cpu"})
-        self.patches.setitem(replay.CAPTURERS, "cpu", Device(self.patches).capture)
+        self.patches.setitem(capture.CAPTURERS, "cpu", Device(self.patches).capture)
         if not accelerator:
-            self.patches.delitem(replay.CAPTURERS, "cpu")
+            self.patches.delitem(capture.CAPTURERS, "cpu")
         self.ids, self.mask = tokens(2, length), left_padded(length, 0, pad)
         self.state = self.store.prefill(self.model, self.ids, self.mask, **self.options)
 

@@ -7,7 +7,7 @@ import torch
 
 import cachekit
 from cachekit.integration.stand_in import StandIn
-from cachekit.steps import replay
+from cachekit.steps import capture, replay
 from tests import zoo
 from tests.helpers import (
     GROWING,
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("error:cachekit")
 @pytest.fixture
 def device(monkeypatch):
     stand_in = Device(monkeypatch)
-    monkeypatch.setitem(replay.CAPTURERS, "cpu", stand_in.capture)
+    monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in.capture)
     monkeypatch.setattr(replay, "_replays", weakref.WeakKeyDictionary())
     return stand_in
 
@@ -171,7 +171,7 @@ def test_patched_generate_replays(device, options):
 
 
 def test_the_compiled_step_is_what_gets_captured(monkeypatch):
-    monkeypatch.setitem(replay.CAPTURERS, "cpu", lambda action, device: action)  # no mode can watch compiled code
+    monkeypatch.setitem(capture.CAPTURERS, "cpu", lambda action, device: action)  # no mode can watch compiled code
     model, compiler = zoo.tiny_model("falcon_h1"), Counting()
     steps(state := cachekit.prefill(model, tokens(2, 9), compile_config=compiler.config), 6)
     assert len(compiler.graphs) == 1 and compiler.runs == 5
