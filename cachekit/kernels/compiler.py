@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import secrets
 import threading
 import warnings
@@ -41,12 +42,20 @@ def thread_team() -> int:
 
 @cache
 def processor() -> str:
-    """LLVM's name for this processor, or "" if the kernels are off."""
+    """LLVM's name for this processor. Code that is kept on disk is filed under it, whether or not kernels are on."""
     with suppress(ImportError, OSError):
         import llvmlite.binding as llvm
 
-        return "" if switched_off() else llvm.get_host_cpu_name()
-    return ""
+        return llvm.get_host_cpu_name()
+    return _system_name()
+
+
+def _system_name() -> str:
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+        if names := [line.partition(":")[2].strip() for line in first if line.startswith(("model", "CPU part"))]:
+            return " ".join(names)
+    return platform.processor() or platform.machine()
 
 
 def switched_off() -> bool:
