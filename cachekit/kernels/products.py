@@ -1,4 +1,4 @@
-"""`F.linear` for the few rows of a decode step."""
+"""`F.linear` for the few rows of a decode step, and the switch that sends a forward's products to faster code."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team
 from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearVariant
+from cachekit.kernels.widened import PLAIN, WIDENED, is_emulated, widened
 
 MAX_ROWS = 8
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SKYLAKES = ("skylake-avx512", "cascadelake")
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -20,7 +21,7 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
     shape, sizes, dtype, threads = input.shape, weight.shape, input.dtype, torch.get_num_threads()
     if (
         type(input) is torch.Tensor
-        and type(weight) in _PLAIN
+        and type(weight) in PLAIN
         and len(sizes) == 2
         and shape[-1:] == sizes[1:]
         and 0 < (count := input.numel()) <= MAX_ROWS * sizes[1]
@@ -31,7 +32,7 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
         and (
             bias is None
             or (
-                type(bias) in _PLAIN
+                type(bias) in PLAIN
                 and bias.dtype is dtype
                 and bias.is_cpu
                 and bias.shape == sizes[:1]
@@ -50,22 +51,38 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
 
 class _FastLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
-            func = func if torch.is_autocast_enabled("cpu") else linear
+        if func is F.linear and _may_replace():
+            func = linear
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def kernel_pays() -> bool:
-    """torch's BLAS has no tuned small products for AMD Zen. Other processors have not been measured."""
-    return processor().startswith("znver")
+class _Widened(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in WIDENED and _may_replace() and (output := widened(func, args, kwargs or {})) is not None:
+            return output
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _may_replace() -> bool:
+    return not (torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+
+
+def kernel_pays(dtype: torch.dtype, rows: int) -> bool:
+    """Where the kernel was measured to beat torch, whose BLAS has no tuned small products for AMD Zen."""
+    if rows > MAX_ROWS or compiler.switched_off():
+        return False
+    if processor() == "znver3" and (rows, torch.get_num_threads(), dtype) == (1, 1, torch.float32):
+        return False
+    return processor().startswith("znver") or is_emulated(dtype) or (rows >= 4 and processor() in _SKYLAKES)
 
 
 def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> AbstractContextManager[Any]:
-    """Within the block, on this thread, send small linear layers to the kernel where that pays.
+    """Within the block, on this thread, compute a forward's products in whichever way is fastest for `rows` tokens.
 
-    Watching every torch call costs a tenth of a small model's step. The kernel must win that back.
+    Watching every torch call costs a tenth of a small model's step, which the other way must win back.
     """
-    pays = device.type == "cpu" and rows <= MAX_ROWS and kernel_pays()
-    if pays and (rows, torch.get_num_threads(), dtype, processor()) == (1, 1, torch.float32, "znver3"):
-        pays = False  # the one case where torch was measured to be as fast
-    return _FastLinear() if pays else nullcontext()
+    if device.type != "cpu":
+        return nullcontext()
+    if rows > MAX_ROWS and is_emulated(dtype):
+        return _Widened()
+    return _FastLinear() if kernel_pays(dtype, rows) else nullcontext()

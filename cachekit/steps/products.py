@@ -22,7 +22,7 @@ def speed_up_products(module: GraphModule) -> GraphModule:
             rows = input.numel() // input.shape[-1]
             if isinstance(rows, int) and rows == 1:
                 _as_sum(node, input.dtype)
-            elif kernel_pays() and (isinstance(rows, torch.SymInt) or rows <= MAX_ROWS):
+            elif kernel_pays(input.dtype, rows if isinstance(rows, int) else MAX_ROWS):
                 node.target, node.args = torch.ops.cachekit.linear.default, (*node.args, None)[:3]
     module.recompile()
     return module

@@ -1,4 +1,5 @@
 import copy
+import sys
 from pathlib import Path
 
 import pytest
@@ -136,3 +137,15 @@ def test_everything_works_with_the_kernels_off(fresh, monkeypatch, memory):
     state.step(tokens(2, 1)[:, 0])
     assert_right(tiny("gemma2"), state, 0.1 if memory == "packed" else 1e-3)
     assert not list(fresh.iterdir())
+
+
+def test_the_processor_has_a_name_with_the_kernels_off_and_without_llvm(fresh, monkeypatch):
+    name = compiler.processor()
+    monkeypatch.setenv("CACHEKIT_KERNELS", "0")
+    compiler.processor.cache_clear()
+    assert compiler.processor() == name != ""
+    monkeypatch.setattr(products, "processor", lambda: "znver4")
+    assert not products.kernel_pays(torch.float32, 4)
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    compiler.processor.cache_clear()
+    assert compiler.processor() not in ("", name)
