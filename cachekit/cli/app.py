@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from cachekit.cli.settings import CacheSettings, Reply, Source
+from cachekit.cli.shapes import SHAPES
 from cachekit.cli.textfile import read_text
 from cachekit.errors import CacheError, one_line
 
@@ -158,11 +159,19 @@ def plan(
 @app.command()
 def bench(
     model: Model,
+    random_weights: Annotated[
+        bool,
+        Option(
+            "--random-weights",
+            help=f"Build MODEL with random weights. It is a config.json, its folder, {' or '.join(SHAPES)}.",
+        ),
+    ] = False,
     prompt: Annotated[str, Option(help="The prompt.")] = "The future of artificial intelligence is",
     context: Annotated[int | None, Option(min=1, help="Repeat or cut the prompt to this many tokens.")] = None,
     batch: Batch = 1,
     tokens: Annotated[int, Option(min=2, help="Tokens to measure.")] = 64,
     warmup: Annotated[int, Option(min=0, help="Tokens to discard first.")] = 32,
+    block: Annotated[int | None, Option(min=1, help="Steps timed as one; 1 on a CPU, else 16.")] = None,
     reserve: Annotated[int | None, Option(min=1, help="Add static caches of this many slots.")] = None,
     compile: Annotated[bool, Option(help="Include the torch.compile contenders.")] = True,
     only: Annotated[str | None, Option(help="Run only these contenders, separated by commas.")] = None,
@@ -172,6 +181,10 @@ def bench(
     beams: Annotated[int | None, Option(min=2, help="Time a whole beam search with this many beams instead.")] = None,
     quality: Annotated[Path | None, Option(help="Score the quantized caches on this text file instead.")] = None,
     reuse: Annotated[bool, Option("--reuse", help="Time the first token after a shared prefix instead.")] = False,
+    prefill: Annotated[bool, Option("--prefill", help="Time the prefill alone instead.")] = False,
+    lookup: Annotated[int | None, Option(min=1, help="Time prompt lookup with drafts this long instead.")] = None,
+    calls: Annotated[bool, Option("--calls", help="Time a first and a second call instead.")] = False,
+    cold: Annotated[bool, Option("--cold", help="As --calls, in fresh processes with empty disk caches.")] = False,
     dtype: Precision = Dtype.float32,
     threads: Annotated[int, Option(min=1, help="torch's thread count.")] = 1,
     device: Annotated[str, Option(help="cpu, cuda, cuda:1, ...")] = "cpu",
@@ -181,17 +194,38 @@ def bench(
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare cachekit with transformers' caches in one interleaved run."""
-    mode = "quality" if quality else "reuse" if reuse else "beams" if beams else "speed"
-    given = {"reuse": reuse, "beams": beams, "reserve": reserve, "background": background}
-    given |= {"batch": batch > 1} if quality else {"quantized": quantized}
-    if mode != "speed" and (clash := [name for name, used in given.items() if used and name != mode]):
+    modes = {"quality": quality, "reuse": reuse, "beams": beams, "prefill": prefill, "lookup": lookup}
+    modes |= {"cold": cold, "calls": calls}
+    mode = next((name for name, given in modes.items() if given), "speed")
+    unfit = modes | {
+        "reserve": reserve,
+        "background": background,
+        "block": block,
+        "batch": batch > 1 and mode in ("quality", "lookup"),
+        "quantized": quantized and mode in ("reuse", "beams", "lookup"),
+        "random-weights": random_weights and mode == "quality",
+    }
+    if mode != "speed" and (clash := [name for name, given in unfit.items() if given and name != mode]):
         raise CacheError(f"--{clash[0]} cannot go with --{mode}.")
     prompt = prompt if quality is None else read_text(quality)
     from cachekit.cli.bench import Workload, run
 
-    source = Source(model, revision, trust_remote_code, dtype, device, attention)
+    source = Source(model, revision, trust_remote_code, dtype, device, attention, random_weights)
     workload = Workload(
-        prompt, context, batch, tokens, warmup, threads, reserve, compile, quantized, only, background, beams
+        prompt=prompt,
+        context=context,
+        batch=batch,
+        tokens=tokens,
+        warmup=warmup,
+        block=block,
+        threads=threads,
+        reserve=reserve,
+        compile=compile,
+        quantized=quantized,
+        only=only,
+        background=background,
+        beams=beams,
+        lookup=lookup,
     )
     run(source, workload, mode, window, as_json)
 

@@ -25,7 +25,7 @@ def load_config(source: Source) -> Any:
     path = Path(source.name).expanduser()
     if not path.exists() and (source.name.startswith((".", "/", "~")) or path.suffix == ".json"):
         raise CacheError(f"Cannot load {source.name}: no such file or folder.")
-    with _explained(source):
+    with explained(source):
         if not path.exists():
             return transformers.AutoConfig.from_pretrained(source.name, **_hub(source))
         if source.revision is not None:
@@ -48,26 +48,29 @@ def load_config(source: Source) -> Any:
 
 def load_model(source: Source) -> tuple[Any, Any]:
     """The model, on its device, and its tokenizer."""
-    device = _device(source.device)
+    device = usable_device(source.device)
     if Path(source.name).is_file():
         raise CacheError(f"{source.name} is a file. Pass the folder that holds the model's config and weights.")
     config = load_config(source)
-    if config.is_encoder_decoder:
-        raise CacheError(f"{source.name} is an encoder-decoder model, and this command runs decoder-only ones.")
-    attention = {"attn_implementation": str(source.attention)} if source.attention else {}
-    with _explained(source):
+    check_decoder_only(source, config)
+    with explained(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **_hub(source))
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=source.dtype, **attention, **_hub(source)
+            source.name, dtype=source.dtype, **source.attention_option, **_hub(source)
         )
     return model.to(device), tokenizer
+
+
+def check_decoder_only(source: Source, config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise CacheError(f"{source.name} is an encoder-decoder model, and this command runs decoder-only ones.")
 
 
 def _hub(source: Source) -> dict[str, Any]:
     return {"revision": source.revision or "main", "trust_remote_code": source.trust_remote_code}
 
 
-def _device(name: str | None) -> torch.device:
+def usable_device(name: str | None) -> torch.device:
     try:
         probe = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
         probe.item()
@@ -77,7 +80,7 @@ def _device(name: str | None) -> torch.device:
 
 
 @contextmanager
-def _explained(source: Source) -> Iterator[None]:
+def explained(source: Source) -> Iterator[None]:
     try:
         yield
     except CacheError:

@@ -19,10 +19,15 @@ class Source:
     precision: str
     device: str | None = None
     attention: str | None = None
+    random_weights: bool = False
 
     @property
     def dtype(self) -> str:
         return _SHORT_DTYPES.get(self.precision, str(self.precision))
+
+    @property
+    def attention_option(self) -> dict[str, str]:
+        return {"attn_implementation": str(self.attention)} if self.attention else {}
 
 
 @dataclass(frozen=True)

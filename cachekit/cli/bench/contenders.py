@@ -1,5 +1,6 @@
 """The ways of decoding that are compared. Each yields its tokens, with the cache that made them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,16 +14,20 @@ from cachekit.cli.bench.workload import Workload
 from cachekit.hf.factory import prepare_cache
 
 Steps = Iterator[tuple[torch.Tensor, Any]]
+Step = Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]
 STOCK = "stock-generate"
 
 
-def contenders(model: Any, ids: torch.Tensor, workload: Workload) -> dict[str, Callable[[], Steps] | None]:
+def contenders(model: Any, ids: torch.Tensor, new: int, workload: Workload) -> dict[str, Callable[[], Steps] | None]:
     """`STOCK` has no steps: `generate` cannot be paused, so the others take their turns from inside it."""
-    new = 1 + workload.warmup + workload.tokens
     fitted = ids.shape[1] + new
 
-    def static(slots: int, **options: Any) -> Callable[[], Steps]:
-        return lambda: _loop(model, ids, StaticCache(config=model.config, max_cache_len=slots), **options)
+    def loop(make_cache: Callable[[], Any], dynamic: bool | None = None) -> Callable[[], Steps]:
+        first, later = _steps(model, dynamic)
+        return lambda: _loop(first, later, ids, make_cache())
+
+    def static(slots: int, dynamic: bool | None = None) -> Callable[[], Steps]:
+        return loop(lambda: StaticCache(config=model.config, max_cache_len=slots), dynamic)
 
     def ours(**options: Any) -> Callable[[], Steps]:
         return lambda: _decode(model, ids, new, **options)
@@ -31,14 +36,14 @@ def contenders(model: Any, ids: torch.Tensor, workload: Workload) -> dict[str, C
     if workload.compile:
         found["stock-compiled"] = static(fitted, dynamic=False)
         found["stock-compiled-dynamic"] = static(fitted, dynamic=True)
-    found["cachekit-bare"] = lambda: _loop(model, ids, prepare_cache(model))
+    found["cachekit-bare"] = loop(lambda: prepare_cache(model))
     storages: dict[str, dict[str, Any]] = {"cachekit": {}}
     if slots := workload.reserve:
         found["stock-reserved"] = static(slots)
         storages["cachekit-reserved"] = {"cache_implementation": "static", "max_cache_len": slots}
     if workload.quantized:
-        found["stock-quanto"] = lambda: _loop(model, ids, QuantizedCache("quanto", model.config))
-        found["cachekit-4bit-bare"] = lambda: _loop(model, ids, prepare_cache(model, cache_implementation="quantized"))
+        found["stock-quanto"] = loop(lambda: QuantizedCache("quanto", model.config))
+        found["cachekit-4bit-bare"] = loop(lambda: prepare_cache(model, cache_implementation="quantized"))
         storages["cachekit-4bit"] = {"cache_implementation": "quantized"}
     for name, options in storages.items():
         found[name] = ours(**options)
@@ -46,7 +51,7 @@ def contenders(model: Any, ids: torch.Tensor, workload: Workload) -> dict[str, C
             found[f"{name}-compiled"] = ours(compile=True, **options)
     if workload.background:
         found["cachekit-background"] = ours(compile="background")
-    return workload.chosen(found)
+    return found
 
 
 def is_quantized(name: str) -> bool:
@@ -55,27 +60,34 @@ def is_quantized(name: str) -> bool:
 
 def _decode(model: Any, ids: torch.Tensor, new: int, **options: Any) -> Steps:
     state = prefill(model, ids, **options)
-    for token in decode(state, max_new_tokens=new):
+    # One more than is taken: a loop that runs a step ahead would have nothing to do for its last token.
+    for token in decode(state, max_new_tokens=new + 1):
         yield token, state.live.cache
 
 
-def _loop(model: Any, ids: torch.Tensor, cache: Any, dynamic: bool | None = None) -> Steps:
-    """Bare `model(...)` calls. With `dynamic` set, the step is compiled."""
+def _steps(model: Any, dynamic: bool | None) -> tuple[Step, Step]:
+    """Bare `model(...)` calls, for the prompt and for later tokens. With `dynamic` set, the later are compiled."""
     parameters = inspect.signature(model.forward).parameters
 
-    def step(tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def step(tokens: torch.Tensor, positions: torch.Tensor, cache: Any) -> torch.Tensor:
         extra = {
             name: value for name, value in [("position_ids", positions), ("logits_to_keep", 1)] if name in parameters
         }
         return model(tokens, cache=cache, use_cache=True, **extra).logits[:, -1].argmax(-1)
 
+    if dynamic is None:
+        return step, step
+    # Dynamo keeps its graphs on the code object, so each contender needs its own.
+    step.__code__ = step.__code__.replace(co_name=f"step_{dynamic}")
+    # Not before its first use: torch.compile imports the compiler, which is part of some contender's wait.
+    compiled = functools.cache(lambda: torch.compile(step, dynamic=dynamic))
+    return step, lambda *args: compiled()(*args)
+
+
+def _loop(first: Step, later: Step, ids: torch.Tensor, cache: Any) -> Steps:
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
-    token = step(ids, positions)
-    if dynamic is not None:
-        # Dynamo keeps its graphs on the code object, so each contender needs its own.
-        step.__code__ = step.__code__.replace(co_name=f"step_{dynamic}")
-    run = step if dynamic is None else torch.compile(step, dynamic=dynamic)
+    token = first(ids, positions, cache)
     while True:
         yield token, cache
         positions = positions[:, -1:] + 1
-        token = run(token[:, None], positions)
+        token = later(token[:, None], positions, cache)

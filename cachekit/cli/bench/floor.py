@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cachekit.cli.bench.meters import now
+from cachekit.cli.bench.meters import seconds_each
 from cachekit.plan.planner import plan_cache
 
 _BYTES = 1 << 30  # far more than a processor's caches hold
@@ -12,13 +12,10 @@ _BYTES = 1 << 30  # far more than a processor's caches hold
 
 def bandwidth(device: torch.device) -> float:
     """Bytes a second, by the best of several reductions, as each is bound by arithmetic on some machine."""
-    data, times = torch.ones(_BYTES // 4, device=device), []
+    data = torch.ones(_BYTES // 4, device=device)
     readers: list[Any] = [data.sum, data.view(torch.int32).max, lambda: data.dot(data)]
-    for read in readers * 3:
-        started = now(device)
-        read()
-        times.append(now(device) - started)
-    return _BYTES / min(times)
+    count = 1 if device.type == "cpu" else 16  # a GPU reads so fast that one launch and wait would count
+    return _BYTES / min(seconds_each(read, device, count) for read in readers * 3)
 
 
 def step_bytes(model: Any, rows: int, length: int, quantized: bool) -> int:

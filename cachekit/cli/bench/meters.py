@@ -4,6 +4,7 @@ import ctypes
 import gc
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -15,6 +16,14 @@ def now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def seconds_each(action: Callable[[], object], device: torch.device, count: int) -> float:
+    """Waits for the device only at both ends, so that it always has work queued."""
+    started = now(device)
+    for _ in range(count):
+        action()
+    return (now(device) - started) / count
 
 
 def dynamo_counts() -> dict[str, int]:

@@ -49,5 +49,5 @@ def standings(results: dict[str, dict[str, Any]], measured: str) -> str:
             [name, f"{result['median_seconds']:.3f} s ({min(result['seconds']):.3f}-{max(result['seconds']):.3f})"]
         )
         if "speedup" in result:
-            rows[-1] += [f"{result['speedup']:.1f}", "same" if result["same_tokens"] else "differ"]
+            rows[-1] += [f"{result['speedup']:.2f}", "same" if result["same_tokens"] else "differ"]
     return table(rows)

@@ -17,6 +17,7 @@ class Workload:
     batch: int
     tokens: int
     warmup: int
+    block: int | None
     threads: int
     reserve: int | None
     compile: bool
@@ -24,6 +25,7 @@ class Workload:
     only: str | None
     background: bool
     beams: int | None
+    lookup: int | None
 
     def ids(self, tokenizer: Any, device: torch.device, length: int | None) -> torch.Tensor:
         """The prompt, repeated or cut to `length`: `[batch, length]`. Rows begin differently, so none is shared."""

@@ -1,0 +1,77 @@
+"""Builds a model from its config alone, for `--random-weights`."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from cachekit.cli.loading import check_decoder_only, explained, load_config, usable_device
+from cachekit.cli.settings import Source
+from cachekit.cli.shapes import SHAPES
+from cachekit.errors import CacheError
+from cachekit.formatting import format_bytes
+
+
+@dataclass(frozen=True)
+class ByteTokenizer:
+    """One token for each byte of the text, which is as good as any to random weights."""
+
+    vocabulary: int
+    pad_token_id: int = 0
+
+    def __call__(self, text: str) -> dict[str, list[int]]:
+        return {"input_ids": [byte % self.vocabulary for byte in text.encode(errors="surrogateescape")]}
+
+    def __len__(self) -> int:
+        return self.vocabulary
+
+
+def random_model(source: Source) -> tuple[Any, ByteTokenizer]:
+    """The weights are made on the device, in their final type, and are the same in every run."""
+    device, config = usable_device(source.device), random_config(source)
+    check_decoder_only(source, config)
+    if getattr(config, "quantization_config", None):
+        warnings.warn(f"{source.name} describes quantized weights. The random ones are not.", stacklevel=1)
+        del config.quantization_config
+    dtype = (config.dtype or torch.float32) if source.dtype == "auto" else getattr(torch, source.dtype)
+    options = {"dtype": dtype, "trust_remote_code": source.trust_remote_code, **source.attention_option}
+
+    def build(where: torch.device) -> Any:
+        with explained(source), where:
+            return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).eval()
+
+    _check_room(source, build(torch.device("meta")), device)
+    torch.manual_seed(0)
+    model = build(device)
+    return model, ByteTokenizer(model.get_input_embeddings().weight.shape[0])
+
+
+def random_config(source: Source) -> Any:
+    if source.revision is not None:
+        raise CacheError("--revision picks a version on the hub, and --random-weights downloads nothing.")
+    if source.name and Path(source.name).expanduser().exists():
+        return load_config(source)
+    if (shape := SHAPES.get(source.name.lower())) is None:
+        raise CacheError(
+            f"Cannot load {source.name!r}: no such file or folder. --random-weights downloads nothing, "
+            f"so give a config.json, its folder, or one of these shapes: {', '.join(SHAPES)}."
+        )
+    return transformers.AutoConfig.for_model(**copy.deepcopy(shape))
+
+
+def _check_room(source: Source, outline: Any, device: torch.device) -> None:
+    """On a CPU, the system would kill the process without a word."""
+    needed = sum(weight.nbytes for weight in outline.parameters())
+    if device.type not in ("cpu", "cuda"):
+        return
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if needed > free:
+        raise CacheError(
+            f"The weights of {source.name} take {format_bytes(needed)}, and {device} has {format_bytes(free)} free. "
+            "Try a smaller --dtype, another --device, or fewer layers."
+        )
