@@ -1,0 +1,120 @@
+"""`--random-weights`, and the ways of timing that need no more than it."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from cachekit.cli import random_weights
+from cachekit.cli.bench import contenders, floor, lane
+from cachekit.cli.settings import Source
+from tests.gpu import TINY
+
+
+@pytest.fixture
+def config(tmp_path):
+    (file := tmp_path / "config.json").write_text(json.dumps({**TINY, "torch_dtype": "bfloat16"}))
+    return file
+
+
+@pytest.fixture
+def report(run, config, monkeypatch):
+    def report(options):
+        status, out, err = run("bench", "--random-weights", config, "--no-compile", "--json", *options.split())
+        assert status == 0, err
+        return json.loads(out)
+
+    monkeypatch.setattr(floor, "_BYTES", 1 << 20)
+    return report
+
+
+@pytest.mark.parametrize(("name", "weights"), [("Llama-3.1-8B", 8_030_261_248), ("qwen3-0.6b", 596_049_920)])
+def test_a_shape_has_as_many_weights_as_its_model(name, weights):
+    config = random_weights.random_config(Source(name, None, False, "auto"))
+    with torch.device("meta"):
+        assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() == weights
+
+
+def test_a_file_and_its_folder_give_the_same_weights_in_the_asked_type(config):
+    auto, same, half = (
+        random_weights.random_model(Source(str(path), None, False, dtype, "cpu"))[0]
+        for path, dtype in [(config, "auto"), (config.parent, "bf16"), (config, "fp16")]
+    )
+    assert (auto.dtype, half.dtype, auto.training) == (torch.bfloat16, torch.float16, False)
+    assert all(map(torch.equal, auto.parameters(), same.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "changes", "cause"),
+    [
+        ("some/name", {}, "llama-3.1-8b, qwen3-0.6b"),
+        ("LICENSE", {}, "not valid JSON"),
+        ("CONFIG", {"model_type": "t5"}, "encoder-decoder"),
+        ("CONFIG", {"hidden_size": "wide"}, "hidden_size"),
+        ("CONFIG", {"vocab_size": 1 << 40}, "fewer layers"),
+        ("CONFIG --revision v2", {}, "downloads nothing"),
+        ("CONFIG --quality LICENSE", {}, "cannot go with --quality"),
+        ("CONFIG --lookup 3 --batch 2", {}, "--batch cannot go with --lookup"),
+        ("CONFIG --prefill --calls", {}, "--calls cannot go with --prefill"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, config, arguments, changes, cause):
+    config.write_text(json.dumps(TINY | changes))
+    status, out, err = run("bench", "--random-weights", *arguments.replace("CONFIG", str(config)).split())
+    assert status and not out and err.count("\n") == 1 and cause in err
+
+
+def test_a_block_of_steps_has_one_wait_at_each_end(report, monkeypatch):
+    """On a clock that advances by a second for each of cachekit's tokens."""
+    clock, waits, decode = [0], [], contenders._decode
+
+    def ticking(*args, **options):
+        for step in decode(*args, **options):
+            clock[0] += 1
+            yield step
+
+    monkeypatch.setattr(contenders, "_decode", ticking)
+    monkeypatch.setattr(lane, "now", lambda device: waits.append(clock[0]) or clock[0])
+    found = report("--only cachekit-reserved --context 5 --reserve 18 --warmup 2 --tokens 10 --block 4")
+    assert waits == [0, 1, 1, 3, 3, 7, 7, 11, 11, 13]
+    result = found["contenders"]["cachekit-reserved"]
+    assert (result["step_ms"], result["slowest_over_median"]) == (1000, 1)
+
+
+def test_stock_generate_takes_turns_by_blocks_too(report):
+    assert report("--only stock-generate,cachekit --warmup 1 --tokens 5 --block 2")["same_tokens"]
+
+
+def test_lookup_counts_forwards(report, monkeypatch):
+    """With an output layer of zeros every token is 0, so after two of them each draft is accepted."""
+    build = random_weights.random_model
+
+    def constant(source):
+        model, tokenizer = build(source)
+        model.lm_head.weight.zero_()
+        return model, tokenizer
+
+    monkeypatch.setattr("cachekit.cli.bench.random_model", constant)
+    results = report("--lookup 1 --tokens 8 --prompt abc")["contenders"]
+    assert [result["tokens_per_forward"] for result in results.values()] == [8 / 5] * 2
+
+
+def test_a_cold_start_has_empty_caches_and_the_next_has_the_same(report, run, monkeypatch):
+    seen = []
+
+    def process(command, env, **options):
+        folders = [Path(env[name]) for name in ("CACHEKIT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")]
+        seen.append([len(list(folder.iterdir())) for folder in folders])
+        for folder in folders:
+            (folder / "built").touch()
+        status, out, err = run(*command[3:])
+        return SimpleNamespace(returncode=status, stdout=out, stderr=err)
+
+    monkeypatch.setattr("cachekit.cli.bench.cold.subprocess", SimpleNamespace(run=process))
+    found = report("--cold --quantized --tokens 2 --context 3 --dtype bf16")
+    assert list(found["contenders"]) == ["cachekit", "cachekit-again", "cachekit-4bit", "cachekit-4bit-again"]
+    assert seen == [[0, 0, 0], [1, 1, 1]] * 2 and all("wait_seconds" in row for row in found["contenders"].values())
+    assert (found["setup"]["dtype"], found["workload"]["context"]) == ("bfloat16", 3)
