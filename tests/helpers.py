@@ -36,7 +36,8 @@ LAYERS = {
     "hybrid": ("falcon_h1", 8),
     "hybrid-sliding": ("inkling_text", 56),
     "indexed": ("deepseek_v32", 8),
-    "stock": ("deepseek_v4", 8),
+    "compressed": ("deepseek_v4", 8),
+    "stock": ("dory", 8),
 }
 KINDS = [
     *((layer, "growing") for layer in LAYERS),
@@ -47,7 +48,7 @@ KINDS = [
     ),
     *((layer, "packed-reserved") for layer in ("full", "wide-sliding")),
 ]
-GROWING = ("indexed", "stock")  # transformers' own layers hold all or part of these
+GROWING = ("stock",)  # transformers' own layers hold these
 every_kind = pytest.mark.parametrize("kind", [pytest.param(kind, id="-".join(kind)) for kind in KINDS])
 
 
@@ -61,12 +62,20 @@ def set_up(kind):
     """The model, the cache options, and how far logits may lie from the oracle's."""
     layer, memory = kind
     name, window = LAYERS[layer]
+    if layer == "stock":
+        return _with_stock_layers(), MEMORY[memory], 1e-3
     # Eight-bit rounding can flip a choice of experts or keys, which is no small error. Let every token use them all.
     model = _dense(name, window) if "packed" in memory and name in _EXPERTS else tiny(name, window)
     return model, MEMORY[memory], 0.4 if "packed" in memory else 1e-3
 
 
 _EXPERTS = ("gpt_oss", "llama4_text", "deepseek_v3", "inkling_text", "deepseek_v32")
+
+
+@cache
+def _with_stock_layers():
+    # With more loops this mode differs from a forward with no cache, by design.
+    return zoo.tiny_model("dory", recurrent_kv_cache_mode="last_loop", n_recurrent_loops=1)
 
 
 @cache

@@ -15,7 +15,7 @@ TRAITS = {
     "gemma3n_text": "layers that share keys",
     "inkling2_loop_text": "layers that are added by looping",
     "deepseek_v32": "an index, whose layer class differs between releases",
-    "dory": "loops that take only stock layers",
+    "dory": "loops that copy sliding layers",
     "qwen4_exp_text": "a compressed index beside recurrent state",
     "nemotron_h": "layers that hold nothing",
     "jamba": "a scan that starts from zero",

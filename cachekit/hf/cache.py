@@ -100,6 +100,19 @@ class Cache(transformers.Cache):
     def _update_for_a_compiler(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int) -> Any:
         return tuple(tensor.contiguous() for tensor in self.update(key_states, value_states, layer_idx))
 
+    def update_compressed_states(self, states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._update_stream)(states, layer_idx, *args, **kwargs)
+        return self._update_stream(states, layer_idx, *args, **kwargs)
+
+    def _update_stream(self, states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self.core.is_running:
+            self.core.before_forward()
+        result = super().update_compressed_states(states, layer_idx, *args, **kwargs)
+        if not self.core.is_running:
+            self.core.after_write()
+        return result
+
     def update_conv_state(
         self, conv_states: torch.Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
     ) -> torch.Tensor:

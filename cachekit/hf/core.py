@@ -243,7 +243,8 @@ class Core:
 
     def _stopped_part_way(self, contents: Contents) -> bool:
         """Whether a forward from outside was refused or interrupted, so that some layer has not grown."""
-        return any(layer.length == contents.columns for layer in self.own_layers if layer.is_paged or layer.parts)
+        lengths = {layer.length for layer in self.own_layers if layer.is_paged or layer.parts}
+        return contents.columns in lengths | {group.length for group in self.pager.distinct()}
 
     def commit(self, compute: Callable[[], Contents]) -> Contents:
         """Take the result as the contents. `compute` may use the layers, and if it fails nothing has changed."""

@@ -12,8 +12,8 @@ from cachekit.errors import CacheError
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pager import Pager, check_pair
 from cachekit.memory.pages import Layout
+from cachekit.memory.parts import FixedState, Rows, Tensors
 from cachekit.memory.span import Pair, Span
-from cachekit.plan.paging import Heads, Paging
 from cachekit.plan.plan import CachePlan
 
 
@@ -123,7 +123,7 @@ class LendingPager(Pager):
     def _length_with(self, layer: int, keys: torch.Tensor) -> int:
         """As on transformers' layers: a window goes on counting, and a full layer is as long as its keys."""
         group, count = self.group_of(layer), keys.shape[2] if keys.ndim == 4 else 0
-        return max(group.length, count) if group and count and self.kinds[layer][0] else count
+        return max(group.length, count) if group and count and self.kinds[layer].window else count
 
     def _take_over(self, layer: int, keys: torch.Tensor | None, values: torch.Tensor | None) -> None:
         groups, old = [], self.group_of(layer)
@@ -137,7 +137,7 @@ class LendingPager(Pager):
                 blank = ~(keys.any(3).any(1) | values.any(3).any(1))
                 pads = tuple(map(min, old.pads, (blank.cumprod(1).sum(1) + length - count).tolist()))
             stored = [tensor.detach().to("cpu" if self.sizing.offloaded else keys.device) for tensor in (keys, values)]
-            layout = Layout(Paging(Heads.of(keys), Heads.of(values), *self.kinds[layer]), 1, stored[0].device)
+            layout = Layout(self.kinds[layer].paging(keys, values), 1, stored[0].device)
             write = Write.anew((layer,), layout, length, pads, count, self.undo, self.spare)
             write.add(layer, *stored)
             groups.append(write.result((layer,)))
@@ -160,7 +160,7 @@ class LendingPager(Pager):
         return (keys[:, :, -count:], values[:, :, -count:]) if 0 < count <= keys.shape[2] else None
 
     def _update_attached(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
-        history, new, packs = self._history(layer), keys.shape[2], self.kinds[layer][1] is not None
+        history, new, packs = self._history(layer), keys.shape[2], self.kinds[layer].packing is not None
         if packs and history is not None and torch.is_grad_enabled():
             warnings.warn(
                 "On a quantized cache gradients do not reach the keys and values of earlier forwards. "
@@ -180,6 +180,46 @@ class LendingPager(Pager):
             kept = (keys.new_empty(()).expand(pair[0].shape).detach(),) * 2 if packs else pair
             self._attached[layer] = Attached(*kept, freed)
         return pair
+
+
+class AttachedState(FixedState):
+    """State that the model only reads, so that gradients can flow through it to earlier forwards."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._attached: Tensors = {}
+        self._freed: list[bool] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_attached": {}, "_freed": []}
+
+    def get(self, name: str) -> torch.Tensor | None:
+        if self._freed:
+            self._attached, self._freed = {}, []
+        return self._attached.get(name, self.tensors.get(name))
+
+    def detach_with(self, result: torch.Tensor) -> None:
+        """Let go of the graph once a backward pass through `result` has freed it."""
+        if result.requires_grad:
+            result.register_hook(partial(_note_if_freed, self._freed))
+
+    def write(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        self._attached.pop(name, None)
+        if value.requires_grad:
+            self._attached[name] = value
+        return super().write(name, value)
+
+    def restore(self, rows: Rows, length: int) -> None:
+        super().restore(rows, length)
+        self._attached = {}
+
+    def select(self, rows: list[int]) -> None:
+        super().select(rows)
+        self._attached = {name: tensor[rows] for name, tensor in self._attached.items()}
+
+    def reset(self) -> None:
+        super().reset()
+        self._attached = {}
 
 
 def _note_if_freed(freed: list[bool], gradient: torch.Tensor) -> None:

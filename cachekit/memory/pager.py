@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -11,10 +11,28 @@ from cachekit.memory.allocation import mismatch
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pages import Layout, Spare
 from cachekit.memory.track import Track
-from cachekit.model.kinds import LayerSpec
+from cachekit.model.kinds import LayerSpec, Stream
 from cachekit.plan.packing import Packing
 from cachekit.plan.paging import Heads, Paging
 from cachekit.plan.plan import CachePlan
+
+_STREAM_OFFSETS = {"indexer": 1 << 16, "compressor": 2 << 16}
+
+
+def stream_number(layer: int, name: str) -> int:
+    """The pager holds a layer's stream as one more layer, with this number."""
+    return layer + _STREAM_OFFSETS[name]
+
+
+class Kind(NamedTuple):
+    """What layers must agree on to start as one group."""
+
+    window: int | None
+    packing: Packing | None
+    stream: Stream | None = None
+
+    def paging(self, keys: torch.Tensor, values: torch.Tensor) -> Paging:
+        return Paging(Heads.of(keys), Heads.of(values), self.window, self.packing)
 
 
 class Pager:
@@ -22,7 +40,7 @@ class Pager:
 
     def __init__(self, plan: CachePlan) -> None:
         self.plan, self.sizing = plan, plan.sizing
-        self.kinds: dict[int, tuple[int | None, Packing | None]] = {}  # each layer's window and packing
+        self.kinds: dict[int, Kind] = {}
         self.groups: dict[int, Group] = {}  # by layer, for those that hold something
         self.pads: tuple[int, ...] | None = None  # of the rows of the groups that are yet to be made
         self.mask: torch.Tensor | None = None  # of the bare forward that is running
@@ -37,29 +55,38 @@ class Pager:
         return {**vars(self), "mask": None}
 
     def add(self, layer: int, spec: LayerSpec) -> None:
-        self.kinds[layer] = spec.window, self.plan.packing_for(spec)
+        self.kinds[layer] = Kind(spec.window, self.plan.packing_for(spec))
+        self.kinds |= {stream_number(layer, stream.name): Kind(None, None, stream) for stream in spec.streams}
+
+    def with_streams(self, layers: Iterable[int]) -> list[int]:
+        offsets = 0, *_STREAM_OFFSETS.values()
+        return [layer + offset for layer in layers for offset in offsets if layer + offset in self.kinds]
 
     def copy_of(self, layer: int) -> Self:
         """A pager for a copy of one layer."""
         twin = type(self)(self.plan)
-        twin.kinds, twin.undo, twin.pads, twin.mask = {layer: self.kinds[layer]}, self.undo, self.pads, self.mask
-        if layer in self._writes and layer in (write := self._writes[layer][0]).done:
-            twin.groups = {layer: write.result((layer,))}
-        elif layer in self.groups:
-            twin.groups = {layer: self.groups[layer].only((layer,))}
+        twin.undo, twin.pads, twin.mask = self.undo, self.pads, self.mask
+        for own in self.with_streams([layer]):
+            twin.kinds[own] = self.kinds[own]
+            if own in self._writes and own in (write := self._writes[own][0]).done:
+                twin.groups[own] = write.result((own,))
+            elif own in self.groups:
+                twin.groups[own] = self.groups[own].only((own,))
         return twin
 
     def adopt(self, layer: int, other: "Pager", its_layer: int) -> None:
         """Take in a layer of `other` as `layer`."""
         other.flush()
-        self.kinds[layer] = other.kinds[its_layer]
-        if group := other.groups.get(its_layer):
-            self.groups = self.groups | {layer: replace(group.only((its_layer,)), layers=(layer,))}
+        for theirs in other.with_streams([its_layer]):
+            ours = theirs - its_layer + layer
+            self.kinds[ours] = other.kinds[theirs]
+            if group := other.groups.get(theirs):
+                self.groups = self.groups | {ours: replace(group.only((theirs,)), layers=(ours,))}
 
     def release(self, layers: list[int]) -> list[Self]:
         """Give up these layers, each to a pager of its own."""
         pagers = [self.copy_of(layer) for layer in layers]
-        self.edit(layers, lambda group: None)
+        self.edit(layers := self.with_streams(layers), lambda group: None)
         self.kinds = {layer: kind for layer, kind in self.kinds.items() if layer not in layers}
         return pagers
 
@@ -85,7 +112,7 @@ class Pager:
         return group.length if (group := self.group_of(layer)) else 0
 
     def mask_sizes(self, layer: int, new: int) -> tuple[int, int]:
-        length, window = self.length(layer), self.kinds[layer][0]
+        length, window = self.length(layer), self.kinds[layer].window
         offset = max(length - window + 1, 0) if window else 0
         return length - offset + new, offset
 
@@ -109,10 +136,10 @@ class Pager:
     def _begin(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Write:
         if layer in self._writes:
             self._close(self._writes[layer][0])
-        group, (window, packing) = self.groups.get(layer), self.kinds[layer]
-        paging = Paging(Heads.of(keys), Heads.of(values), window, packing)
+        group, kind = self.groups.get(layer), self.kinds[layer]
+        paging = kind.paging(keys, values)
         if group is None or not group.length:
-            like = [other for other, kind in self.kinds.items() if kind == (window, packing) and not self.length(other)]
+            like = [other for other, its in self.kinds.items() if its == kind and not self.length(other)]
             layers = (layer,) if self.is_spread else tuple(other for other in like if other not in self._writes)
             pads = self.pads if self.pads and len(self.pads) == len(keys) else (0,) * len(keys)
             group = Group(layers, 0, (Track.empty(Layout(paging, len(layers), keys.device)),) * len(keys), pads)

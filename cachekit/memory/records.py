@@ -9,13 +9,12 @@ import torch
 from cachekit.kernels.interface import Direction
 from cachekit.memory.blocks import joined
 from cachekit.memory.group import Group, Write
+from cachekit.memory.pager import Kind
 from cachekit.memory.pages import Layout, Run, Spare
 from cachekit.memory.parts import Record, Tensors
 from cachekit.memory.span import SIDES, Span
 from cachekit.memory.track import Track, settled
 from cachekit.memory.transfer import transfer
-from cachekit.plan.packing import Packing
-from cachekit.plan.paging import Heads, Paging
 
 _NOWHERE = 1 << 40  # the origin of a row that has no real token in its blocks
 
@@ -72,9 +71,7 @@ def _packed_tensors(group: Group, lane: int) -> Tensors:
     return tensors | {"origins": torch.tensor(origins, device="cpu"), "real": real[:, None]}
 
 
-def groups_from(
-    records: dict[int, Record], kinds: dict[int, tuple[int | None, Packing | None]], totals: tuple[int, ...]
-) -> list[Group]:
+def groups_from(records: dict[int, Record], kinds: dict[int, Kind], totals: tuple[int, ...]) -> list[Group]:
     """For rows of `totals` real tokens. Kernels trust what this builds, so any other shape is a `ValueError`."""
     alike: dict[Any, list[int]] = defaultdict(list)
     for layer, record in records.items():
@@ -84,7 +81,7 @@ def groups_from(
     for layers in map(tuple, alike.values()):
         record = records[layers[0]]
         keys, values = (record.tensors[name] for name in SIDES)
-        layout = Layout(Paging(Heads.of(keys), Heads.of(values), *kinds[layers[0]]), len(layers), keys.device)
+        layout = Layout(kinds[layers[0]].paging(keys, values), len(layers), keys.device)
         pads, start = tuple(record.length - total for total in totals), record.length - keys.shape[2]
         if (
             min(*pads, start) < 0

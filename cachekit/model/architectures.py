@@ -11,8 +11,10 @@ class Traits:
     refusal: str | None = None
     # No cache can serve it, so patched `generate` runs it without one.
     uncached: bool = False
-    # Why its attention layers must be transformers' own.
-    stock_layers: str | None = None
+    # With this value in this config field, its code accepts only transformers' own layer classes.
+    stock_layers: tuple[str, str] | None = None
+    # Its indexer scores the attention's own keys, and stores none.
+    indexes_keys: bool = False
     # The config names a window that the model's mask does not apply.
     mask_ignores_window: bool = False
     # Mamba-1's scan starts from zero whatever the cache holds. "replay": its per-token path can take over.
@@ -69,7 +71,8 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("blt", {"refusal": "its hashes, patcher and global layers see only the ids of one call", "uncached": True}),
     ("openai-gpt", {"refusal": "it takes no cache"}),
     ("cpmant prophetnet xlm", {"refusal": "its results with any cache differ from those without"}),
-    ("dory", {"stock_layers": "its loops accept only transformers' own layer classes"}),
+    ("dory", {"stock_layers": ("recurrent_kv_cache_mode", "last_loop")}),
+    ("kolibri1_1", {"indexes_keys": True}),
     ("moshi kyutai_speech_to_text", {"mask_ignores_window": True}),
     ("mamba falcon_mamba jamba", {"cold_scan": "replay"}),
     ("zamba", {"cold_scan": "refuse"}),

@@ -2,12 +2,19 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING
 
 from cachekit.errors import CacheError, whole_number
 from cachekit.model.architectures import Traits, traits_of
+
+
+class Stream(NamedTuple):
+    """What a sparse layer stores beside its keys and values: an indexer's keys, or compressed keys and values."""
+
+    name: str
+    pool: int  # tokens to an entry
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,12 @@ class LayerSpec:
     window: int | None = None
     states: int = 0  # conv and recurrent state pairs
     cold_scan: str | None = None  # the model's trait of that name
+    streams: tuple[Stream, ...] = ()
+
+    @property
+    def pools(self) -> bool:
+        """Whether it holds tokens that have yet to be pooled into a stream's entry."""
+        return self.kind == "compressed" or any(stream.pool > 1 for stream in self.streams)
 
     @property
     def attends(self) -> bool:
@@ -36,6 +49,14 @@ _KINDS = {
 }
 if getattr(DYNAMIC_LAYER_TYPE_MAPPING.get("indexed_attention"), "__name__", "") == "DynamicCompressedLayer":
     _KINDS["indexed_attention"] = ("indexed", None, "indexed")
+# Layer type -> its streams, which pool as many tokens as `compress_rates` says.
+_COMPRESSED = {
+    "compressed_sparse_attention": ("compressor", "indexer"),
+    "heavily_compressed_attention": ("compressor",),
+}
+for _type in _COMPRESSED:
+    if getattr(DYNAMIC_LAYER_TYPE_MAPPING.get(_type), "__name__", "") == "DynamicSlidingWindowCompressedLayer":
+        _KINDS[_type] = ("compressed", "sliding_window", "compressed")
 
 
 def decoder_of(config: Any) -> Any:
@@ -59,9 +80,10 @@ def layer_specs(config: Any) -> tuple[LayerSpec, ...]:
     types = _declared_types(decoder) or [_implied_type(layer) for layer in layers]
     layers += layers[-1:] * (len(types) - len(layers))
     sharing = getattr(decoder, "kv_sharing_modes", None) or [None] * len(types)
+    indexers = [*(getattr(decoder, "indexer_types", None) or ()), *[None] * len(types)]
     return tuple(
-        _spec("dummy" if mode == "reuse" else name, layer, traits)
-        for name, layer, mode in zip(types, layers, sharing, strict=False)
+        _spec("dummy" if mode == "reuse" else name, layer, traits, indexer != "shared" and not traits.indexes_keys)
+        for name, layer, mode, indexer in zip(types, layers, sharing, indexers, strict=False)
     )
 
 
@@ -117,12 +139,24 @@ def _window(layer: Any, field: str | None) -> int | None:
     return whole_number(f"The config's {field}", value) if value else None
 
 
-def _spec(layer_type: str, layer: Any, traits: Traits) -> LayerSpec:
-    if layer_type in _KINDS and not traits.stock_layers:
+def _streams(layer_type: str, layer: Any, has_index: bool) -> tuple[Stream, ...] | None:
+    """None if the config does not say."""
+    if layer_type in _COMPRESSED:
+        pool = (getattr(layer, "compress_rates", None) or {}).get(layer_type)
+        return tuple(Stream(name, pool) for name in _COMPRESSED[layer_type]) if pool else None
+    if layer_type == "indexed_attention" and has_index:
+        return (Stream("indexer", getattr(layer, "index_group_size", None) or 1),)
+    return ()
+
+
+def _spec(layer_type: str, layer: Any, traits: Traits, has_index: bool) -> LayerSpec:
+    streams = _streams(layer_type, layer, has_index)
+    needs_stock = traits.stock_layers and getattr(layer, traits.stock_layers[0], None) == traits.stock_layers[1]
+    if layer_type in _KINDS and streams is not None and not needs_stock:
         kind, field, kind_without = _KINDS[layer_type]
         window = _window(layer, field)
         states = getattr(layer, "number_of_conv_states", 1) if kind in ("conv", "recurrent", "hybrid") else 0
-        return LayerSpec(layer_type, kind if window else kind_without, window, states, traits.cold_scan)
+        return LayerSpec(layer_type, kind if window else kind_without, window, states, traits.cold_scan, streams)
     if layer_type not in DYNAMIC_LAYER_TYPE_MAPPING:
         raise CacheError(
             f"Neither cachekit nor transformers has a cache layer of type {layer_type!r}. "

@@ -11,7 +11,7 @@ from cachekit.formatting import format_bytes, table
 from cachekit.model.architectures import Traits
 from cachekit.model.kinds import LayerSpec
 from cachekit.plan.packing import Packing
-from cachekit.plan.paging import Paging
+from cachekit.plan.paging import Heads, Paging
 from cachekit.plan.shapes import LayerShape, Shapes
 from cachekit.plan.sizing import Sizing
 
@@ -64,14 +64,22 @@ class CachePlan:
     @cached_property
     def forgets(self) -> bool:
         """Whether some layer may be unable to go back by itself."""
-        return any(spec.kind not in ("full", "none") for spec in self.specs)
+        return any(spec.kind not in ("full", "indexed", "none") or spec.pools for spec in self.specs)
 
     @cached_property
     def has_stock_layers(self) -> bool:
-        return any(spec.kind in ("stock", "indexed") for spec in self.specs)
+        return any(spec.kind == "stock" for spec in self.specs)
+
+    @cached_property
+    def why_stock_layers(self) -> str | None:
+        types = ", ".join(sorted({spec.layer_type for spec in self.specs if spec.kind == "stock"}))
+        if types and self.traits.stock_layers:
+            return "with {}={!r} its code accepts only transformers' own layers".format(*self.traits.stock_layers)
+        return f"only transformers has a layer for {types}" if types else None
 
     def packing_for(self, spec: LayerSpec) -> Packing | None:
-        if self.packing is None or not spec.attends or spec.kind == "stock":
+        # A compressed layer's keys serve as its values too, and most of what it holds is in its streams.
+        if self.packing is None or not spec.attends or spec.kind in ("stock", "compressed"):
             return None
         return self.packing if self.packing.gains(spec.window, self.dtype.itemsize) else None
 
@@ -81,17 +89,25 @@ class CachePlan:
         if spec.kind == "stock":
             notes.append(f"transformers' own growing, exact layer for {spec.layer_type}")
             row = min(self.length, spec.window or self.length) * shape.token_bytes
+            row += round(self.length * shape.stream_bytes_per_token)
         elif shape.per_token:
             keys, values = shape.per_token
             row = Paging(keys, values, spec.window, packing).row_bytes(self.sizing.slots(self.length))
+            row += sum(
+                self._stream_bytes(spec, pool, shape.entries[n]) for n, pool in spec.streams if n in shape.entries
+            )
         if packing and shape.per_token:
             notes.append(f"{packing.key_bits}-bit keys, {packing.value_bits}-bit values ({packing.backend})")
         elif self.packing and spec.kind not in ("none", "stock"):
-            notes.append("exact: the window is too small to gain" if spec.window else "exact")
-        if spec.kind == "indexed":
-            notes.append("the index grows, exact")
-        row += shape.state_bytes + round(self.length * shape.other_bytes_per_token)
-        return LayerPlan(spec.kind, spec.window, self.batch_size * row, "; ".join(notes))
+            notes.append("exact: the window is too small to gain" if spec.window and not spec.streams else "exact")
+        if packing and spec.streams:
+            notes.append("the index is exact")
+        return LayerPlan(spec.kind, spec.window, self.batch_size * (row + shape.state_bytes), "; ".join(notes))
+
+    def _stream_bytes(self, spec: LayerSpec, pool: int, entry: Heads) -> int:
+        """A token's share of an entry and its flag, as `memory/streams.py` lays them out, and the last entry."""
+        paging = Paging(entry._replace(width=-(-entry.width // pool)), entry._replace(width=1), None, None)
+        return paging.row_bytes(self.sizing.slots(self.length)) + spec.pools * entry.width * entry.dtype.itemsize
 
     def summary(self) -> dict[str, Any]:
         return {

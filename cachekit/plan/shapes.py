@@ -23,7 +23,8 @@ class LayerShape:
     per_token: list[Heads] = field(default_factory=list)  # keys, then values
     state_bytes: int = 0
     spec: LayerSpec | None = None  # for a layer that the model added by copying another
-    other_bytes_per_token: float = 0  # the compressed streams of transformers' own layers
+    entries: dict[str, Heads] = field(default_factory=dict)  # one entry of each stream
+    stream_bytes_per_token: float = 0
 
     @property
     def token_bytes(self) -> int:
@@ -64,7 +65,7 @@ class Shapes:
                     f"Cannot size {self.config.model_type}'s recurrent state without running it ({error}). "
                     "Fill a cache and read its .nbytes instead."
                 ) from error
-            return [self._estimate() if spec.attends else LayerShape() for spec in self.specs], True
+            return [self._estimate(spec) if spec.attends else LayerShape() for spec in self.specs], True
 
     def _probe(self) -> list[LayerShape]:
         config = copy.deepcopy(self.config)
@@ -92,15 +93,18 @@ class Shapes:
                 module.config._experts_implementation_internal = "batched_mm"
         return model
 
-    def _estimate(self) -> LayerShape:
+    def _estimate(self, spec: LayerSpec) -> LayerShape:
         decoder, dtype = decoder_of(self.config), self.dtype
+        widths = {"indexer": getattr(decoder, "index_head_dim", 0), "compressor": getattr(decoder, "head_dim", 0)}
+        entries = {name: Heads(1, widths[name], dtype) for name, _ in spec.streams if widths[name]}
         if rank := getattr(decoder, "kv_lora_rank", None):
-            return LayerShape([Heads(1, rank, dtype), Heads(1, decoder.qk_rope_head_dim, dtype)])
+            return LayerShape([Heads(1, rank, dtype), Heads(1, decoder.qk_rope_head_dim, dtype)], entries=entries)
         hidden, heads = getattr(decoder, "hidden_size", None), getattr(decoder, "num_attention_heads", None)
         if not (hidden and heads):
             raise CacheError(f"Cannot size a cache for {self.config.model_type}. Fill one and read its .nbytes.")
         width = getattr(decoder, "head_dim", None) or hidden // heads
-        return LayerShape([Heads(getattr(decoder, "num_key_value_heads", None) or heads, width, dtype)] * 2)
+        heads = getattr(decoder, "num_key_value_heads", None) or heads
+        return LayerShape([Heads(heads, width, dtype)] * 2, entries=entries)
 
 
 def model_from_config(config: Any, **options: Any) -> Any:
@@ -121,5 +125,6 @@ def _measure(layer: Any) -> LayerShape:
         per_token=[Heads.of(t) for t in pair if t is not None],
         state_bytes=held("conv_states", "recurrent_states", "compression_tails"),
         spec=getattr(layer, "cachekit_spec", None),
-        other_bytes_per_token=held("compressed_states") / _PROBE_TOKENS,
+        entries={name: Heads.of(t[:, None]) for name, t in getattr(layer, "compressed_states", {}).items()},
+        stream_bytes_per_token=held("compressed_states") / _PROBE_TOKENS,
     )

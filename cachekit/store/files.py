@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
 from cachekit.prompts.row import rows_of
 from cachekit.steps.settings import compiling_of
+from cachekit.store.indexed import from_file, holds_unpacked
 from cachekit.store.pieces import held_from, pieces_of
 
 VERSION = 2
@@ -212,21 +214,23 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
     )
     options = merge_options(runner.model.generation_config, None, header["options"])
     runner.chunk = options.prefill_chunk_size
-    cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows), check=False)
-    homes, pieces = runner.homes(cache.plan, prompt.source), header.get("rows", [header])
+    plan, pieces = make_plan(runner.model, memory_of(options), prompt.rows), header.get("rows", [header])
+    if holds_unpacked(plan, pieces[0]["lengths"]):  # it stays exact, as it was saved
+        plan = replace(plan, packing=None)
+        options = merge_options(runner.model.generation_config, None, header["options"] | options_of(plan.sizing, None))
+    cache, homes = build_cache(runner.model, plan, check=False), runner.homes(plan, prompt.source)
     batched = [tensors["finished"], tensors["logits"], *source.values()]
     if prompt.mask.shape != prompt.tokens.shape or any(len(tensor) != prompt.rows for tensor in batched):
         raise ValueError("the tensors do not fit the tokens")
     held, long_rope = [], []
     for row, piece in enumerate(pieces):
         home, totals = (f"cache{row}", prompt.totals[row : row + 1]) if "rows" in header else ("cache", prompt.totals)
-        records = {
-            part: Record(
-                length, {n: t.to(homes.get(part, runner.device)) for n, t in folder(f"{home}/{part}/").items()}
-            )
-            for part, length in piece["lengths"].items()
-        }
+        records = {part: Record(length, folder(f"{home}/{part}/")) for part, length in piece["lengths"].items()}
         runner.add_layers(cache, 1 + max(int(part.partition(".")[0]) for part in records), prompt.source)
+        records = {
+            part: Record(found.length, {n: t.to(homes.get(part, runner.device)) for n, t in found.tensors.items()})
+            for part, found in from_file(cache.core, records, totals).items()
+        }
         held += held_from(cache.core, records, totals, None if "more_media" in header else prompt.length)
         long_rope += [bool(piece["long"])] * len(totals)
     runner.compile_for(cache, compiling_of(None, options))

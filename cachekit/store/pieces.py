@@ -6,8 +6,7 @@ from cachekit.memory.group import Group
 from cachekit.memory.held import Held, groups_of
 from cachekit.memory.parts import Bundle, Record, Rows, Slice
 from cachekit.memory.records import alone, groups_from, records_of, stacks
-
-Records = dict[str, Record]  # by part
+from cachekit.store.indexed import Records, to_file
 
 
 def pieces_of(core: Core, contents: Contents) -> list[tuple[Records, bool]]:
@@ -15,7 +14,10 @@ def pieces_of(core: Core, contents: Contents) -> list[tuple[Records, bool]]:
     rows, length = [own.held for own in contents.sequences], contents.prompt.length
     long_rope = [own.regime.long_rope for own in contents.sequences]
     groups = groups_of(rows, length, tuple(length - row.length for row in rows))
-    if len(set(long_rope)) == 1 and core.can_show(contents) and all(map(stacks, groups)):
+    # A model that counts padding as positions would number a stream's entries by column.
+    by_column = contents.why_no_padding and min(row.length for row in rows) < length
+    by_column = by_column and any(spec.streams for spec in core.plan.specs)
+    if len(set(long_rope)) == 1 and not by_column and core.can_show(contents) and all(map(stacks, groups)):
         return [(_records(core, groups, rows, length), long_rope[0])]
     return [
         (_records(core, [alone(*item) for item in row.tracks.items()], [row], row.columns), own)
@@ -25,16 +27,17 @@ def pieces_of(core: Core, contents: Contents) -> list[tuple[Records, bool]]:
 
 def _records(core: Core, groups: list[Group], rows: list[Held], length: int) -> Records:
     records = dict.fromkeys(_names(core), Record(0, {}))
-    records |= {f"{layer}.tokens": own for group in groups for layer, own in records_of(group).items()}
+    tokens = [group for group in groups if not core.pager.kinds[group.layers[0]].stream]
+    records |= {f"{layer}.tokens": own for group in tokens for layer, own in records_of(group).items()}
     for slices, columns in (([row.state for row in rows], length), ([row.cross for row in rows], 0)):
         for name in next((own.bundle.records for own in slices if own), ()):
             records[name] = Record(columns, Rows(slices, name).tensors())
-    return records
+    return to_file(core, records, groups, length)
 
 
 def _names(core: Core) -> list[str]:
-    paged = [f"{layer.index}.tokens" for layer in core.own_layers if layer.is_paged]
-    return [*paged, *core.parts(), *core.parts(cross=True)]
+    paged = core.pager.with_streams(layer.index for layer in core.own_layers if layer.is_paged)
+    return [*(f"{number}.tokens" for number in paged), *core.parts(), *core.parts(cross=True)]
 
 
 def held_from(core: Core, records: Records, totals: tuple[int, ...], length: int | None) -> list[Held]:

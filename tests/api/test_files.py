@@ -11,7 +11,7 @@ import cachekit
 from cachekit import CacheError
 from cachekit.store import files
 from tests import zoo
-from tests.fixtures import released, states
+from tests.fixtures import released, states, unpaged
 from tests.helpers import MEMORY, assert_right, close, every_kind, left_padded, set_up, tiny, tokens
 
 
@@ -175,3 +175,29 @@ def test_padded_and_packed_files_of_the_first_release_open_whole_and_save_again(
         each.extend(tokens(2, 30), left_padded(30, 0, 7))
         each.rewind(each.length - 31)
         assert_right(model, each, 0.4)
+
+
+@pytest.mark.parametrize("name", unpaged.STATES)
+def test_files_from_before_an_index_had_pages_open_whole_and_save_again(name, tmp_path):
+    model, expected = unpaged.model_for(name), load_file(unpaged.FOLDER / "expected.safetensors")[name]
+    state = cachekit.load(unpaged.FOLDER / f"{name}.safetensors", model)
+    state.save(tmp_path / "state")
+    for each in (state, cachekit.load(tmp_path / "state", model)):
+        close(unpaged.continued(each), expected, 1e-4)
+        each.extend(tokens(len(each.tokens), 5))  # also the rows that had finished
+        assert_right(model, each, 0.4 if each.cache.plan.packing and "rows" in name else 1e-3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header, tensors: header["lengths"].update({"1.index": 10**12}),
+        lambda header, tensors: tensors.pop("cache/1.index/compressed_states.indexer"),
+        lambda header, tensors: tensors.pop("cache/1.index/compression_tails.indexer"),
+    ],
+)
+def test_an_index_that_does_not_fit_its_tokens_is_refused(change, tmp_path):
+    (path := tmp_path / "state").write_bytes((unpaged.FOLDER / "pooled-padded.safetensors").read_bytes())
+    rewrite(path, change)
+    with pytest.raises(CacheError, match="damaged"):
+        cachekit.load(path, unpaged.model_for("pooled-padded"))

@@ -22,7 +22,8 @@ def test_a_turn_whose_end_was_rewritten_still_hits(kind):
     store.prefill(model, turn, **options)
     with forwards(model) as seen:
         state = store.prefill(model, joined(turn[:, :-12], tokens(1, 20, seed=1)), **options)
-    assert (store.hits, store.misses) == (1, 1) and store.tokens_reused == 158 - fed(seen) >= 110
+    probes = len(state.cache.layers) > len(state.cache.plan.specs)  # a model that loops adds layers in a forward
+    assert (store.hits, store.misses) == (1, 1) and store.tokens_reused == 158 - fed(seen) + probes >= 110
     assert_right(model, state, tolerance)
 
 

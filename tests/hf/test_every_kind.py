@@ -32,7 +32,8 @@ def test_steps_of_any_size_match_the_oracle(kind):
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "packed" in kind[1]], ids="-".join)
 def test_the_packed_kinds_pack_every_layer_that_attends(kind):
-    tracks = filled(kind)[1].core.pager.tracks
+    pager = filled(kind)[1].core.pager
+    tracks = [track for layer, group in pager.groups.items() if not pager.kinds[layer].stream for track in group.tracks]
     assert tracks and all(track.packed for track in tracks)
 
 

@@ -35,7 +35,7 @@ def kinds(source, **options):
         ("nemotron_h", [("recurrent", None), ("none", None), ("full", None), ("none", None)]),
         ("gpt_neo", [("full", None)] * 4),
         ("deepseek_v32", [("indexed", None)] * 4),
-        ("deepseek_v4", [("stock", 8)] * 4),
+        ("deepseek_v4", [("compressed", 8)] * 4),
         ("gemma3", [("sliding", 8), ("full", None)] * 2),
     ],
 )

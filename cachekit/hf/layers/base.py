@@ -93,11 +93,11 @@ def crop_layers(layers: Sequence[Layer], tokens_to_remove: int) -> None:
     filled = [layer for layer in layers if layer.length]
     if count > (held := min((layer.length for layer in filled), default=0)):
         raise CacheError(f"Cannot crop {count} tokens from a cache that holds {held}. To empty it, call reset().")
-    groups = {pager.groups[index] for index in _paged(filled)}
+    groups = {pager.groups[index] for index in _paged(filled) if index in pager.groups}
     if not all(own.can_cut(own.length - count) for own in [*groups, *_parts(filled)]):
         raise CacheError(
-            f"Cannot crop {count} tokens exactly: a sliding or recurrent layer no longer holds what came before them. "
-            "Use DecodeState.rewind, which recomputes what is missing."
+            f"Cannot crop {count} tokens exactly: a sliding or recurrent layer, or an index that pools tokens, no "
+            "longer holds what came before them. Use DecodeState.rewind, which recomputes what is missing."
         )
     if count:
         pager.edit(_paged(filled), lambda group: group.cut(group.length - count), lambda tensor: tensor[:, :, :-count])
@@ -106,7 +106,7 @@ def crop_layers(layers: Sequence[Layer], tokens_to_remove: int) -> None:
 
 
 def _paged(layers: Sequence[Layer]) -> list[int]:
-    return [layer.index for layer in layers if layer.is_paged]
+    return layers[0].pager.with_streams(layer.index for layer in layers if layer.is_paged) if layers else []
 
 
 def _parts(layers: Sequence[Layer]) -> list[Any]:
