@@ -75,7 +75,7 @@ class CachePlan:
         types = ", ".join(sorted({spec.layer_type for spec in self.specs if spec.kind == "stock"}))
         if types and self.traits.stock_layers:
             return "with {}={!r} its code accepts only transformers' own layers".format(*self.traits.stock_layers)
-        return f"only transformers has a layer for {types}" if types else None
+        return f"only transformers has layers of type {types}" if types else None
 
     def packing_for(self, spec: LayerSpec) -> Packing | None:
         # A compressed layer's keys serve as its values too, and most of what it holds is in its streams.

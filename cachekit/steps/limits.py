@@ -14,7 +14,7 @@ def obstacle(model: Any, plan: CachePlan) -> str | None:
     config = model.config
     reasons = {
         plan.traits.no_graph: plan.traits.no_graph,
-        "transformers' own layers hold part of its cache, and they grow": plan.has_stock_layers,
+        f"{plan.why_stock_layers}, and those grow": plan.has_stock_layers,
         "its rotary frequencies change with each token": rotary_threshold(decoder_of(config))[1],
         "its mask ignores the window that its cache applies": mask_ignores_window(config, plan.specs),
         "its attention is neither sdpa nor eager": config._attn_implementation not in ("sdpa", "eager"),

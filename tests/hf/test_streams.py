@@ -11,7 +11,7 @@ import cachekit
 from cachekit import CacheError
 from cachekit.model import kinds
 from tests import zoo
-from tests.helpers import assert_right, close, left_padded, oracle, tiny, tokens
+from tests.helpers import assert_right, close, left_padded, oracle, set_up, tiny, tokens
 
 UNEVEN = {"compressed_sparse_attention": 3, "heavily_compressed_attention": 7}  # neither divides an entry's width
 
@@ -97,3 +97,9 @@ def test_what_a_stream_cannot_hold_is_refused():
         layer.keys, layer.values = layer.keys[:, :, 4:], layer.values[:, :, 4:]
     with pytest.raises(CacheError, match="9 keys and 13 tokens in its indexer"):
         model(tokens(1, 1), cache=cache)
+
+
+def test_a_model_that_insists_on_transformers_layers_says_so():
+    model = set_up(("stock", "growing"))[0]
+    with pytest.raises(CacheError, match="recurrent_kv_cache_mode='last_loop' its code accepts only"):
+        cachekit.prefill(model, tokens(1, 4), compile=True)
