@@ -1,6 +1,8 @@
-"""Calls the Triton kernel, once it has matched torch on data like the caller's."""
+"""Calls the Triton kernels, once they have matched torch on data like the caller's."""
 
 import warnings
+from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,156 +12,251 @@ from cachekit.attention.scoring import Scoring, fits_a_kernel
 from cachekit.errors import one_line
 from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.interface import MANTISSA_BITS
-from cachekit.memory.codes import rotate
+from cachekit.kernels.verdicts import Verdict
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pages import Layout, Spare
 from cachekit.memory.span import Span
+from cachekit.memory.table import Table
 from cachekit.memory.track import Track
+from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.paging import Paging
 
 _PROGRAMS = 1024  # in one launch, which is enough to fill a large GPU
+_INTERPRETED_PROGRAMS = 8  # Triton's interpreter runs them one after another
+_MOST_SPLITS = 128
 _WIDEST, _LONGEST_BLOCK, _TILE = 256, 128, 64
+_NO_WINDOW = 1 << 30
+
+Arguments = dict[str, Any]
 
 
 class _Variant(NamedTuple):
+    """All that the kernels are compiled for. Lengths, batch sizes, strides and the causal flag are not among it."""
+
     device: torch.device
     paging: Paging
     heads: int
-    new: int
+    several: bool  # new tokens a row
     mask: torch.dtype | None
+    bias: torch.dtype | None
+    sinks: torch.dtype | None
     softcap: bool
-    sinks: bool
-
-
-def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
-    """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernel cannot serve."""
-    paging, (_, heads, new, _) = span.columns.paging, query.shape
-    mask = scoring.mask if scoring.bias is None else scoring.additive(torch.float32)
-    if not fits_a_kernel(query, span, _WIDEST) or (paging.packing and paging.packing.block > _LONGEST_BLOCK):
-        return None
-    if mask is not None and (mask.shape[3] != span.count or mask.device != query.device):
-        return None
-    if scoring.causal and new > 1:
-        return None
-    span.store()
-    extras = None if mask is None else mask.dtype, bool(scoring.softcap), scoring.sinks is not None
-    variant = _Variant(query.device, paging, heads, new, *extras)
-    if variant not in _verdicts:
-        if query.is_cuda and torch.cuda.is_current_stream_capturing():
-            return None  # a check reads its result back
-        _verdicts[variant] = not switched_off() and _passes(variant)
-    return (
-        launch(query, span, Scoring(scoring.scale, mask, None, scoring.softcap, scoring.sinks))
-        if _verdicts[variant]
-        else None
-    )
 
 
 _verdicts: dict[_Variant, bool] = {}
 
 
-def _passes(variant: _Variant) -> bool:
-    random, paging, new = torch.Generator().manual_seed(0), variant.paging, variant.new
-
-    def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=random, device="cpu").to(variant.device, paging.keys.dtype)
-
-    group = Group((0, 1), 0, (Track.empty(Layout(paging, 2, variant.device)),) * 2, (0, 0))
+def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
+    """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernels cannot serve."""
+    paging, (_, heads, new, _) = span.columns.paging, query.shape
+    extras = scoring.mask, scoring.bias, scoring.sinks
+    if not fits_a_kernel(query, span, _WIDEST) or (paging.packing and paging.packing.block > _LONGEST_BLOCK):
+        return None
+    if any(t is not None and (t.device != query.device or not _is_plain(t)) for t in extras):
+        return None
+    if any(t is not None and t.shape[3] != span.count for t in extras[:2]):
+        return None
+    mask, bias, sinks = (None if t is None else t.dtype for t in extras)
+    variant = _Variant(query.device, paging, heads, new > 1, mask, bias, sinks, bool(scoring.softcap))
+    if (verdict := _verdicts.get(variant)) is not None:
+        return launch(query, span, scoring) if verdict else None
+    if switched_off() or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None  # a check reads its result back
     try:
-        for count in (paging.packing.recent + 2 * paging.packing.block + 5 if paging.packing else 150, new):
-            write = Write(group, count, 0, Spare())
-            for layer in group.layers:
-                span = write.add(layer, *(noise(2, h.number, count, h.width) for h in (paging.keys, paging.values)))
-            group = write.result(group.layers)
-        query = noise(2, variant.heads, new, paging.keys.width)
-        mask = None if variant.mask is None else noise(2, 1, new, span.count)
-        mask = None if mask is None else mask > -1 if variant.mask == torch.bool else mask.to(variant.mask)
-        sinks = noise(variant.heads) if variant.sinks else None
-        scoring = Scoring(paging.keys.width**-0.5, mask, None, 2.0 if variant.softcap else None, sinks)
-        found = launch(query, span, scoring).float()
-        keys, values = (tensor.float() for tensor in span.ordered())
-        scoring.mask = None if (added := scoring.additive(torch.float32)) is None else added.float()
-        expected = attend_exact(query.float(), keys, values, scoring)[0]
-        if (error := float((found - expected).norm() / expected.norm())) < (0.003 if query.itemsize == 4 else 0.03):
-            return True
-        reason = f"it is off by {error:.1%}"
+        _check(variant)
+        output = launch(query, span, scoring)  # a verdict on disk does not say that Triton can still compile
+    except torch.OutOfMemoryError:
+        raise
     except Exception as failure:  # Triton may be missing, or refuse this shape on this GPU
-        reason = one_line(failure)[:200]
-    warnings.warn(f"cachekit's CUDA attention is not available ({reason}). It uses torch's.", stacklevel=1)
-    return False
+        output, reason = None, one_line(failure)[:200]
+        warnings.warn(f"cachekit's CUDA attention is not available ({reason}). It uses torch's.", stacklevel=1)
+    _verdicts[variant] = output is not None
+    return output
 
 
-def _power(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _check(variant: _Variant) -> None:
+    """Raises unless the kernels agree with torch, on rows of unequal length."""
+    if (verdict := Verdict(variant.device, "attention", variant[1:])).passed:
+        return
+    random, paging, new = torch.Generator().manual_seed(0), variant.paging, 3 if variant.several else 1
+
+    def noise(*shape: int, dtype: torch.dtype = paging.keys.dtype) -> torch.Tensor:
+        drawn = torch.randn(shape, generator=random, device="cpu", dtype=torch.float32)
+        return (drawn > -1 if dtype == torch.bool else drawn).to(variant.device, dtype)
+
+    def step(group: Group, count: int) -> tuple[Write, Span]:
+        write = Write(group, count, 0, Spare())
+        for layer in group.layers:
+            pair = [noise(2, heads.number, count, heads.width) for heads in (paging.keys, paging.values)]
+            span = write.add(layer, *pair, later=layer == 1 and count == new)
+        return write, span
+
+    group = Group((0, 1), 0, (Track.empty(Layout(paging, 2, variant.device)),) * 2, (0, 7))
+    length = paging.packing.recent + paging.packing.sinks + 2 * paging.packing.block + 21 if paging.packing else 150
+    span = step(step(group, length)[0].result(group.layers), new)[1]
+    query, scoring = noise(2, variant.heads, new, paging.keys.width), Scoring(paging.keys.width**-0.5, causal=True)
+    scoring.softcap = 2.0 if variant.softcap else None
+    scoring.sinks = noise(variant.heads, dtype=variant.sinks) if variant.sinks else None
+    scoring.bias = noise(1, variant.heads, new, span.count, dtype=variant.bias) if variant.bias else None
+    scoring.mask = noise(2, 1, new, span.count, dtype=variant.mask) if variant.mask else None
+    causal, given = span.columns.causal_mask(new), span.unstored
+    if variant.mask == torch.bool and scoring.mask is not None:
+        scoring.mask[..., -new:] = True  # or a short window might hide everything
+    found = launch(query, span, scoring).float()
+
+    keys, values = span.ordered()
+    if given and not (keys[:, :, -new:].equal(given.keys) and values[:, :, -new:].equal(given.values)):
+        raise ArithmeticError("it stores wrongly")
+    added = scoring.additive(torch.float32)
+    reference = replace(scoring, mask=causal, bias=None if added is None else added.float(), causal=False)
+    with torch.autocast(variant.device.type, enabled=False):
+        expected = attend_exact(query.float(), keys.float(), values.float(), reference)[0]
+    if not (error := float((found - expected).norm() / expected.norm())) < (0.003 if query.itemsize == 4 else 0.03):
+        raise ArithmeticError(f"it is off by {error:.1%}")
+    verdict.keep()
 
 
 def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
+    """Two launches, or three if packed, whose grids do not depend on the length. The last stores `span.unstored`."""
     from cachekit.kernels import triton_attention as kernels
 
-    columns, (batch, heads, new, width) = span.columns, query.shape
-    (kv_heads, value_width, _), window, packing = columns.paging.values, columns.paging.window, columns.paging.packing
-    attended = min(span.count, window + new) if window else span.count
-    splits = min(_power(max(_PROGRAMS // (batch * kv_heads), 1)), _power(-(-attended // _TILE)), 64)
-    runs: list[tuple[Any, Any, int]] = [(columns.exact, None, 1 if packing else splits)]
-    if packing and columns.has_blocks:
-        runs += [(columns.sinks, None, 1)] * bool(packing.sinks) + [(columns.blocks, packing, splits)]
-    total, anything = sum(run[2] for run in runs), columns.exact.tensor
-    sums = query.new_empty((total, batch * heads * new, value_width), dtype=torch.float32)
-    logs, output = sums.new_empty(sums.shape[:2]), query.new_empty((batch, new, heads, value_width))
+    columns, paging, (batch, heads, new, _) = span.columns, span.columns.paging, query.shape
+    if span.unstored and not all(_is_plain(t) and t.stride(3) == 1 and t.shape[2] == new for t in span.unstored[:2]):
+        span.store()
+    query = query if query.stride(3) == 1 else query.contiguous()
+    settings = _settings(paging, heads, new > 1, _runs_ptx(query.device))
+    exact_grid = _grid(query, paging, settings.exact["ROWS"], settings.most_exact_splits)
+    packed_grid = _grid(query, paging, settings.blocks["ROWS"]) if paging.packing else (0, 0, 0)
+    first: Arguments = {}
+    if paging.packing and paging.packing.sinks:
+        first = {"First": columns.sinks.tensor, "first_row": columns.sinks.tensor.shape[1]}
+        exact_grid = exact_grid[0], exact_grid[1] + 1, exact_grid[2]
 
-    query, mask, kind, mask_strides = query.contiguous(), anything, "none", [0, 0, 0]
-    query = query.clone() if query.data_ptr() % 16 else query  # the kernel counts addresses from it
-    if scoring.mask is not None:
-        mask = scoring.mask.contiguous().expand(batch, heads, new, -1)
-        kind, mask_strides = "bool" if mask.dtype == torch.bool else "additive", list(mask.stride()[:3])
-    queries = heads // kv_heads * new
-    rows = min(max(_power(queries), 16), 64)
-    small = max(width, value_width) * query.itemsize <= 256  # two tiles of keys and values must fit in shared memory
+    slots, width = packed_grid[1] + exact_grid[1], paging.values.width
+    output = query.new_empty((batch, new, heads, width))
+    shared = {
+        **_strided("query", query),
+        **_broadcast("mask", scoring.mask, query),
+        **_broadcast("bias", scoring.bias, query),
+        "Exact": columns.exact.tensor,
+        "exact_row": columns.exact.tensor.shape[1],
+        "new": new,
+        "unstored": new if span.unstored else 0,
+        "causal": int(scoring.causal),
+        "window": min(paging.window, _NO_WINDOW) if scoring.causal and paging.window else _NO_WINDOW,
+        "scale": float(scoring.scale),
+        "softcap": float(scoring.softcap) if scoring.softcap else None,
+        "Sums": query.new_empty((batch * new * heads, slots, width), dtype=torch.float32),
+        "Logs": query.new_empty((batch * new * heads, slots), dtype=torch.float32),
+        "slots": slots,
+        **settings.shared,
+    }
     with torch.cuda.device(query.device if query.is_cuda else -1):
-        done = 0
-        for table, packed, count in runs:
-            first = columns.sinks.tensor if packed else anything
-            at = {
-                name: span.lane * table.shape.layer_bytes + field.offset for name, field in table.shape.fields.items()
-            }
-            channels = packed.channels(value_width) if packed else value_width
-            block = packed.block if packed else _TILE if small else _TILE // 2
-            constants: dict[str, Any] = {"WIDTH": width, "CHANNELS": channels, "BLOCK": block}
-            constants |= {f"{name}_2": max(_power(size), 16) for name, size in constants.items()}
-            kernels.partial_attention[batch * kv_heads, count, -(-queries // rows)](
-                *(query, table.tensor, first, mask, sums[done:], logs[done:]),
-                Bytes=anything.view(torch.uint8),
-                Halves=anything.view(torch.bfloat16),
-                table_row=table.tensor.shape[1],
-                first_row=first.shape[1],
-                keys=at["key_codes" if packed else "keys"],
-                values=at["value_codes" if packed else "values"],
-                key_ranges=at.get("key_ranges", 0),
-                value_ranges=at.get("value_ranges", 0),
-                scale=scoring.scale,
-                softcap=scoring.softcap or 1.0,
-                **dict(zip(("mask_batch", "mask_head", "mask_token"), mask_strides, strict=True)),
-                KV_HEADS=kv_heads,
-                SHARING=heads // kv_heads,
-                NEW=new,
-                ROWS=rows,
-                PARTS=value_width // channels,
-                PARTS_2=_power(value_width // channels),
-                IS_PACKED=bool(packed),
-                PAGE=table.shape.tokens,
-                KEY_BITS=packed.key_bits if packed else 0,
-                VALUE_BITS=packed.value_bits if packed else 0,
-                MANTISSA=MANTISSA_BITS[packed and packed.floating],
-                MASK=kind,
-                SOFTCAP=bool(scoring.softcap),
-                num_warps=2 if small and rows == 16 and not packed else 4,
-                num_stages=2,
-                **constants,
+        if paging.packing:
+            at = _offsets(columns.blocks, span.lane)
+            kernels.partial_attention[packed_grid](
+                **shared,
+                **first,
+                **settings.blocks,
+                Blocks=columns.blocks.tensor,
+                blocks_row=columns.blocks.tensor.shape[1],
+                first_slot=0,
+                keys=at["key_codes"],
+                key_ranges=at["key_ranges"],
+                values=at["value_codes"],
+                value_ranges=at["value_ranges"],
             )
-            if packed:
-                sums[done:] = rotate(sums[done:].unflatten(2, (-1, channels))).flatten(2)
-            done += count
-        sinks = anything if scoring.sinks is None else scoring.sinks.detach().reshape(heads).contiguous()
-        sizes = heads, new, _power(total), value_width, _power(value_width), scoring.sinks is not None
-        kernels.merge[(batch * heads * new,)](sums, logs, sinks, output, total, *sizes)
+        if first:
+            first |= {f"first_{name}": offset for name, offset in _offsets(columns.sinks, span.lane).items()}
+        at = _offsets(columns.exact, span.lane)
+        kernels.partial_attention[exact_grid](**shared, **first, **settings.exact, **at, first_slot=packed_grid[1])
+        keys, values = span.unstored[:2] if span.unstored else (query, query)  # of which it then reads nothing
+        kernels.merge[(batch * new * heads,)](
+            **shared,
+            **settings.merge,
+            **at,
+            **_strided("keys", keys),
+            **_strided("values", values),
+            Sinks=None if scoring.sinks is None else scoring.sinks.reshape(heads).contiguous(),
+            Output=output,
+            packed_slots=packed_grid[1],
+        )
+    span.unstored = None
     return output
+
+
+def _grid(query: torch.Tensor, paging: Paging, rows: int, most: int = _MOST_SPLITS) -> tuple[int, int, int]:
+    """KV heads, splits of their columns, and tiles of their queries."""
+    (batch, heads, new, _), kv_heads = query.shape, paging.keys.number
+    programs, tiles = _PROGRAMS if query.is_cuda else _INTERPRETED_PROGRAMS, -(-(heads // kv_heads * new) // rows)
+    return batch * kv_heads, min(_power(max(programs // (batch * kv_heads * tiles), 1)), most), tiles
+
+
+def _strided(name: str, tensor: torch.Tensor) -> Arguments:
+    batch, head, token, _ = tensor.stride()
+    return {name.title(): tensor, f"{name}_batch": batch, f"{name}_head": head, f"{name}_token": token}
+
+
+def _broadcast(name: str, tensor: torch.Tensor | None, query: torch.Tensor) -> Arguments:
+    if tensor is None:
+        return {name.title(): None, f"{name}_batch": 0, f"{name}_head": 0, f"{name}_token": 0, f"{name}_column": 0}
+    tensor = tensor.expand(*query.shape[:3], -1)
+    return {**_strided(name, tensor), f"{name}_column": tensor.stride(3)}
+
+
+def _offsets(table: Table, lane: int) -> dict[str, int]:
+    return {name: lane * table.shape.layer_bytes + field.offset for name, field in table.shape.fields.items()}
+
+
+@cache
+def _runs_ptx(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _power(size: int, least: int = 1) -> int:
+    return max(1 << (size - 1).bit_length(), least)
+
+
+class _Settings(NamedTuple):
+    """The constants of all launches, and of each."""
+
+    shared: Arguments
+    exact: Arguments
+    blocks: Arguments
+    merge: Arguments
+    most_exact_splits: int
+
+
+@cache
+def _settings(paging: Paging, heads: int, several: bool, ptx: bool) -> _Settings:
+    (kv_heads, width, dtype), value_width, packing = paging.keys, paging.values.width, paging.packing
+    sharing, page = heads // kv_heads, paging.shapes["exact"].tokens
+    shared = {"KV_HEADS": kv_heads, "SHARING": sharing, "SEVERAL": several, "enable_fp_fusion": True}
+    shared |= {"WIDTH": width, "WIDTH_2": _power(width, 16)}
+    shared |= {"VALUE_WIDTH": value_width, "VALUE_WIDTH_2": _power(value_width, 16)}
+
+    line = max(width, value_width) * dtype.itemsize
+    tile = _TILE if line <= 256 else _TILE // 2  # two tiles of keys and values must fit in shared memory
+    rows = min(_power(sharing * (SHORT_STEP if several else 1), 16), 32)
+    exact = {"ROWS": rows, "PAGE": page, "TILE": tile, "FIRST_PAGE": packing.sinks if packing else 0}
+    exact |= {"num_warps": 2 if line <= 256 and rows == 16 else 4, "num_stages": 3 if line <= 512 else 2}
+    merge = {"PAGE": page, "MOST_NEW": SHORT_STEP if several else 1, "PACKED": bool(packing), "ROUNDS": 0}
+    if packing is None:
+        return _Settings(shared, exact, {}, merge, _MOST_SPLITS)
+
+    channels = packing.channels(value_width)
+    parts = value_width // channels
+    merge["ROUNDS"] = (channels & -channels).bit_length() - 1
+    blocks = {"ROWS": rows, "PAGE": packing.block, "TILE": _power(packing.block, 16), "num_warps": 4, "num_stages": 2}
+    blocks |= {"PARTS": parts, "PARTS_2": _power(parts), "CHANNELS": channels, "CHANNELS_2": _power(channels, 16)}
+    blocks |= {"KEY_BITS": packing.key_bits, "VALUE_BITS": packing.value_bits}
+    blocks |= {"MANTISSA": MANTISSA_BITS[packing.floating]}
+    quarters = packing.block in (32, 64, 128) and channels % 4 == 0 and channels > 16
+    if packing.key_bits == packing.value_bits == 4 and quarters and parts <= 4:
+        blocks |= {"NIBBLES": True, "PTX": ptx and dtype == torch.bfloat16, "num_stages": 3}
+        blocks |= {"ROWS": 16 if several else min(_power(sharing), 16), "num_warps": 1 if line <= 256 else 4}
+    return _Settings(shared, exact, blocks, merge, min(-(-packing.exact_slots // tile) + 1, _MOST_SPLITS))

@@ -1,144 +1,360 @@
-"""Decode attention for CUDA. Programs share the used columns out among themselves, and a second kernel merges.
+"""Decode attention for CUDA. Programs share the stored columns out among themselves, and a second kernel merges.
 
 Lengths and addresses come from tables, so one captured launch serves every position of every state.
+
+Capitalized arguments are tensors, and one named after a tensor and an axis is a stride. `Mask`, `Bias`, `Sinks` and
+`softcap` may be None. A name ending in `_2` is that size, rounded up to a power of two.
 """
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 # Triton reads annotations as types of its own, so only constants carry one.
 
 import triton
 import triton.language as tl
 
-from cachekit.kernels.triton_transfer import pointer_to
+from cachekit.kernels.triton_codes import in_order, numbers, quarters, rotated
+from cachekit.kernels.triton_transfer import bounds, page_at, pointer_to
 
 _LOWEST = tl.constexpr(-1.0e30)
+# Triton would compile anew whenever one of these became 1, or a multiple of 16.
+_VARYING = """Query query_batch query_head query_token Mask mask_batch mask_head mask_token mask_column Bias bias_batch
+bias_head bias_token bias_column Exact exact_row new unstored causal window slots""".split()
 
 
 @triton.jit
-def _numbers(codes, plane, dtype: tl.constexpr, BITS: tl.constexpr, MANTISSA: tl.constexpr):
-    wide = codes.to(tl.uint16)
-    if MANTISSA > 0:  # read as a half, which leaves out a power of two
-        half = (((wide & 0x7F) << (10 - MANTISSA)) | ((wide & 0x80) << 8)).to(tl.uint16).to(tl.float16, bitcast=True)
-        numbers = (half * (2.0 ** (16 - 2 ** (6 - MANTISSA)))).to(dtype)
+def _scored(products, columns, valid, rule, SEVERAL: tl.constexpr):
+    """`[queries, columns]` of dot products, as the softmax takes them. What `rule` lacks is an empty tuple."""
+    scale, softcap, mask, bias, newest, window = rule
+    scores = products * scale
+    if len(softcap) > 0:
+        scores = (2.0 * tl.sigmoid(2.0 * scores / softcap[0]) - 1.0) * softcap[0]
+    if len(bias) > 0:
+        scores = _masked(scores, bias[0][:, None] + columns[None, :] * bias[1], valid)
+    if len(mask) > 0:
+        scores = _masked(scores, mask[0][:, None] + columns[None, :] * mask[1], valid)
+    seen = valid[None, :]
+    if SEVERAL:
+        age = newest[:, None] - columns[None, :]
+        seen = seen & (age >= 0) & (age < window)
+    return tl.where(seen, scores, float("-inf"))
+
+
+@triton.jit
+def _masked(scores, at, valid):
+    given = tl.load(at, valid[None, :], 0)
+    if given.dtype.is_floating():
+        scores += tl.where(given.to(tl.float32) < _LOWEST, _LOWEST, given.to(tl.float32))
     else:
-        level = ((wide >> (plane * BITS).to(tl.uint16)) & ((1 << BITS) - 1)).to(tl.uint16)
-        # Converting integers is slow. Set into the mantissa of a power of two, a code is that power plus itself.
-        if dtype == tl.float16:
-            numbers = ((level | 0x6400).to(tl.uint16).to(tl.float16, bitcast=True) - 1024.0).to(dtype)
-        else:
-            numbers = ((level.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0).to(dtype)
-    return numbers
+        scores = tl.where(given != 0, scores, _LOWEST)
+    return scores
 
 
-@triton.jit(do_not_specialize=["table_row", "first_row"])
-def partial_attention(
-    Query, Table, First, Mask, Sums, Logs, Bytes, Halves,
-    table_row, first_row, keys, values, key_ranges, value_ranges, scale, softcap, mask_batch, mask_head, mask_token,
-    KV_HEADS: tl.constexpr, SHARING: tl.constexpr, NEW: tl.constexpr, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr, WIDTH_2: tl.constexpr, CHANNELS: tl.constexpr, CHANNELS_2: tl.constexpr,
-    PARTS: tl.constexpr, PARTS_2: tl.constexpr, BLOCK: tl.constexpr, BLOCK_2: tl.constexpr,
-    IS_PACKED: tl.constexpr, PAGE: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
-    MANTISSA: tl.constexpr, MASK: tl.constexpr, SOFTCAP: tl.constexpr,
+@triton.jit
+def _share(low, high, base, split, splits, BLOCK: tl.constexpr):
+    """This program's blocks, counted from column `base`. Most programs get none of a short row."""
+    first = (low - base) // BLOCK
+    stop = tl.where(low < high, tl.cdiv(high - base, BLOCK), first)
+    each = tl.cdiv(stop - first, splits)
+    return first + split * each, tl.minimum(first + (split + 1) * each, stop)
+
+
+@triton.jit
+def _weighed(scores, top, total):
+    """One step of a running softmax. What was summed before must be multiplied by `fade`."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+    return weights, fade, new_top, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def _leave(sums, total, lines, live, channels, wanted):
+    """Store `[queries, channels]` of a partial result. The merge reads none that has no weight."""
+    means = sums / tl.where(total == 0, 1.0, total)[:, None]
+    tl.store(lines[:, None] + channels[None, :], means, (live & (total != 0))[:, None] & wanted[None, :])
+
+
+@triton.jit
+def _exact_pages(
+    query, rule, table, low, high, base, split, splits, kv_head, keys, values, lines, live,
+    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, VALUE_WIDTH_2: tl.constexpr,
+    PAGE: tl.constexpr, TILE: tl.constexpr, SEVERAL: tl.constexpr,
 ):  # fmt: skip
-    """Covers the pages in `Table`, in which the layer's fields lie at the offsets `keys` to `value_ranges`.
+    ROWS: tl.constexpr = query.shape[0]
+    tokens, sizes, channels = tl.arange(0, TILE), tl.arange(0, query.shape[1]), tl.arange(0, VALUE_WIDTH_2)
+    top, total = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, VALUE_WIDTH_2], tl.float32)
+    first, last = _share(low, high, base, split, splits, TILE)
+    for tile in range(first, last):
+        columns = base + tile * TILE + tokens
+        valid = (columns >= low) & (columns < high)
+        if PAGE % TILE == 0:
+            pages, places = page_at(table, tile // (PAGE // TILE), True), tile % (PAGE // TILE) * TILE + tokens
+        else:
+            pages, places = page_at(table, (tile * TILE + tokens) // PAGE, valid), (tile * TILE + tokens) % PAGE
+        at = pointer_to(pages + keys, query.dtype) + (kv_head * PAGE + places) * WIDTH
+        key = tl.load(at[:, None] + sizes[None, :], valid[:, None] & (sizes < WIDTH)[None, :], 0.0)
+        scores = _scored(tl.dot(query, tl.trans(key), input_precision="ieee"), columns, valid, rule, SEVERAL)
+        weights, fade, top, total = _weighed(scores, top, total)
+        at = pointer_to(pages + values, query.dtype) + (kv_head * PAGE + places) * VALUE_WIDTH
+        value = tl.load(at[:, None] + channels[None, :], valid[:, None] & (channels < VALUE_WIDTH)[None, :], 0.0)
+        sums = tl.dot(weights.to(query.dtype), value, sums * fade[:, None], input_precision="ieee")
+    _leave(sums, total, lines, live, channels, channels < VALUE_WIDTH)
+    return top, total
 
-    `First` lists the tokens that packed blocks leave out. `Bytes` and `Halves` only lend their types to addresses.
-    A name ending in `_2` is that size, rounded up to a power of two. A value is `PARTS` runs of `CHANNELS`.
-    """
-    head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    batch, kv_head = head // KV_HEADS, head % KV_HEADS
-    table = Table + batch * table_row
-    low, high, base = tl.load(table).to(tl.int32), tl.load(table + 1).to(tl.int32), tl.load(table + 2).to(tl.int32)
-    first_low, first_high = tl.load(First + batch * first_row), tl.load(First + batch * first_row + 1)
-    blocks = tl.cdiv(tl.cdiv(high - base, BLOCK), splits)
-    first_block = split * blocks
-    last_block = tl.minimum(first_block + blocks, tl.cdiv(high - base, BLOCK))
 
-    rows, tokens, sizes = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_2), tl.arange(0, WIDTH_2)
-    live, in_key = rows < SHARING * NEW, sizes < WIDTH
-    query_at = Query + (head * (SHARING * NEW) + rows[:, None]) * WIDTH + sizes[None, :]
-    query = tl.load(query_at, live[:, None] & in_key[None, :], 0.0)
+@triton.jit
+def _folded(query, address, kv_head, WIDTH: tl.constexpr):
+    """query . key = (query * scale) . code + query . zero, so keys are never unpacked."""
+    sizes = tl.arange(0, query.shape[1])
+    at = pointer_to(address, query.dtype) + kv_head * (2 * WIDTH) + sizes
+    scales, zeros = tl.load(at, sizes < WIDTH, 0.0), tl.load(at + WIDTH, sizes < WIDTH, 0.0)
+    shift = tl.sum(query.to(tl.float32) * zeros.to(tl.float32)[None, :], 1)
+    return (query * scales[None, :]).to(query.dtype), shift[:, None]
+
+
+@triton.jit
+def _is_packed(columns, held):
+    low, high, first_low, first_high = held
+    return (columns >= low) & (columns < high) & ((columns < first_low) | (columns >= first_high))
+
+
+@triton.jit
+def _nibble_blocks(
+    query, rule, table, held, base, first, last, kv_head, fields, lines, live,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, CHANNELS: tl.constexpr, CHANNELS_2: tl.constexpr, BLOCK: tl.constexpr,
+    SEVERAL: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
+    """4-bit blocks, each byte read once. Ranges are folded into the query and the weights."""
+    ROWS: tl.constexpr = query.shape[0]
+    KEY_PAIRS: tl.constexpr = BLOCK // 4
+    VALUE_PAIRS: tl.constexpr = CHANNELS // 4
     dtype: tl.constexpr = query.dtype
-    lanes = tl.arange(0, PARTS_2 * CHANNELS_2)
-    channels = lanes // CHANNELS_2 * CHANNELS + lanes % CHANNELS_2
-    in_value = (lanes // CHANNELS_2 < PARTS) & (lanes % CHANNELS_2 < CHANNELS)
-    masks = Mask + batch * mask_batch + (kv_head * SHARING + rows // NEW) * mask_head + rows % NEW * mask_token
+    keys, key_ranges, values, value_ranges = fields
+    tokens, sizes, pairs = tl.arange(0, BLOCK), tl.arange(0, query.shape[1]), tl.arange(0, CHANNELS_2 // 4)
+    top, total = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    sums, zeros = (tl.zeros([ROWS, CHANNELS_2 // 4], tl.float32),) * (4 * PARTS), (total,) * PARTS
+    for block in tl.range(first, last, num_stages=3):
+        page, columns = page_at(table, block, True), base + block * BLOCK + tokens
+        at = pointer_to(page + keys, tl.uint16) + (kv_head * WIDTH + sizes[:, None]) * KEY_PAIRS
+        codes = quarters(tl.load(at + tl.arange(0, KEY_PAIRS)[None, :], (sizes < WIDTH)[:, None], 0), dtype, PTX)
+        scaled, shift = _folded(query, page + key_ranges, kv_head, WIDTH)
+        products = in_order(
+            tl.dot(scaled, codes[0], input_precision="ieee"), tl.dot(scaled, codes[1], input_precision="ieee"),
+            tl.dot(scaled, codes[2], input_precision="ieee"), tl.dot(scaled, codes[3], input_precision="ieee"),
+        )  # fmt: skip
+        scores = _scored(products + shift, columns, _is_packed(columns, held), rule, SEVERAL)
+        weights, fade, top, total = _weighed(scores, top, total)
 
+        new_sums, new_zeros = (), ()
+        for part in tl.static_range(PARTS):
+            line = (kv_head * PARTS + part) * BLOCK
+            ranges = pointer_to(page + value_ranges, tl.bfloat16) + 2 * line + tokens
+            weighted = (weights * tl.load(ranges).to(tl.float32)[None, :]).to(dtype)
+            new_zeros += (zeros[part] * fade + tl.sum(weights * tl.load(ranges + BLOCK).to(tl.float32)[None, :], 1),)
+            value_at = pointer_to(page + values, tl.uint16) + (line + tokens[:, None]) * VALUE_PAIRS + pairs[None, :]
+            levels = quarters(tl.load(value_at, (pairs < VALUE_PAIRS)[None, :], 0), dtype, PTX)
+            for index in tl.static_range(4):
+                faded = sums[4 * part + index] * fade[:, None]
+                new_sums += (tl.dot(weighted, levels[index], faded, input_precision="ieee"),)
+        sums, zeros = new_sums, new_zeros
+    for index in tl.static_range(4 * PARTS):
+        channels = index // 2 * (CHANNELS // 2) + 2 * pairs + index % 2
+        _leave(sums[index] + zeros[index // 4][:, None], total, lines, live, channels, pairs < VALUE_PAIRS)
+    return top, total
+
+
+@triton.jit
+def _any_blocks(
+    query, rule, table, held, base, first, last, kv_head, fields, lines, live,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, PARTS_2: tl.constexpr, CHANNELS: tl.constexpr, CHANNELS_2: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_2: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
+    MANTISSA: tl.constexpr, SEVERAL: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = query.shape[0]
+    KEY_BYTES: tl.constexpr = BLOCK * KEY_BITS // 8
+    VALUE_BYTES: tl.constexpr = (CHANNELS * VALUE_BITS + 7) // 8
+    dtype: tl.constexpr = query.dtype
+    keys, key_ranges, values, value_ranges = fields
+    tokens, sizes = tl.arange(0, BLOCK_2), tl.arange(0, query.shape[1])
     top, total = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, PARTS_2 * CHANNELS_2], tl.float32)
-    for block in range(first_block, last_block):
-        columns = base + block * BLOCK + tokens
-        valid = (tokens < BLOCK) & (columns >= low) & (columns < high)
-        if IS_PACKED:
-            valid = valid & ((columns < first_low) | (columns >= first_high))
-            page = tl.load(table + 3 + block)
-            KEY_BYTES: tl.constexpr = BLOCK * KEY_BITS // 8
-            at = pointer_to(Bytes, page + keys) + (kv_head * WIDTH + sizes[:, None]) * KEY_BYTES
-            at += tokens[None, :] % KEY_BYTES
-            codes = _numbers(tl.load(at, in_key[:, None], 0), tokens[None, :] // KEY_BYTES, dtype, KEY_BITS, MANTISSA)
-            at = pointer_to(Query, page + key_ranges) + kv_head * (2 * WIDTH) + sizes
-            scales, zeros = tl.load(at, in_key, 0.0), tl.load(at + WIDTH, in_key, 0.0)
-            scores = tl.dot((query * scales[None, :]).to(dtype), codes, input_precision="ieee")
-            scores += tl.sum(query.to(tl.float32) * zeros.to(tl.float32)[None, :], 1)[:, None]
+    for block in range(first, last):
+        page, columns = page_at(table, block, True), base + block * BLOCK + tokens
+        valid = (tokens < BLOCK) & _is_packed(columns, held)
+        at = pointer_to(page + keys, tl.uint8) + (kv_head * WIDTH + sizes[:, None]) * KEY_BYTES
+        codes = tl.load(at + tokens[None, :] % KEY_BYTES, (sizes < WIDTH)[:, None], 0)
+        key = numbers(codes, tokens[None, :] // KEY_BYTES, dtype, KEY_BITS, MANTISSA)
+        scaled, shift = _folded(query, page + key_ranges, kv_head, WIDTH)
+        scores = _scored(tl.dot(scaled, key, input_precision="ieee") + shift, columns, valid, rule, SEVERAL)
+        weights, fade, top, total = _weighed(scores, top, total)
 
-            VALUE_BYTES: tl.constexpr = (CHANNELS * VALUE_BITS + 7) // 8
-            part, channel = tl.arange(0, PARTS_2)[None, :, None], tl.arange(0, CHANNELS_2)[None, None, :]
-            token, wanted = tokens[:, None, None], valid[:, None, None] & (part < PARTS)
-            at = pointer_to(Bytes, page + values) + ((kv_head * PARTS + part) * BLOCK + token) * VALUE_BYTES
-            at += channel % VALUE_BYTES
-            levels = _numbers(tl.load(at, wanted, 0), channel // VALUE_BYTES, tl.float32, VALUE_BITS, MANTISSA)
-            at = pointer_to(Halves, page + value_ranges) + (kv_head * PARTS + part) * (2 * BLOCK) + token
-            levels = levels * tl.load(at, wanted, 0.0).to(tl.float32) + tl.load(at + BLOCK, wanted, 0.0).to(tl.float32)
-            value = tl.reshape(levels.to(dtype), [BLOCK_2, PARTS_2 * CHANNELS_2])
-        else:
-            pages = tl.load(table + 3 + (columns - base) // PAGE, valid, 0)
-            lines = kv_head * PAGE + (columns - base) % PAGE
-            at = (pointer_to(Query, pages + keys) + lines * WIDTH)[:, None] + sizes[None, :]
-            key = tl.load(at, valid[:, None] & in_key[None, :], 0.0)
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-            at = (pointer_to(Query, pages + values) + lines * CHANNELS)[:, None] + channels[None, :]
-            value = tl.load(at, valid[:, None] & in_value[None, :], 0.0)
-        scores *= scale
-        if SOFTCAP:
-            scores = (2.0 * tl.sigmoid(2.0 * scores / softcap) - 1.0) * softcap
-        if MASK != "none":
-            given = tl.load(masks[:, None] + columns[None, :], live[:, None] & valid[None, :], 0)
-            if MASK == "bool":
-                scores = tl.where(given != 0, scores, _LOWEST)
-            else:
-                scores = scores + tl.where(given.to(tl.float32) < _LOWEST, _LOWEST, given.to(tl.float32))
-        scores = tl.where(valid[None, :], scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
+        part, channel = tl.arange(0, PARTS_2)[None, :, None], tl.arange(0, CHANNELS_2)[None, None, :]
+        token, wanted = tokens[:, None, None], valid[:, None, None] & (part < PARTS)
+        at = pointer_to(page + values, tl.uint8) + ((kv_head * PARTS + part) * BLOCK + token) * VALUE_BYTES
+        codes = tl.load(at + channel % VALUE_BYTES, wanted, 0)
+        levels = numbers(codes, channel // VALUE_BYTES, tl.float32, VALUE_BITS, MANTISSA)
+        at = pointer_to(page + value_ranges, tl.bfloat16) + (kv_head * PARTS + part) * (2 * BLOCK) + token
+        levels = levels * tl.load(at, wanted, 0.0).to(tl.float32) + tl.load(at + BLOCK, wanted, 0.0).to(tl.float32)
+        value = tl.reshape(levels.to(dtype), [BLOCK_2, PARTS_2 * CHANNELS_2])
         sums = tl.dot(weights.to(dtype), value, sums * fade[:, None], input_precision="ieee")
+    places = tl.arange(0, PARTS_2 * CHANNELS_2)
+    in_value = (places // CHANNELS_2 < PARTS) & (places % CHANNELS_2 < CHANNELS)
+    _leave(sums, total, lines, live, places // CHANNELS_2 * CHANNELS + places % CHANNELS_2, in_value)
+    return top, total
 
-    own = (split * tl.num_programs(0) + head) * (SHARING * NEW) + rows
-    divisor = tl.where(total == 0, 1.0, total)
-    at_sums = Sums + own[:, None] * (PARTS * CHANNELS) + channels[None, :]
-    tl.store(at_sums, sums / divisor[:, None], live[:, None] & in_value[None, :])
-    tl.store(Logs + own, top + tl.log(divisor), live)
+
+@triton.jit(do_not_specialize=[*_VARYING, "Blocks", "blocks_row", "First", "first_row", "first_slot"])
+def partial_attention(
+    Query, query_batch, query_head, query_token,
+    Mask, mask_batch, mask_head, mask_token, mask_column,
+    Bias, bias_batch, bias_head, bias_token, bias_column,
+    Exact, exact_row, new, unstored, causal, window, scale, softcap, Sums, Logs, slots,
+    KV_HEADS: tl.constexpr, SHARING: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, VALUE_WIDTH_2: tl.constexpr, SEVERAL: tl.constexpr,
+    ROWS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, first_slot, keys, values,
+    First=None, first_row=0, first_keys=0, first_values=0, FIRST_PAGE: tl.constexpr = 0,
+    Blocks=None, blocks_row=0, key_ranges=0, value_ranges=0,
+    PARTS: tl.constexpr = 0, PARTS_2: tl.constexpr = 0, CHANNELS: tl.constexpr = 0, CHANNELS_2: tl.constexpr = 0,
+    KEY_BITS: tl.constexpr = 0, VALUE_BITS: tl.constexpr = 0, MANTISSA: tl.constexpr = 0,
+    NIBBLES: tl.constexpr = False, PTX: tl.constexpr = False,
+):  # fmt: skip
+    """Covers the table `Blocks` if it is given. Else it covers `Exact`, and in one more split `First`.
+
+    `First` lists the tokens that blocks leave out. `keys` to `value_ranges` are the layer's offsets in a page, and a
+    packed value is `PARTS` runs of `CHANNELS`. Each split fills one of a query's `slots`, from `first_slot` on.
+    """
+    batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    rows, sizes = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH_2)
+    # Rows beyond the last query repeat it, so that their loads need no guard.
+    live, token = rows < SHARING * new, tl.minimum(rows // SHARING, new - 1)
+    head = (kv_head * SHARING + rows % SHARING).to(tl.int64)
+    at = Query + batch * query_batch + head * query_head + token * query_token
+    query = tl.load(at[:, None] + sizes[None, :], live[:, None] & (sizes < WIDTH)[None, :], 0.0)
+    slot = ((batch * new + token) * (KV_HEADS * SHARING) + head) * slots + first_slot + split
+    lines = Sums + slot * VALUE_WIDTH
+
+    exact = Exact + batch * exact_row
+    low, high, base = bounds(exact)
+    oldest, newest = high - new + 1 - window, high - 1 - causal * (new - 1 - token)
+    mask = () if Mask is None else (Mask + batch * mask_batch + head * mask_head + token * mask_token, mask_column)
+    bias = () if Bias is None else (Bias + batch * bias_batch + head * bias_head + token * bias_token, bias_column)
+    rule = scale, () if softcap is None else (softcap,), mask, bias, newest, window
+    first_low, first_high, first_base = 0, 0, 0
+    if First is not None:
+        first_low, first_high, first_base = bounds(First + batch * first_row)
+
+    if Blocks is not None:
+        table, fields = Blocks + batch * blocks_row, (keys, key_ranges, values, value_ranges)
+        low, high, base = bounds(table)
+        held = tl.maximum(low, oldest), high, first_low, first_high
+        first, last = _share(held[0], high, base, split, splits, PAGE)
+        if NIBBLES:
+            top, total = _nibble_blocks(
+                query, rule, table, held, base, first, last, kv_head, fields, lines, live,
+                WIDTH, PARTS, CHANNELS, CHANNELS_2, PAGE, SEVERAL, PTX,
+            )  # fmt: skip
+        else:
+            top, total = _any_blocks(
+                query, rule, table, held, base, first, last, kv_head, fields, lines, live,
+                WIDTH, PARTS, PARTS_2, CHANNELS, CHANNELS_2, PAGE, TILE, KEY_BITS, VALUE_BITS, MANTISSA, SEVERAL,
+            )  # fmt: skip
+    elif First is not None and split == splits - 1:
+        top, total = _exact_pages(
+            query, rule, First + batch * first_row, tl.maximum(first_low, oldest), first_high, first_base, 0, 1,
+            kv_head, first_keys, first_values, lines, live, WIDTH, VALUE_WIDTH, VALUE_WIDTH_2, FIRST_PAGE, 16, SEVERAL,
+        )  # fmt: skip
+    else:
+        top, total = _exact_pages(
+            query, rule, exact, tl.maximum(low, oldest), high - unstored, base, split, splits - (FIRST_PAGE > 0),
+            kv_head, keys, values, lines, live, WIDTH, VALUE_WIDTH, VALUE_WIDTH_2, PAGE, TILE, SEVERAL,
+        )  # fmt: skip
+    tl.store(Logs + slot, tl.where(total == 0, float("-inf"), top + tl.log(tl.where(total == 0, 1.0, total))), live)
 
 
 @triton.jit
+def _joined(sums, top, total, scores, lines):
+    """Add `lines`, `[count, width]`, to one query's running softmax."""
+    new_top = tl.maximum(top, tl.max(scores, 0))
+    weights, fade = tl.exp(scores - new_top), tl.exp(top - new_top)
+    return sums * fade + tl.sum(lines * weights[:, None], 0), new_top, total * fade + tl.sum(weights, 0)
+
+
+@triton.jit
+def _with_slots(sums, top, total, Sums, Logs, start, stop, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr):
+    channels = tl.arange(0, sums.shape[0])
+    for first in range(start, stop, AT_ONCE):
+        slots = first + tl.arange(0, AT_ONCE)
+        logs = tl.load(Logs + slots, slots < stop, float("-inf"))
+        wanted = (logs != float("-inf"))[:, None] & (channels < WIDTH)[None, :]
+        lines = tl.load(Sums + slots[:, None] * WIDTH + channels[None, :], wanted, 0.0)
+        sums, top, total = _joined(sums, top, total, logs, lines)
+    return sums, top, total
+
+
+@triton.jit(
+    do_not_specialize=[
+        *_VARYING,
+        *"Keys keys_batch keys_head keys_token Values values_batch values_head values_token Sinks packed_slots".split(),
+    ]
+)
 def merge(
-    Sums, Logs, Sinks, Output, splits,
-    HEADS: tl.constexpr, NEW: tl.constexpr, SPLITS_2: tl.constexpr,
-    WIDTH: tl.constexpr, WIDTH_2: tl.constexpr, SINKS: tl.constexpr,
+    Query, query_batch, query_head, query_token,
+    Mask, mask_batch, mask_head, mask_token, mask_column,
+    Bias, bias_batch, bias_head, bias_token, bias_column,
+    Exact, exact_row, new, unstored, causal, window, scale, softcap, Sums, Logs, slots,
+    KV_HEADS: tl.constexpr, SHARING: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, VALUE_WIDTH_2: tl.constexpr, SEVERAL: tl.constexpr,
+    Keys, keys_batch, keys_head, keys_token, Values, values_batch, values_head, values_token,
+    Sinks, Output, keys, values, packed_slots,
+    PAGE: tl.constexpr, MOST_NEW: tl.constexpr, PACKED: tl.constexpr, ROUNDS: tl.constexpr,
 ):  # fmt: skip
+    """One query: joins its `slots` with the `unstored` tokens in `Keys` and `Values`, and stores those.
+
+    The first `packed_slots` hold rotated values. `unstored` is `new` or 0.
+    """
     row = tl.program_id(0).to(tl.int64)
-    batch, head, token = row // (HEADS * NEW), row // NEW % HEADS, row % NEW
-    parts, channels = tl.arange(0, SPLITS_2), tl.arange(0, WIDTH_2)
-    own, wanted = parts.to(tl.int64) * tl.num_programs(0) + row, parts < splits
-    logs = tl.load(Logs + own, wanted, float("-inf"))
-    top = tl.max(logs, 0)
-    if SINKS:
-        sink = tl.load(Sinks + head).to(tl.float32)
-        top = tl.maximum(top, sink)
-    weights = tl.exp(logs - top)
-    total = tl.sum(weights, 0)
-    if SINKS:
-        total += tl.exp(sink - top)
-    sums = tl.load(Sums + own[:, None] * WIDTH + channels[None, :], wanted[:, None] & (channels < WIDTH)[None, :], 0.0)
-    at = Output + ((batch * NEW + token) * HEADS + head) * WIDTH + channels
-    tl.store(at, tl.sum(sums * weights[:, None], 0) / total, channels < WIDTH)
+    HEADS: tl.constexpr = KV_HEADS * SHARING
+    batch, token, head = row // HEADS // new, tl.program_id(0) // HEADS % new, row % HEADS
+    sizes, channels, kv_head = tl.arange(0, WIDTH_2), tl.arange(0, VALUE_WIDTH_2), head // SHARING
+    in_key, in_value = (sizes < WIDTH)[None, :], (channels < VALUE_WIDTH)[None, :]
+
+    exact, tokens = Exact + batch * exact_row, tl.arange(0, MOST_NEW)
+    low, high, base = bounds(exact)
+    columns = high - new + tokens
+    valid = (tokens < unstored) & (columns >= low)
+    at = Keys + batch * keys_batch + kv_head * keys_head + tokens[:, None] * keys_token
+    key = tl.load(at + sizes[None, :], valid[:, None] & in_key, 0.0)
+    at = Values + batch * values_batch + kv_head * values_head + tokens[:, None] * values_token
+    value = tl.load(at + channels[None, :], valid[:, None] & in_value, 0.0)
+    query = tl.load(Query + batch * query_batch + head * query_head + token * query_token + sizes[None, :], in_key, 0.0)
+
+    sums, top, total = tl.zeros([VALUE_WIDTH_2], tl.float32), tl.full([], _LOWEST, tl.float32), tl.zeros([], tl.float32)
+    Sums, Logs = Sums + row * slots * VALUE_WIDTH, Logs + row * slots
+    AT_ONCE: tl.constexpr = 8192 // max(VALUE_WIDTH_2, 128)
+    if PACKED:
+        sums, top, total = _with_slots(sums, top, total, Sums, Logs, 0, packed_slots, VALUE_WIDTH, AT_ONCE)
+        sums = rotated(sums, VALUE_WIDTH_2, ROUNDS)
+    sums, top, total = _with_slots(
+        sums, top, total, Sums, Logs, packed_slots, slots, VALUE_WIDTH, 8 if PACKED else AT_ONCE
+    )
+
+    own = token + tl.zeros([1], tl.int32)
+    mask = () if Mask is None else (Mask + batch * mask_batch + head * mask_head + own * mask_token, mask_column)
+    bias = () if Bias is None else (Bias + batch * bias_batch + head * bias_head + own * bias_token, bias_column)
+    rule = scale, () if softcap is None else (softcap,), mask, bias, high - 1 - causal * (new - 1 - own), window
+    products = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1)[None, :]
+    scores = tl.reshape(_scored(products, columns, valid, rule, SEVERAL), [MOST_NEW])
+    sums, top, total = _joined(sums, top, total, scores, value.to(tl.float32))
+    if Sinks is not None:
+        sink = tl.load(Sinks + head + tl.arange(0, 1)).to(tl.float32)
+        sums, top, total = _joined(sums, top, total, sink, tl.zeros([1, VALUE_WIDTH_2], tl.float32))
+    tl.store(Output + row * VALUE_WIDTH + channels, sums / tl.where(total == 0, 1.0, total), channels < VALUE_WIDTH)
+
+    if head % SHARING == 0:
+        stores = valid & (tokens == token)
+        pages, places = page_at(exact, (columns - base) // PAGE, stores), kv_head * PAGE + (columns - base) % PAGE
+        to = pointer_to(pages + keys, key.dtype) + places * WIDTH
+        tl.store(to[:, None] + sizes[None, :], key, stores[:, None] & in_key)
+        to = pointer_to(pages + values, value.dtype) + places * VALUE_WIDTH
+        tl.store(to[:, None] + channels[None, :], value, stores[:, None] & in_value)

@@ -14,14 +14,25 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @triton.jit
-def pointer_to(Like, address):
-    """For an address that is a multiple of 16. Counting such units from an aligned pointer keeps the loads wide."""
-    return Like + (address - Like.to(tl.int64)) // 16 * (128 // Like.dtype.element_ty.primitive_bitwidth)
+def bounds(table):
+    """A row's `low`, `high` and `base`."""
+    return tl.load(table).to(tl.int32), tl.load(table + 1).to(tl.int32), tl.load(table + 2).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["table_row", "columns"])
+@triton.jit
+def page_at(table, index, wanted):
+    return tl.load(table + 3 + index, wanted, 0)
+
+
+@triton.jit
+def pointer_to(address, dtype: tl.constexpr):
+    """For an address that is a multiple of 16. Saying so keeps the loads wide."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit(do_not_specialize=["Table", "table_row", "columns"])
 def transfer(
-    Dense, Like, Table, table_row, offset, columns, dense_row, dense_head, dense_token,
+    Dense, Table, table_row, offset, columns, dense_row, dense_head, dense_token,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
     WRITES: tl.constexpr, ZEROS: tl.constexpr,
 ):  # fmt: skip
@@ -29,12 +40,10 @@ def transfer(
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     table = Table + row * table_row
-    low, high, base = tl.load(table), tl.load(table + 1), tl.load(table + 2)
+    low, high, base = bounds(table)
     listed = (tokens >= low) & (tokens < high) & (tokens < columns)
-    pages = tl.load(table + 3 + (tokens - base) // PAGE, listed, 0)
-    ours = (pointer_to(Like, pages + offset) + (head * PAGE + (tokens - base) % PAGE) * WIDTH)[:, None] + channels[
-        None, :
-    ]
+    pages = pointer_to(page_at(table, (tokens - base) // PAGE, listed) + offset, Dense.dtype.element_ty)
+    ours = (pages + (head * PAGE + (tokens - base) % PAGE) * WIDTH)[:, None] + channels[None, :]
     theirs = Dense + row * dense_row + head * dense_head + tokens[:, None] * dense_token + channels[None, :]
     wanted = listed[:, None] & (channels < WIDTH)[None, :]
     if WRITES:
@@ -52,7 +61,7 @@ def launch(dense: torch.Tensor, table: torch.Tensor, offset: int, page_tokens: i
     tokens = _TILE // channels
     with torch.cuda.device(dense.device if dense.is_cuda else -1):
         transfer[-(-columns // tokens), rows * heads, -(-width // channels)](
-            *(dense, table.view(dense.dtype), table, table.shape[1], offset, columns, *dense.stride()[:3]),
+            *(dense, table, table.shape[1], offset, columns, *dense.stride()[:3]),
             HEADS=heads,
             WIDTH=width,
             PAGE=page_tokens,
@@ -60,4 +69,5 @@ def launch(dense: torch.Tensor, table: torch.Tensor, offset: int, page_tokens: i
             CHANNELS=channels,
             WRITES=direction == Direction.WRITE,
             ZEROS=direction == Direction.READ_OR_ZERO,
+            enable_fp_fusion=True,  # Triton 3.9 warns unless it is told
         )

@@ -1,9 +1,14 @@
-"""Compiles the launches that cachekit really makes for sm_80 and sm_90, with no GPU."""
+"""Compiles the launches that cachekit really makes, with no GPU. Triton itself decides what is a new variant.
+
+`python -m tests.attention.ahead_of_time` covers the default layouts on sm_90, and `--all` others and sm_80 too.
+"""
+
+import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from cachekit.attention import cuda
 from cachekit.attention.scoring import Scoring
@@ -12,55 +17,90 @@ from cachekit.kernels.interface import Direction
 from cachekit.plan.packing import Packing
 from tests.memory.stored import Stored
 
-TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.uint8: "u8", torch.bool: "u1"}
-TYPES[torch.int16] = "i16"
 SHARED_MEMORY = 99 * 1024  # the least that a GPU of these generations gives a program
 
 
 class Compiling:
-    def __init__(self, kernel):
-        self.kernel = kernel
+    """Stands for a kernel, and compiles it in place of each launch."""
+
+    def __init__(self, kernel, built):
+        self.kernel, self.built = kernel, built
 
     def __getitem__(self, grid):
-        return self.compile
-
-    def compile(self, *arguments, **named):
-        options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
-        given = {**dict(zip(self.kernel.arg_names, arguments, strict=False)), **named}
-        constants = {item.name: given[item.name] for item in self.kernel.params if item.is_constexpr}
-        signature = {name: "constexpr" if name in constants else kind(given[name]) for name in self.kernel.arg_names}
-        # Triton specializes on what is a multiple of 16, which is what lets it pipeline loads through shared memory.
-        aligned = {
-            (item.num,): [["tt.divisibility", 16]]
-            for item in self.kernel.params
-            if not (item.is_constexpr or item.do_not_specialize) and is_aligned(given[item.name])
-        }
-        for architecture in (80, 90):
-            source, target = ASTSource(self.kernel, signature, constants, aligned), GPUTarget("cuda", architecture, 32)
-            built = triton.compile(source, target, options)
-            assert built.asm["cubin"] and built.metadata.shared <= SHARED_MEMORY, built.metadata.shared
-            print(f"sm_{architecture}", built.name, built.metadata.shared)
+        return lambda *args, **named: self.built.append(self.kernel.warmup(*args, grid=grid, **named))
 
 
-def kind(value):
-    return f"*{TYPES[value.dtype]}" if isinstance(value, torch.Tensor) else {int: "i32", float: "fp32"}[type(value)]
+def aim_at(architecture):
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,  # Triton keeps its kernels by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    triton.runtime.driver.set_active(driver)
 
 
-def is_aligned(value):
-    return isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0)
+def attend(packing=None, window=None, batch=1, length=200, new=1, width=128, dtype=torch.bfloat16, extras=False):
+    """A step of Llama's shape. With an odd `length` the query is not aligned, and the new tokens are stored already."""
+    odd, stored = length % 2, Stored(window, packing)
+    stored.add(*torch.zeros(2, batch, 2, length, width, dtype=dtype))
+    pair = torch.zeros(2, batch, 2, new, width, dtype=dtype)
+    span = stored.write(*pair).add(odd, *pair, later=not odd)
+    query, scoring = torch.zeros(batch, 8, new, width + odd, dtype=dtype)[..., odd:], Scoring(0.1, causal=not odd)
+    if extras:
+        mask = torch.ones(batch, 1, new, span.count, dtype=torch.bool)
+        scoring = Scoring(0.1, mask, mask.to(dtype), softcap=30.0, sinks=torch.ones(8))
+    cuda.launch(query, span, scoring)
+
+
+def variants(built):
+    """Those since the last call."""
+    found = list({kernel.hash: kernel for kernel in built}.values())
+    built.clear()
+    for kernel in found:
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY, (kernel.name, kernel.metadata.shared)
+    return found
+
+
+def defaults(built):
+    for packing, count in [(None, 2), (Packing(), 3)]:
+        for batch, length in [(1, 200), (1, 15), (3, 1), (16, 832)]:
+            attend(packing, batch=batch, length=length)
+        found = variants(built)
+        assert len(found) == count, [kernel.name for kernel in found]
+        code = found[0].asm["ptx"]
+        assert "cp.async.cg" in code and "ldmatrix" in code, "pages are not read 16 bytes at a time, ahead of their use"
+        assert ("lop3.b32 a, a, 0x000f000f" in code) == bool(packing)
+    for new, length in [(2, 200), (7, 15), (16, 64)]:
+        attend(new=new, length=length, extras=True)
+    assert len(variants(built)) == 2
+
+    (stored := Stored()).add(*(pair := torch.zeros(2, 1, 2, 200, 128, dtype=torch.bfloat16)))
+    for direction in Direction:
+        triton_transfer.launch(pair[0], stored.group.columns().exact.tensor, 4096, 64, direction)
+    assert len(variants(built)) == 3
+
+
+def others(built):
+    for packing in (None, Packing(), Packing("native", 2, 8, 128), Packing("fp8", 8, 8, 32)):
+        attend(packing, window=700, new=3, extras=True)
+        attend(packing, width=256)
+        attend(packing, width=80, dtype=torch.float16)
+        attend(packing, width=64, dtype=torch.float32)
+        variants(built)
 
 
 if __name__ == "__main__":
-    for name in ("partial_attention", "merge"):
-        setattr(triton_attention, name, Compiling(getattr(triton_attention, name)))
-    keys, values = torch.randn(2, 1, 8, 200, 128).bfloat16()
-    query, mask = torch.randn(1, 32, 1, 128).bfloat16(), torch.ones(1, 1, 1, 201, dtype=torch.bool)
-    for store, scoring in [
-        (Stored(), Scoring(0.1, mask.bfloat16(), softcap=30.0, sinks=torch.ones(32))),
-        (Stored(packing=Packing()), Scoring(0.1, mask)),
+    built, everything = [], "--all" in sys.argv
+    cuda._runs_ptx = lambda device: True
+    for module, name in [
+        (triton_attention, "partial_attention"),
+        (triton_attention, "merge"),
+        (triton_transfer, "transfer"),
     ]:
-        store.add(keys, values)
-        cuda.launch(query, store.add(keys[:, :, :1], values[:, :, :1]), scoring)
-    triton_transfer.transfer = Compiling(triton_transfer.transfer)
-    for direction in Direction:
-        triton_transfer.launch(keys, store.group.columns().exact.tensor, 4096, 64, direction)
+        setattr(module, name, Compiling(getattr(module, name), built))
+    for architecture in (90, 80) if everything else (90,):
+        aim_at(architecture)
+        defaults(built)
+        if everything:
+            others(built)
+        print(f"sm_{architecture}: compiled")
