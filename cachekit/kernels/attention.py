@@ -4,12 +4,13 @@ A task is one stretch of columns, one KV head and up to `rows` of its queries. T
 results are merged in a fixed order, so the thread count never changes the output.
 """
 
-from dataclasses import dataclass
+from functools import reduce
+from math import gcd
 from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F16, F32, I8, I16, I32, I64, VOID, Code, Value, Variable
+from cachekit.kernels.emit import F32, I8, I32, I64, VOID, Code, Matrix, Value, Variable, fitting
 from cachekit.kernels.interface import (
     ATTENTION_FIELDS,
     ATTENTION_FLOATS,
@@ -18,13 +19,17 @@ from cachekit.kernels.interface import (
     LAYER_ARGUMENTS,
     STRETCH,
     AttentionVariant,
-    half_exponent_gap,
+    Blocks,
 )
+from cachekit.kernels.packed import Product
 
-_LANES = 16
+Bounds = tuple[Value, Value]  # a first column, and the one after the last
+
+_PLACES = 16  # tokens whose addresses are worked out at once
 _FAR = 64  # tokens ahead at which one line is fetched, as the processor cannot guess the next page
 _LOWEST = -3.0e38
 _MASKED = -1.0e30
+_HEADROOM = 2.0  # above the greatest score, so that the sums seldom have to be rescaled
 _COLUMNS_A_THREAD = 256
 _OFFSETS = {
     "exact": ("exact_keys", "exact_values"),
@@ -73,7 +78,7 @@ def _query_of(args: Any, variant: AttentionVariant, group: Value, row: Value | i
 
 
 def _partial(args: Any, variant: AttentionVariant, group: Value, stretch: Value, row: Value | int) -> Value:
-    """Where a row's largest score, sum of weights and weighted values lie."""
+    """Where a row's bound on its scores, sum of weights and weighted values lie."""
     return args.partials + ((group * args.stretches + stretch) * variant.rows + row) * (4 * variant.value_width + 8)
 
 
@@ -136,84 +141,71 @@ def _entry(code: Code, variant: AttentionVariant, worker: Any) -> None:
     code.ir.ret(I64(0))
 
 
-@dataclass
-class _Row:
-    query: Value  # scaled
-    mask: Value  # the address that column 0 would have
-    sees: tuple[Value, Value]  # the columns from and up to which it does, if attention is causal
-    top: Variable
-    weight: Variable
-    output: list[Variable]  # one for each group of value channels
+class _Softmax:
+    """The running softmax of a task's queries. It lies in memory, so that one copy of the code serves all rows."""
 
+    def __init__(self, code: Code, variant: AttentionVariant, args: Any, lanes: int) -> None:
+        self.code, self.variant, self.args, self.lanes = code, variant, args, lanes
+        self.masks = Matrix(code, variant.rows, 0, I64)  # the address that column 0 would have
+        self.stops = Matrix(code, variant.rows, 0, I64)  # the column after the query's own
+        self.tops = Matrix(code, variant.rows)  # no score so far is greater
+        self.weights = Matrix(code, variant.rows, lanes)  # their sum, lane by lane
+        self.outputs = Matrix(code, variant.rows, variant.value_width)
 
-class _Task:
-    def __init__(self, code: Code, variant: AttentionVariant, args: Any, index: Value, wide: bool) -> None:
-        self.wide = wide
-        self.code, self.variant, self.args, self.size = code, variant, args, ITEM_SIZES[variant.dtype]
-        # Tiles change fastest, so that those of one stretch find it in the processor's cache.
-        self.head = index // args.tiles // args.stretches  # counted across the batch
-        self.group = self.head * args.tiles + index % args.tiles
-        self.stretch = index // args.tiles % args.stretches
-        self.batch, self.kv_head = self.head // args.kv_heads, self.head % args.kv_heads
-        self.exact = code.table_row(args.exact, args.exact_row, self.batch)
-        if variant.blocks:
-            self.blocks = code.table_row(args.blocks, args.blocks_row, self.batch)
-            self.first = code.table_row(args.first, args.first_row, self.batch)
-        self.low = _begin(code, variant, args, self.batch) + self.stretch * args.stretch
-        self.high = self.low + args.stretch
-        self.channels = variant.blocks.channels if variant.blocks else variant.value_width
-        self.rows = [self._row(row) for row in range(variant.rows)]
+    def begin(self, row: Value, mask: Value, stop: Value) -> None:
+        self.masks.set(row, mask)
+        self.stops.set(row, stop)
+        self.tops.set(row, self.code.constant(F32, _LOWEST))
+        for sums in (self.weights, self.outputs):
+            sums.set(row, self.code.zeros(sums.width))
 
-    def _row(self, row: int) -> _Row:
-        code, args, variant = self.code, self.args, self.variant
-        batch, head, token = _query_of(args, variant, self.group, row)
-        offset = batch * args.query_batch + head * args.query_head + token * args.query_token
-        query = code.read(args.query + offset * self.size, variant.dtype, variant.key_width) * args.scale
-        offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token
-        mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
-        output = [Variable(code.zeros(self.channels)) for _ in range(variant.value_width // self.channels)]
-        stop = self.exact.high - (args.new - 1 - token)
-        sees = (args.window > 0).pick(stop - args.window, 0), stop
-        return _Row(query, mask, sees, Variable(code.constant(F32, _LOWEST)), Variable(code.zeros(0)), output)
+    def weigh(self, scores: Matrix, column: Value, span: Bounds, hole: Bounds | None = None) -> None:
+        """Turn the scores of the columns from `column` on into weights. Those in `span` count, except in `hole`."""
+        code, variant, lanes = self.code, self.variant, gcd(scores.width, self.lanes)
+        piece = gcd(scores.width, 8 * self.lanes)
+        with code.loop(0, variant.rows) as row:
+            low, high = span
+            if variant.causal:
+                stop, window = self.stops.get(row), self.args.window
+                low, high = (window > 0).pick(low.at_least(stop - window), low), high.at_most(stop)
+            ragged = (column < low) | (column + scores.width > high)
+            if hole:
+                ragged |= (hole[1] > column) & (hole[0] < column + scores.width)
+            needs_work = ragged | bool(variant.mask or variant.softcap)
+            with code.ir.if_then(needs_work.raw), code.loop(0, scores.width, lanes) as at:
+                valid = self._between(column + at, lanes, low, high)
+                if hole:
+                    valid &= self._between(column + at, lanes, *hole).equals(0)
+                scores.set(row, self._adjusted(row, scores.get(row, at, lanes), column + at, valid), at)
+            largest = Variable(code.constant(F32, _LOWEST).spread(lanes))
+            with code.loop(0, scores.width, piece) as at:
+                parts = [scores.get(row, at + part, lanes) for part in range(0, piece, lanes)]
+                largest.set(reduce(Value.at_least, parts, largest.get()))
+            with code.ir.if_then((largest.get() > self.tops.get(row)).any().raw):
+                self._raise(row, largest.get().largest() + _HEADROOM)
+            with code.loop(0, scores.width, piece) as at:
+                top, total = self.tops.get(row), self.weights.get(row, 0, lanes)
+                for part in range(0, piece, lanes):
+                    scores.set(row, weights := (scores.get(row, at + part, lanes) - top).exp(), at + part)
+                    total += weights
+                self.weights.set(row, total)
 
-    def run(self) -> None:
-        code, args, variant = self.code, self.args, self.variant
-        exact = [*vars(self.exact).values(), args.exact_tokens, args.exact_keys, args.exact_values]
-        if variant.blocks:
-            self._packed()
-            first = [*vars(self.first).values(), args.first_tokens, args.first_keys, args.first_values]
-            with code.loop(0, 2) as turn:  # a loop, so that the code is compiled once
-                self._exact(*(turn.equals(0).pick(a, b) for a, b in zip(first, exact, strict=True)))
-        else:
-            self._exact(*exact)
-        for index, row in enumerate(self.rows):
-            partial = _partial(args, variant, self.group, self.stretch, index)
-            code.store(partial, row.top.get())
-            code.store(partial + 4, row.weight.get())
-            for part, output in enumerate(row.output):
-                code.store(partial + (8 + 4 * part * self.channels), output.get())
+    def _raise(self, row: Value, top: Value) -> None:
+        fade = (self.tops.get(row) - top).exp()
+        self.tops.set(row, top)
+        for sums in (self.weights, self.outputs):
+            sums.set(row, sums.get(row) * fade)
 
-    def _weights(self, row: _Row, scores: Value, column: Value, valid: Value) -> Value:
-        """Take the scores of the columns from `column` on into the row's softmax, and return their weights."""
-        code, variant = self.code, self.variant
+    def _adjusted(self, row: Value, scores: Value, column: Value, valid: Value) -> Value:
+        variant, mask = self.variant, self.masks.get(row)
         if variant.softcap:
             scores = (scores / self.args.softcap).tanh() * self.args.softcap
         if variant.mask == "bool":
-            scores = (
-                self._mask(row.mask + column, I8, column, valid).equals(0).pick(code.constant(F32, _MASKED), scores)
-            )
+            hidden = self._mask(mask + column, I8, column, valid).equals(0)
+            scores = hidden.pick(self.code.constant(F32, _MASKED), scores)
         elif variant.mask:
-            scores = scores + self._mask(row.mask + column * 4, F32, column, valid)
-        if variant.causal:
-            valid = valid & self._between(column, valid.width, *row.sees)
-        scores = valid.pick(scores, float("-inf"))
-        top = row.top.get().at_least(scores.largest())
-        fade, weights = (row.top.get() - top).exp(), (scores - top).exp()
-        row.top.set(top)
-        row.weight.set(row.weight.get() * fade + weights.total())
-        for output in row.output:
-            output.set(output.get() * fade)
-        return weights
+            scores = scores + self._mask(mask + column * 4, F32, column, valid)
+        return valid.pick(scores, float("-inf"))
 
     def _mask(self, address: Value, element: Any, column: Value, valid: Value) -> Value:
         """AVX2 picks out bytes one by one, so lanes are picked only where some would lie outside the mask."""
@@ -231,11 +223,54 @@ class _Task:
         first, last = ((end - column).at_least(0).at_most(count).to("trunc", I32) for end in (low, high))
         return (lane >= first) & (lane < last)
 
+
+class _Task:
+    def __init__(self, code: Code, variant: AttentionVariant, args: Any, index: Value, wide: bool) -> None:
+        self.wide, self.lanes = wide, 16 if wide else 8
+        self.code, self.variant, self.args, self.size = code, variant, args, ITEM_SIZES[variant.dtype]
+        # Tiles change fastest, so that those of one stretch find it in the processor's cache.
+        self.head = index // args.tiles // args.stretches  # counted across the batch
+        self.group = self.head * args.tiles + index % args.tiles
+        self.stretch = index // args.tiles % args.stretches
+        self.batch, self.kv_head = self.head // args.kv_heads, self.head % args.kv_heads
+        self.exact = code.table_row(args.exact, args.exact_row, self.batch)
+        if variant.blocks:
+            self.blocks = code.table_row(args.blocks, args.blocks_row, self.batch)
+            self.first = code.table_row(args.first, args.first_row, self.batch)
+        self.low = _begin(code, variant, args, self.batch) + self.stretch * args.stretch
+        self.high = self.low + args.stretch
+        self.queries = Matrix(code, variant.rows, variant.key_width)  # scaled
+        self.softmax = _Softmax(code, variant, args, self.lanes)
+
+    def run(self) -> None:
+        code, args, variant, softmax = self.code, self.args, self.variant, self.softmax
+        with code.loop(0, variant.rows) as row:
+            batch, head, token = _query_of(args, variant, self.group, row)
+            offset = batch * args.query_batch + head * args.query_head + token * args.query_token
+            query = code.read(args.query + offset * self.size, variant.dtype, variant.key_width)
+            self.queries.set(row, query * args.scale)
+            offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token
+            mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
+            softmax.begin(row, mask, self.exact.high - (args.new - 1 - token))
+        exact = [*vars(self.exact).values(), args.exact_tokens, args.exact_keys, args.exact_values]
+        if variant.blocks:
+            self._packed(variant.blocks)
+            first = [*vars(self.first).values(), args.first_tokens, args.first_keys, args.first_values]
+            with code.loop(0, 2) as turn:  # a loop, so that the code is compiled once
+                self._exact(*(turn.equals(0).pick(a, b) for a, b in zip(first, exact, strict=True)))
+        else:
+            self._exact(*exact)
+        with code.loop(0, variant.rows) as row:
+            partial = _partial(args, variant, self.group, self.stretch, row)
+            code.store(partial, softmax.tops.get(row))
+            code.store(partial + 4, softmax.weights.get(row).total())
+            code.store(partial + 8, softmax.outputs.get(row))
+
     def _exact(
         self, low: Value, high: Value, base: Value, pages: Value, size: Value, keys: Value, values: Value
     ) -> None:
         """Columns `low` to `high`, in `pages` of `size` tokens from column `base`. `keys` and `values` are offsets."""
-        code, variant, rows = self.code, self.variant, self.rows
+        code, variant = self.code, self.variant
         key_line, value_line = variant.key_width * self.size, variant.value_width * self.size
         # Tokens between two updates of the softmax. Few keep both keys and values on their way from memory.
         tile = 32 if self.wide and key_line <= 128 else 16
@@ -243,160 +278,96 @@ class _Task:
         low, high, end = low.at_least(self.low), high.at_most(self.high), high
         # Each token's two addresses, so that the loops below need not know where a page ends. They go on past the
         # stretch, as the next task reads there.
-        key_places, value_places = (code.scratch(2 * (STRETCH + _FAR + _LANES)) for _ in range(2))
+        key_places, value_places = (code.scratch(2 * (STRETCH + _FAR + 2 * _PLACES)) for _ in range(2))
         with code.ir.if_then((low < high).raw):
             page, slot = Variable(pages + (low - base) // size * 8), Variable((low - base) % size)
             done, last = Variable(code.constant(I64, 0)), pages + (end - 1 - base) // size * 8
             with code.repeat(done, high - low + _FAR) as token:
                 start, first = code.load(page.get(), I64), self.kv_head * size + slot.get()
                 for places, offset, line in ((key_places, keys, key_line), (value_places, values, value_line)):
-                    steps = code.constant(I64, [lane * line for lane in range(_LANES)])
+                    steps = code.constant(I64, [lane * line for lane in range(_PLACES)])
                     code.store(places + token * 8, steps + (start + offset + first * line))
-                following = (slot.get() + _LANES).at_most(size)
+                following = (slot.get() + _PLACES).at_most(size)
                 done.add(following - slot.get())
                 page.set((page.get() + following.equals(size).to("zext", I64) * 8).at_most(last))
                 slot.set((following < size).pick(following, 0))
-        products, scores = code.scratch(len(rows) * tile * _LANES), code.scratch(len(rows) * tile)
-        results = code.scratch(len(rows) * variant.value_width)
-        queries = [_pieces(row.query) for row in rows]
+        scores = Matrix(code, variant.rows, tile)
         with code.loop(low, high, tile) as column:
             count = (high - column).at_most(tile)
             own_keys, own_values = (places + (column - low) * 8 for places in (key_places, value_places))
             for own in (own_keys, own_values):
                 code.prefetch(code.load(own + _FAR * 8, I64), 1)
+            self._score(scores, own_keys, count, own_values + ahead * 8)
+            self.softmax.weigh(scores, column, (column, high))
+            self._add_values(scores, own_values, count, own_keys + (ahead + tile) * 8)
+
+    def _score(self, scores: Matrix, keys: Value, count: Value, upcoming: Value) -> None:
+        """`keys` and `upcoming` are lists of addresses. The second is of values, which are prefetched."""
+        code, variant, width = self.code, self.variant, self.variant.key_width
+        together = 4 if self.wide or variant.rows < 4 else 2  # tokens whose sums fit in the registers
+        step = 4 * self.lanes if width % (4 * self.lanes) == 0 else width
+        with code.loop(0, count, together) as first:
+            lines, later = (
+                [code.load(own + (first + i) * 8, I64) for i in range(together)] for own in (keys, upcoming)
+            )
+            sums = [[Variable(code.zeros(self.lanes)) for _ in lines] for _ in range(variant.rows)]
+            with code.loop(0, width, step) as start:
+                for address in later:
+                    code.prefetch(address + start * self.size, step * self.size)
+                for at in range(0, step, self.lanes):
+                    some = min(self.lanes, step - at)
+                    queries = [
+                        self.queries.get(row, start + at, some).padded(self.lanes) for row in range(variant.rows)
+                    ]
+                    for token, line in enumerate(lines):
+                        key = code.read(line + (start + at) * self.size, variant.dtype, some).padded(self.lanes)
+                        for own, query in zip(sums, queries, strict=True):
+                            own[token].add(query * key)
+            for row, own in enumerate(sums):
+                scores.set(row, _totals([total.get() for total in own]), first)
+
+    def _add_values(self, weights: Matrix, values: Value, count: Value, upcoming: Value) -> None:
+        """`values` and `upcoming` are lists of addresses. The second is of keys, which are prefetched."""
+        code, variant, outputs = self.code, self.variant, self.softmax.outputs
+        piece = fitting(variant.value_width, variant.rows, self.wide)
+        with code.loop(0, variant.value_width, piece) as channel:
+            sums = [Variable(outputs.get(row, channel, piece)) for row in range(variant.rows)]
             with code.loop(0, count) as token:
-                code.prefetch(code.load(own_values + (token + ahead) * 8, I64), value_line)
-                key = _pieces(code.read(code.load(own_keys + token * 8, I64), variant.dtype, variant.key_width))
-                for index, query in enumerate(queries):
-                    first, *rest = (a * b for a, b in zip(query, key, strict=True))
-                    code.store(products + (token + index * tile) * (4 * _LANES), sum(rest, first))
-            with code.loop(0, len(rows) * tile, _LANES) as at:
-                lines = [code.load(products + (at + line) * (4 * _LANES), F32, _LANES) for line in range(_LANES)]
-                code.store(scores + at * 4, _totals(lines))
-            valid = self._between(column, tile, column, high)
-            for index, row in enumerate(rows):
-                own = scores + 4 * index * tile
-                code.store(own, self._weights(row, code.load(own, F32, tile), column, valid))
-            piece = self._piece(self.channels, len(rows))
-            with code.loop(0, variant.value_width, piece) as channel:
-                sums = [Variable(code.zeros(piece)) for _ in rows]
-                with code.loop(0, count) as token:
-                    next_key = code.load(own_keys + (token + (ahead + tile)) * 8, I64)
-                    address = code.load(own_values + token * 8, I64)
-                    code.prefetch(next_key + channel * self.size, piece * self.size)
-                    value = code.read(address + channel * self.size, variant.dtype, piece)
-                    for index, total in enumerate(sums):
-                        total.add(value * code.load(scores + (token + index * tile) * 4, F32))
-                for index, total in enumerate(sums):
-                    code.store(results + (channel + index * variant.value_width) * 4, total.get())
-            for index, row in enumerate(rows):
-                for part, output in enumerate(row.output):
-                    at = results + 4 * (index * variant.value_width + part * self.channels)
-                    output.add(code.load(at, F32, self.channels))
+                code.prefetch(code.load(upcoming + token * 8, I64) + channel * self.size, piece * self.size)
+                value = code.read(code.load(values + token * 8, I64) + channel * self.size, variant.dtype, piece)
+                for row, total in enumerate(sums):
+                    total.add(value * weights.get(row, token, 0))
+            for row, total in enumerate(sums):
+                outputs.set(row, total.get(), channel)
 
-    def _piece(self, width: int, copies: int) -> int:
-        """The widest even share of `width` of which `copies` running sums stay in the registers."""
-        while width * copies > (384 if self.wide else 96) and width % 16 == 0:
-            width //= 2
-        return width
-
-    def _packed(self) -> None:
-        code, args, variant, blocks = self.code, self.args, self.variant, self.variant.blocks
-        assert blocks is not None
-        tokens, parts, table = blocks.tokens, len(self.rows[0].output), self.blocks
-        with code.loop(
-            self.low, (table.low < table.high).pick(table.high.at_most(self.high), self.low), tokens
-        ) as column:
+    def _packed(self, blocks: Blocks) -> None:
+        code, args, variant, table, outputs = self.code, self.args, self.variant, self.blocks, self.softmax.outputs
+        tokens, channels, parts = blocks.tokens, blocks.channels, variant.value_width // blocks.channels
+        keys = Product(code, variant.rows, variant.key_width, tokens, blocks.key_bits, blocks.mantissa, self.wide)
+        values = Product(code, variant.rows, tokens, channels, blocks.value_bits, blocks.mantissa, self.wide)
+        scores, stop = Matrix(code, variant.rows, tokens), (table.low < table.high).pick(table.high, self.low)
+        with code.loop(self.low, stop.at_most(self.high), tokens) as column:
             index, last = (column - table.base) // tokens, (table.high - table.base - 1) // tokens
             pages = [code.load(table.pages + at * 8, I64) for at in (index, (index + 1).at_most(last))]
-            valid = self._between(column, tokens, table.low, table.high)
-            valid = valid & self._between(column, tokens, self.first.low, self.first.high).equals(0)
-            queries, matrix = [row.query for row in self.rows], (args.key_codes, args.key_ranges, self.kv_head)
-            scores = self._product(queries, pages, *matrix, tokens, blocks.key_bits, variant.dtype)
-            weights = [self._weights(row, own, column, valid) for row, own in zip(self.rows, scores, strict=True)]
-            for part in range(parts):
-                matrix = args.value_codes, args.value_ranges, self.kv_head * parts + part
-                sums = self._product(weights, pages, *matrix, self.channels, blocks.value_bits, "bfloat16")
-                for row, own in zip(self.rows, sums, strict=True):
-                    row.output[part].add(own)
-        for row in self.rows:
-            for output in row.output:
-                output.set(_hadamard(output.get()))
-
-    def _product(
-        self,
-        factors: list[Value],
-        pages: list[Value],
-        codes: Value,
-        ranges: Value,
-        matrix: Value,
-        width: int,
-        bits: int,
-        dtype: str,
-    ) -> list[Value]:
-        """Each factor times a packed matrix. Line `i` is `codes[i] * scale[i] + zero[i]`, and is never formed.
-
-        `codes` and `ranges` are offsets in the first of `pages`. The second page is read next.
-        """
-        code, lines, planes = self.code, factors[0].width, 8 // bits
-        mantissa = self.variant.blocks.mantissa if self.variant.blocks else 0
-        line_bytes, range_bytes = -(-width // planes), lines * ITEM_SIZES[dtype]
-        codes, next_codes = (page + codes + matrix * (lines * line_bytes) for page in pages)
-        ranges, next_ranges = (page + ranges + matrix * (2 * range_bytes) for page in pages)
-        code.prefetch(next_ranges, 2 * range_bytes)
-        scale, zero = code.read(ranges, dtype, lines), code.read(ranges + range_bytes, dtype, lines)
-        scaled = code.scratch(len(factors) * lines)
-        for index, factor in enumerate(factors):
-            code.store(
-                scaled + 4 * index * lines, factor * (scale * half_exponent_gap(mantissa) if mantissa else scale)
-            )
-        # Unpacking takes registers too, which 16 of them cannot spare.
-        piece, size = self._piece(line_bytes, len(factors) * planes * (1 if self.wide else 2)), line_bytes * planes
-        results = code.scratch(len(factors) * size)
-        with code.loop(0, line_bytes, piece) as byte:
-            sums = [[Variable(code.zeros(piece)) for _ in range(planes)] for _ in factors]
-            with code.loop(0, lines) as line:
-                code.prefetch(next_codes + byte * lines + line * piece, piece)
-                numbers = _numbers(code.load(codes + line * line_bytes + byte, I8, piece), bits, mantissa)
-                for index, own in enumerate(sums):
-                    factor = code.load(scaled + (line + index * lines) * 4, F32)
-                    for total, plane in zip(own, numbers, strict=True):
-                        total.add(plane * factor)
-            for index, own in enumerate(sums):
-                for number, total in enumerate(own):
-                    # Higher planes were masked and not shifted, so they come out too large by a power of two.
-                    address = results + (byte + (index * size + number * line_bytes)) * 4
-                    code.store(address, total.get() * 0.5 ** (bits * number))
-        return [
-            code.load(results + 4 * index * size, F32, width) + (factor * zero).total()
-            for index, factor in enumerate(factors)
-        ]
-
-
-def _numbers(codes: Value, bits: int, mantissa: int) -> list[Value]:
-    if mantissa:  # read as a half, which leaves out a power of two
-        wide = codes.to("zext", I16)
-        return [(((wide & 0x7F) << 10 - mantissa) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
-    return [(codes.to("zext", I32) & (2**bits - 1 << shift)).to("sitofp", F32) for shift in range(0, 8, bits)]
-
-
-def _pieces(value: Value) -> list[Value]:
-    """Vectors of `_LANES`, the last filled up with zeros."""
-    return [value.lanes(min(i, value.width) for i in range(at, at + _LANES)) for at in range(0, value.width, _LANES)]
+            keys.run(self.queries, pages, args.key_codes, args.key_ranges, self.kv_head, variant.dtype)
+            with code.loop(0, variant.rows) as row:
+                scores.set(row, keys.in_order(keys.result(row)))
+            self.softmax.weigh(scores, column, (table.low, table.high), (self.first.low, self.first.high))
+            with code.loop(0, parts) as part:
+                values.run(scores, pages, args.value_codes, args.value_ranges, self.kv_head * parts + part, "bfloat16")
+                with code.loop(0, variant.rows) as row:
+                    outputs.set(row, outputs.get(row, part * channels, channels) + values.result(row), part * channels)
+        with code.loop(0, variant.rows) as row, code.loop(0, variant.value_width, channels) as channel:
+            outputs.set(row, values.in_order(outputs.get(row, channel, channels)).rotated(), channel)
 
 
 def _totals(lines: list[Value]) -> Value:
-    """Lane `i` is the sum of line `i`. Adding neighbours pairwise takes a third of the steps of summing each."""
-    even, odd = range(0, 2 * _LANES, 2), range(1, 2 * _LANES, 2)
-    while len(lines) > 1:
-        lines = [a.lanes(even, b) + a.lanes(odd, b) for a, b in zip(lines[::2], lines[1::2], strict=True)]
-    return lines[0]
-
-
-def _hadamard(value: Value) -> Value:
-    """Undoes `memory.codes.rotate`."""
-    size, step = value.width & -value.width, 1
-    while step < size:
-        signs = value.code.constant(F32, [-1.0 if lane & step else 1.0 for lane in range(value.width)])
-        value, step = value * signs + value.lanes(lane ^ step for lane in range(value.width)), step * 2
-    return value * size**-0.5
+    """Lane `i` is the sum of line `i`, of 2 or 4. Most steps stay within groups of four lanes, which is cheap."""
+    width, count = lines[0].width, len(lines)
+    for picks in ((0, width, 1, width + 1), (0, 1, width, width + 1))[: count // 2]:
+        low, high = ([start + pick + shift for start in range(0, width, 4) for pick in picks] for shift in (0, 2))
+        lines = [a.lanes(low, b) + a.lanes(high, b) for a, b in zip(lines[::2], lines[1::2], strict=True)]
+    (total,) = lines
+    while (half := total.width // 2) >= count:
+        total = total.lanes(range(half)) + total.lanes(range(half, 2 * half))
+    return total

@@ -111,6 +111,7 @@ def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)  # the code is vectorized already
+    tuning.loop_unrolling = False  # or a kernel outgrows the processor's cache of decoded instructions
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     return machine.emit_object(module)

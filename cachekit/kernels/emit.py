@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from cachekit.kernels.interface import TABLE_HEADER
 
 F32, F16 = ir.FloatType(), ir.HalfType()
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 VOID = ir.VoidType()
+_TO_EXPONENT = 1.5 * 2**23 + 127  # adding it rounds to a whole number, and leaves that, biased, in the lowest bits
 Operand = Any  # a Value, or a Python number that takes the other operand's type
 
 
@@ -87,6 +89,10 @@ class Value:
         rest = ir.Constant(self.raw.type, None) if following is None else following.raw
         return self.wrap(self.code.ir.shuffle_vector(self.raw, rest, ir.Constant(vector(I32, len(chosen)), chosen)))
 
+    def padded(self, width: int) -> "Value":
+        """Filled up with zeros."""
+        return self.lanes(min(lane, self.width) for lane in range(width))
+
     def lane(self, index: int) -> "Value":
         return self.wrap(self.code.ir.extract_element(self.raw, I32(index)))
 
@@ -101,17 +107,48 @@ class Value:
             value = value.lanes(range(half)).at_least(value.lanes(range(value.width - half, value.width)))
         return value.lane(0)
 
+    def any(self) -> "Value":
+        return self.code.call(f"llvm.vector.reduce.or.v{self.width}i1", I1, self)
+
+    def cast(self, element: Any) -> "Value":
+        """The same bits, as integers of another size."""
+        return self.wrap(
+            self.code.ir.bitcast(self.raw, vector(element, self.width * self.element.width // element.width))
+        )
+
+    def rounded(self) -> "Value":
+        """To the nearest 32-bit integers."""
+        return self.code.call(f"llvm.lrint.v{self.width}i32.v{self.width}f32", vector(I32, self.width), self)
+
+    def pair_products(self, other: "Value") -> "Value":
+        """Each 32-bit lane is two 16-bit integers. Multiplies those by the other's, and adds the two products."""
+        own, other = self.aligned(other)
+        if self.width > (16 if has_instructions("avx512bw") else 8):
+            halves = range(self.width // 2), range(self.width // 2, self.width)
+            first, second = (own.lanes(half).pair_products(other.lanes(half)) for half in halves)
+            return first.lanes(range(self.width), second)
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[self.width]
+        return self.code.call(f"llvm.x86.{name}", self.raw.type, own.cast(I16), other.cast(I16))
+
     def exp(self) -> "Value":
         """For arguments up to 0. Splits off a power of two and takes a polynomial of the rest."""
-        clamped = self.at_least(-87.0)
-        power = (clamped * 1.4426950408889634 - 0.5).to("fptosi", I32)
-        whole = power.to("sitofp", F32)
+        clamped = self.at_least(-88.0)  # where the power's bits are those of 0
+        shifted = clamped * 1.4426950408889634 + _TO_EXPONENT
+        whole = shifted - _TO_EXPONENT
         rest = clamped - whole * 0.693359375 + whole * 2.1219444005e-4
-        series = rest * (1 / 5040) + 1 / 720
-        for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = rest * (1 / 720) + 1 / 120
+        for coefficient in (1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
             series = series * rest + coefficient
-        scaled = series * ((power + 127) << 23).to("bitcast", F32)
-        return (self > -87.0).pick(scaled, (clamped - clamped))  # 0, unless the argument was NaN
+        return series * (shifted.to("bitcast", I32) << 23).to("bitcast", F32)
+
+    def rotated(self) -> "Value":
+        """As `memory.codes.rotate`, which is its own inverse."""
+        size, step = self.width & -self.width, 1
+        value = self * size**-0.5
+        while step < size:
+            signs = self.code.constant(F32, [-1.0 if lane & step else 1.0 for lane in range(self.width)])
+            value, step = value * signs + value.lanes(lane ^ step for lane in range(self.width)), step * 2
+        return value
 
     def tanh(self) -> "Value":
         negative = self < 0
@@ -135,6 +172,25 @@ class Variable:
 
     def add(self, value: Operand) -> None:
         self.set(self.get() + value)
+
+
+class Matrix:
+    """Scratch memory for `rows` vectors of `width` numbers, or for scalars if that is 0. A loop may choose the row."""
+
+    def __init__(self, code: "Code", rows: int, width: int = 0, element: Any = F32) -> None:
+        self.code, self.width, self.element = code, width, element
+        self.size = 4 if element == F32 else element.width // 8
+        self.stride = -(-width * self.size // 64) * 64 or self.size
+        self.start = code.scratch(-(-rows * self.stride // 4))
+
+    def address(self, row: Operand, column: Operand = 0) -> Value:
+        return self.start + row * self.stride + column * self.size
+
+    def get(self, row: Operand, column: Operand = 0, width: int | None = None) -> Value:
+        return self.code.load(self.address(row, column), self.element, self.width if width is None else width)
+
+    def set(self, row: Operand, value: Value, column: Operand = 0) -> None:
+        self.code.store(self.address(row, column), value)
 
 
 class Code:
@@ -250,6 +306,18 @@ class Code:
         with self.repeat(index, stop) as value:
             yield value
             index.add(step)
+
+
+def fitting(width: int, copies: int, wide: bool) -> int:
+    """The widest even share of `width` of which `copies` running sums stay in the registers."""
+    while width * copies > (384 if wide else 96) and width % 16 == 0:
+        width //= 2
+    return width
+
+
+@cache
+def has_instructions(feature: str) -> bool:
+    return bool(binding.get_host_cpu_features().get(feature))
 
 
 def vector(element: Any, width: int) -> Any:

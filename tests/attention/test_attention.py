@@ -9,6 +9,7 @@ from cachekit.attention.chunk import attend_chunk
 from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
+from cachekit.memory.codes import rotate
 from cachekit.plan.packing import Packing
 from tests.helpers import left_padded
 from tests.memory.stored import Stored
@@ -69,9 +70,28 @@ def test_both_match_float64(layout, window, length, new, widths, sharing, dtype,
     found = [attend_on_cpu(query, span, scoring)]
     found.append(attend_exact(query, *span.ordered(), scoring)[0])
     expected = written_out(query, *span.ordered(), scoring)
+    tolerance = 0.04 if dtype != torch.float32 else 2e-4 if layout == Packing() else 2e-5  # that uses integer products
     for output in found:
         assert output.dtype == dtype
-        torch.testing.assert_close(output.double(), expected, atol=2e-5 if dtype == torch.float32 else 0.04, rtol=0)
+        torch.testing.assert_close(output.double(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.usefixtures("registers")
+@pytest.mark.parametrize(("bits", "block", "width"), [(4, 64, 128), (2, 512, 128)])
+def test_integer_products_err_far_less_than_the_codes(bits, block, width):
+    torch.manual_seed(0)
+    stored, query = Stored(None, Packing("native", bits, bits, block, 0, 0)), torch.randn(2, 3, 1, width) * 2
+    keys, values = torch.randn(2, 2, 1, 1025, width)
+    keys[..., 3] = keys[..., 3] * 20 + 50  # one channel that dwarfs the other factors
+    # In the second row all weights, scales and nearly all codes are alike, which gives the greatest sums.
+    query[1], values[1] = 0, rotate(torch.arange(width).clamp(max=1.0))
+    stored.add(keys[:, :, :-1], values[:, :, :-1])
+    span, scoring = stored.add(keys[:, :, -1:], values[:, :, -1:]), Scoring(width**-0.5)
+    found, unpacked = attend_on_cpu(query, span, scoring), written_out(query, *span.ordered(), scoring)
+    assert (found - unpacked)[0].norm() < (unpacked - written_out(query, keys, values, scoring))[0].norm() / 100
+    torch.testing.assert_close(found[1], unpacked[1].float())
+    span.columns.blocks.entries[0].run.pages[1].view("key_ranges", 1)[0, 0, 5] = torch.nan  # a scale
+    assert attend_on_cpu(query, span, scoring)[0].isnan().all()
 
 
 @pytest.mark.parametrize("layout", [None, Packing()])
@@ -83,6 +103,16 @@ def test_the_thread_count_changes_nothing(layout):
         assert torch.equal(attend_on_cpu(query, span, Scoring(0.25, mask)), alone)
     finally:
         torch.set_num_threads(1)
+
+
+def test_scores_that_keep_rising_or_fall_far_are_weighed_rightly():
+    stored, values = Stored(), torch.randn(2, 2, 700, 16)
+    keys = torch.linspace(-30, 30, 700)[:, None].expand_as(values) + torch.randn_like(values)
+    stored.add(keys[:, :, :-1], values[:, :, :-1])
+    span, query = stored.add(keys[:, :, -1:], values[:, :, -1:]), torch.tensor([1, -1, 0.01, 0]).repeat(2, 1, 16, 1)
+    query = query.permute(0, 3, 1, 2).contiguous()
+    expected = written_out(query, keys, values, Scoring(0.25)).float()
+    torch.testing.assert_close(attend_on_cpu(query, span, Scoring(0.25)), expected, atol=5e-5, rtol=0)
 
 
 def test_a_row_that_sees_nothing_is_finite_and_a_nan_is_not_hidden():
