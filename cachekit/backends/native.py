@@ -5,12 +5,12 @@ import torch
 from cachekit.backends.base import Backend, Ranges, on_unit_range
 
 # The fewer the levels, the more a line gains from giving up its extremes.
-_ROUNDS = {8: 0, 4: 2, 2: 6}
+ROUNDS = {8: 0, 4: 2, 2: 6}
 
 
 class Native(Backend):
     def ranges(self, lines: torch.Tensor, bits: int) -> Ranges:
-        return on_unit_range(lines, lambda unit: _least_squares(unit, 2**bits - 1, _ROUNDS[bits]))
+        return on_unit_range(lines, lambda unit: _least_squares(unit, 2**bits - 1, ROUNDS[bits]))
 
 
 def _least_squares(unit: torch.Tensor, top: int, rounds: int) -> Ranges:

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 import xxhash
 
-from cachekit.kernels.interface import AttentionVariant, LinearVariant, TransferVariant, Variant
+from cachekit.kernels.interface import AttentionVariant, LinearVariant, PackVariant, TransferVariant, Variant
 
+Kernel = Callable[[Any], int]
 _lock = threading.Lock()
 _engines: list[Any] = []  # each owns the memory of its code
 
@@ -63,7 +64,7 @@ def switched_off() -> bool:
 
 
 @cache
-def kernel_for(variant: Variant) -> Callable[[Any], int] | None:
+def kernel_for(variant: Variant) -> Kernel | None:
     """None, after a warning, where the kernel cannot run."""
     if switched_off():
         return None
@@ -75,12 +76,12 @@ def kernel_for(variant: Variant) -> Callable[[Any], int] | None:
         return None
 
 
-def launch(kernel: Callable[[Any], int], arguments: bytes) -> None:
+def launch(kernel: Kernel, arguments: bytes) -> None:
     if kernel(arguments):
         raise MemoryError("No memory for a kernel's partial results.")
 
 
-def _load(variant: Variant) -> Callable[[Any], int]:
+def _load(variant: Variant) -> Kernel:
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
@@ -104,9 +105,14 @@ def _load(variant: Variant) -> Callable[[Any], int]:
 
 
 def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:
-    from cachekit.kernels import attention, linear, transfer
+    from cachekit.kernels import attention, linear, pack, transfer
 
-    builders: dict[type, Any] = {AttentionVariant: attention, LinearVariant: linear, TransferVariant: transfer}
+    builders: dict[type, Any] = {
+        AttentionVariant: attention,
+        LinearVariant: linear,
+        PackVariant: pack,
+        TransferVariant: transfer,
+    }
     module = llvm.parse_assembly(str(builders[type(variant)].build(variant, wide)))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

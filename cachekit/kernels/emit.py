@@ -130,6 +130,9 @@ class Value:
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[self.width]
         return self.code.call(f"llvm.x86.{name}", self.raw.type, own.cast(I16), other.cast(I16))
 
+    def sqrt(self) -> "Value":
+        return self.code.call(f"llvm.sqrt.v{self.width}f32", self.raw.type, self)
+
     def exp(self) -> "Value":
         """For arguments up to 0. Splits off a power of two and takes a polynomial of the rest."""
         clamped = self.at_least(-88.0)  # where the power's bits are those of 0

@@ -85,4 +85,22 @@ TRANSFER_FIELDS = tuple("next_task team threads direction rows columns table tab
 SIDE_FIELDS = tuple("heads line dense dense_row dense_head dense_token offset".split())
 TRANSFER_ARGUMENTS = struct.Struct(f"={len(TRANSFER_FIELDS) + 2 * len(SIDE_FIELDS)}q")
 
-Variant = AttentionVariant | LinearVariant | TransferVariant
+
+class PackVariant(NamedTuple):
+    dtype: str
+    key_width: int
+    value_width: int
+    blocks: Blocks
+    key_rounds: int  # of the least-squares fit
+    value_rounds: int
+
+
+# Strides are in bytes. The last four fields are offsets in a block's output.
+PACK_FIELDS = (
+    *"next_task team threads blocks heads counted counted_block output output_block".split(),
+    *"keys keys_block keys_head keys_token values values_block values_head values_token".split(),
+    *"key_codes key_ranges value_codes value_ranges".split(),
+)
+PACK_ARGUMENTS = struct.Struct(f"={len(PACK_FIELDS)}q")
+
+Variant = AttentionVariant | LinearVariant | PackVariant | TransferVariant

@@ -1,28 +1,104 @@
 """Blocks of tokens to their packed bytes and back."""
 
+from collections.abc import Sequence
+
 import torch
 
+from cachekit.backends.native import ROUNDS, Native
+from cachekit.kernels import compiler
+from cachekit.kernels.interface import DTYPES, PACK_ARGUMENTS, Blocks, PackVariant
 from cachekit.memory.codes import decode, encode, rotate
+from cachekit.memory.pages import Layout, Page
+from cachekit.memory.transfer import is_plain
 from cachekit.plan.paging import Paging
 
+_PIECE = 1 << 22  # bytes of exact pages that torch packs in one call on a CPU, which bounds the float32 copies
+_ACCELERATOR_PIECE = 1 << 26
+_WIDEST = 512
 
-def pack(keys: torch.Tensor, values: torch.Tensor, counted: torch.Tensor, paging: Paging) -> torch.Tensor:
+
+def pack(keys: torch.Tensor, values: torch.Tensor, counted: torch.Tensor | None, paging: Paging) -> torch.Tensor:
     """`[blocks, heads, block, width]` -> uint8 `[blocks, layer bytes]`.
 
-    A token that is not `counted`, by `[blocks, block]`, widens no range and is not kept.
+    A token that is not `counted`, by `[blocks, block]`, widens no range and is not kept. None counts them all.
     """
-    packing, shape = paging.packing, paging.shapes["blocks"]
+    if is_plain(keys) and is_plain(values) and (kernel := _kernel(paging)):
+        data = keys.new_empty(len(keys), paging.shapes["blocks"].layer_bytes, dtype=torch.uint8)
+        _with_llvm(kernel, keys, values, counted, paging, data)
+        return data
+    return _with_torch(keys, values, counted, paging)
+
+
+def pack_pages(pages: Sequence[Page], counted: Sequence[list[bool]], blocks: Sequence[Page], layout: Layout) -> None:
+    """Fill each of `blocks` from one of the exact `pages`, in all layers at once."""
+    paging, device, layers = layout.paging, layout.device, layout.layers
+    if device.type == "cpu" and (kernel := _kernel(paging)):
+        for page, own, block in zip(pages, counted, blocks, strict=True):
+            mask = torch.tensor(own, device="cpu").expand(layers, -1)
+            _with_llvm(kernel, page.field("keys"), page.field("values"), mask, paging, block.data)
+        return
+    step = max((_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE) // pages[0].data.nbytes, 1)
+    for some in (slice(start, start + step) for start in range(0, len(pages), step)):
+        data, masks = torch.stack([page.data for page in pages[some]]), None
+        if not all(map(all, counted[some])):
+            masks = torch.tensor(counted[some], device="cpu").to(device, non_blocking=True)
+            masks = masks[:, None].expand(-1, layers, -1).flatten(0, 1)
+        keys, values = (pages[0].shape.fields[name].within(data).flatten(0, 1) for name in ("keys", "values"))
+        packed = _with_torch(keys, values, masks, paging).split(layers)
+        torch._foreach_copy_([block.data for block in blocks[some]], packed)
+
+
+def _kernel(paging: Paging) -> compiler.Kernel | None:
+    keys, values, packing = paging.keys, paging.values, paging.packing
     assert packing is not None
-    counted, backend, found = counted[:, None, :, None], packing.quantizer, {}
+    if not (
+        type(packing.quantizer) is Native
+        and (keys.number, keys.dtype) == (values.number, values.dtype)
+        and keys.dtype in DTYPES
+        and max(keys.width, values.width) <= _WIDEST
+    ):
+        return None
+    blocks = Blocks(packing.block, packing.channels(values.width), packing.key_bits, packing.value_bits, 0)
+    rounds = ROUNDS[packing.key_bits], ROUNDS[packing.value_bits]
+    return compiler.kernel_for(PackVariant(DTYPES[keys.dtype], keys.width, values.width, blocks, *rounds))
+
+
+def _with_llvm(
+    kernel: compiler.Kernel,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    counted: torch.Tensor | None,
+    paging: Paging,
+    data: torch.Tensor,
+) -> None:
+    shape, team, sides = paging.shapes["blocks"], compiler.thread_team(), []
+    if counted is None:
+        counted = torch.ones(shape.tokens, dtype=torch.bool, device="cpu").expand(len(data), -1)
+    # The kernel reads raw memory.
+    assert (counted.shape, counted.stride(1), counted.dtype) == ((len(data), shape.tokens), 1, torch.bool)
+    for dense, heads in ((keys, paging.keys), (values, paging.values)):
+        assert (dense.shape, dense.dtype) == ((len(data), heads.number, shape.tokens, heads.width), heads.dtype)
+        sides += [dense.data_ptr(), *(stride * dense.itemsize for stride in dense.stride()[:3])]
+    data.zero_()  # for the gaps between fields
+    sizes = team, torch.get_num_threads() if team else 1, len(data), paging.keys.number
+    places = counted.data_ptr(), counted.stride(0), data.data_ptr(), data.stride(0), *sides
+    compiler.launch(kernel, PACK_ARGUMENTS.pack(0, *sizes, *places, *(field.offset for field in shape.fields.values())))
+
+
+def _with_torch(keys: torch.Tensor, values: torch.Tensor, counted: torch.Tensor | None, paging: Paging) -> torch.Tensor:
+    packing, shape, found = paging.packing, paging.shapes["blocks"], {}
+    assert packing is not None
+    counted = None if counted is None else counted[:, None, :, None]
     lines = keys.detach().float()
-    mean = (lines.where(counted, 0) / counted.sum(2, keepdim=True).clamp(min=1)).sum(2, keepdim=True)
-    found["key_codes"], found["key_ranges"] = encode(
-        lines.where(counted, mean).mT, packing.key_bits, backend, keys.dtype
-    )
-    lines = values.detach().float().where(counted, 0)
+    if counted is not None:
+        mean = (lines.where(counted, 0) / counted.sum(2, keepdim=True).clamp(min=1)).sum(2, keepdim=True)
+        lines = lines.where(counted, mean)
+    found["key_codes"], found["key_ranges"] = encode(lines.mT, packing.key_bits, packing.quantizer, keys.dtype)
+    lines = values.detach().float()
+    lines = lines if counted is None else lines.where(counted, 0)
     lines = rotate(lines.unflatten(3, (-1, packing.channels(values.shape[3]))).transpose(2, 3))
     dtype = shape.fields["value_ranges"].dtype
-    found["value_codes"], found["value_ranges"] = encode(lines, packing.value_bits, backend, dtype)
+    found["value_codes"], found["value_ranges"] = encode(lines, packing.value_bits, packing.quantizer, dtype)
     return joined(found, paging)
 
 

@@ -5,14 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
-from cachekit.memory.blocks import pack, unpack
+from cachekit.memory.blocks import pack_pages, unpack
 from cachekit.memory.pages import Layout, Page, Run, Shared, Spare
 from cachekit.plan.sizing import window_and_slack
-
-_PIECE = 1 << 22  # bytes of exact pages packed in one call on a CPU, which bounds the float32 copies
-_ACCELERATOR_PIECE = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,18 +189,10 @@ def _pages(track: Track, due: int) -> Iterator[tuple[int, Page]]:
 
 def _packed(due: dict[Page, tuple[Track, int]], spare: Spare) -> dict[Page, Page]:
     done = {page: twin for page in due if (twin := page.packed and page.packed())}
-    left = [page for page in due if page not in done]
-    while left:
+    if left := [page for page in due if page not in done]:
         layout = due[left[0]][0].layout
-        count = max((_PIECE if layout.device.type == "cpu" else _ACCELERATOR_PIECE) // left[0].data.nbytes, 1)
-        pages, left = left[:count], left[count:]
-        data, fields = torch.stack([page.data for page in pages]), pages[0].shape.fields
-        counted = torch.tensor([track.counted(start) for track, start in map(due.__getitem__, pages)], device="cpu")
-        counted = counted.to(layout.device)[:, None].expand(-1, layout.layers, -1).flatten(0, 1)
-        keys, values = (fields[name].within(data).flatten(0, 1) for name in ("keys", "values"))
-        blocks = pack(keys, values, counted, layout.paging).unflatten(0, (len(pages), -1))
-        for page, block in zip(pages, blocks, strict=True):
-            done[page] = twin = spare.take(layout, "blocks")
-            twin.data.copy_(block)
-            page.packed = weakref.ref(twin)
+        twins = [spare.take(layout, "blocks") for _ in left]
+        pack_pages(left, [track.counted(start) for track, start in map(due.__getitem__, left)], twins, layout)
+        for page, twin in zip(left, twins, strict=True):
+            done[page], page.packed = twin, weakref.ref(twin)
     return done
