@@ -33,9 +33,12 @@ class Product:
             share = -(-2 * range_bytes // (64 * self.rows)) * 64
             code.prefetch(next_ranges + row * share, share)
             scale, zero = code.read(ranges, dtype, lines), code.read(ranges + range_bytes, dtype, lines)
-            self.offsets.set(row, (left.get(row) * zero).total())
             factors = left.get(row) * (scale * half_exponent_gap(self.mantissa) if self.mantissa else scale)
-            self.factors.set(row, self._rounded(row, factors) if self.in_integers else factors)
+            offsets = left.get(row) * zero
+            if self.in_integers:
+                factors, offsets = self._rounded(row, factors, offsets)
+            self.factors.set(row, factors)
+            self.offsets.set(row, offsets.total())
         (self._integer_sums if self.in_integers else self._float_sums)(codes, next_codes)
 
     def result(self, row: Value) -> Value:
@@ -48,13 +51,17 @@ class Product:
         places = [byte % self.turns * (_PIECE // self.turns) + byte // self.turns for byte in range(_PIECE)]
         return result.lanes(start + place for start in range(0, self.width, _PIECE) for place in places)
 
-    def _rounded(self, row: Value, factors: Value) -> Value:
+    def _rounded(self, row: Value, factors: Value, offsets: Value) -> tuple[Value, Value]:
+        """What rounding takes from a factor goes to its offset, as if the line's codes were all the middle one."""
         limit = min(2**15 - 1, 2**31 // (256 * self.lines))  # so that no sum overflows
         # Compared as integers, so that a NaN is the largest and reaches the result.
         largest = (factors.to("bitcast", I32) & 0x7FFFFFFF).largest().at_least(_TINY).to("bitcast", F32)
-        self.units.set(row, largest * (1 / limit))
-        whole = (factors * (self.code.constant(F32, limit) / largest)).rounded()
-        return whole.at_least(-(2**15)).at_most(2**15 - 1).to("trunc", I16)  # one instruction, unlike a bare cut
+        self.units.set(row, unit := largest * (1 / limit))
+        steps = factors * (self.code.constant(F32, limit) / largest)
+        whole = steps.rounded()
+        offsets += (steps - whole.to("sitofp", F32)) * (unit * ((2**self.bits - 1) / 2))
+        # Clamping first makes the cut one instruction.
+        return whole.at_least(-(2**15)).at_most(2**15 - 1).to("trunc", I16), offsets
 
     def _integer_sums(self, codes: Value, next_codes: Value) -> None:
         code, count = self.code, _PIECE // self.turns
