@@ -17,6 +17,7 @@ from tests.helpers import close
 
 DEFAULTS = {"backend": "native", "nbits": 4, "q_group_size": 64, "residual_length": 32, "sink_length": 4}
 _NOISE = 1e-3  # between two exact runs
+_INTEGER_NOISE = 4e-3  # the CPU kernel rounds its factors to 16 bits to multiply them by codes of 4 bits or fewer
 
 
 class Trail:
@@ -24,6 +25,8 @@ class Trail:
 
     def __init__(self, model, cache_config):
         self.model, self.config = model, DEFAULTS | cache_config
+        bits = min(self.config.get(f"{side}_bits", self.config["nbits"]) for side in ("key", "value"))
+        self.noise = _INTEGER_NOISE if bits <= 4 else _NOISE
         self.seen = {}  # first column -> layer -> keys and values
         self.longest, self.reached = 0, {}  # the greatest length so far, and before each forward
 
@@ -97,12 +100,12 @@ class Trail:
             longest = self.longest if stop == exact.shape[2] else self.reached[stop]
             old = torch.arange(stop)[held, None] < longest - config["residual_length"]
             # A whole step, not half: the fit gives up a line's extremes.
-            allowed = (step * packable)[:, :, held] * old + _NOISE
+            allowed = (step * packable)[:, :, held] * old + self.noise
             assert ((error @ turn).abs() / allowed).max() <= 1, f"{name} at length {stop}"
             # A token is quantized once.
             known = settled[:, :, held]
             close(found, found.where(known.isnan(), known), 1e-5)
-            known.copy_(found.where(error.abs().amax(3, keepdim=True) > _NOISE, known))
+            known.copy_(found.where(error.abs().amax(3, keepdim=True) > self.noise, known))
         return not settled.isnan().all()
 
 

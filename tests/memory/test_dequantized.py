@@ -1,4 +1,4 @@
-"""Packed caches against the same model on their dequantized keys and values, at the tolerance of exact ones."""
+"""Packed caches against the same model on their dequantized keys and values, at or near exact ones' tolerance."""
 
 import pytest
 import torch
@@ -70,7 +70,7 @@ class Run:
     def check(self, state):
         expected = self.trail.replay(state.cache, state.tokens, state.attention_mask)
         for length, logits in self.logits.items():
-            close(logits, expected[:, length - 1])
+            close(logits, expected[:, length - 1], self.trail.noise)
 
 
 @cases(
@@ -167,7 +167,7 @@ def test_patched_generate_cold_then_warm(layer, setting):
     held = result.sequences[:, :-1]
     expected = run.trail.replay(result.cache, held, run.mask(held.shape[1], 0, 5))
     for column, logits in found:
-        close(logits, expected[:, column])
+        close(logits, expected[:, column], run.trail.noise)
 
 
 def test_a_compiled_step():
