@@ -10,6 +10,10 @@ class CacheError(ValueError):
     """cachekit refused a call. The message names the cause and the way out, and nothing has changed."""
 
 
+class NotDirect(CacheError):
+    """A step needs a mask or gathered keys, so a graph of it serves only a range of lengths."""
+
+
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """Return `value` as an int, or refuse it."""
     try:

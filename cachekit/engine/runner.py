@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
+from cachekit.hf.masks import Padding
 from cachekit.kernels.products import fast_products
 from cachekit.model.kinds import context_of, mask_ignores_window
 from cachekit.model.profile import Profile
@@ -22,8 +23,9 @@ from cachekit.steps.settings import Compiling
 from cachekit.steps.stepper import Stepper, stepper_for
 
 # Tokens in one forward, over all rows. A CPU gains nothing from more, and masked attention wastes half a chunk squared.
-_CHUNK_TOKENS = {"cpu": 512}
-_ACCELERATOR_CHUNK_TOKENS = 4096
+_CPU_CHUNK = 512
+_ACCELERATOR_CHUNK = 4096
+_FLASH_CHUNK = 16384  # where memory does not grow with the chunk times the length
 _SMALLEST_CHUNK = 128
 # Any other input is part of a prompt, which `generate` passes in its first iteration only.
 _STEP_INPUTS = frozenset(
@@ -80,7 +82,23 @@ class Runner:
             return None  # chunks could change the result
         if self.profile.traits.cold_scan and self.device.type != "cpu":
             return None  # chunks would trade a fused scan for a Python loop
-        return max(_CHUNK_TOKENS.get(self.device.type, _ACCELERATOR_CHUNK_TOKENS) // rows, _SMALLEST_CHUNK)
+        size = _CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK
+        return max((_FLASH_CHUNK if self._has_flash(cache) else size) // rows, _SMALLEST_CHUNK)
+
+    def _has_flash(self, cache: Cache) -> bool:
+        return (
+            self.device.type == "cuda"
+            and self.model.dtype.itemsize == 2
+            and self.model.config._attn_implementation != "eager"
+            and "logits_to_keep" in self.profile.convention.parameters
+            and {spec.kind for spec in cache.plan.specs} <= {"full", "sliding", "none"}
+        )
+
+    @property
+    def _defers_masks(self) -> bool:
+        """Other code than the model's own may keep a mask or trace it, so it gets an ordinary tensor."""
+        reading = self.profile.watch.latest
+        return not (reading.hooked or reading.foreign or reading.compiled or self.extras)
 
     def forward(
         self,
@@ -102,6 +120,7 @@ class Runner:
         def eager() -> torch.Tensor:
             moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
             mask = padding_mask(pads, stop).to(device, torch.long) if any(pads) else None
+            cache.cachekit_padding = Padding(mask, pads) if self._defers_masks else None
             places = None if positions is None else positions.to(device)
             given = self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
             # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
@@ -128,6 +147,8 @@ class Runner:
                     f"The model has positions for {context} tokens and this call needs more. Shorten the text."
                 ) from error
             raise
+        finally:
+            cache.cachekit_padding = None
         if reason := cache.core.why_not_filled(stop):
             cause = self.profile.why_foreign() or "gradient checkpointing may be on, which model.eval() turns off"
             raise NotFilled(f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model.")

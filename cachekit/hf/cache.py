@@ -13,12 +13,15 @@ from cachekit.hf.hooks import Lease
 from cachekit.hf.layers.base import Rows, crop_layers, repeated_rows, row_list, select_rows
 from cachekit.hf.layers.recurrent import RecurrentLayer
 from cachekit.hf.layers.stock import EmptyLayer
+from cachekit.hf.masks import Padding
 from cachekit.memory.span import Pair
 from cachekit.plan.plan import CachePlan
 
 
 class Cache(transformers.Cache):
     """A `transformers.Cache` built from a plan. Each layer allocates on its first update."""
+
+    cachekit_padding: Padding | None = None  # while a forward of ours runs that can do without masks
 
     def __init__(self, plan: CachePlan) -> None:
         if not isinstance(plan, CachePlan):

@@ -1,4 +1,4 @@
-"""Two hooks that are in place while any cachekit cache is alive: one routes attention, one reports padding."""
+"""Hooks that are in place while any cachekit cache is alive. They route attention, report padding and defer masks."""
 
 import threading
 import weakref
@@ -10,6 +10,7 @@ import torch
 from transformers import AttentionInterface, masking_utils
 
 from cachekit.hf.core import Core
+from cachekit.hf.masks import BUILDERS, Sliding, deferred_mask, preprocessed
 from cachekit.hf.routing import route
 
 
@@ -48,14 +49,34 @@ def _reporting_padding(original: Any) -> Any:
         ours = getattr(cache, "self_attention_cache", cache)
         if isinstance(core := getattr(ours, "core", None), Core) and not core.is_running:
             core.pager.mask = attention_mask if isinstance(attention_mask, torch.Tensor) else None
+        padding = getattr(ours, "cachekit_padding", None)
+        if padding is not None and attention_mask is padding.mask:
+            return preprocessed(original, padding, config, inputs_embeds, cache, *args, **kwargs)
         return original(config, inputs_embeds, attention_mask, cache, *args, **kwargs)
 
     return preprocess
 
 
+def _deferring_masks(original: Any) -> Any:
+    def builder_for(interface: Any, name: str) -> Any:
+        builder = original(interface, name)
+        return partial(deferred_mask, builder) if builder is BUILDERS.get(name) else builder
+
+    return builder_for
+
+
+def _telling_windows(original: Any) -> Any:
+    def rule_for(sliding_window: int) -> Sliding:
+        return Sliding(original(sliding_window), sliding_window)
+
+    return rule_for
+
+
 _HOOKS = (
     Replacement(AttentionInterface, "get_interface", _routing),
     Replacement(masking_utils, "_preprocess_mask_arguments", _reporting_padding),
+    Replacement(masking_utils.AttentionMaskInterface, "__getitem__", _deferring_masks),
+    Replacement(masking_utils, "sliding_window_causal_mask_function", _telling_windows),
 )
 _lock = threading.RLock()
 _leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from cachekit.attention.chunk import attend_chunk
+from cachekit.attention.chunk import attend_chunk, is_causal
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.hf.handle import Handle
+from cachekit.hf.masks import CausalMask, LazyMask
 from cachekit.plan.packing import SHORT_STEP
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
@@ -23,19 +24,38 @@ def route(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     module, query, key, value, *rest = args
     if key.span is value.span and (key.side, value.side) == (0, 1) and len(rest) <= 1:
-        mask = rest[0] if rest else kwargs.get("attention_mask")
-        if (scoring := _scoring(function, module, query, key.span, mask, kwargs)) is not None:
-            if type(key) is not Handle:  # a graph is being traced
-                return key.span.attend(query, scoring), None
-            return attend(query, key.span, scoring, _wants_weights(function, module, kwargs))
-    if type(key) is Handle and type(value) is Handle:
-        key, value = key.ordered(), value.ordered()
+        span, mask = key.span, rest[0] if rest else kwargs.get("attention_mask")
+        if type(key) is not Handle:  # a graph is being traced
+            scoring = _scoring(function, module, query, span, mask, hasattr(mask, "is_causal"), kwargs)
+            return function(*args, **kwargs) if scoring is None else (span.attend(query, scoring), None)
+        causal = type(mask) is CausalMask and mask.is_implied_by(span, query.shape[2])
+        if (scoring := _scoring(function, module, query, span, mask, causal, kwargs)) is not None:
+            return attend(query, span, scoring, _wants_weights(function, module, kwargs))
         plain = function is sdpa_attention_forward and all(_is_off(kwargs.get(name)) for name in _BEYOND_A_MASK)
-        if plain and len(rest) == 1 and rest[0] is not None:
-            output = attend_chunk(query, key, value, rest[0], kwargs.get("scaling"))
-            if output is not None:
-                return output, None
+        if plain and (output := _chunk(module, query, key, value, mask, causal, kwargs)) is not None:
+            return output, None
+    if type(key) is Handle and type(value) is Handle:
+        key, value, rest = key.made(), value.made(), [*map(_built, rest)]
     return function(module, query, key, value, *rest, **kwargs)
+
+
+def _built(mask: Any) -> Any:
+    return mask.for_attention() if type(mask) is CausalMask else mask
+
+
+def _chunk(
+    module: Any, query: torch.Tensor, key: Handle, value: Handle, mask: Any, causal: bool, kwargs: dict[str, Any]
+) -> torch.Tensor | None:
+    """The output of a long step, if its mask is plainly causal."""
+    new, count, window = query.shape[2], key.span.count, None
+    if causal:
+        causal, window = mask.pads is not None and not any(mask.pads), mask.window
+    elif mask is None:
+        flag = kwargs.get("is_causal")
+        causal = count == new > 1 and bool(getattr(module, "is_causal", True) if flag is None else flag)
+    else:
+        causal = is_causal(_built(mask), new, count)
+    return attend_chunk(query, key.made(), value.made(), kwargs.get("scaling"), window) if causal else None
 
 
 def _is_off(option: Any) -> bool:
@@ -57,7 +77,7 @@ def _keeps_the_flag(attention: Any) -> bool:
 
 
 def _scoring(
-    function: Any, module: Any, query: torch.Tensor, span: Any, mask: Any, kwargs: dict[str, Any]
+    function: Any, module: Any, query: torch.Tensor, span: Any, mask: Any, causal: bool, kwargs: dict[str, Any]
 ) -> Scoring | None:
     """What `function` would compute for this call, or None if we cannot be sure."""
     reads = _reads(function)
@@ -80,7 +100,8 @@ def _scoring(
         return None
     return Scoring(
         scale=width**-0.5 if scale is None else scale,
-        mask=mask,
+        mask=None if causal else mask.made() if isinstance(mask, LazyMask) else mask,
+        causal=causal,
         bias=bias,
         softcap=softcap if "softcap" in reads else None,
         sinks=module.sinks if "sinks" in reads else None,

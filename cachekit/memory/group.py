@@ -123,11 +123,11 @@ class Write:
         """All through which a short step writes and reads."""
         return [*self.targets, *self.columns.tables]
 
-    def fix(self, width: int) -> list[Table]:
+    def fix(self, width: int, direct: bool = False) -> list[Table]:
         """Make it stand for any like step that ends by column `width`, once its `tables` are loaded into these."""
         for table in self.targets:
             table.fix(self.new // table.shape.tokens + 2)
-        self.columns.fix(width, self.new)
+        self.columns.fix(width, self.new, direct)
         return self.tables
 
     def add(self, layer: int, keys: torch.Tensor, values: torch.Tensor, *, later: bool = False) -> Span:
@@ -146,9 +146,10 @@ class Write:
         self.done.add(layer)
         return Span(self.columns, lane, (keys, values) if self.new > SHORT_STEP else None)
 
-    def result(self, layers: tuple[int, ...]) -> Group:
-        """The group of `layers`, once each of them has been added."""
+    def result(self, layers: tuple[int, ...], dropped: int = 0) -> Group:
+        """The group of `layers`, once each of them has been added. A short step's last columns may be `dropped`."""
         group = self.after.only(layers)
+        group = group.cut(group.length - dropped) if dropped else group
         tracks = group.tracks if self.settles_early else settled(group.tracks, self.undo, self.spare)
         return Group(layers, group.length, tracks, group.pads)
 

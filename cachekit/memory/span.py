@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from cachekit.errors import NotDirect
 from cachekit.kernels.interface import Direction
 from cachekit.memory.blocks import unpack
 from cachekit.memory.pages import Run
@@ -28,7 +29,8 @@ class Columns:
         self.layout, self.rows, self.paging = tracks[0].layout, len(tracks), tracks[0].layout.paging
         self.start, self.stop, self.origin = start, stop, start if origin is None else origin
         self.count = stop - self.origin
-        self._rows = list(zip(tracks, pads, strict=True))
+        self.pads, self._rows = pads, list(zip(tracks, pads, strict=True))
+        self.is_direct = False  # in a graph for every length, where only a kernel may read it
 
     def table(self, kind: str, bounds: Callable[[Track], tuple[int, int]] | None = None) -> Table:
         """`bounds` narrows it to some of each row's tokens."""
@@ -63,8 +65,9 @@ class Columns:
     def tables(self) -> list[Table]:
         return [self.exact, self.blocks, self.sinks, self.block_bytes] if self.paging.packing else [self.exact]
 
-    def fix(self, count: int, new: int) -> None:
+    def fix(self, count: int, new: int, direct: bool = False) -> None:
         """Make it stand for any rows' columns 0 to `count`, in a graph."""
+        self.is_direct = direct
         tokens = min(self.paging.window + new, count) if self.paging.window else count
         for table in self.tables:
             table.fix(tokens // self.exact.shape.tokens + 2)
@@ -170,6 +173,8 @@ class Span:
     def ordered(self) -> Pair:
         """Keys and values as ordinary tensors, oldest first."""
         if self.gathered is None:
+            if self.columns.is_direct:
+                raise NotDirect("it reads keys outside cachekit's attention")
             self.store()
             (keys, values), held = self.columns.new_pair(self.count), self.columns.count
             if self.newest is None:

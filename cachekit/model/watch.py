@@ -22,9 +22,10 @@ class Reading(NamedTuple):
     structure: int  # changes with the modules, their hooks and their adapters
     addresses: int  # changes when a weight or buffer is replaced or moved
     weights: int  # changes when a weight is replaced or written, other than through `.data`, and with the adapters
-    training: bool
+    training: int  # 0 unless a module is in training mode. Changes with which ones are
     hooked: bool  # a hook or a replaced forward runs in each forward
     foreign: tuple[Foreign, ...]
+    compiled: bool  # its owner has passed some module through torch.compile
 
 
 class Watch:
@@ -47,13 +48,15 @@ class Watch:
         if addresses != self._addresses:
             self._note_weights(parameters)
             self._addresses = addresses
+        training = tuple(map(dict.get, self.attributes, repeat("training")))
         self.latest = Reading(
             structure=hash((self._structure, switches)),
             addresses=addresses,
             weights=hash((self._weights, *map(_VERSION, compress(parameters, self._counts_writes)), switches)),
-            training=any(map(dict.get, self.attributes, repeat("training"))),
+            training=any(training) and hash(training),
             hooked=self.hooked,
             foreign=self.foreign,
+            compiled=self.compiled or any(map(dict.get, self.attributes, repeat("_compiled_call_impl"))),
         )
         return self.latest
 
@@ -85,6 +88,7 @@ class Watch:
         # transformers leaves hooks of its own behind, which do nothing unless hidden states are asked for.
         self.hooked = any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in _all(hooks))
         self.hooked |= bool(self.foreign) and any("forward" in own for own in self.attributes)
+        self.compiled = any(hasattr(own.get("forward"), "_torchdynamo_orig_callable") for own in self.attributes)
         self.held = self._functions()  # so that no new function can get the id of an old one
         self.code = self._code()
         self._structure = hash(self.code)

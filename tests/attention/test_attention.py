@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cachekit.attention.chunk import attend_chunk
+from cachekit.attention.chunk import attend_chunk, is_causal
 from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
@@ -135,9 +135,9 @@ def test_a_chunk_is_split_only_under_a_plainly_causal_mask(dtype):
     query, span, padded = case(None, None, 100, 40, sharing=3, dtype=dtype)
     mask, pair = padded[:1], span.ordered()
     expected = written_out(query, *pair, Scoring(0.3, mask))
-    found = attend_chunk(query, *pair, mask, 0.3).double()
+    found = attend_chunk(query, *pair, 0.3).double()
     torch.testing.assert_close(found, expected, atol=2e-5 if dtype == torch.float32 else 0.04, rtol=0)
     for row, column in [(17, 60), (3, 139), (30, 120)]:
         (other := mask.clone())[..., row, column] ^= True
-        assert attend_chunk(query, *pair, other, 0.3) is None
-    assert attend_chunk(query, *pair, padded, 0.3) is None
+        assert not is_causal(other, *mask.shape[2:])
+    assert is_causal(mask, *mask.shape[2:]) and not is_causal(padded, *mask.shape[2:])

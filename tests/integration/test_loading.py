@@ -199,7 +199,7 @@ def test_an_offloaded_layer_rests_on_the_host_and_serves_the_device():
     with FakeTensorMode():  # tensors that have a device and no data
         for count in (20, 1):
             keys, _ = cache.update(new := torch.empty(1, 2, count, 16, device="cuda:1"), new, 0)
-            assert keys.device == keys.ordered().device == new.device
+            assert keys.device == keys.made().device == new.device
         assert cache.layers[0].keys.is_cpu
 
 

@@ -1,0 +1,143 @@
+"""Masks that are never built, where they would only say "causal" and our attention is told that instead."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import ge
+from typing import Any
+
+import torch
+from transformers import masking_utils
+
+from cachekit.errors import NotDirect
+from cachekit.hf.deferred import Deferred
+from cachekit.memory.span import Columns, Span
+
+BUILDERS = {"sdpa": masking_utils.sdpa_mask, "eager": masking_utils.eager_mask}
+
+
+@dataclass
+class Padding:
+    """The 2-D `mask` that cachekit gave a forward. It hides each row's first `pads` columns, and nothing else.
+
+    A direct step has no `pads`, as its caller compares them with the cache's. It cannot build a 4-D mask at all.
+    """
+
+    mask: torch.Tensor | None
+    pads: Sequence[int] | None
+
+
+class LazyMask(Deferred):
+    build: Callable[[], torch.Tensor]
+    built: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: torch.dtype, device: Any, build: Callable[[], torch.Tensor]) -> Any:
+        mask = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        mask.build = build
+        return mask
+
+    def made(self) -> torch.Tensor:
+        if self.built is None:
+            self.built = self.build()
+        return self.built
+
+
+class CausalMask(LazyMask):
+    """Each token sees those up to itself, within `window`, and no padding. Its first column is `origin`."""
+
+    window: int | None
+    origin: int
+    sizes: tuple[int, int]  # its queries and columns
+    pads: Sequence[int] | None
+    is_touched = False  # by the model, which may have edited it
+    _fits: Columns | None = None
+
+    def made(self) -> torch.Tensor:
+        self.is_touched = True
+        return super().made()
+
+    def for_attention(self) -> torch.Tensor:
+        return super().made()
+
+    def is_implied_by(self, span: Span, new: int) -> bool:
+        """Whether it hides no more and no less than attention over this span does by itself."""
+        if (new, span.count) != self.sizes:
+            return False
+        if (columns := span.columns) is not self._fits:  # like layers share their columns
+            if (self.window, self.origin) != (columns.paging.window, columns.origin):
+                return False
+            if self.pads is not None and not all(map(ge, columns.pads, self.pads)):
+                return False
+            self._fits = columns
+        return not self.is_touched
+
+
+class _Offset(int):
+    """Carries the forward's padding from `_preprocess_mask_arguments` to the function that builds the mask."""
+
+    padding: Padding
+
+
+def preprocessed(original: Any, padding: Padding, config: Any, embeds: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `_preprocess_mask_arguments` returns for our own 2-D mask, with a sign on the queries' offset."""
+    mask = padding.mask
+    if config._attn_implementation not in BUILDERS:
+        return original(config, embeds, mask, *args, **kwargs)
+    is_lazy = padding.pads is None
+    done, prepared, packed, new, count, offset, origin = original(
+        config, embeds, None if is_lazy else mask, *args, **kwargs
+    )
+    offset = offset.view_as(offset) if isinstance(offset, torch.Tensor) else _Offset(offset)
+    offset.padding = padding
+    return done, mask if is_lazy else prepared, packed, new, count, offset, origin
+
+
+class Sliding:
+    """transformers' rule for a sliding causal mask, in a form that can be recognized."""
+
+    def __init__(self, rule: Callable[..., Any], window: int) -> None:
+        self.rule, self.window = rule, window
+
+    def __call__(self, batch_idx: Any, head_idx: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return self.rule(batch_idx, head_idx, q_idx, kv_idx)
+
+
+def deferred_mask(builder: Any, *args: Any, **given: Any) -> Any:
+    """Takes the place of the function that builds a mask."""
+    offset = given.get("q_offset")
+    if offset is None or not hasattr(offset, "padding"):
+        return builder(*args, **given)
+    pads, function = offset.padding.pads, given["mask_function"]
+    window = function.window if isinstance(function, Sliding) else None
+    is_causal = window is not None or function is masking_utils.causal_mask_function
+    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
+    dtype = torch.bool if builder is BUILDERS["sdpa"] else given["dtype"]
+    if torch.compiler.is_compiling():  # only a direct step gets here
+        return traced_mask(offset, shape, dtype, is_causal)
+    if pads is not None and (not is_causal or (dtype == torch.bool and not any(pads) and _may_be_none(given))):
+        return builder(*args, **given)
+
+    def build() -> torch.Tensor:
+        if pads is None:
+            raise NotDirect("its attention needs a mask")
+        return builder(*args, **{**given, "allow_is_causal_skip": False})
+
+    if not is_causal:
+        return LazyMask.of(shape, dtype, given["device"], build)
+    mask = CausalMask.of(shape, dtype, given["device"], build)
+    mask.window, mask.origin, mask.sizes, mask.pads = window, given["kv_offset"], shape[2:], pads
+    return mask
+
+
+def traced_mask(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, is_causal: bool) -> torch.Tensor:
+    """Under a compiler. The step has run without one, which showed that its causal masks fit their layers."""
+    mask = torch.ops.cachekit.absent(like, list(shape), dtype)
+    if is_causal:
+        mask.is_causal = True
+    return mask
+
+
+def _may_be_none(given: dict[str, Any]) -> bool:
+    """Where transformers builds no mask, some models' attention decides for itself whether it is causal."""
+    count, window = given["kv_length"], given.get("local_size")
+    return given.get("allow_is_causal_skip", True) and given["q_length"] in (1, count) and count < (window or count + 1)
