@@ -136,9 +136,9 @@ class Runner:
 
         cache.core.before_forward()
         try:
-            one_token = stop - start == 1 and inputs.keys() == {"input_ids"} and history is None
+            one_token = stop - start == 1 and list(inputs) in (["input_ids"], ["inputs_embeds"]) and history is None
             if self.stepper and one_token and positions is not None:
-                logits = self.stepper.run(cache, inputs["input_ids"], positions, pads, encoded, eager)
+                logits = self.stepper.run(cache, next(iter(inputs.values())), positions, pads, encoded, eager)
             else:
                 logits = eager()
         except IndexError as error:

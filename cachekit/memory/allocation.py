@@ -36,6 +36,13 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return allocate(tensor.shape, tensor.dtype, tensor.device).copy_(tensor.detach())
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain copy to a GPU would wait for all the work that is queued there."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def check_alike(held: torch.Tensor, given: torch.Tensor, any_length: bool = False) -> None:
     """Refuse what `copy_` would silently broadcast, cast or move. With `any_length`, the last axis may differ."""
     axes = held.ndim - any_length

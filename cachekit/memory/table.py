@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from cachekit.kernels.interface import TABLE_HEADER
+from cachekit.memory.allocation import to_device
 from cachekit.memory.pages import Run
 from cachekit.plan.paging import PageShape
 
@@ -49,6 +50,10 @@ class Table:
 
     @cached_property
     def tensor(self) -> torch.Tensor:
+        return to_device(torch.from_numpy(self.on_host()), self.device)
+
+    def on_host(self) -> np.ndarray:
+        """What `tensor` holds, for kernels that are about to be queued on the current stream."""
         assert self.entries is not None
         rows = np.zeros((len(self.entries), TABLE_HEADER + max(self.pages, 1)), np.int64)
         rows[:, :TABLE_HEADER] = [(entry.low, entry.high, entry.base) for entry in self.entries]
@@ -58,7 +63,7 @@ class Table:
             self._check(rows)
         if self.device_type == "cuda":
             self._tell_allocator(torch.cuda.current_stream(self.device))
-        return torch.from_numpy(rows).to(self.device, non_blocking=True)
+        return rows
 
     @cached_property
     def place(self) -> tuple[int, int, int]:
@@ -85,9 +90,10 @@ class Table:
     def fix(self, pages: int) -> None:
         """Give it a tensor of its own with room for this many pages, for a graph that others' tables will serve."""
         given, self.pages = self.tensor, max(pages, self.pages)
-        self.tensor, self.entries = given.new_zeros(len(given), TABLE_HEADER + self.pages), None
-        self.tensor[:, : given.shape[1]] = given
-        vars(self).pop("place", None)
+        wider, self.entries = given.new_zeros(len(given), TABLE_HEADER + self.pages), None
+        wider[:, : given.shape[1]] = given
+        self.move(wider)
 
-    def load(self, other: "Table") -> None:
-        self.tensor[:, : other.tensor.shape[1]] = other.tensor
+    def move(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        vars(self).pop("place", None)

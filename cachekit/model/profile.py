@@ -10,7 +10,7 @@ from transformers import GenerationMixin
 from cachekit.model.architectures import traits_of
 from cachekit.model.convention import Convention, Encoded
 from cachekit.model.foreign import Foreign, foreign_name
-from cachekit.model.kinds import decoder_of, layer_specs, rotary_threshold
+from cachekit.model.kinds import context_of, decoder_of, layer_specs, rotary_threshold
 from cachekit.model.watch import Watch
 from cachekit.model.wrappers import uncompiled, unwrap
 
@@ -55,6 +55,10 @@ class Profile:
         model = self.model
         embeddings = model.get_output_embeddings() if self.convention.side else model.get_input_embeddings()
         return getattr(embeddings, "num_embeddings", None) or self.decoder.vocab_size
+
+    @cached_property
+    def context(self) -> int | None:
+        return context_of(self.config)
 
     @cached_property
     def placeholders(self) -> list[int]:

@@ -41,7 +41,7 @@ class Watch:
         """Also keeps the result as `latest`."""
         if self._code() != self.code:
             self._scan()
-        switches = repr([[own.get(name) for name in ADAPTER_SWITCHES] for own in self.adapters])
+        self.switches = switches = repr([[own.get(name) for name in ADAPTER_SWITCHES] for own in self.adapters])
         parameters = [weight for weight in _all(self.parameters) if weight is not None]
         weights = [*parameters, *(buffer for buffer in _all(self.buffers) if buffer is not None)]
         addresses = hash((*map(id, weights), *map(torch.Tensor.data_ptr, weights)))

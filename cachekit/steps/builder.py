@@ -68,7 +68,12 @@ def _build(folder: Path) -> None:
         model, step, outlines, config, threads = Reader(file).load()
     torch.set_num_threads(threads)
     weights = weights_of(model)
-    hints = {"tokens": 5, "positions": 5, "mask": min(448, getattr(model.config, "max_position_embeddings", 448))}
+    hints = {
+        "tokens": 5,
+        "embeds": 5,
+        "positions": 5,
+        "mask": min(448, getattr(model.config, "max_position_embeddings", 448)),
+    }
     inputs = [
         torch.zeros([size or hints.get(name, 23) for size in shape], dtype=dtype, device=model.device)
         for name, (shape, dtype) in outlines.items()

@@ -1,7 +1,8 @@
 """One step on one cache, and the ways to take it through a graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +10,16 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.hf.core import Core
+from cachekit.memory.allocation import mismatch, to_device
 from cachekit.memory.group import Write
 from cachekit.memory.parts import Tensors
-from cachekit.model.convention import Convention, Encoded
+from cachekit.memory.span import Span
+from cachekit.model.convention import Encoded
+from cachekit.plan.paging import Heads
 from cachekit.steps import ops
 from cachekit.steps.programs import Function
 from cachekit.steps.replay import Replay
-from cachekit.steps.traced import Step, held_tensors
+from cachekit.steps.traced import Step, held_tensors, padding_mask
 
 Forward = Callable[[], torch.Tensor]
 
@@ -23,79 +27,100 @@ Forward = Callable[[], torch.Tensor]
 @dataclass
 class StepCall:
     model: Any
-    convention: Convention
+    step: Step
     core: Core
-    given: Tensors  # what changes with each step: tokens, positions, pads and the length
+    given: Tensors  # what changes with each step: tokens or embeds, positions, pads and the length
     encoded: Encoded | None
-    width: int  # of the mask
+    width: int  # the columns that the model is told of
     stop: int
     eager: Forward
+    extra: int = 0  # tokens at the end of `given` that only fill a replay's size
     fails_eagerly: bool = False  # then no graph is at fault
 
     @property
     def new(self) -> int:
-        return self.given["tokens"].shape[1]
+        return self.given["positions"].shape[-1]
 
-    @cached_property
-    def step(self) -> Step:
-        return Step(self.convention, tuple(layer.spec for layer in self.core.own_layers))
+    @property
+    def shapes(self) -> tuple[Any, ...]:
+        """All that a graph of it fixes, besides the model and the width."""
+        groups = sorted((group.layers, group.layout) for group in self.core.pager.distinct())
+        state, constants = held_tensors(self.core, self.encoded)
+        return *groups, *[(name, t.shape, t.dtype) for name, t in (self.given | state | constants).items()]
+
+    def padded(self, count: int) -> "StepCall":
+        """With its last token and position repeated, up to `count`."""
+        if count == self.new:
+            return self
+        given = dict(self.given)
+        for name in given.keys() & {"tokens", "embeds", "positions"}:
+            axis = given[name].ndim - 1 if name == "positions" else 1
+            last = given[name].narrow(axis, self.new - 1, 1)
+            given[name] = torch.cat([given[name], *[last] * (count - self.new)], axis)
+        return replace(self, given=given, extra=count - self.new)
 
     @cached_property
     def _on_device(self) -> Tensors:
-        # Fresh copies have the strides, and the freedom from inference mode, that the graph was traced with.
-        device = self.model.device
-        given = {name: torch.empty(t.shape, dtype=torch.long, device=device).copy_(t) for name, t in self.given.items()}
-        return _with_mask(given, self.width)
+        given = {name: to_device(tensor, self.model.device) for name, tensor in self.given.items()}
+        return _for_step(given, self.step, self.width)
 
     @property
     def inputs(self) -> Tensors:
         state, constants = held_tensors(self.core, self.encoded)
         return self._on_device | state | constants
 
-    def run(self, function: Function) -> torch.Tensor:
-        """The pager grows and packs as in an eager step."""
-        with ops.bound(self.core.pager.update):
-            return self._counted(function(self.model, self.inputs))
+    def run(self, function: Function, fixed: bool = False) -> torch.Tensor:
+        """With `fixed`, attention sees the cache as it would in a captured step."""
+        writes = self._writes(0 if fixed else None)
+        for write in writes if fixed else ():
+            write.fix(self.width, bool(self.step.reach))
+        with ops.bound(_storing(writes)):
+            logits = function(self.model, self.inputs)
+        return self._taken(writes, logits)
 
     def capture(self, function: Function) -> Replay:
         """Changes nothing: what the capture writes is dropped."""
-        writes, model, width = self._writes(), self.model, self.width
-        by_layer = {layer: write for write in writes for layer in write.before.layers}
+        writes, model, step, width = self._writes(0), self.model, self.step, self.width
+        store, kind = _storing(writes), self.model.device.type
 
-        def step(given: Tensors, held: Tensors) -> torch.Tensor:
-            with ops.bound(lambda layer, keys, values: by_layer[layer].add(layer, keys, values)):
-                return function(model, _with_mask(given, width) | held)
+        def action(given: Tensors, held: Tensors) -> torch.Tensor:
+            # Autocast would keep its copies of the weights outside the graph, and free them.
+            casts = torch.autocast(kind, cache_enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+            with ops.bound(store), casts:
+                return function(model, _for_step(given, step, width) | held)
 
-        tables = [table for write in writes for table in write.fix(width)]
-        return Replay(step, self.given, *held_tensors(self.core, self.encoded), tables, model.device)
+        tables = [table for write in writes for table in write.fix(width, bool(step.reach))]
+        return Replay(action, self.given, *held_tensors(self.core, self.encoded), tables, model.device)
 
     def replay(self, replay: Replay) -> torch.Tensor:
-        writes, pager = self._writes(), self.core.pager
+        writes = self._writes(0)
         tables = [table for write in writes for table in write.tables]
-        logits = replay(self.given, *held_tensors(self.core, self.encoded), tables)
-        pager.regroup(list(pager.groups), [write.result(write.before.layers) for write in writes])
-        return self._counted(logits)
+        return self._taken(writes, replay(self.given, *held_tensors(self.core, self.encoded), tables))
 
-    def _writes(self) -> list[Write]:
+    def _writes(self, origin: int | None) -> list[Write]:
         pager = self.core.pager
         groups = sorted(pager.distinct(), key=lambda group: group.layers)
-        return [Write(group, self.new, pager.undo, pager.spare, origin=0) for group in groups]
+        return [Write(group, self.new, pager.undo, pager.spare, origin=origin) for group in groups]
 
-    def _counted(self, logits: torch.Tensor) -> torch.Tensor:
+    def _taken(self, writes: list[Write], logits: torch.Tensor) -> torch.Tensor:
+        pager = self.core.pager
+        pager.regroup(list(pager.groups), [write.result(write.before.layers, self.extra) for write in writes])
         for part in self.core.parts().values():  # a graph runs none of their Python
             part.length = part.length and self.stop
-        return logits
+        return logits[:, : -self.extra] if self.extra else logits
 
     def checked(self, forward: Forward) -> torch.Tensor:
         """Take the step with `forward` if it agrees with the eager one. If not, nothing has changed."""
         undo = self.core.layers_undo_point()
         try:
             self.fails_eagerly = True
-            expected = self.eager()[:, -1].float()
+            expected = self.eager().float()
             self.fails_eagerly = False
             undo()
             logits = forward()
-            found, expected = (t.where(expected.isfinite(), 0) for t in (logits[:, -1].float(), expected))
+            found, expected = (
+                t.where(expected.isfinite(), 0) for t in (logits[:, -expected.shape[1] :].float(), expected)
+            )
             error = float((found - expected).norm() / expected.norm().clamp(min=1e-20))
             exact = self.model.dtype.itemsize >= 4 and not torch.is_autocast_enabled(logits.device.type)
             if not error < (0.005 if exact else 0.1):
@@ -106,7 +131,27 @@ class StepCall:
         return logits
 
 
-def _with_mask(given: Tensors, width: int) -> Tensors:
-    columns, length = torch.arange(width, device=given["pads"].device), given["length"].clone()
-    mask = ((columns >= given["pads"][:, None]) & (columns < length + given["tokens"].shape[1])).long()
-    return {"tokens": given["tokens"], "positions": given["positions"], "mask": mask, "length": length}
+def _storing(writes: list[Write]) -> ops.Store:
+    by_layer = {layer: write for write in writes for layer in write.before.layers}
+
+    def store(layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span:
+        if not (write := by_layer[layer]).done:  # its layers are alike
+            layout, rows = write.before.layout, len(write.before.tracks)
+            for heads, given in ((layout.paging.keys, keys), (layout.paging.values, values)):
+                if (len(given), Heads.of(given), given.device) != (rows, heads, layout.device):
+                    raise mismatch((rows, heads.number, None, heads.width), heads.dtype, layout.device, given)
+        return write.add(layer, keys, values, later=True)
+
+    return store
+
+
+def _for_step(given: Tensors, step: Step, width: int) -> Tensors:
+    # Fresh copies have the strides, and the freedom from inference mode, that the graph was traced with.
+    inputs = {
+        name: torch.empty(t.shape, dtype=t.dtype if name == "embeds" else torch.long, device=t.device).copy_(t)
+        for name, t in given.items()
+    }
+    if step.reach is None:
+        inputs["mask"] = padding_mask(inputs, width)
+        del inputs["pads"]
+    return inputs

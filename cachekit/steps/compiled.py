@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import CompileConfig
 
+from cachekit.steps.ops import without_unused
 from cachekit.steps.products import speed_up_products
 
 _numbers = count()
@@ -29,7 +30,12 @@ def compiled(function: Callable[..., Any], config: CompileConfig) -> Callable[..
     settings: dict[str, Any] = {"fullgraph": True, "dynamic": bool(config.dynamic)}
     if config.backend != "inductor":
         mode = None if config.mode == CompileConfig.mode else config.mode
-        return torch.compile(entry, backend=config.backend, mode=mode, options=config.options, **settings)
+        backend = torch._dynamo.lookup_backend(config.backend)
+
+        def other(module: Any, inputs: Any, **given: Any) -> Any:
+            return backend(without_unused(module), inputs, **given)
+
+        return torch.compile(entry, backend=other, mode=mode, options=config.options, **settings)
     options = inductor_options(config)
 
     def inductor(module: Any, inputs: Any) -> Any:

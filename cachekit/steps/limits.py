@@ -4,6 +4,7 @@ from typing import Any
 
 from cachekit.model.kinds import context_of, decoder_of, mask_ignores_window, rotary_threshold
 from cachekit.model.wrappers import is_spread
+from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing, round_up
 from cachekit.steps.capture import CAPTURERS
@@ -31,6 +32,16 @@ def can_replay(model: Any, plan: CachePlan) -> bool:
         # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
         and type(model).__module__.startswith("transformers.models.")
     )
+
+
+def reach_for(stop: int) -> int:
+    """The columns that a direct step's tables have room for. Spare room costs a few bytes a page, and no time."""
+    return round_up(stop, 1 << 17, 1)
+
+
+def padded_count(new: int) -> int:
+    """A replay serves one number of tokens, so a step that checks drafts is padded to one of a few."""
+    return next(count for count in (1, 4, SHORT_STEP) if count >= new)
 
 
 def width_for(config: Any, sizing: Sizing, stop: int, replayed: bool, fixed: bool) -> int:

@@ -6,12 +6,14 @@ They find their cache when they run, so one graph serves any cache: growing or s
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.fx import GraphModule
 
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
+from cachekit.errors import NotDirect
 from cachekit.hf.handle import handles
 from cachekit.kernels.products import linear
 
@@ -39,6 +41,8 @@ def bound(store: Store) -> Iterator[None]:
     token = _binding.set(_Binding(store))
     try:
         yield
+        for span in _binding.get().spans.values():
+            span.store()  # unless attention has
     finally:
         _binding.reset(token)
 
@@ -50,26 +54,46 @@ class TracedSpan:
         self.layer, self.keys, self.values, self.count = layer, keys, values, count
 
     def attend(self, query: torch.Tensor, scoring: Scoring) -> torch.Tensor:
-        extras = scoring.mask, scoring.bias, scoring.sinks, scoring.scale, scoring.softcap
-        return torch.ops.cachekit.attend(self.layer, self.keys, self.values, self.count, query, *extras)
+        extras = scoring.mask, scoring.bias, scoring.sinks, scoring.scale, scoring.softcap, scoring.causal
+        return torch.ops.cachekit.attend(self.layer, self.keys, self.values, query, *extras)
 
 
-def update(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+def update(
+    layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, direct: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Store `[batch, heads, new, size]` and return columns 0 to `width`."""
     if not torch.compiler.is_compiling():
         return handles(_binding.get().span(layer, keys, values), keys, values)
     # Where our attention takes over, nothing reads these, and the compiler drops the operator.
-    pair = [torch.ops.cachekit.gather(layer, keys, values, width, side) for side in range(2)]
+    if direct:
+        pair = [torch.ops.cachekit.absent(t, [*t.shape[:2], width, t.shape[3]], t.dtype) for t in (keys, values)]
+    else:
+        pair = [torch.ops.cachekit.gather(layer, keys, values, width, side) for side in range(2)]
     span = TracedSpan(layer, keys, values, width)
     for side, tensor in enumerate(pair):
         tensor.span, tensor.side = span, side
     return pair[0], pair[1]
 
 
-def _attend(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, query: torch.Tensor, *extras: Any) -> Any:
-    span, (mask, bias, sinks, scale, softcap) = _binding.get().span(layer, keys, values), extras
-    mask, bias = (t if t is None else t.narrow(3, span.columns.origin, span.count) for t in (mask, bias))
-    return attend(query, span, Scoring(scale, mask, bias, softcap, sinks), False)[0].to(query.dtype)
+def without_unused(module: GraphModule) -> GraphModule:
+    """Drop what nothing reads from the cache, as not every backend would."""
+    readers = torch.ops.cachekit.absent, torch.ops.cachekit.gather
+    for node in reversed(module.graph.nodes):
+        if getattr(node.target, "overloadpacket", node.target) in readers and not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
+    return module
+
+
+def _attend(layer: int, keys: torch.Tensor, values: torch.Tensor, query: torch.Tensor, *extras: Any) -> Any:
+    span, (mask, bias, sinks, scale, softcap, causal) = _binding.get().span(layer, keys, values), extras
+    if mask is not None or bias is not None:
+        mask, bias = (t if t is None else t.narrow(3, span.columns.origin, span.count) for t in (mask, bias))
+    return attend(query, span, Scoring(scale, mask, bias, softcap, sinks, causal), False)[0].to(query.dtype)
+
+
+def _absent(like: torch.Tensor, shape: list[int], dtype: torch.dtype) -> NoReturn:
+    raise NotDirect("once compiled, it reads a mask or keys outside cachekit's attention")
 
 
 def _gather(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, side: int) -> torch.Tensor:
@@ -79,7 +103,7 @@ def _gather(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, si
     return out
 
 
-def _attended(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, query: torch.Tensor, *_: Any) -> Any:
+def _attended(layer: int, keys: torch.Tensor, values: torch.Tensor, query: torch.Tensor, *_: Any) -> Any:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], values.shape[3])
 
 
@@ -88,16 +112,21 @@ def _gathered(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, 
     return new.new_empty(*new.shape[:2], width, new.shape[3])
 
 
+def _shaped(like: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
 def _multiplied(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return input.new_empty(*input.shape[:-1], weight.shape[0])
 
 
-_UPDATE = "int layer, Tensor keys, Tensor values, SymInt width"
-_SCORING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap"
+_UPDATE = "int layer, Tensor keys, Tensor values"
+_SCORING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap, bool causal"
 _library = torch.library.Library("cachekit", "DEF")
 _OPERATORS: list[tuple[str, Any, Any]] = [
     (f"attend({_UPDATE}, Tensor query, {_SCORING}) -> Tensor", _attend, _attended),
-    (f"gather({_UPDATE}, int side) -> Tensor", _gather, _gathered),
+    (f"gather({_UPDATE}, SymInt width, int side) -> Tensor", _gather, _gathered),
+    ("absent(Tensor like, SymInt[] shape, ScalarType dtype) -> Tensor", _absent, _shaped),
     ("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", linear, _multiplied),
 ]
 for _schema, _real, _fake in _OPERATORS:

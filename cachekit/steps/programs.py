@@ -25,6 +25,7 @@ class Program:
     build: Build | None = None
     checked: bool = False
     failure: str | None = None
+    is_hopeless: bool = False
     free_axes: dict[str, int] = field(default_factory=dict)
 
     def prepare(self, model: Any, step: Step, inputs: Tensors, compiling: Compiling) -> None:
@@ -37,9 +38,10 @@ class Program:
                 if (function := self.build.result()) is not None:
                     self.function, self.build = function, None
 
-    def fail(self, error: Exception) -> str:
+    def fail(self, error: Exception) -> None:
+        # Then the compiler is at fault, and another form of the step would fail too.
+        self.is_hopeless = self.function is None or isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
         self.function, self.build, self.failure = None, None, one_line(error)[:300].rstrip(".")
-        return self.failure
 
     def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
         assert self.function is not None
@@ -69,6 +71,13 @@ def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: 
 
 def _free_axes(inputs: Tensors) -> dict[str, int]:
     """The sizes that one graph takes any value of. Compilers treat a size of 1 apart."""
-    axes = {"mask": 1, "tokens": 1, "positions": inputs["positions"].ndim - 1, "encoded": 1, "encoded_mask": 1}
+    axes = {
+        "mask": 1,
+        "tokens": 1,
+        "embeds": 1,
+        "positions": inputs["positions"].ndim - 1,
+        "encoded": 1,
+        "encoded_mask": 1,
+    }
     axes |= {name: 2 for name in inputs if ".cross/" in name}
     return {name: axis for name, axis in axes.items() if name in inputs and inputs[name].shape[axis] > 1}

@@ -9,6 +9,7 @@ import torch
 from cachekit.memory.parts import Tensors
 from cachekit.memory.table import Table
 from cachekit.steps.capture import CAPTURERS, turn_on
+from cachekit.steps.inputs import Inputs
 
 
 class Replay:
@@ -23,33 +24,31 @@ class Replay:
         tables: list[Table],
         device: torch.device,
     ) -> None:
-        self.checked, self.tables, self.device, self.length = False, tables, device, int(given["length"])
-        self._given = inputs = {name: tensor.to(device, copy=True) for name, tensor in given.items()}
+        self.checked, self.device, self.length = False, device, int(given["length"])
+        self._inputs = inputs = Inputs(given, tables, device)
         self._held = held = {name: tensor.clone() for name, tensor in (state | constants).items()}
+        self._state = [held[name] for name in state]
         self._sources = {name: weakref.ref(tensor) for name, tensor in constants.items()}
         self._results = results = [torch.empty(0, device=device)]
 
         def action() -> None:
-            results[0] = step(inputs, held)
+            results[0] = step(inputs.given, held)
 
         self._replay = CAPTURERS[device.type](action, device)
 
     def __call__(self, given: Tensors, state: Tensors, constants: Tensors, tables: list[Table]) -> torch.Tensor:
         """Writes to `state`, and to the pages in `tables`."""
         with turn_on(self.device):
-            for name, tensor in given.items():
-                self._given[name].copy_(tensor)
-            for ours, theirs in zip(self.tables, tables, strict=True):
-                ours.load(theirs)
+            self._inputs.load(given, tables)
             for name, tensor in constants.items():
                 if self._sources.pop(name, type(None))() is not tensor:
                     self._held[name].copy_(tensor)
                 self._sources[name] = weakref.ref(tensor)
-            for name, tensor in state.items():
-                self._held[name].copy_(tensor)
+            if state:
+                torch._foreach_copy_(self._state, list(state.values()))
             self._replay()
-            for name, tensor in state.items():
-                tensor.copy_(self._held[name])
+            if state:
+                torch._foreach_copy_(list(state.values()), self._state)
             return self._results[0].clone()  # the next replay writes there again
 
     def launch(self) -> None:

@@ -1,24 +1,29 @@
 """Runs a step through the best graph at hand, after checking that graph against an eager step."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
+from operator import ge
+from typing import Any
 
 import torch
 
 from cachekit.errors import CacheError, one_line
 from cachekit.hf.cache import Cache
+from cachekit.hf.core import Core
 from cachekit.model.convention import Encoded
 from cachekit.model.profile import Profile
 from cachekit.model.watch import Reading
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.steps.call import Forward, StepCall
-from cachekit.steps.limits import can_replay, obstacle, width_for
+from cachekit.steps.limits import can_replay, obstacle, padded_count, reach_for, width_for
 from cachekit.steps.programs import Program, program_for
 from cachekit.steps.replay import replays_of
 from cachekit.steps.settings import Compiling
-from cachekit.steps.traced import held_tensors
+from cachekit.steps.traced import Step, step_for
+from cachekit.steps.trials import is_steady, passes, runs_direct, verdict_on
 
-_KEPT_REPLAYS = 8  # for each model
+_KEPT_REPLAYS = 32  # for each model
 
 
 def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
@@ -37,8 +42,11 @@ class Stepper:
     """Its caller reads the profile's watch before each step."""
 
     def __init__(self, profile: Profile, compiling: Compiling, replays: bool) -> None:
-        self.model, self.compiling, self.replays = profile.model, compiling, replays
-        self.convention, self.kind, self.watch = profile.convention, profile.model.device.type, profile.watch
+        self.profile, self.model, self.compiling, self.replays = profile, profile.model, compiling, replays
+        self.kind, self.watch = profile.model.device.type, profile.watch
+        self.has_replayed = False  # whether the last step was a replay that needed no check
+        self._steps: dict[tuple[int, int | None], Step] = {}
+        self._random: dict[int, bool] = {}
 
     def run(
         self,
@@ -49,80 +57,123 @@ class Stepper:
         encoded: Encoded | None,
         eager: Forward,
     ) -> torch.Tensor:
-        """Feed `[batch, new]` real tokens and return their logits. `eager` does the same without a graph."""
+        """Feed `[batch, new]` real tokens, or their embeddings, and return their logits.
+
+        `eager` does the same without a graph.
+        """
         length, new, reading = cache.get_seq_length(), tokens.shape[1], self.watch.latest
-        if reading.training or not max(pads) < length or new > SHORT_STEP or not _takes_graph(cache, new):
+        self.has_replayed = False
+        if not max(pads) < length or new > SHORT_STEP or not _takes_graph(cache, new) or self._has_dropout(reading):
             return eager()
         core, stop = cache.core, length + new
         core.admit(0, length, new, None)
         core.pager.flush()
-        replays = self.replays and not (reading.hooked or reading.foreign) and not torch.is_autocast_enabled(self.kind)
-        width = width_for(self.model.config, cache.plan.sizing, stop, replays, self.compiling.config.dynamic is False)
+        replays = self.replays and not (reading.hooked or reading.foreign)
+        if not (replays or self.compiling.mode):
+            return eager()
+        room = length + padded_count(new) if replays else stop
+        width = width_for(self.model.config, cache.plan.sizing, room, replays, self.compiling.config.dynamic is False)
+        if room > stop and room > min(filter(None, (cache.plan.sizing.limit, self.profile.context)), default=room):
+            replays = False
         with torch.inference_mode(False), torch.no_grad():
-            numbers = {"pads": torch.tensor(pads, device="cpu"), "length": torch.tensor(length, device="cpu")}
-            given = {"tokens": tokens, "positions": positions, **numbers}
-            call = StepCall(self.model, self.convention, core, given, encoded, width, stop, eager)
-            program = self._program(call, reading) if self.compiling.mode else None
-            if program is not None and not program.checked:
-                return self._try_out(program, call)
+            given = {"tokens" if tokens.ndim == 2 else "embeds": tokens, "positions": positions}
+            given |= {"pads": torch.tensor(pads, device="cpu"), "length": torch.tensor(length, device="cpu")}
+            masked = StepCall(self.model, self._step(core, None), core, given, encoded, width, stop, eager)
+            direct = replace(masked, step=self._step(core, reach_for(room)), width=reach_for(room))
+            autocast = torch.is_autocast_enabled(self.kind) and torch.get_autocast_dtype(self.kind)
+            facts = autocast, reading.training
+            if reading.training and (
+                reading.hooked or reading.foreign or not passes(is_steady, masked, self.watch, facts)
+            ):
+                return eager()
+            calls = [direct, masked] if self._is_direct(direct, pads, facts) else [masked]
+            call, program = calls[0], None
+            if self.compiling.mode:
+                call, program, logits = self._compiled(calls, facts)
+                if logits is not None:
+                    return logits
             if replays and not any(track.length and track.fills_sinks for track in core.pager.tracks):
-                return self._replayed(call, program, reading)
+                return self._replayed(call.padded(room - length), program, facts)
             return eager() if program is None else call.run(program)
 
-    def _program(self, call: StepCall, reading: Reading) -> Program | None:
-        autocast = torch.is_autocast_enabled(self.kind) and torch.get_autocast_dtype(self.kind)
-        facts = reading.structure, self.model.dtype, self.model.device, autocast, torch.get_num_threads()
-        program = program_for(self.model, facts, call.step, call.inputs, self.compiling)
-        if program.function is None and program.failure is None:
+    def _step(self, core: Core, reach: int | None) -> Step:
+        if (key := (len(core.layers), reach)) not in self._steps:
+            self._steps[key] = step_for(self.profile.convention, tuple(layer.spec for layer in core.own_layers), reach)
+        return self._steps[key]
+
+    def _has_dropout(self, reading: Reading) -> bool:
+        if reading.training not in self._random:
+            self._random[reading.training] = bool(self.profile.why_random())
+        return self._random[reading.training]
+
+    def _is_direct(self, call: StepCall, pads: list[int], facts: tuple[Any, ...]) -> bool:
+        reading, groups = self.watch.latest, call.core.pager.distinct()
+        if reading.hooked or reading.foreign or not all(all(map(ge, group.pads, pads)) for group in groups):
+            return False
+        layouts = tuple(sorted((group.layers, group.layout) for group in groups))
+        return passes(runs_direct, call, self.watch, (*facts, layouts, call.new > 1, *call.given))
+
+    def _compiled(
+        self, calls: list[StepCall], facts: tuple[Any, ...]
+    ) -> tuple[StepCall, Program | None, torch.Tensor | None]:
+        """The first of `calls` that compiles, and its program. A program's check takes the step, and gives logits."""
+        reading, autocast = self.watch.latest, facts[0]
+        facts = *facts, reading.structure, self.model.dtype, self.model.device, torch.get_num_threads()
+        for call in calls:
+            program, error = program_for(self.model, facts, call.step, call.inputs, self.compiling), None
             try:
-                if self.compiling.mode == "background" and (reading.hooked or autocast):
-                    raise CacheError("hooks and autocast do not reach into another process")
-                program.prepare(self.model, call.step, call.inputs, self.compiling)
-            except Exception as error:
-                give_up(self.compiling, program.fail(error), error)
-        if program.failure is not None and self.compiling.insists:
-            give_up(self.compiling, program.failure)
-        return program if program.function is not None else None
+                if program.function is None and program.failure is None:
+                    if self.compiling.mode == "background" and (reading.hooked or autocast):
+                        raise CacheError("hooks and autocast do not reach into another process")
+                    program.prepare(self.model, call.step, call.inputs, self.compiling)
+                if program.function is not None and not program.checked:
+                    logits = call.checked(partial(call.run, program))
+                    program.checked = True
+                    return call, program, logits
+            except Exception as caught:  # a compiler can fail in any way
+                if call.fails_eagerly:
+                    raise
+                program.fail(error := caught)
+            if program.failure is None:
+                return call, program if program.function is not None else None, None
+            if program.is_hopeless:
+                break
+        assert program.failure is not None
+        if error is not None or self.compiling.insists:
+            give_up(self.compiling, program.failure, error)
+        return calls[0], None, None
 
-    def _try_out(self, program: Program, call: StepCall) -> torch.Tensor:
-        try:
-            logits = call.checked(partial(call.run, program))
-        except Exception as error:  # a compiler can fail in any way
-            if call.fails_eagerly:
-                raise
-            give_up(self.compiling, program.fail(error), error)
-            return call.eager()
-        program.checked = True
-        return logits
-
-    def _replayed(self, call: StepCall, program: Program | None, reading: Reading) -> torch.Tensor:
-        groups = sorted((group.layers, group.layout) for group in call.core.pager.distinct())
-        state, constants = held_tensors(call.core, call.encoded)
-        shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in (call.given | state | constants).items())
-        model, known = (reading.structure, reading.addresses), replays_of(self.model)
-        key = model, program, call.width, tuple(groups), shapes
+    def _replayed(self, call: StepCall, program: Program | None, facts: tuple[Any, ...]) -> torch.Tensor:
+        reading, known = self.watch.latest, replays_of(self.model)
+        model, facts = (reading.structure, reading.addresses), (*facts, call.width, call.shapes)
+        key = model, program, facts
         if (replay := known.pop(key, None)) is not None:
             known[key] = replay
-            if replay.checked:
-                return call.replay(replay)
         try:
-            if replay is not None:
+            if replay is None:
+                others = list(known)
+                for old in [other for other in others if other[0] != model] or others[: 1 - _KEPT_REPLAYS]:
+                    known.pop(old, None)  # frees the graph's memory before the next is captured
+                known[key] = replay = call.capture(program or call.step)
+                replay.checked = program is None and verdict_on(self.watch, "replays", facts).passed
+            elif not replay.checked:
                 # The first replay is at another position than the capture, where a count frozen in Python shows.
                 logits = call.checked(partial(call.replay, replay))
                 replay.checked = replay.length != int(call.given["length"])
+                if replay.checked and program is None:
+                    verdict_on(self.watch, "replays", facts).keep()
                 return logits
-            others = list(known)
-            for old in [other for other in others if other[0] != model] or others[: 1 - _KEPT_REPLAYS]:
-                known.pop(old, None)  # frees the graph's memory before the next is captured
-            known[key] = call.capture(program or call.step)
         except Exception as error:
             if call.fails_eagerly:
                 raise
-            self.replays = False
+            self.replays, replay = False, None
             known.pop(key, None)
             reason = one_line(error)[:300]
             warnings.warn(f"cachekit cannot replay this model's step ({reason}). It goes on without.", stacklevel=1)
-        return call.eager()
+        if replay is None or not replay.checked:
+            return call.eager()
+        self.has_replayed = True
+        return call.replay(replay)
 
 
 def _takes_graph(cache: Cache, new: int) -> bool:

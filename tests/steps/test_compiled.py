@@ -52,10 +52,10 @@ def test_our_attention_is_in_the_graph_and_longrope_crosses_its_threshold():
     assert [graph.code.count("ops.cachekit.attend") for graph in compiler.graphs] == [4]
 
 
-def test_fixed_shapes_take_one_graph_a_doubling():
+def test_fixed_shapes_take_one_graph_a_doubling_where_a_step_needs_a_mask():
     compiler = Counting()
     compiler.config.dynamic = False
-    assert beside_eager(tiny("mistral"), compiler.config, 250, 20) < 1e-3 and len(compiler.graphs) == 2
+    assert beside_eager(tiny("bloom"), compiler.config, 250, 20) < 1e-3 and len(compiler.graphs) == 2
 
 
 @pytest.mark.parametrize(

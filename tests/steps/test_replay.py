@@ -1,5 +1,6 @@
 import copy
 import weakref
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -15,7 +16,9 @@ from tests.helpers import (
     Counting,
     assert_right,
     close,
+    forwards,
     left_padded,
+    lora,
     oracle,
     served,
     set_up,
@@ -103,7 +106,7 @@ def test_a_graph_is_dropped_when_weights_are_replaced(device, change):
     assert_right(model, state)
 
 
-def test_training_and_hooks_run_the_models_own_python(device):
+def test_hooks_run_the_models_own_python(device):
     model, seen = zoo.tiny_model("llama"), []
     steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
     with model.model.layers[1].register_forward_hook(lambda *args: seen.append(1)):
@@ -111,24 +114,82 @@ def test_training_and_hooks_run_the_models_own_python(device):
     forward = model.lm_head.forward
     with mock.patch.object(model.lm_head, "forward", lambda hidden: seen.append(1) or forward(hidden)):
         steps(state, 2)
-    model.train()
-    steps(state, 2)
     assert len(seen) == 4 and device.replays == 2
     with torch.enable_grad():  # a state records no gradient, so only a bare call can need one
-        assert model.eval()(tokens(1, 1), cache=state.fork().cache).logits.requires_grad
+        assert model(tokens(1, 1), cache=state.fork().cache).logits.requires_grad
 
 
-def test_states_share_a_graph_and_only_growth_or_another_batch_captures_again(device):
-    model = tiny("gemma2")
+@pytest.mark.parametrize(("name", "captures"), [("gemma2", 2), ("llama4_text", 4)])
+def test_states_share_a_graph_and_only_one_with_masks_is_captured_again_as_it_grows(device, name, captures):
+    model = capturable(tiny(name))
     steps(state := cachekit.prefill(model, tokens(1, 508)), 8)
     steps(twin := state.fork(2), 3)
     steps(state, 1)
     steps(other := cachekit.prefill(model, tokens(2, 30)).fork(1), 3)
     replays = device.replays
-    steps(another := cachekit.prefill(model, tokens(2, 9), left_padded(9, 0, 4)), 3)
-    assert device.captures == 4 and device.replays == replays + 3
+    steps(another := cachekit.prefill(model, tokens(2, 9)), 3)
+    assert device.captures == captures and device.replays == replays + 3
     for each in (state, twin, other, another):
         assert_right(model, each)
+
+
+def test_training_mode_replays_and_follows_the_optimizer(device):
+    model = zoo.tiny_model("llama").train()
+    for _ in range(2):
+        steps(state := cachekit.prefill(model, tokens(2, 9)), 4)
+        assert_right(model, state)
+        for weight in model.parameters():
+            weight.mul_(1.1)
+    assert (device.captures, device.replays) == (1, 7)
+
+
+class Noisy(torch.nn.RReLU):
+    __module__ = "torch.nn"  # not foreign, and with no dropout rate to see
+
+
+@pytest.mark.parametrize(
+    "layer", [torch.nn.Dropout(0.5), Noisy(), torch.nn.BatchNorm1d(1)], ids=["dropout", "noise", "statistics"]
+)
+def test_training_mode_that_changes_a_step_is_not_replayed(device, layer):
+    found = []
+    for compile in (None, False):
+        state = cachekit.prefill(model := zoo.tiny_model("llama"), tokens(2, 9), compile=compile)
+        model.model.norm = torch.nn.Sequential(model.model.norm, own := copy.deepcopy(layer))
+        torch.manual_seed(0)
+        with pytest.warns(UserWarning, match="weights or adapter changed") if list(own.parameters()) else nullcontext():
+            steps(state, 4)
+        found.append([state.logits, torch.rand(1), *list(own.buffers())[:2]])
+    assert device.captures == 0 and all(map(torch.equal, *found))
+
+
+def test_lora_replays_and_each_adapter_has_its_graph(device):
+    model = lora()
+    for adapter in "ab":
+        model.set_adapter(adapter)
+        steps(state := cachekit.prefill(model, tokens(2, 9)), 4)
+        assert_right(model, state)
+    assert (device.captures, device.replays) == (2, 6)
+
+
+def test_autocast_replays(device):
+    model = zoo.tiny_model("llama")
+    with torch.autocast("cpu"):
+        states = [cachekit.prefill(model, tokens(2, 9), compile=compile) for compile in (None, False)]
+        for state in states:
+            steps(state, 4)
+    close(*(state.logits for state in states), 0.1)
+    assert device.replays == 3
+
+
+def test_a_check_that_has_passed_is_not_repeated_in_another_process(device):
+    counts = []
+    for seed, options in enumerate([{}, {}, {"rms_norm_eps": 0.1}]):
+        state = cachekit.prefill(model := zoo.tiny_model("llama", seed=seed, **options), tokens(1, 9))
+        with forwards(model) as seen:
+            steps(state, 3)
+        assert_right(model, state)
+        counts.append(len(seen))
+    assert counts == [6, 2, 6]  # a capture takes two
 
 
 def test_a_step_that_counts_in_python_is_caught_by_its_first_replay(device):
@@ -167,7 +228,7 @@ def test_patched_generate_replays(device, options):
     expected = model.generate(ids, max_new_tokens=25, **options)
     with served():
         assert torch.equal(model.generate(ids, max_new_tokens=25, **options), expected)
-    assert device.replays > 5 and device.captures <= 4
+    assert device.replays > 5 and device.captures <= 2
 
 
 def test_the_compiled_step_is_what_gets_captured(monkeypatch):
