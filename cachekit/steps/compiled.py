@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import count
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,11 +23,9 @@ def inductor_options(config: CompileConfig) -> dict[str, Any]:
 
 
 def compiled(function: Callable[..., Any], config: CompileConfig) -> Callable[..., Any]:
-    def entry(*args: Any) -> Any:
-        return function(*args)
-
     # Dynamo keeps graphs, and a limit on their number, with the code object. Each function gets its own.
-    entry.__code__ = entry.__code__.replace(co_name=f"cachekit_graph_{next(_numbers)}")
+    name = f"cachekit_graph_{next(_numbers)}"
+    entry = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
     settings: dict[str, Any] = {"fullgraph": True, "dynamic": bool(config.dynamic)}
     if config.backend != "inductor":
         mode = None if config.mode == CompileConfig.mode else config.mode

@@ -120,7 +120,7 @@ def _multiplied(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | 
     return input.new_empty(*input.shape[:-1], weight.shape[0])
 
 
-_UPDATE = "int layer, Tensor keys, Tensor values"
+_UPDATE = "SymInt layer, Tensor keys, Tensor values"
 _SCORING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap, bool causal"
 _library = torch.library.Library("cachekit", "DEF")
 _OPERATORS: list[tuple[str, Any, Any]] = [

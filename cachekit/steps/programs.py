@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from cachekit.errors import one_line
 from cachekit.memory.parts import Tensors
 from cachekit.steps.background import Build
 from cachekit.steps.compiled import compiled
+from cachekit.steps.layered import Layered
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step
 
@@ -21,6 +23,7 @@ _KEPT = 32  # programs for each model
 
 @dataclass(eq=False)
 class Program:
+    by_layer: bool
     function: Function | None = None  # None while a child process builds it, and after a failure
     build: Build | None = None
     checked: bool = False
@@ -32,7 +35,8 @@ class Program:
         """Set `function`, or start or poll the build that will."""
         with _lock:
             if self.function is None and compiling.mode is True:
-                self.function = compiled(step, compiling.config)
+                whole = partial(compiled(_whole, compiling.config), step)
+                self.function = Layered(model, step, compiling.config) if self.by_layer else whole
             elif self.function is None:
                 self.build = self.build or Build(model, step, inputs, self.free_axes, compiling.config)
                 if (function := self.build.result()) is not None:
@@ -40,7 +44,8 @@ class Program:
 
     def fail(self, error: Exception) -> None:
         # Then the compiler is at fault, and another form of the step would fail too.
-        self.is_hopeless = self.function is None or isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
+        never_ran = self.function is None and not self.by_layer
+        self.is_hopeless = never_ran or isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
         self.function, self.build, self.failure = None, None, one_line(error)[:300].rstrip(".")
 
     def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
@@ -50,20 +55,24 @@ class Program:
         return self.function(model, inputs)
 
 
+def _whole(step: Step, model: Any, inputs: Tensors) -> torch.Tensor:
+    return step(model, inputs)
+
+
 _lock = threading.RLock()
 _programs: "weakref.WeakKeyDictionary[Any, dict[Any, Program]]" = weakref.WeakKeyDictionary()
 
 
-def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: Compiling) -> Program:
+def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: Compiling, by_layer: bool) -> Program:
     """`facts` holds whatever else a graph depends on."""
     free = {} if compiling.config.dynamic is False else _free_axes(inputs)
     sizes = tuple(
         (name, *(n for axis, n in enumerate(t.shape) if axis != free.get(name))) for name, t in inputs.items()
     )
-    key = facts, step, sizes, compiling.mode, repr(compiling.config)
+    key = facts, step, sizes, by_layer, compiling.mode, repr(compiling.config)
     with _lock:
         known = _programs.setdefault(model, {})
-        known[key] = program = known.pop(key, None) or Program(free_axes=free)
+        known[key] = program = known.pop(key, None) or Program(by_layer, free_axes=free)
         if len(known) > _KEPT:
             del known[next(iter(known))]
     return program

@@ -119,8 +119,12 @@ class Stepper:
         """The first of `calls` that compiles, and its program. A program's check takes the step, and gives logits."""
         reading, autocast = self.watch.latest, facts[0]
         facts = *facts, reading.structure, self.model.dtype, self.model.device, torch.get_num_threads()
-        for call in calls:
-            program, error = program_for(self.model, facts, call.step, call.inputs, self.compiling), None
+        forms = [(call, False) for call in calls]
+        wants_whole = self.compiling.mode == "background" or self.compiling.config.fullgraph or reading.compiled
+        if calls[0].step.reach and calls[0].encoded is None and not wants_whole:
+            forms.insert(0, (calls[0], True))
+        for call, by_layer in forms:
+            program, error = program_for(self.model, facts, call.step, call.inputs, self.compiling, by_layer), None
             try:
                 if program.function is None and program.failure is None:
                     if self.compiling.mode == "background" and (reading.hooked or autocast):

@@ -35,7 +35,7 @@ class Step:
         for path, tensor in inputs.items():
             part, _, name = path.rpartition("/")
             held.setdefault(part, {})[name] = tensor
-        pager: Any = _TracedPager(inputs["length"], self.reach or inputs["mask"].shape[1], bool(self.reach))
+        pager: Any = TracedPager(inputs["length"], self.reach or inputs["mask"].shape[1], bool(self.reach))
         layers = [LAYERS[spec.kind](spec, pager, index) for index, spec in enumerate(self.specs)]
         cross = [CrossLayer(spec, pager, index) for index, spec in enumerate(self.specs) if "encoded" in inputs]
         for layer in layers + cross:
@@ -44,7 +44,7 @@ class Step:
                 part.length = inputs["length"]
         # Every token of a step is real.
         mask = None if self.convention.mask_new_tokens_only else self._mask(inputs)
-        cache, encoded = _StepCache(layers, pager, Padding(mask, None) if self.reach else None), None
+        cache, encoded = StepCache(layers, pager, Padding(mask, None) if self.reach else None), None
         if cross:
             cache, encoded = Crossed(cache, cross), (inputs["encoded"], inputs.get("encoded_mask"))
         given = {"input_ids": inputs["tokens"]} if "tokens" in inputs else {"inputs_embeds": inputs["embeds"]}
@@ -79,7 +79,7 @@ def held_tensors(core: Core, encoded: Encoded | None) -> tuple[Tensors, Tensors]
     return of(cross=False), given | of(cross=True)
 
 
-class _TracedPager:
+class TracedPager:
     """Takes the pager's place. Masks span all `width` columns, so that their shape does not depend on the position."""
 
     def __init__(self, start: torch.Tensor, width: int, direct: bool) -> None:
@@ -90,20 +90,23 @@ class _TracedPager:
         """The real pager knows the layer already."""
 
     def length(self, layer: int) -> torch.Tensor:
-        return self.start + self.new[layer] if layer in self.new else self.start
+        return self.start + self.new[key] if (key := self._key(layer)) in self.new else self.start
+
+    def _key(self, layer: int) -> int:
+        return layer
 
     def mask_sizes(self, layer: int, new: int) -> tuple[int, int]:
         return self.width, 0
 
     def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        self.new[layer] = keys.shape[2]
+        self.new[self._key(layer)] = keys.shape[2]
         return ops.update(layer, keys, values, self.width, self.direct)
 
 
-class _StepCache(transformers.Cache):
+class StepCache(transformers.Cache):
     is_compileable = is_initialized = True
 
-    def __init__(self, layers: list[Any], pager: _TracedPager, padding: Padding | None) -> None:
+    def __init__(self, layers: list[Any], pager: TracedPager, padding: Padding | None) -> None:
         super().__init__(layers=layers)
         self.pager, self.cachekit_padding = pager, padding
 
