@@ -71,22 +71,21 @@ class Chooser:
 
     def __call__(
         self, history: torch.Tensor, logits: torch.Tensor, finished: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, bool]:
-        """Returns the history with one more token, the rows now finished, and whether length or time has run out."""
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, bool]:
+        """Queues the choice on the device and does not wait for it.
+
+        Returns the history with one more token, the rows now finished, those that had scores to sample from, and
+        whether length or time has run out.
+        """
         with torch.inference_mode(False), torch.no_grad():
             scores = self.before(history, logits.to(history.device, torch.float32, copy=True))
             # The very draw that torch.multinomial makes, so a seed gives the same tokens in and out of a graph.
             noise = torch.empty_like(scores).exponential_(generator=self.generator) if self.samples else None
-            arguments = self.processors, self.criteria, history, scores, noise, finished.to(history.device), self.pad
+            arguments = self.processors, self.criteria, history, scores, noise, finished, self.pad
             history, finished, sound = self._run(arguments)
-            if not sound:
-                raise CacheError(
-                    "The scores to sample from are NaN or all -inf. Ban fewer tokens, or raise the temperature."
-                )
             for criterion in self.after:
                 finished = finished | criterion(history, None)
-            spent = [torch.as_tensor(budget(history, None), device=history.device).any() for budget in self.budgets]
-        return history, finished.cpu(), any(spent)
+            return history, finished, sound, any(_is_spent(budget, history) for budget in self.budgets)
 
     def _run(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor, Any]:
         history, scores = arguments[2:4]
@@ -103,6 +102,12 @@ class Chooser:
                 warnings.warn(f"cachekit runs the logits processors eagerly: {one_line(error)[:300]}", stacklevel=1)
                 slot[0] = _choose
         return _choose(*arguments)
+
+
+def _is_spent(budget: Any, history: torch.Tensor) -> bool:
+    if type(budget) in (MaxLengthCriteria, MaxTimeCriteria):  # they read no token, and answer on its device
+        history = torch.zeros((), dtype=torch.long, device="cpu").expand(history.shape)
+    return bool(torch.as_tensor(budget(history, None), device=history.device).any())
 
 
 @lru_cache(maxsize=64)
@@ -131,4 +136,4 @@ def _choose(
     history = torch.cat([history, tokens.masked_fill(finished, pad)[:, None]], 1)
     for criterion in criteria:
         finished = finished | criterion(history, None)
-    return history, finished, noise is None or ~best.isnan().any()
+    return history, finished, torch.ones_like(finished) if noise is None else ~best.isnan()

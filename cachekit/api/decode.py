@@ -1,7 +1,8 @@
 """The decode loop."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import GenerationConfig
 
 from cachekit.api.choice import Chooser
 from cachekit.api.state import DecodeState
+from cachekit.engine.ahead import can_feed_ahead, read_back
 from cachekit.engine.live import Live
 from cachekit.errors import CacheError
 from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
@@ -120,16 +122,29 @@ def _options(live: Live, given: GenerationConfig | None, overrides: dict[str, An
 
 
 def _loop(live: Live, prompt: Prompt, history: torch.Tensor, choose: Chooser) -> Iterator[torch.Tensor]:
-    out_of_budget = False
+    out_of_budget, finished = False, live.last.stopped.to(history.device)
     while not (out_of_budget or live.last.stopped.all()):
         if live.last.prompt is not prompt:
             raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
         live.cache.plan.sizing.check(prompt.length + 1)
         contents = live.fed(sample_weights=False)  # sampling would wait for the device
-        history, finished, out_of_budget = choose(history, contents.logits, contents.stopped)
+        history, finished, sound, out_of_budget = choose(history, contents.logits, finished)
         if live.last is not contents:  # a processor has used the state
             contents = live.contents(sample_weights=False)
         tokens = history[:, -1].clone()
-        prompt = prompt.append(tokens[:, None].cpu(), ~contents.stopped[:, None])
-        live.append(contents, prompt, finished, is_prompt=False, wait=True)  # so the last token costs no forward
+        arrival = partial(_arrived, prompt, ~contents.stopped, read_back(tokens, finished, sound))
+        if not (out_of_budget or contents.after_prompt) and can_feed_ahead(live.runner, contents):
+            live.append_ahead(contents, tokens, arrival)
+        else:
+            live.append(contents, *arrival(), is_prompt=False, wait=True)  # so the last token costs no forward
+        prompt = live.last.prompt
+        del contents  # or its recurrent state would outlive it
         yield tokens
+
+
+def _arrived(prompt: Prompt, real: torch.Tensor, wait: Callable[[], torch.Tensor]) -> tuple[Prompt, torch.Tensor]:
+    """The prompt with the step's tokens, and the rows that have finished."""
+    tokens, finished, sound = wait()
+    if not sound.all():
+        raise CacheError("The scores to sample from are NaN or all -inf. Ban fewer tokens, or raise the temperature.")
+    return prompt.append(tokens[:, None], real[:, None]), finished.bool()

@@ -40,6 +40,8 @@ class Batch:
 
     def feed(self, stop: int) -> torch.Tensor:
         """Feed the columns up to `stop`, and return the logits after them, `[rows, vocab]`."""
+        if self.runner.arriving is not None:
+            return self._forward({"input_ids": self.runner.arriving}, stop, self._positions(stop))
         tokens = self._tokens(self.start, stop)
         embeds = self._embeds(tokens) if self.prompt.embeds and (tokens == EMBEDDED).any() else None
         inputs = {"input_ids": tokens} if embeds is None else {"inputs_embeds": embeds}

@@ -1,11 +1,12 @@
 """What a live state does when its model changes: weights, adapters, hooks or a replaced forward."""
 
 import warnings
+from dataclasses import replace
 
 from cachekit.engine.feed import fed
 from cachekit.engine.runner import Runner
 from cachekit.hf.cache import Cache
-from cachekit.hf.contents import Contents
+from cachekit.hf.contents import Contents, Sequence
 from cachekit.model.foreign import Foreign
 from cachekit.model.watch import Frozen, Watch
 
@@ -17,6 +18,8 @@ class Changes:
         # From each of these columns on, the tokens were fed beside that foreign code.
         self._foreign: tuple[tuple[int, tuple[Foreign, ...]], ...] = ((0, self._seen.reading.foreign),)
         self._warned = False
+        # While the last tokens have been fed ahead: the sequences from before that.
+        self.behind: tuple[Sequence, ...] | None = None
 
     @property
     def can_wait(self) -> bool:
@@ -30,6 +33,9 @@ class Changes:
         other_code = now.structure != seen.reading.structure
         if not (other_weights or other_code):
             return contents
+        if self.behind is not None and not other_code:  # as where they would have waited, they meet the new weights
+            unfed, self.behind = replace(contents, sequences=self.behind), None
+            contents = cache.core.commit(lambda: unfed)
         if other_code and seen.can_run and any(contents.missing):
             contents = cache.core.commit(lambda: fed(runner.through(seen.model()), cache, contents))
         self._seen = Frozen(watch)

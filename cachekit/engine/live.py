@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from transformers import GenerationConfig
 
+from cachekit.engine.ahead import fed_ahead
 from cachekit.engine.changes import Changes
 from cachekit.engine.feed import checkpointed, fed, needs_feeding
 from cachekit.engine.runner import Runner
@@ -43,6 +44,7 @@ class Live:
         return self.changes.notice(self.runner, self.cache, contents, sample_weights)
 
     def commit(self, compute: Callable[[], Contents]) -> Contents:
+        self.changes.behind = None
         contents = self.cache.core.commit(lambda: replace(compute(), owner=self._owner))
         self._tokens = replace(contents, sequences=())
         return contents
@@ -66,6 +68,19 @@ class Live:
             return longer if wait and self.changes.can_wait else fed(self.runner, self.cache, longer)
 
         self.commit(compute)
+
+    def append_ahead(
+        self, contents: Contents, tokens: torch.Tensor, arrival: Callable[[], tuple[Prompt, torch.Tensor]]
+    ) -> None:
+        """Feed `tokens`, which are on the device, and only then wait for the longer prompt and its finished rows."""
+
+        def compute() -> Contents:
+            longer = fed_ahead(self.runner, self.cache, contents, tokens, ~contents.stopped)
+            prompt, finished = arrival()
+            return replace(longer, prompt=prompt, finished=finished)
+
+        self.commit(compute)
+        self.changes.behind = contents.sequences
 
     def fork(self, rows: list[int]) -> "Live":
         contents, twin = self.fed(), copy.copy(self)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from cachekit.model.wrappers import is_spread
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Source
+from cachekit.steps.prepared import run_prepared
 from cachekit.steps.settings import Compiling
 from cachekit.steps.stepper import Stepper, stepper_for
 
@@ -46,6 +48,7 @@ class Runner:
         self.progress: Callable[[int], None] | None = None
         self.compiling = Compiling(False)
         self.stepper: Stepper | None = None
+        self.arriving: torch.Tensor | None = None  # the next step's tokens, `[rows, 1]`, while only the device has them
 
     def compile_for(self, cache: Cache, compiling: Compiling) -> None:
         self.stepper, self.compiling = stepper_for(self.profile, cache, compiling), compiling
@@ -117,12 +120,15 @@ class Runner:
         """
         device, encoded = self.device, None if source is None else (source.hidden, source.mask)
 
-        def eager() -> torch.Tensor:
+        def arguments() -> dict[str, Any]:
             moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
             mask = padding_mask(pads, stop).to(device, torch.long) if any(pads) else None
             cache.cachekit_padding = Padding(mask, pads) if self._defers_masks else None
             places = None if positions is None else positions.to(device)
-            given = self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
+            return self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
+
+        def eager(given: dict[str, Any] | None = None) -> torch.Tensor:
+            given = given or arguments()
             # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
             # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
             keeps_tensors = stop - start > 1 or not start or self.profile.threshold or cache.plan.has_stock_layers
@@ -130,15 +136,18 @@ class Runner:
                 torch.no_grad() if keeps_tensors else torch.inference_mode(),
                 fast_products(device, self.model.dtype, len(pads) * (stop - start)),
             ):
-                if history is not None:
-                    given = self._prepared(given, history.to(device), start, stop)
                 return self.call(**given, **self.extras).logits
 
         cache.core.before_forward()
         try:
-            one_token = stop - start == 1 and list(inputs) in (["input_ids"], ["inputs_embeds"]) and history is None
-            if self.stepper and one_token and positions is not None:
-                logits = self.stepper.run(cache, next(iter(inputs.values())), positions, pads, encoded, eager)
+            stepper = self.stepper if stop - start == 1 else None
+            if history is not None:
+                with torch.no_grad():
+                    given = self._prepared(arguments(), history.to(device), start, stop)
+                call = partial(eager, given)
+                logits = run_prepared(stepper, cache, given, pads, call) if stepper and start else call()
+            elif stepper and positions is not None and list(inputs) in (["input_ids"], ["inputs_embeds"]):
+                logits = stepper.run(cache, next(iter(inputs.values())), positions, pads, encoded, eager)
             else:
                 logits = eager()
         except IndexError as error:

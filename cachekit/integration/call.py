@@ -19,7 +19,7 @@ from cachekit.integration.generate_prompt import Given, LeftToStock, read_prompt
 from cachekit.integration.handover import hand_over
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report
-from cachekit.integration.stand_in import NotingCriteria, StandIn
+from cachekit.integration.stand_in import StandIn
 from cachekit.plan.options import generate_memory
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Prompt, Source
@@ -203,9 +203,9 @@ class Call:
         return CausalLMOutputWithPast(logits=self.filled.prefilled.logits[:, None], cache=model_kwargs["cache"])
 
     def sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if not self.request.reason and "stopping_criteria" in kwargs:
-            kwargs["stopping_criteria"] = self.stand_in.criteria = NotingCriteria(kwargs["stopping_criteria"])
-        return self.beam_search(original, *args, **kwargs)
+        if self.request.reason:
+            return original(self.model, *args, **kwargs)
+        return self.stand_in.sample(original, *args, **kwargs)
 
     def beam_search(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from cachekit.engine.ahead import can_feed_ahead, fed_ahead, read_back
 from cachekit.engine.feed import checkpointed, fed
 from cachekit.engine.fill import Filled, fill, first_that_fits, lined_up, opened
 from cachekit.engine.regime import in_lockstep
@@ -48,6 +49,8 @@ class GeneratePrefill:
         self.tokens = sum(self.prompt.totals)
         self.pads = [self.prompt.length - total for total in self.prompt.totals for _ in range(self.copies)]
         self.reading = self.profile.watch.read()
+        self.runs_ahead = False  # whether the loop learns a step late that it should stop
+        self.stopped = self.prompt.mask.new_zeros(len(self.pads))  # as far as the host knows
 
     def _prefill(self, prompts: list[Prompt], held: Contents) -> Contents:
         """With each row once for each beam or sample."""
@@ -93,13 +96,24 @@ class GeneratePrefill:
             if (now.structure, now.weights) != (self.reading.structure, self.reading.weights):
                 self.store = None
 
-    def step(self, contents: Contents, tokens: torch.Tensor, stopped: torch.Tensor | None) -> torch.Tensor:
-        """Feed `[rows, 1]` and return the logits. Rows that have `stopped` are left out if nobody can tell."""
-        real = contents.prompt.mask.new_ones(tokens.shape)
-        if stopped is not None and not (self.is_seen or in_lockstep(self.runner, contents.prompt)):
-            real = ~stopped.cpu()[:, None]
-        longer = replace(contents, prompt=contents.prompt.append(tokens.cpu(), real))
-        return self.cache.core.commit(lambda: fed(self.runner, self.cache, longer)).logits
+    def step(self, contents: Contents, tokens: torch.Tensor, stopped: torch.Tensor | None, pads: bool) -> torch.Tensor:
+        """Feed `[rows, 1]` and return the logits.
+
+        If the loop `pads` the rows that have `stopped`, they are left out where nobody can tell.
+        """
+        arrival = read_back(tokens[:, 0], torch.zeros_like(tokens[:, 0]) if stopped is None else stopped)
+        skips = pads and not (self.is_seen or in_lockstep(self.runner, contents.prompt))
+        ahead = self.runs_ahead and can_feed_ahead(self.runner, contents)
+
+        def compute() -> Contents:
+            real = ~self.stopped if skips else torch.ones_like(self.stopped)  # as of the step before
+            longer = fed_ahead(self.runner, self.cache, contents, tokens[:, 0], real) if ahead else contents
+            arrived, self.stopped = (both := arrival())[0], both[1].bool()
+            real = ~self.stopped if skips and not ahead else real
+            longer = replace(longer, prompt=contents.prompt.append(arrived[:, None], real[:, None]))
+            return fed(self.runner, self.cache, longer)
+
+        return self.cache.core.commit(compute).logits
 
     def record(self, generated: torch.Tensor) -> None:
         """Leave the cache with contents that the next call can match against."""

@@ -30,7 +30,7 @@ def can_replay(model: Any, plan: CachePlan) -> bool:
         and not plan.traits.no_capture
         and getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
         # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
-        and type(model).__module__.startswith("transformers.models.")
+        and type(model).forward.__module__.startswith("transformers.models.")
     )
 
 

@@ -31,7 +31,7 @@ def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Steppe
     replays = can_replay(profile.model, cache.plan)
     if compiling.mode is False or not (compiling.mode or replays):
         return None
-    if reason := profile.why_foreign() if profile.prepares_inputs else obstacle(profile.model, cache.plan):
+    if reason := obstacle(profile.model, cache.plan):
         if compiling.mode:
             give_up(compiling, reason)
         return None
@@ -45,6 +45,7 @@ class Stepper:
         self.profile, self.model, self.compiling, self.replays = profile, profile.model, compiling, replays
         self.kind, self.watch = profile.model.device.type, profile.watch
         self.has_replayed = False  # whether the last step was a replay that needed no check
+        self.has_given_up = False  # and said so, on inputs that a graph does not take
         self._steps: dict[tuple[int, int | None], Step] = {}
         self._random: dict[int, bool] = {}
 
@@ -68,7 +69,7 @@ class Stepper:
         core, stop = cache.core, length + new
         core.admit(0, length, new, None)
         core.pager.flush()
-        replays = self.replays and not (reading.hooked or reading.foreign)
+        replays = self.replays and not _runs_other_code(reading)
         if not (replays or self.compiling.mode):
             return eager()
         room = length + padded_count(new) if replays else stop
@@ -82,9 +83,7 @@ class Stepper:
             direct = replace(masked, step=self._step(core, reach_for(room)), width=reach_for(room))
             autocast = torch.is_autocast_enabled(self.kind) and torch.get_autocast_dtype(self.kind)
             facts = autocast, reading.training
-            if reading.training and (
-                reading.hooked or reading.foreign or not passes(is_steady, masked, self.watch, facts)
-            ):
+            if reading.training and (_runs_other_code(reading) or not passes(is_steady, masked, self.watch, facts)):
                 return eager()
             calls = [direct, masked] if self._is_direct(direct, pads, facts) else [masked]
             call, program = calls[0], None
@@ -108,7 +107,7 @@ class Stepper:
 
     def _is_direct(self, call: StepCall, pads: list[int], facts: tuple[Any, ...]) -> bool:
         reading, groups = self.watch.latest, call.core.pager.distinct()
-        if reading.hooked or reading.foreign or not all(all(map(ge, group.pads, pads)) for group in groups):
+        if _runs_other_code(reading) or not all(all(map(ge, group.pads, pads)) for group in groups):
             return False
         layouts = tuple(sorted((group.layers, group.layout) for group in groups))
         return passes(runs_direct, call, self.watch, (*facts, layouts, call.new > 1, *call.given))
@@ -178,6 +177,11 @@ class Stepper:
             return call.eager()
         self.has_replayed = True
         return call.replay(replay)
+
+
+def _runs_other_code(reading: Reading) -> bool:
+    """Within a forward. Code that only makes its inputs has run by then."""
+    return reading.hooked or any(code.input_step is None for code in reading.foreign)
 
 
 def _takes_graph(cache: Cache, new: int) -> bool:

@@ -69,7 +69,7 @@ def chosen(name, compiling):
     choose = Chooser(generation.LogitsProcessorList(processors), criteria, True, 0, random, compiling)
     history, finished, record = IDS.clone(), torch.zeros(2, dtype=torch.bool), []
     for _ in range(6):
-        history, finished, spent = choose(history, 2 * torch.randn(2, 128, generator=random), finished)
+        history, finished, _, spent = choose(history, 2 * torch.randn(2, 128, generator=random), finished)
         record.append((history.tolist(), finished.tolist(), spent))
     return record
 

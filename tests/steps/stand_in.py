@@ -1,9 +1,11 @@
 """What a CUDA graph does, on a CPU: it repeats the operators that it saw, on the same memory, and runs no Python."""
 
+import weakref
 from functools import partial
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -49,7 +51,7 @@ class Device:
 
     def __init__(self, monkeypatch):
         self.captures = self.replays = 0
-        self.capturing = False
+        self.capturing, self.tape, self.on_replay = False, None, None
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
 
     def capture(self, action, device):
@@ -66,6 +68,50 @@ class Device:
 
         def replay():
             self.replays += 1
-            tape.play()
+            if self.on_replay:
+                self.on_replay()
+            with torch._C.DisableTorchFunction():
+                tape.play()
 
+        self.tape = tape
         return replay
+
+
+class Traffic(TorchFunctionMode):
+    """Notes what would cross between host and device, if all that the weights have touched lay on a device.
+
+    cachekit names the model's device with a `torch.device`, and the host with the string "cpu".
+    """
+
+    READS = ("item", "tolist", "numpy", "cpu", "equal", "nonzero", "__bool__", "__int__", "__index__", "__float__")
+
+    def __init__(self, model):
+        super().__init__()
+        self.events = []  # "up" for a copy to the device, "sync" for a wait for it, and "launch"
+        self.hosts = {}  # the `.device` of tensors that lie on the host
+        self.memory = weakref.WeakSet(t.untyped_storage() for t in (*model.parameters(), *model.buffers()))
+
+    def on_device(self, value):
+        return type(value) in (torch.Tensor, torch.nn.Parameter) and value.untyped_storage() in self.memory
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        given = tree_leaves((args, kwargs))
+        was = any(map(self.on_device, given))
+        names_device = any(isinstance(leaf, torch.device) and id(leaf) not in self.hosts for leaf in given)
+        if name == "__get__":
+            if isinstance(value := func(*args), torch.device) and not was:
+                self.hosts[id(value)] = value
+            return value and not was if func.__self__ is torch.Tensor.is_cpu else value
+        if was and (name in self.READS or (name == "to" and any(isinstance(leaf, str) for leaf in given))):
+            self.events.append("sync")
+            result = func(*args, **kwargs)
+            return result.clone() if isinstance(result, torch.Tensor) else result
+        result = func(*args, **kwargs)
+        if (name in ("to", "tensor") and names_device and not was) or (name == "copy_" and not self.on_device(args[1])):
+            self.events += ["up"] * (was or names_device)
+            result = result.clone() if name == "to" else result
+        if was or names_device:
+            made = [leaf for leaf in tree_leaves(result) if type(leaf) is torch.Tensor]
+            self.memory.update(tensor.untyped_storage() for tensor in made)
+        return result

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -26,13 +28,36 @@ def beside_eager(model, config, length=5, count=20, **options):
     return worst
 
 
+# The kinds of layer that each has. The others are compiled whole.
+BY_LAYER = {
+    **dict.fromkeys("gptj llama gemma mistral mixtral phi phi3 mamba persimmon falcon gpt_neox".split(), 1),
+    **dict.fromkeys("starcoder2 stablelm falcon_h1".split(), 1),
+    **dict.fromkeys("qwen2 gemma2 qwen3_5_text gpt_oss".split(), 2),
+}
+
+
 @pytest.mark.parametrize("name", [*NAMED, "gpt_oss", "deepseek_v3", "llama4_text", "falcon_h1", "gemma4_text"])
-def test_one_graph_serves_every_length_and_cache(name):
+def test_one_graph_for_each_kind_of_layer_serves_every_length_and_cache(name):
     model, compiler = tiny(name), Counting()
     assert beside_eager(model, compiler.config) < 1e-3
     assert beside_eager(model, compiler.config, 60, 8, **MEMORY["static"]) < 1e-3
     assert beside_eager(model, compiler.config, 250, 12, **MEMORY["packed"]) < 0.05
-    assert (len(compiler.graphs), compiler.runs) == (1, 40)
+    assert (len(compiler.graphs), compiler.runs) == ((BY_LAYER[name], 40 * 4) if name in BY_LAYER else (1, 40))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "falcon_h1"])
+def test_fullgraph_compiles_the_whole_step_with_no_mask_and_no_gather(name):
+    compiler = Counting()
+    compiler.config.fullgraph = True
+    assert beside_eager(tiny(name), compiler.config) < 1e-3
+    (graph,) = compiler.graphs
+    assert compiler.runs == 2 * 40 and re.findall(r"ops\.cachekit\.(\w+)", graph.code) == ["attend"] * 4
+
+
+def test_layers_that_differ_in_one_number_do_not_share_a_graph():
+    model, compiler = zoo.tiny_model("llama"), Counting()
+    model.model.layers[2].self_attn.scaling *= 1.01  # too little for the check against an eager step
+    assert beside_eager(model, compiler.config, count=3) < 1e-5 and len(compiler.graphs) == 2
 
 
 @pytest.mark.parametrize("name", ["gemma2", "mamba"])
@@ -41,7 +66,7 @@ def test_inductor(name):
     state = prefill(model, tokens(1, 60), compile=True)
     list(decode(state, max_new_tokens=12))
     assert_right(model, state)
-    assert counters["stats"]["unique_graphs"] == before + 1
+    assert counters["stats"]["unique_graphs"] == before + BY_LAYER[name]
 
 
 def test_our_attention_is_in_the_graph_and_longrope_crosses_its_threshold():
@@ -79,7 +104,7 @@ def test_patched_generate_and_states_share_their_graphs(options, graphs):
         torch.manual_seed(0)
         again = prefill(model, ids, compile_config=compiler.config).generate(max_new_tokens=20, **options)
         assert torch.equal(found, expected) and torch.equal(again, expected)
-    assert 1 <= len(compiler.graphs) <= graphs and compiler.runs > 5
+    assert 2 <= len(compiler.graphs) <= 2 * graphs and compiler.runs > 5
 
 
 def test_disable_compile_wins_and_decode_can_turn_compiling_on():

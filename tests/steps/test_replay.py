@@ -1,16 +1,18 @@
 import copy
-import weakref
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import cachekit
 from cachekit.integration.stand_in import StandIn
 from cachekit.steps import capture, replay
 from tests import zoo
 from tests.helpers import (
+    FIVE,
     GROWING,
     KINDS,
     Counting,
@@ -26,17 +28,8 @@ from tests.helpers import (
     tokens,
     watching,
 )
-from tests.steps.stand_in import Device
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
-
-
-@pytest.fixture
-def device(monkeypatch):
-    stand_in = Device(monkeypatch)
-    monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in.capture)
-    monkeypatch.setattr(replay, "_replays", weakref.WeakKeyDictionary())
-    return stand_in
 
 
 def steps(state, count):
@@ -171,6 +164,55 @@ def test_lora_replays_and_each_adapter_has_its_graph(device):
     assert (device.captures, device.replays) == (2, 6)
 
 
+class Speaker(transformers.LlamaForCausalLM):
+    """Adds an embedding for its place to each token's, as text-to-speech models do."""
+
+    def prepare_inputs_for_generation(self, *args, **kwargs):
+        inputs = super().prepare_inputs_for_generation(*args, **kwargs)
+        embed = self.get_input_embeddings()
+        return {
+            **inputs,
+            "input_ids": None,
+            "inputs_embeds": embed(inputs["input_ids"]) + embed(inputs["position_ids"]),
+        }
+
+
+def test_steps_that_feed_embeddings_replay(device):
+    model, ids, mask = zoo.tiny_model("llama"), tokens(2, 9), left_padded(9, 0, 4)
+    model.__class__ = Speaker
+    expected, state = model.generate(ids, attention_mask=mask, **FIVE), cachekit.prefill(model, ids, mask)
+    close(torch.stack(state.generate(**FIVE).logits), torch.stack(expected.logits))
+    assert (device.captures, device.replays) == (1, 3)
+    list(cachekit.decode(state, max_new_tokens=4))
+    close(state.logits, expected.logits[-1])
+    assert (device.captures, device.replays) == (1, 7)
+
+
+def test_a_step_with_a_mask_of_the_models_own_is_not_replayed(device):
+    model, ids = zoo.tiny_model("llama"), tokens(1, 9)
+    prepare = model.prepare_inputs_for_generation
+
+    def hiding(ids, **kwargs):
+        return {**prepare(ids, **kwargs), "attention_mask": (torch.arange(ids.shape[1]) != 3)[None].long()}
+
+    model.prepare_inputs_for_generation = hiding
+    list(cachekit.decode(state := cachekit.prefill(model, ids), max_new_tokens=4))
+    close(state.logits, model.generate(ids, **FIVE).logits[-1])
+    assert device.captures == 0
+
+
+@pytest.mark.parametrize("kind", [("sliding", "growing"), ("full", "packed"), ("full", "static")], ids="-".join)
+def test_drafts_of_any_length_share_three_graphs(device, kind):
+    model, options, tolerance = set_up(kind)
+    cache = (state := cachekit.prefill(model, ids := tokens(1, 30), **options)).cache
+    for new in [*range(1, 17), 3, 9, 1]:
+        ids, stepper = torch.cat([ids, tokens(1, new, new)], 1), state.live.runner.stepper
+        eager = partial(lambda given: model(given, cache=cache).logits, ids[:, -new:])
+        logits = stepper.run(cache, ids[:, -new:], torch.arange(ids.shape[1])[None, -new:], [0], None, eager)
+        close(logits, model(ids, use_cache=False).logits[:, -new:], tolerance)
+    assert (device.captures, device.replays) == (3, 16)
+
+
 def test_autocast_replays(device):
     model = zoo.tiny_model("llama")
     with torch.autocast("cpu"):
@@ -235,6 +277,6 @@ def test_the_compiled_step_is_what_gets_captured(monkeypatch):
     monkeypatch.setitem(capture.CAPTURERS, "cpu", lambda action, device: action)  # no mode can watch compiled code
     model, compiler = zoo.tiny_model("falcon_h1"), Counting()
     steps(state := cachekit.prefill(model, tokens(2, 9), compile_config=compiler.config), 6)
-    assert len(compiler.graphs) == 1 and compiler.runs == 5
+    assert len(compiler.graphs) == 1 and compiler.runs == 5 * 4
     assert [own.checked for own in replay.replays_of(model).values()] == [True]
     assert_right(model, state)

@@ -1,0 +1,55 @@
+"""Feeds a token while it is still on its way to the host, so that the device never waits between two steps."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from cachekit.engine.feed import fed
+from cachekit.engine.runner import Runner
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import Contents
+
+
+def read_back(*tensors: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Start one copy of these `[rows]` to the host. The result waits for it, and for nothing that was queued later."""
+    stacked = torch.stack(tensors)
+    if not stacked.is_cuda:
+        return stacked.cpu
+    arriving = stacked.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(stacked.device).record_event()
+
+    def wait() -> torch.Tensor:
+        copied.synchronize()
+        return arriving
+
+    return wait
+
+
+def can_feed_ahead(runner: Runner, contents: Contents) -> bool:
+    """Whether the next step will be a replay, and needs to know nothing of its tokens."""
+    profile, prompt = runner.profile, contents.prompt
+    return (
+        runner.stepper is not None
+        and runner.stepper.has_replayed
+        and not (profile.foreign or profile.watch.latest.hooked or profile.threshold or prompt.two_way)
+        and not any(contents.missing)
+        and all(own.length for own in contents.sequences)
+        # A token that ends the text may lie past the model's positions, and is then never fed.
+        and max(prompt.totals) < (profile.context or float("inf"))
+    )
+
+
+def fed_ahead(runner: Runner, cache: Cache, contents: Contents, tokens: torch.Tensor, real: torch.Tensor) -> Contents:
+    """With one more token, `[rows]` on the device, in each row that is `real`. Call it inside `Core.commit`.
+
+    The result's prompt has zeros in their place, and the caller replaces it once it has the tokens.
+    """
+    prompt = contents.prompt.append(contents.prompt.tokens.new_zeros(len(real), 1), real[:, None])
+    runner = copy.copy(runner)
+    runner.arriving = tokens.clamp(0, runner.profile.vocab - 1)[:, None]  # a pad token may be any number
+    try:
+        return fed(runner, cache, replace(contents, prompt=prompt))
+    except torch.OutOfMemoryError:  # it may be the last token, which needs no forward
+        return replace(contents, prompt=prompt)
