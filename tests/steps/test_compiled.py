@@ -51,7 +51,7 @@ def test_fullgraph_compiles_the_whole_step_with_no_mask_and_no_gather(name):
     compiler.config.fullgraph = True
     assert beside_eager(tiny(name), compiler.config) < 1e-3
     (graph,) = compiler.graphs
-    assert compiler.runs == 2 * 40 and re.findall(r"ops\.cachekit\.(\w+)", graph.code) == ["attend"] * 4
+    assert compiler.runs == 20 and re.findall(r"ops\.cachekit\.(\w+)", graph.code) == ["attend"] * 4
 
 
 def test_layers_that_differ_in_one_number_do_not_share_a_graph():
@@ -74,7 +74,7 @@ def test_our_attention_is_in_the_graph_and_longrope_crosses_its_threshold():
     assert beside_eager(model, compiler.config, count=6) < 1e-3
     list(decode(state := prefill(model, tokens(2, 12), compile_config=compiler.config), max_new_tokens=9))
     assert_right(model, state)
-    assert [graph.code.count("ops.cachekit.attend") for graph in compiler.graphs] == [4]
+    assert [graph.code.count("ops.cachekit.attend") for graph in compiler.graphs] == [1]
 
 
 def test_fixed_shapes_take_one_graph_a_doubling_where_a_step_needs_a_mask():
@@ -115,7 +115,7 @@ def test_disable_compile_wins_and_decode_can_turn_compiling_on():
         model.generate(tokens(1, 9), max_new_tokens=3, compile_config=compiler.config, disable_compile=True)
     assert not compiler.graphs
     list(decode(prefill(model, tokens(1, 9)), max_new_tokens=3, compile_config=compiler.config))
-    assert compiler.runs == 2
+    assert compiler.runs == 2 * 4
 
 
 def test_a_hook_added_later_is_not_skipped():
