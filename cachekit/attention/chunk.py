@@ -61,7 +61,9 @@ def _kernels(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, wind
     return [_with_flash]
 
 
-def _on_cpu(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: None) -> torch.Tensor:
+def _on_cpu(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None
+) -> torch.Tensor:
     flash = aten._scaled_dot_product_flash_attention_for_cpu
     (batch, heads, new, width), kv_heads = query.shape, keys.shape[1]
     past = flash(query.reshape(batch, kv_heads, -1, width), keys[:, :, :-new], values[:, :, :-new], scale=scale)
@@ -69,7 +71,7 @@ def _on_cpu(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale
     return _merged([flash(query.contiguous(), *newest, is_causal=True, scale=scale), past])
 
 
-def _with_cudnn(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: None) -> Any:
+def _with_cudnn(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None) -> Any:
     """History is read in pieces as long as the chunk, so two plans serve a prompt of any length."""
     query, pieces = query.contiguous(), list(zip(*(t.split(query.shape[2], 2) for t in (keys, values)), strict=True))
     return _merged(

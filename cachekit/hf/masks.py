@@ -87,9 +87,9 @@ def preprocessed(original: Any, padding: Padding, config: Any, embeds: Any, *arg
     done, prepared, packed, new, count, offset, origin = original(
         config, embeds, None if is_lazy else mask, *args, **kwargs
     )
-    offset = offset.view_as(offset) if isinstance(offset, torch.Tensor) else _Offset(offset)
-    offset.padding = padding
-    return done, mask if is_lazy else prepared, packed, new, count, offset, origin
+    signed: Any = offset.view_as(offset) if isinstance(offset, torch.Tensor) else _Offset(offset)
+    signed.padding = padding
+    return done, mask if is_lazy else prepared, packed, new, count, signed, origin
 
 
 class Sliding:

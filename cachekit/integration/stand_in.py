@@ -51,7 +51,7 @@ class StandIn:
         self.filled: GeneratePrefill | None = None  # once the prefill was ours
         self.criteria: NotingCriteria | None = None
         self._may_overrun = False
-        self._rewind_generator: Callable[[], None] | None = None
+        self._rewind_generator: Callable[[], object] | None = None
         self._drafts: tuple[Cache, int] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -162,7 +162,7 @@ class StandIn:
             stepper = filled.runner.stepper = None
         if stepper is None:
             return self._model(**inputs)
-        outputs = []  # of an eager forward, with the attentions or hidden states that were asked for
+        outputs: list[Any] = []  # of an eager forward, with the attentions or hidden states that were asked for
 
         def eager() -> torch.Tensor:
             outputs[:] = [self._model(**inputs)]

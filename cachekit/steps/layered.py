@@ -59,9 +59,10 @@ class Layered:
         if self.head is not None and model.device.type == "cpu" and kernel_pays(model.dtype, rows):
             twin = _replaced(twin, self.head, _with_our_product)
         # A layer's index becomes an input of its graph, and stays a constant only where the code depends on it.
-        sources = ",".join(filter(None, [torch.compiler.config.dynamic_sources, r".*layer_idx\W*$"]))
+        settings: Any = torch.compiler.config
+        sources = ",".join(filter(None, [settings.dynamic_sources, r".*layer_idx\W*$"]))
         limit, self.is_first = {"recompile_limit": _KINDS_OF_LAYER} if self.is_first else {}, False
-        with torch.compiler.config.patch(dynamic_sources=sources), torch._dynamo.config.patch(limit):
+        with settings.patch(dynamic_sources=sources), torch._dynamo.config.patch(limit):
             return self.step(twin, inputs)
 
     def _call(self, module: Any, index: int, inputs: Tensors, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +121,7 @@ def _run(module: Any, layer_idx: int, slot: _Slot, args: tuple[Any, ...], kwargs
         part.hold(slot.held[name])
         part.length = slot.length
     cache = StepCache([], pager, None)
-    cache.layers = _Only(layer, slot.layers)  # type: ignore[assignment]
+    cache.layers = _Only(layer, slot.layers)
     shape = slot.positions.shape[-2], 1, slot.positions.shape[-1], slot.reach
 
     def inside(value: Any) -> Any:

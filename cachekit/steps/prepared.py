@@ -23,7 +23,7 @@ def run_prepared(
             give_up(stepper.compiling, f"its own prepare_inputs_for_generation gives {reason}")
             stepper.has_given_up = True
         return eager()
-    tokens = given.get("input_ids", given.get("inputs_embeds"))
+    tokens = given["input_ids" if "input_ids" in given else "inputs_embeds"]
     logits = stepper.run(cache, tokens, given["position_ids"], pads, None, eager)
     return logits[:, -given.get("logits_to_keep", 0) :]
 
