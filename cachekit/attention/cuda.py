@@ -1,18 +1,15 @@
 """Calls the Triton kernels, once they have matched torch on data like the caller's."""
 
-import warnings
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring, fits_a_kernel
-from cachekit.errors import one_line
-from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.interface import MANTISSA_BITS
-from cachekit.kernels.verdicts import Verdict
+from cachekit.kernels.triton_checks import checked, noise_on, require_near
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pages import Layout, Spare
 from cachekit.memory.span import Span
@@ -33,7 +30,6 @@ Arguments = dict[str, Any]
 class _Variant(NamedTuple):
     """All that the kernels are compiled for. Lengths, batch sizes, strides and the causal flag are not among it."""
 
-    device: torch.device
     paging: Paging
     heads: int
     several: bool  # new tokens a row
@@ -41,9 +37,6 @@ class _Variant(NamedTuple):
     bias: torch.dtype | None
     sinks: torch.dtype | None
     softcap: bool
-
-
-_verdicts: dict[_Variant, bool] = {}
 
 
 def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
@@ -54,70 +47,52 @@ def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.T
         return None
     if any(t is not None and (t.device != query.device or not _is_plain(t)) for t in extras):
         return None
-    if any(t is not None and t.shape[3] != span.count for t in extras[:2]):
+    if not all(t is None or _covers(t, query, span) for t in extras[:2]):
         return None
     mask, bias, sinks = (None if t is None else t.dtype for t in extras)
-    variant = _Variant(query.device, paging, heads, new > 1, mask, bias, sinks, bool(scoring.softcap))
-    if (verdict := _verdicts.get(variant)) is not None:
-        return launch(query, span, scoring) if verdict else None
-    if switched_off() or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return None  # a check reads its result back
-    try:
-        _check(variant)
-        output = launch(query, span, scoring)  # a verdict on disk does not say that Triton can still compile
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # Triton may be missing, or refuse this shape on this GPU
-        output, reason = None, one_line(failure)[:200]
-        warnings.warn(f"cachekit's CUDA attention is not available ({reason}). It uses torch's.", stacklevel=1)
-    _verdicts[variant] = output is not None
-    return output
+    variant = _Variant(paging, heads, new > 1, mask, bias, sinks, bool(scoring.softcap))
+    check = partial(_check, variant, query.device)
+    return checked("attention", query.device, variant, check, partial(launch, query, span, scoring))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
-def _check(variant: _Variant) -> None:
-    """Raises unless the kernels agree with torch, on rows of unequal length."""
-    if (verdict := Verdict(variant.device, "attention", variant[1:])).passed:
-        return
-    random, paging, new = torch.Generator().manual_seed(0), variant.paging, 3 if variant.several else 1
+def _covers(mask: torch.Tensor, query: torch.Tensor, span: Span) -> bool:
+    return mask.shape[3] == span.count and all(mask.shape[axis] in (1, query.shape[axis]) for axis in range(3))
 
-    def noise(*shape: int, dtype: torch.dtype = paging.keys.dtype) -> torch.Tensor:
-        drawn = torch.randn(shape, generator=random, device="cpu", dtype=torch.float32)
-        return (drawn > -1 if dtype == torch.bool else drawn).to(variant.device, dtype)
+
+def _check(variant: _Variant, device: torch.device) -> None:
+    """Raises unless the kernels agree with torch, on rows of unequal length."""
+    noise, paging, new = noise_on(device), variant.paging, 3 if variant.several else 1
 
     def step(group: Group, count: int) -> tuple[Write, Span]:
         write = Write(group, count, 0, Spare())
         for layer in group.layers:
-            pair = [noise(2, heads.number, count, heads.width) for heads in (paging.keys, paging.values)]
+            pair = [noise(heads.dtype, 2, heads.number, count, heads.width) for heads in (paging.keys, paging.values)]
             span = write.add(layer, *pair, later=layer == 1 and count == new)
         return write, span
 
-    group = Group((0, 1), 0, (Track.empty(Layout(paging, 2, variant.device)),) * 2, (0, 7))
+    group = Group((0, 1), 0, (Track.empty(Layout(paging, 2, device)),) * 2, (0, 7))
     length = paging.packing.recent + paging.packing.sinks + 2 * paging.packing.block + 21 if paging.packing else 150
     span = step(step(group, length)[0].result(group.layers), new)[1]
-    query, scoring = noise(2, variant.heads, new, paging.keys.width), Scoring(paging.keys.width**-0.5, causal=True)
-    scoring.softcap = 2.0 if variant.softcap else None
-    scoring.sinks = noise(variant.heads, dtype=variant.sinks) if variant.sinks else None
-    scoring.bias = noise(1, variant.heads, new, span.count, dtype=variant.bias) if variant.bias else None
-    scoring.mask = noise(2, 1, new, span.count, dtype=variant.mask) if variant.mask else None
-    causal, given = span.columns.causal_mask(new), span.unstored
-    if variant.mask == torch.bool and scoring.mask is not None:
-        scoring.mask[..., -new:] = True  # or a short window might hide everything
-    found = launch(query, span, scoring).float()
+    query = noise(paging.keys.dtype, 2, variant.heads, new, paging.keys.width)
+    scoring = Scoring(paging.keys.width**-0.5, softcap=2.0 if variant.softcap else None, causal=True)
+    scoring.sinks = noise(variant.sinks, variant.heads) if variant.sinks else None
+    scoring.bias = noise(variant.bias, 1, variant.heads, new, span.count) if variant.bias else None
+    if variant.mask:
+        scoring.mask = noise(variant.mask, 2, 1, new, span.count)
+        scoring.mask[..., -new:] = 1  # or a short window might hide everything
+    given, found = span.unstored, launch(query, span, scoring)
 
     keys, values = span.ordered()
     if given and not (keys[:, :, -new:].equal(given.keys) and values[:, :, -new:].equal(given.values)):
         raise ArithmeticError("it stores wrongly")
-    added = scoring.additive(torch.float32)
+    added, causal = scoring.additive(torch.float32), span.columns.causal_mask(new)
     reference = replace(scoring, mask=causal, bias=None if added is None else added.float(), causal=False)
-    with torch.autocast(variant.device.type, enabled=False):
-        expected = attend_exact(query.float(), keys.float(), values.float(), reference)[0]
-    if not (error := float((found - expected).norm() / expected.norm())) < (0.003 if query.itemsize == 4 else 0.03):
-        raise ArithmeticError(f"it is off by {error:.1%}")
-    verdict.keep()
+    expected = attend_exact(query.float(), keys.float(), values.float(), reference)[0]
+    require_near(found, expected, 0.003 if query.itemsize == 4 else 0.03)
 
 
 def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
@@ -258,5 +233,6 @@ def _settings(paging: Paging, heads: int, several: bool, ptx: bool) -> _Settings
     quarters = packing.block in (32, 64, 128) and channels % 4 == 0 and channels > 16
     if packing.key_bits == packing.value_bits == 4 and quarters and parts <= 4:
         blocks |= {"NIBBLES": True, "PTX": ptx and dtype == torch.bfloat16, "num_stages": 3}
-        blocks |= {"ROWS": 16 if several else min(_power(sharing), 16), "num_warps": 1 if line <= 256 else 4}
+        blocks["ROWS"] = 16 if several else min(_power(sharing), 16)
+        blocks["num_warps"] = 4 if dtype.itemsize == 4 else -(-line // 256)  # more would repeat each other's work
     return _Settings(shared, exact, blocks, merge, min(-(-packing.exact_slots // tile) + 1, _MOST_SPLITS))

@@ -12,8 +12,9 @@ from triton.backends.compiler import GPUTarget
 
 from cachekit.attention import cuda
 from cachekit.attention.scoring import Scoring
-from cachekit.kernels import triton_attention, triton_transfer
+from cachekit.kernels import triton_attention, triton_blocks, triton_transfer
 from cachekit.kernels.interface import Direction
+from cachekit.memory import cuda_blocks
 from cachekit.plan.packing import Packing
 from tests.memory.stored import Stored
 
@@ -52,6 +53,14 @@ def attend(packing=None, window=None, batch=1, length=200, new=1, width=128, dty
     cuda.launch(query, span, scoring)
 
 
+def pack_and_unpack(packing, length, width=128, dtype=torch.bfloat16):
+    (stored := Stored(None, packing)).add(*(pair := tuple(torch.zeros(2, 1, 2, length, width, dtype=dtype))))
+    columns, counted = stored.group.columns(), torch.ones(1, packing.block, dtype=torch.bool) if length % 2 else None
+    cuda_blocks._unpack(columns.blocks, length % 2, pair, columns.paging)
+    if not packing.floating:
+        cuda_blocks._pack(tuple(dense[:, :, : packing.block] for dense in pair), counted, columns.paging)
+
+
 def variants(built):
     """Those since the last call."""
     found = list({kernel.hash: kernel for kernel in built}.values())
@@ -74,6 +83,10 @@ def defaults(built):
         attend(new=new, length=length, extras=True)
     assert len(variants(built)) == 2
 
+    for length in (101, 320):
+        pack_and_unpack(Packing(), length)
+    assert len(variants(built)) == 2
+
     (stored := Stored()).add(*(pair := torch.zeros(2, 1, 2, 200, 128, dtype=torch.bfloat16)))
     for direction in Direction:
         triton_transfer.launch(pair[0], stored.group.columns().exact.tensor, 4096, 64, direction)
@@ -86,6 +99,9 @@ def others(built):
         attend(packing, width=256)
         attend(packing, width=80, dtype=torch.float16)
         attend(packing, width=64, dtype=torch.float32)
+        if packing:
+            pack_and_unpack(packing, 320, 256)
+            pack_and_unpack(packing, 320, 64, torch.float32)
         variants(built)
 
 
@@ -95,6 +111,8 @@ if __name__ == "__main__":
     for module, name in [
         (triton_attention, "partial_attention"),
         (triton_attention, "merge"),
+        (triton_blocks, "pack"),
+        (triton_blocks, "unpack"),
         (triton_transfer, "transfer"),
     ]:
         setattr(module, name, Compiling(getattr(module, name), built))

@@ -14,6 +14,7 @@ import cachekit
 from cachekit.attention import cuda
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
+from cachekit.kernels import triton_checks
 from cachekit.memory import transfer
 from cachekit.memory.span import Span, Unstored
 from cachekit.plan.packing import Packing
@@ -184,7 +185,7 @@ def launches(monkeypatch):
     seen, launch = [], cuda.launch
     for module in ("attention.dispatch", "memory.transfer"):
         monkeypatch.setattr(f"cachekit.{module}.TRITON_DEVICES", {"cpu"})
-    monkeypatch.setattr(cuda, "_verdicts", {})
+    monkeypatch.setattr(triton_checks, "verdicts", {})
     monkeypatch.setattr(cuda, "launch", lambda *args: seen.append(1) or launch(*args))
     return seen
 
@@ -193,7 +194,7 @@ def launches(monkeypatch):
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
     state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **MEMORY[memory])
     state.step([4, 5])
-    assert len(launches) > 4 and all(cuda._verdicts.values()) and all(transfer._verdicts.values())
+    assert len(launches) > 4 and all(triton_checks.verdicts.values()) and all(transfer._verdicts.values())
     assert_right(tiny(name), state, 0.3 if memory == "packed" else 1e-3)
 
 
@@ -224,12 +225,19 @@ def test_a_check_runs_once_on_a_machine_and_leaves_the_generator_alone(launches,
     with torch.autocast("cpu"):  # which must not blur the reference
         assert cuda.attend_on_cuda(query, span, scoring) is not None
     assert len(launches) == 2 and torch.equal(torch.get_rng_state(), state)
-    cuda._verdicts.clear()  # as in a new process
+    triton_checks.verdicts.clear()  # as in a new process
     assert cuda.attend_on_cuda(*step(None, 9, 20, 4)[:2], scoring) is not None and len(launches) == 3
-    cuda._verdicts.clear()
+    triton_checks.verdicts.clear()
     monkeypatch.setattr(cuda, "launch", lambda *args: 1 / 0)  # Triton has lost its C compiler, say
     with pytest.warns(UserWarning, match="CUDA attention is not available"):
         assert cuda.attend_on_cuda(query, span, scoring) is None
+
+
+def test_no_check_runs_inside_a_capture(monkeypatch):
+    monkeypatch.setattr(triton_checks, "verdicts", {})
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert triton_checks.checked("attention", torch.device("cuda"), (), pytest.fail, pytest.fail) is None
+    assert not triton_checks.verdicts
 
 
 def test_few_variants_are_compiled_for_a_real_gpu():
