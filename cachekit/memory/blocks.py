@@ -8,6 +8,7 @@ from cachekit.backends.native import ROUNDS, Native
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import DTYPES, PACK_ARGUMENTS, Blocks, PackVariant
 from cachekit.memory.codes import decode, encode, rotate
+from cachekit.memory.cuda_blocks import pack_on_cuda
 from cachekit.memory.pages import Layout, Page
 from cachekit.memory.transfer import is_plain
 from cachekit.plan.paging import Paging
@@ -22,6 +23,8 @@ def pack(keys: torch.Tensor, values: torch.Tensor, counted: torch.Tensor | None,
 
     A token that is not `counted`, by `[blocks, block]`, widens no range and is not kept. None counts them all.
     """
+    if (data := pack_on_cuda((keys, values), counted, paging, _with_torch, unpack)) is not None:
+        return data
     if is_plain(keys) and is_plain(values) and (kernel := _kernel(paging)):
         data = keys.new_empty(len(keys), paging.shapes["blocks"].layer_bytes, dtype=torch.uint8)
         _with_llvm(kernel, keys, values, counted, paging, data)
@@ -44,7 +47,7 @@ def pack_pages(pages: Sequence[Page], counted: Sequence[list[bool]], blocks: Seq
             masks = torch.tensor(counted[some], device="cpu").to(device, non_blocking=True)
             masks = masks[:, None].expand(-1, layers, -1).flatten(0, 1)
         keys, values = (pages[0].shape.fields[name].within(data).flatten(0, 1) for name in ("keys", "values"))
-        packed = _with_torch(keys, values, masks, paging).split(layers)
+        packed = pack(keys, values, masks, paging).split(layers)
         torch._foreach_copy_([block.data for block in blocks[some]], packed)
 
 

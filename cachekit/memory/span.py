@@ -9,6 +9,7 @@ import torch
 from cachekit.errors import NotDirect
 from cachekit.kernels.interface import Direction
 from cachekit.memory.blocks import unpack
+from cachekit.memory.cuda_blocks import unpack_on_cuda
 from cachekit.memory.pages import Run
 from cachekit.memory.table import Entry, Table
 from cachekit.memory.track import Track
@@ -108,6 +109,8 @@ class Columns:
         return data[:, 0]
 
     def _read_blocks(self, lane: int, pair: Pair) -> None:
+        if unpack_on_cuda(self.blocks, lane, pair, self.paging, unpack):
+            return None
         data, table = self.read_block_bytes(lane), self.blocks
         if table.entries is None:
             return self._place_blocks(unpack(data, self.paging), pair)
