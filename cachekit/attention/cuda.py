@@ -226,7 +226,8 @@ def _settings(paging: Paging, heads: int, several: bool, ptx: bool) -> _Settings
     channels = packing.channels(value_width)
     parts = value_width // channels
     merge["ROUNDS"] = (channels & -channels).bit_length() - 1
-    blocks = {"ROWS": rows, "PAGE": packing.block, "TILE": _power(packing.block, 16), "num_warps": 4, "num_stages": 2}
+    blocks = {"ROWS": rows, "PAGE": packing.block, "TILE": _power(packing.block, 16), "num_warps": 4}
+    blocks["num_stages"] = 2 if packing.block * line <= _TILE * 512 else 1
     blocks |= {"PARTS": parts, "PARTS_2": _power(parts), "CHANNELS": channels, "CHANNELS_2": _power(channels, 16)}
     blocks |= {"KEY_BITS": packing.key_bits, "VALUE_BITS": packing.value_bits}
     blocks |= {"MANTISSA": MANTISSA_BITS[packing.floating]}
