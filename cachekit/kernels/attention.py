@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F32, I8, I32, I64, VOID, Code, Matrix, Value, Variable, fitting
+from cachekit.kernels.emit import F32, I8, I32, I64, VOID, Code, Matrix, Value, Variable, fitting, totals
 from cachekit.kernels.interface import (
     ATTENTION_FIELDS,
     ATTENTION_FLOATS,
@@ -324,7 +324,7 @@ class _Task:
                         for own, query in zip(sums, queries, strict=True):
                             own[token].add(query * key)
             for row, own in enumerate(sums):
-                scores.set(row, _totals([total.get() for total in own]), first)
+                scores.set(row, totals([total.get() for total in own]), first)
 
     def _add_values(self, weights: Matrix, values: Value, count: Value, upcoming: Value) -> None:
         """`values` and `upcoming` are lists of addresses. The second is of keys, which are prefetched."""
@@ -359,15 +359,3 @@ class _Task:
                     outputs.set(row, outputs.get(row, part * channels, channels) + values.result(row), part * channels)
         with code.loop(0, variant.rows) as row, code.loop(0, variant.value_width, channels) as channel:
             outputs.set(row, values.in_order(outputs.get(row, channel, channels)).rotated(), channel)
-
-
-def _totals(lines: list[Value]) -> Value:
-    """Lane `i` is the sum of line `i`, of 2 or 4. Most steps stay within groups of four lanes, which is cheap."""
-    width, count = lines[0].width, len(lines)
-    for picks in ((0, width, 1, width + 1), (0, 1, width, width + 1))[: count // 2]:
-        low, high = ([start + pick + shift for start in range(0, width, 4) for pick in picks] for shift in (0, 2))
-        lines = [a.lanes(low, b) + a.lanes(high, b) for a, b in zip(lines[::2], lines[1::2], strict=True)]
-    (total,) = lines
-    while (half := total.width // 2) >= count:
-        total = total.lanes(range(half)) + total.lanes(range(half, 2 * half))
-    return total

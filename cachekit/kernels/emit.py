@@ -311,6 +311,18 @@ class Code:
             index.add(step)
 
 
+def totals(lines: list[Value]) -> Value:
+    """Lane `i` is the sum of line `i`, of 1, 2 or 4. Most steps stay within groups of four lanes, which is cheap."""
+    width, count = lines[0].width, len(lines)
+    for picks in ((0, width, 1, width + 1), (0, 1, width, width + 1))[: count // 2]:
+        low, high = ([start + pick + shift for start in range(0, width, 4) for pick in picks] for shift in (0, 2))
+        lines = [a.lanes(low, b) + a.lanes(high, b) for a, b in zip(lines[::2], lines[1::2], strict=True)]
+    (total,) = lines
+    while (half := total.width // 2) >= count:
+        total = total.lanes(range(half)) + total.lanes(range(half, 2 * half))
+    return total
+
+
 def fitting(width: int, copies: int, wide: bool) -> int:
     """The widest even share of `width` of which `copies` running sums stay in the registers."""
     while width * copies > (384 if wide else 96) and width % 16 == 0:

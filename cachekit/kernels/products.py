@@ -12,7 +12,7 @@ from cachekit.kernels.compiler import kernel_for, processor, thread_team
 from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearVariant
 from cachekit.kernels.widened import PLAIN, WIDENED, is_emulated, widened
 
-MAX_ROWS = 8
+MAX_ROWS = 16
 _SKYLAKES = ("skylake-avx512", "cascadelake")
 
 
@@ -67,11 +67,16 @@ def _may_replace() -> bool:
     return not (torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
 
 
+def reads_one_stream(dtype: torch.dtype) -> bool:
+    """Whether one row's product was measured to be fastest with the weights read in order, as torch reads them."""
+    return dtype is torch.float32 and processor() == "znver3"
+
+
 def kernel_pays(dtype: torch.dtype, rows: int) -> bool:
     """Where the kernel was measured to beat torch, whose BLAS has no tuned small products for AMD Zen."""
     if rows > MAX_ROWS or compiler.switched_off():
         return False
-    if processor() == "znver3" and (rows, torch.get_num_threads(), dtype) == (1, 1, torch.float32):
+    if rows == torch.get_num_threads() == 1 and reads_one_stream(dtype):
         return False
     return processor().startswith("znver") or is_emulated(dtype) or (rows >= 4 and processor() in _SKYLAKES)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import cachekit
 from cachekit.kernels import compiler, products
 from cachekit.kernels.interface import LinearVariant
+from cachekit.steps.products import speed_up_products
 from tests.helpers import MEMORY, assert_right, close, tiny, tokens
 from tests.shallow import shallow
 
@@ -25,7 +26,7 @@ def fresh(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("registers")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "bias"), [(1, 64, 131, True), (3, 32, 1, False), (8, 96, 70, True)]
+    ("rows", "inputs", "outputs", "bias"), [(1, 64, 131, True), (3, 32, 1, False), (13, 96, 70, True)]
 )
 def test_the_linear_kernel_matches_float64(dtype, rows, inputs, outputs, bias, monkeypatch):
     given = [torch.randn(size).to(dtype) for size in ((rows, 1, inputs), (outputs, inputs), (outputs,))][: 2 + bias]
@@ -39,6 +40,19 @@ def test_what_the_linear_kernel_does_not_serve_goes_to_torch():
         assert torch.equal(products.linear(x, weight), F.linear(x, weight))
     with pytest.raises(RuntimeError):
         products.linear(torch.randn(1, 32), torch.randn(5, 16))
+
+
+@pytest.mark.parametrize(("outputs", "bias", "sums"), [(6, True, 2), (7, False, 1)])
+def test_one_row_in_a_graph_becomes_sums_over_halves(outputs, bias, sums, monkeypatch):
+    monkeypatch.setattr(products, "processor", lambda: "skylake-avx512")
+    given, graphs = [torch.randn(size) for size in ((1, 1, 20), (outputs, 20), (outputs,))][: 2 + bias], []
+
+    def rewritten(module, inputs):
+        graphs.append(module.graph)
+        return speed_up_products(module)
+
+    close(torch.compile(lambda *args: F.linear(*args), backend=rewritten, dynamic=False)(*given), F.linear(*given))
+    assert [node.target for node in graphs[0].nodes].count(torch.ops.aten.sum.dim_IntList) == sums
 
 
 LINEARS = 2 * 7 + 1  # in a forward of `shallow("qwen2")`; some have a bias
@@ -65,7 +79,7 @@ def test_a_step_runs_the_linear_kernel(kernel_runs, monkeypatch, compile):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.copy_(torch.linspace(-1, 1, len(parameter)))  # they start at 0
-    state = cachekit.prefill(model, tokens(2, 12), compile=compile)
+    state = cachekit.prefill(model, tokens(2, 20), compile=compile)
     for token in tokens(2, 2):  # a graph's first step is also taken eagerly
         kernel_runs.clear()
         state.step(token)
@@ -77,7 +91,7 @@ def test_a_step_runs_the_linear_kernel(kernel_runs, monkeypatch, compile):
     ("threads", "dtype", "runs"), [(1, torch.float32, 0), (2, torch.float32, LINEARS), (1, torch.bfloat16, LINEARS)]
 )
 def test_one_row_runs_the_linear_kernel_only_where_that_pays(kernel_runs, monkeypatch, threads, dtype, runs):
-    state = cachekit.prefill(copy.deepcopy(shallow("qwen2")).to(dtype), tokens(1, 12))
+    state = cachekit.prefill(copy.deepcopy(shallow("qwen2")).to(dtype), tokens(1, 20))
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     state.step(tokens(1, 1)[0])
     assert kernel_runs == [1] * runs
@@ -86,8 +100,8 @@ def test_one_row_runs_the_linear_kernel_only_where_that_pays(kernel_runs, monkey
 def test_patched_generate_runs_the_linear_kernel(kernel_runs):
     model = shallow("qwen2")
     with cachekit.patch():
-        result = model.generate(tokens(2, 12), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
-    close(torch.stack(result.logits, 1), model(result.sequences[:, :-1], use_cache=False).logits[:, 11:])
+        result = model.generate(tokens(2, 20), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
+    close(torch.stack(result.logits, 1), model(result.sequences[:, :-1], use_cache=False).logits[:, 19:])
     assert kernel_runs == [2] * 3 * LINEARS
 
 
