@@ -54,7 +54,7 @@ ROWS = [
 @pytest.mark.parametrize(("section", "name"), ROWS, ids=[name for _, name in ROWS])
 def test_each_cell_is_as_the_support_table_has_it(section, name):
     pinned = {
-        key: cell for key, cell in table.read()[section, name][0].items() if key.split()[0] not in ("stock", "one")
+        key: cell for key, cell in table.read()[section, name][0].items() if key.split()[0] not in ("stock", "compiled")
     }
     assert survey(section, name, tuple(pinned))[0] == pinned
 

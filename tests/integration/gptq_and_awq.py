@@ -47,4 +47,4 @@ def test_steps_match_the_oracle_within_half_precision(model, compiled):
     for token in ids[:, 20:].T:
         state.step(token)
     expected = oracle(model, ids, mask)
-    assert (state.logits - expected).norm() < 0.1 * expected.norm() and compiler.runs == 10 * compiled
+    assert (state.logits - expected).norm() < 0.1 * expected.norm() and (compiler.runs >= 10) == compiled

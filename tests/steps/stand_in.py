@@ -1,5 +1,6 @@
 """What a CUDA graph does, on a CPU: it repeats the operators that it saw, on the same memory, and runs no Python."""
 
+import copy
 import weakref
 from functools import partial
 from unittest import mock
@@ -12,6 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cachekit.kernels import compiler
 
 aten = torch.ops.aten
+
+
+def capturable(model):
+    """On a GPU transformers picks this by itself while a graph is captured."""
+    model = copy.deepcopy(model)
+    if any("expert" in name for name in vars(model.config)) and model._can_set_experts_implementation():
+        model.set_experts_implementation("batched_mm")
+    return model
 
 
 class Tape(TorchDispatchMode):

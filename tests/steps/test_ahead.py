@@ -13,11 +13,11 @@ from transformers.generation.utils import DeferredStopCheck
 
 import cachekit
 from cachekit import CacheError, decode, prefill
+from cachekit.api import decode as decoding
 from cachekit.engine import ahead
 from tests import zoo
 from tests.helpers import MEMORY, assert_right, forwards, left_padded, served, tiny, tokens
-from tests.steps.stand_in import Traffic
-from tests.steps.test_replay import capturable
+from tests.steps.stand_in import Traffic, capturable
 
 pytestmark = [pytest.mark.filterwarnings("error:cachekit"), pytest.mark.usefixtures("device")]
 IDS, MASK = tokens(3, 14), left_padded(14, 0, 4, 9)
@@ -58,12 +58,18 @@ def test_each_token_is_one_copy_up_one_launch_and_then_one_wait(device, memory, 
 def python_calls(device, layers):
     """From one token's arrival to the next launch."""
     calls, counts = Counter(), []
-    loop = decode(prefill(zoo.tiny_model("llama", num_hidden_layers=layers), IDS, MASK), max_new_tokens=9)
+    loop = decode(prefill(zoo.tiny_model("llama", num_hidden_layers=layers), IDS, MASK), max_new_tokens=12)
     for _ in range(6):
         next(loop)
-    device.on_replay = lambda: counts.append(sys.setprofile(None) or calls.copy())
-    sys.setprofile(lambda frame, event, _: calls.update([frame.f_code.co_qualname] * (event == "call")))
-    next(loop)
+
+    def arrived(*args, original=decoding._arrived):
+        if not counts:
+            sys.setprofile(lambda frame, event, _: calls.update([frame.f_code.co_qualname] * (event == "call")))
+            device.on_replay = lambda: counts.append(sys.setprofile(None) or calls)
+        return original(*args)
+
+    with mock.patch.object(decoding, "_arrived", arrived):
+        next(loop), next(loop)
     device.on_replay = None
     return counts[0]
 

@@ -28,6 +28,7 @@ from tests.helpers import (
     tokens,
     watching,
 )
+from tests.steps.stand_in import capturable
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
 
@@ -35,14 +36,6 @@ pytestmark = pytest.mark.filterwarnings("error:cachekit")
 def steps(state, count):
     for token in tokens(count, len(state.tokens), seed=count):
         state.step(token)
-
-
-def capturable(model):
-    """On a GPU transformers picks this by itself while a graph is captured."""
-    model = copy.deepcopy(model)
-    if any("expert" in name for name in vars(model.config)) and model._can_set_experts_implementation():
-        model.set_experts_implementation("batched_mm")
-    return model
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[0] not in GROWING], ids="-".join)

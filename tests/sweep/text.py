@@ -3,11 +3,18 @@
 import copy
 from tempfile import TemporaryDirectory
 
+import pytest
 import torch
 
 import cachekit
+from cachekit.model.profile import Profile
+from cachekit.steps.capture import CAPTURERS
+from cachekit.steps.limits import reach_for
+from cachekit.steps.programs import _programs
+from cachekit.steps.replay import replays_of
 from tests import zoo
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
+from tests.steps.stand_in import Device, capturable
 from tests.sweep.verdicts import LOGITS, agree, generated, near, patched, verdict, worst
 
 IDS, MASK = tokens(2, 21), left_padded(21, 0, 6)
@@ -96,11 +103,34 @@ def patch(name, model, notes):
     return patched(calls, notes)
 
 
-def graph(name, model, notes):
+def compiled(name, model, notes):
+    """With no graph beyond those of its first step."""
     compiler = Counting()
-    result = judged(model, decoded(model, compile_config=compiler.config))
+    (state := cachekit.prefill(model, IDS, padding_for(model), compile_config=compiler.config)).step([4, 5])
+    graphs = len(compiler.graphs)
+    for token in tokens(12, 2, seed=1):
+        state.step(token)
     torch._dynamo.reset()
-    return result if len(compiler.graphs) == 1 else "WRONG"
+    if judged(model, state) != "right" or len(compiler.graphs) != graphs or not compiler.runs:
+        return "WRONG"
+    return "by layer" if any(own.by_layer and own.checked for own in _programs[model].values()) else "whole"
+
+
+def replayed(name, model, notes):
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setitem(CAPTURERS, "cpu", (device := Device(patches)).capture)
+        state = cachekit.prefill(model := capturable(model), IDS, padding_for(model))
+        list(cachekit.decode(state, max_new_tokens=12, eos_token_id=None))
+        result = judged(model, state)
+    if device.replays < 11:
+        return "eager" if result == "right" else result
+    steps = [facts for _, _, facts in replays_of(model)]
+    return result if result != "right" else "direct" if reach_for(1) in steps[0] else "masked"
+
+
+def padding_for(model):
+    """Rows that cannot share a forward would take a graph each."""
+    return None if Profile(model).why_no_padding(40) else MASK
 
 
 CHECKS = {
@@ -116,5 +146,6 @@ CHECKS = {
     "save": save,
     "store": store,
     "patch": patch,
-    "one graph": graph,
+    "compiled": compiled,
+    "replayed": replayed,
 }
