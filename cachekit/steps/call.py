@@ -48,6 +48,13 @@ class StepCall:
         state, constants = held_tensors(self.core, self.encoded)
         return *groups, *[(name, t.shape, t.dtype) for name, t in (self.given | state | constants).items()]
 
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of `inputs`, with no copy to the device."""
+        state, constants = held_tensors(self.core, self.encoded)
+        shapes = {name: tuple(tensor.shape) for name, tensor in (self.given | state | constants).items()}
+        return shapes if self.step.reach else shapes | {"mask": (*shapes["pads"], self.width)}
+
     def padded(self, count: int) -> "StepCall":
         """With its last token and position repeated, up to `count`."""
         if count == self.new:

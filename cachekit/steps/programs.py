@@ -18,6 +18,7 @@ from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step
 
 Function = Callable[[Any, Tensors], torch.Tensor]
+Shapes = dict[str, tuple[int, ...]]
 _KEPT = 32  # programs for each model
 
 
@@ -63,11 +64,11 @@ _lock = threading.RLock()
 _programs: "weakref.WeakKeyDictionary[Any, dict[Any, Program]]" = weakref.WeakKeyDictionary()
 
 
-def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: Compiling, by_layer: bool) -> Program:
+def program_for(model: Any, facts: Any, step: Step, shapes: Shapes, compiling: Compiling, by_layer: bool) -> Program:
     """`facts` holds whatever else a graph depends on."""
-    free = {} if compiling.config.dynamic is False else _free_axes(inputs)
+    free = {} if compiling.config.dynamic is False else _free_axes(shapes)
     sizes = tuple(
-        (name, *(n for axis, n in enumerate(t.shape) if axis != free.get(name))) for name, t in inputs.items()
+        (name, *[n for axis, n in enumerate(shape) if axis != free.get(name)]) for name, shape in shapes.items()
     )
     key = facts, step, sizes, by_layer, compiling.mode, repr(compiling.config)
     with _lock:
@@ -78,15 +79,15 @@ def program_for(model: Any, facts: Any, step: Step, inputs: Tensors, compiling: 
     return program
 
 
-def _free_axes(inputs: Tensors) -> dict[str, int]:
+def _free_axes(shapes: Shapes) -> dict[str, int]:
     """The sizes that one graph takes any value of. Compilers treat a size of 1 apart."""
     axes = {
         "mask": 1,
         "tokens": 1,
         "embeds": 1,
-        "positions": inputs["positions"].ndim - 1,
+        "positions": len(shapes["positions"]) - 1,
         "encoded": 1,
         "encoded_mask": 1,
     }
-    axes |= {name: 2 for name in inputs if ".cross/" in name}
-    return {name: axis for name, axis in axes.items() if name in inputs and inputs[name].shape[axis] > 1}
+    axes |= {name: 2 for name in shapes if ".cross/" in name}
+    return {name: axis for name, axis in axes.items() if name in shapes and shapes[name][axis] > 1}

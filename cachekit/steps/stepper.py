@@ -75,7 +75,7 @@ class Stepper:
         room = length + padded_count(new) if replays else stop
         width = width_for(self.model.config, cache.plan.sizing, room, replays, self.compiling.config.dynamic is False)
         if room > stop and room > min(filter(None, (cache.plan.sizing.limit, self.profile.context)), default=room):
-            replays = False
+            replays, room = False, stop
         with torch.inference_mode(False), torch.no_grad():
             given = {"tokens" if tokens.ndim == 2 else "embeds": tokens, "positions": positions}
             given |= {"pads": torch.tensor(pads, device="cpu"), "length": torch.tensor(length, device="cpu")}
@@ -85,7 +85,7 @@ class Stepper:
             facts = autocast, reading.training
             if reading.training and (_runs_other_code(reading) or not passes(is_steady, masked, self.watch, facts)):
                 return eager()
-            calls = [direct, masked] if self._is_direct(direct, pads, facts) else [masked]
+            calls = [direct, masked] if self._is_direct(direct.padded(room - length), pads, facts) else [masked]
             call, program = calls[0], None
             if self.compiling.mode:
                 call, program, logits = self._compiled(calls, facts)
@@ -107,10 +107,10 @@ class Stepper:
 
     def _is_direct(self, call: StepCall, pads: list[int], facts: tuple[Any, ...]) -> bool:
         reading, groups = self.watch.latest, call.core.pager.distinct()
-        if _runs_other_code(reading) or not all(all(map(ge, group.pads, pads)) for group in groups):
+        if _runs_other_code(reading) or reading.compiled or not all(all(map(ge, group.pads, pads)) for group in groups):
             return False
         layouts = tuple(sorted((group.layers, group.layout) for group in groups))
-        return passes(runs_direct, call, self.watch, (*facts, layouts, call.new > 1, *call.given))
+        return passes(runs_direct, call, self.watch, (*facts, layouts, padded_count(call.new), *call.given))
 
     def _compiled(
         self, calls: list[StepCall], facts: tuple[Any, ...]
@@ -119,11 +119,12 @@ class Stepper:
         reading, autocast = self.watch.latest, facts[0]
         facts = *facts, reading.structure, self.model.dtype, self.model.device, torch.get_num_threads()
         forms = [(call, False) for call in calls]
-        wants_whole = self.compiling.mode == "background" or self.compiling.config.fullgraph or reading.compiled
+        wants_whole = self.compiling.mode == "background" or self.compiling.config.fullgraph
         if calls[0].step.reach and calls[0].encoded is None and not wants_whole:
             forms.insert(0, (calls[0], True))
         for call, by_layer in forms:
-            program, error = program_for(self.model, facts, call.step, call.inputs, self.compiling, by_layer), None
+            program = program_for(self.model, facts, call.step, call.input_shapes, self.compiling, by_layer)
+            error = None
             try:
                 if program.function is None and program.failure is None:
                     if self.compiling.mode == "background" and (reading.hooked or autocast):

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cachekit.errors import CacheError
+from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.verdicts import Verdict
 from cachekit.model.watch import Watch
 from cachekit.steps.call import StepCall
@@ -88,4 +89,6 @@ def verdict_on(watch: Watch, *facts: Any) -> Verdict:
     files = [Path(name) for name in sorted({name for name, _ in code})]
     written = [file.stat().st_mtime_ns for file in files if file.is_file()]
     settings = [(config.to_dict(), config._attn_implementation) for config in watch.configs]
-    return Verdict(model.device, repr(watch.root), model.dtype, settings, watch.switches, code, written, facts)
+    return Verdict(
+        model.device, repr(watch.root), model.dtype, settings, watch.switches, code, written, switched_off(), facts
+    )

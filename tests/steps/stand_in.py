@@ -32,6 +32,9 @@ class Tape(TorchDispatchMode):
         indexed = operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_)
         if indexed:
             syncs = any(index is not None and index.dtype == torch.bool for index in args[1])
+            syncs &= not (
+                len(args) == 3 and len(args[1]) == 1 and args[2].numel() == 1
+            )  # torch makes that a masked_fill
         else:
             syncs = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
         if syncs:

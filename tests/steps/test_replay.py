@@ -15,6 +15,7 @@ from tests.helpers import (
     FIVE,
     GROWING,
     KINDS,
+    MEMORY,
     Counting,
     assert_right,
     close,
@@ -216,13 +217,14 @@ def test_autocast_replays(device):
     assert device.replays == 3
 
 
-def test_a_check_that_has_passed_is_not_repeated_in_another_process(device):
+@pytest.mark.parametrize("memory", ["growing", "packed"])
+def test_a_check_that_has_passed_is_not_repeated_in_another_process(device, memory):
     counts = []
     for seed, options in enumerate([{}, {}, {"rms_norm_eps": 0.1}]):
-        state = cachekit.prefill(model := zoo.tiny_model("llama", seed=seed, **options), tokens(1, 9))
+        state = cachekit.prefill(model := zoo.tiny_model("llama", seed=seed, **options), tokens(1, 9), **MEMORY[memory])
         with forwards(model) as seen:
             steps(state, 3)
-        assert_right(model, state)
+        assert_right(model, state, 0.4 if memory == "packed" else 1e-3)
         counts.append(len(seen))
     assert counts == [6, 2, 6]  # a capture takes two
 
