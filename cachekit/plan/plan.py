@@ -77,6 +77,13 @@ class CachePlan:
             return "with {}={!r} its code accepts only transformers' own layers".format(*self.traits.stock_layers)
         return f"only transformers has layers of type {types}" if types else None
 
+    @cached_property
+    def why_not_exported(self) -> str | None:
+        """An exported graph keeps the branches that it was traced with, and nothing checks them when it runs."""
+        if any(spec.kind in ("indexed", "compressed") for spec in self.specs):
+            return "its indexer branches on whether the length passes its top-k, which only compile=True follows"
+        return None
+
     def packing_for(self, spec: LayerSpec) -> Packing | None:
         # A compressed layer's keys serve as its values too, and most of what it holds is in its streams.
         if self.packing is None or not spec.attends or spec.kind in ("stock", "compressed"):
