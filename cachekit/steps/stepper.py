@@ -129,6 +129,8 @@ class Stepper:
                 if program.function is None and program.failure is None:
                     if self.compiling.mode == "background" and (reading.hooked or autocast):
                         raise CacheError("hooks and autocast do not reach into another process")
+                    if self.compiling.mode == "background" and (reason := call.core.plan.why_not_exported):
+                        raise CacheError(reason)
                     program.prepare(self.model, call.step, call.inputs, self.compiling)
                 if program.function is not None and not program.checked:
                     logits = call.checked(partial(call.run, program))

@@ -103,3 +103,10 @@ def test_a_model_that_insists_on_transformers_layers_says_so():
     model = set_up(("stock", "growing"))[0]
     with pytest.raises(CacheError, match="recurrent_kv_cache_mode='last_loop' its code accepts only"):
         cachekit.prefill(model, tokens(1, 4), compile=True)
+
+
+def test_no_graph_is_built_in_the_background_as_it_would_keep_one_side_of_the_top_k():
+    model = tiny("deepseek_v32")
+    with pytest.warns(UserWarning, match="branches on whether the length passes its top-k"):
+        (state := cachekit.prefill(model, tokens(1, 9), compile="background")).step([4])
+    assert_right(model, state)
