@@ -133,7 +133,7 @@ def _loop(live: Live, prompt: Prompt, history: torch.Tensor, choose: Chooser) ->
             contents = live.contents(sample_weights=False)
         tokens = history[:, -1].clone()
         arrival = partial(_arrived, prompt, ~contents.stopped, read_back(tokens, finished, sound))
-        if not (out_of_budget or contents.after_prompt) and can_feed_ahead(live.runner, contents):
+        if not (out_of_budget or contents.after_prompt) and can_feed_ahead(live.runner, live.cache, contents):
             live.append_ahead(contents, tokens, arrival)
         else:
             live.append(contents, *arrival(), is_prompt=False, wait=True)  # so the last token costs no forward

@@ -27,7 +27,7 @@ def read_back(*tensors: torch.Tensor) -> Callable[[], torch.Tensor]:
     return wait
 
 
-def can_feed_ahead(runner: Runner, contents: Contents) -> bool:
+def can_feed_ahead(runner: Runner, cache: Cache, contents: Contents) -> bool:
     """Whether the next step will be a replay, and needs to know nothing of its tokens."""
     profile, prompt = runner.profile, contents.prompt
     return (
@@ -36,8 +36,9 @@ def can_feed_ahead(runner: Runner, contents: Contents) -> bool:
         and not (profile.foreign or profile.watch.latest.hooked or profile.threshold or prompt.two_way)
         and not any(contents.missing)
         and all(own.length for own in contents.sequences)
-        # A token that ends the text may lie past the model's positions, and is then never fed.
+        # A token that ends the text may lie past the model's positions or the cache's limit, and is then never fed.
         and max(prompt.totals) < (profile.context or float("inf"))
+        and prompt.length < (cache.plan.sizing.limit or float("inf"))
     )
 
 

@@ -51,6 +51,7 @@ class Live:
 
     def fed(self, sample_weights: bool = True) -> Contents:
         contents = self.contents(sample_weights)
+        self.changes.behind = None  # what has been seen stays
         if needs_feeding(self.runner, contents):
             return self.commit(lambda: fed(self.runner, self.cache, contents))
         return contents

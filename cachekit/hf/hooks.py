@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial, update_wrapper, wraps
 from typing import Any
 
 import torch
@@ -58,9 +58,11 @@ def _reporting_padding(original: Any) -> Any:
 
 
 def _deferring_masks(original: Any) -> Any:
+    ours = {name: update_wrapper(partial(deferred_mask, builder), builder) for name, builder in BUILDERS.items()}
+
     def builder_for(interface: Any, name: str) -> Any:
         builder = original(interface, name)
-        return partial(deferred_mask, builder) if builder is BUILDERS.get(name) else builder
+        return ours[name] if builder is BUILDERS.get(name) else builder
 
     return builder_for
 

@@ -95,6 +95,8 @@ def preprocessed(original: Any, padding: Padding, config: Any, embeds: Any, *arg
 class Sliding:
     """transformers' rule for a sliding causal mask, in a form that can be recognized."""
 
+    __name__ = "sliding_window_causal_mask"
+
     def __init__(self, rule: Callable[..., Any], window: int) -> None:
         self.rule, self.window = rule, window
 

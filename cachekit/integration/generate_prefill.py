@@ -103,12 +103,14 @@ class GeneratePrefill:
         """
         arrival = read_back(tokens[:, 0], torch.zeros_like(tokens[:, 0]) if stopped is None else stopped)
         skips = pads and not (self.is_seen or in_lockstep(self.runner, contents.prompt))
-        ahead = self.runs_ahead and can_feed_ahead(self.runner, contents)
+        ahead = self.runs_ahead and can_feed_ahead(self.runner, self.cache, contents)
 
         def compute() -> Contents:
             real = ~self.stopped if skips else torch.ones_like(self.stopped)  # as of the step before
             longer = fed_ahead(self.runner, self.cache, contents, tokens[:, 0], real) if ahead else contents
             arrived, self.stopped = (both := arrival())[0], both[1].bool()
+            if self.runs_ahead and not ahead and self.stopped.all():
+                return contents  # the step too many
             real = ~self.stopped if skips and not ahead else real
             longer = replace(longer, prompt=contents.prompt.append(arrived[:, None], real[:, None]))
             return fed(self.runner, self.cache, longer)

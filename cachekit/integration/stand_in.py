@@ -66,7 +66,9 @@ class StandIn:
         if "stopping_criteria" in kwargs:
             kwargs["stopping_criteria"] = self.criteria = NotingCriteria(kwargs["stopping_criteria"])
             rules = [*self.criteria, *kwargs.get("logits_processor", [None])]
-            self._may_overrun = all(map(_keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
+            streamer = kwargs.get("streamer")
+            plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
+            self._may_overrun = plain and all(map(_keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
         result = loop(self, *args, **kwargs)
         if self._rewind_generator is not None:
             self._rewind_generator()
@@ -127,7 +129,7 @@ class StandIn:
         encoded = (
             filled.profile.encoded(given.pop("encoder_outputs"), given.pop("attention_mask", None)) if side else None
         )
-        others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position"}
+        others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position", "tokenizer"}
         contents = filled.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
         # Foreign code may remove tokens, which only transformers' own steps allow.
         if contents and (filled.profile.threshold or contents.why_no_padding or not (others or filled.profile.foreign)):

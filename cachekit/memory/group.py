@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 from cachekit.kernels.interface import Direction
+from cachekit.memory.allocation import to_device
 from cachekit.memory.blocks import pack
 from cachekit.memory.pages import Layout, Shared, Spare
 from cachekit.memory.span import SIDES, Columns, Pair, Span, Unstored, bytes_table
@@ -163,7 +164,9 @@ class Write:
             first = max(old.packed, track.blocks.base)
             entries.append(Entry.of(track.blocks, first, track.packed, 0))
             if counted := [track.counted(at) for at in range(first, track.packed, track.blocks.size)]:
-                rows.append((row, first + pad - start, torch.tensor(counted, device=track.layout.device)))
+                rows.append(
+                    (row, first + pad - start, to_device(torch.tensor(counted, device="cpu"), track.layout.device))
+                )
         blocks = Table(entries, before.layout.paging.shapes["blocks"], before.layout.device)
         return before.columns(start), bytes_table(blocks), rows
 

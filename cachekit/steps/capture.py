@@ -1,5 +1,6 @@
 """Records CUDA graphs. All of a device's share one stream and one pool of memory, so they must take turns."""
 
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -48,7 +49,7 @@ def capture_on_cuda(action: Action, device: torch.device) -> Action:
     """Runs `action` once, which builds its kernels, and then records it without running it."""
     action()
     graph, graphs = torch.cuda.CUDAGraph(), _graphs.setdefault(device, _Graphs())
-    with _capturing, torch.cuda.device(device):
+    with _capturing, _no_collection(), torch.cuda.device(device):
         graphs.stream = graphs.stream or torch.cuda.Stream(device)
         sibling = next(iter(graphs.living), None)
         torch.cuda.current_stream(device).synchronize()
@@ -65,6 +66,18 @@ def capture_on_cuda(action: Action, device: torch.device) -> Action:
             raise
         graphs.living.add(graph)
     return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing a dead model's graph in the middle of a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

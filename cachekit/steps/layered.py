@@ -3,6 +3,8 @@
 Dynamo's guards decide which layers are alike, so a layer that differs in any way gets a graph of its own.
 """
 
+import platform
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,9 +19,11 @@ from cachekit.kernels.products import kernel_pays, linear
 from cachekit.memory.parts import Tensors
 from cachekit.model.kinds import LayerSpec
 from cachekit.steps.compiled import compiled
+from cachekit.steps.shortcut import GraphCall, Shortcut, shortcut_of
 from cachekit.steps.traced import Step, StepCache, TracedPager
 
 _KINDS_OF_LAYER = 6  # with more, the whole step compiles about as fast
+_latest = threading.local()  # the last call of a graph
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
 
 
@@ -47,13 +51,16 @@ class Layered:
         stack = max(stacks, key=lambda stack: sum(map(torch.numel, stack.parameters())), default=None)
         paths = {module: path for path, module in model.named_modules()}
         self.stack, self.head = (paths.get(module) for module in (stack, model.get_output_embeddings()))
-        self.step, self.layer, self.is_first = step, compiled(_run, config), True
+        self.step, self.layer, self.is_first = step, compiled(_run, config, _for_few_kernels(), _noted), True
+        self.is_static = not config.dynamic
+        self.shortcuts: dict[int, tuple[list[Any], Shortcut | None]] = {}  # by layer, with its other arguments
 
     def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
         if self.stack is None:
             raise CacheError("it has no list of layers")
         layers = model.get_submodule(self.stack)._modules.items()
-        calls = {name: _twin(layer, partial(self._call, layer, int(name), inputs)) for name, layer in layers}
+        guarded: set[Any] = set()  # the graphs whose guards have held in this step
+        calls = {name: _twin(layer, partial(self._call, layer, int(name), inputs, guarded)) for name, layer in layers}
         twin = _replaced(model, self.stack, lambda stack: _twin(stack, _modules=calls))
         rows = inputs["positions"].shape[-2:].numel()
         if self.head is not None and model.device.type == "cpu" and kernel_pays(model.dtype, rows):
@@ -65,15 +72,51 @@ class Layered:
         with settings.patch(dynamic_sources=sources), torch._dynamo.config.patch(limit):
             return self.step(twin, inputs)
 
-    def _call(self, module: Any, index: int, inputs: Tensors, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: Any, index: int, inputs: Tensors, guarded: set[Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The first layer of each kind goes through dynamo. The others were like it, and have not changed since."""
+        tensors, others = [inputs["length"], inputs["positions"]], [*kwargs]
+        _sort((*args, *kwargs.values()), tensors, others)
         cache = next(value for value in (*args, *kwargs.values()) if type(value) is StepCache)
         layer, new = cache.layers[index], inputs["positions"].shape[-1]
         held = {name: part.tensors for name, part in layer.parts.items()}
-        slot = _Slot(layer.spec, held, inputs["length"], inputs["positions"], len(cache.layers), cache.pager.width)
-        args, kwargs = _for_a_graph(args, new), {name: _for_a_graph(value, new) for name, value in kwargs.items()}
-        output = self.layer(module, index, slot, args, kwargs)
+        tensors += [tensor for own in held.values() for tensor in own.values()]
+        known, shortcut = self.shortcuts.get(index, (None, None))
+        if shortcut is not None and shortcut.graph in guarded and known == others:
+            output = shortcut(tensors)
+        else:
+            slot = _Slot(layer.spec, held, inputs["length"], inputs["positions"], len(cache.layers), cache.pager.width)
+            args, kwargs = _for_a_graph(args, new), {name: _for_a_graph(value, new) for name, value in kwargs.items()}
+            output, call = self.layer(module, index, slot, args, kwargs), vars(_latest).pop("call")
+            guarded.add(call.graph)
+            if self.is_static and new == 1 and (known != others or (shortcut and shortcut.graph is not call.graph)):
+                self.shortcuts[index] = others, shortcut_of(call, module, tensors, output)
         cache.pager.new[index] = new
         return output
+
+
+def _for_few_kernels() -> dict[str, Any]:
+    """Inductor's preparations for many kernels take several times as long as a layer's few."""
+    options: dict[str, Any] = {"cpp_cache_precompile_headers": False}
+    if platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported():
+        options["cpp.vec_isa_ok"] = True  # any compiler that can read torch's headers knows these instructions
+    return options
+
+
+def _noted(graph: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        _latest.call = GraphCall(graph, inputs, outputs := graph(*inputs))
+        return outputs
+
+    return run
+
+
+def _sort(values: tuple[Any, ...], tensors: list[torch.Tensor], others: list[Any]) -> None:
+    for value in values:
+        if (kind := type(value)) is tuple:
+            _sort(value, tensors, others)
+        elif kind is torch.Tensor or kind is LazyMask:
+            tensors.append(value if kind is torch.Tensor else value.made())
+        others.append(value if kind in (bool, int, float, str) else kind)
 
 
 def _twin(module: Any, call: Callable[..., Any] | None = None, **attributes: Any) -> Any:

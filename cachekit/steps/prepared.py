@@ -6,7 +6,7 @@ import torch
 
 from cachekit.hf.cache import Cache
 from cachekit.steps.call import Forward
-from cachekit.steps.stepper import Stepper, give_up
+from cachekit.steps.stepper import Stepper
 
 _UNDERSTOOD = frozenset(
     "input_ids inputs_embeds position_ids attention_mask cache use_cache return_dict logits_to_keep".split()
@@ -19,10 +19,9 @@ def run_prepared(
     """The logits of a forward with these `inputs`, through a graph if that would compute the same."""
     given = {name: value for name, value in inputs.items() if value is not None and value is not False}
     if reason := _why_not(given, cache, pads):
-        if stepper.compiling.mode and not stepper.has_given_up:
-            give_up(stepper.compiling, f"its own prepare_inputs_for_generation gives {reason}")
-            stepper.has_given_up = True
+        stepper.do_without(f"its own prepare_inputs_for_generation gives {reason}")
         return eager()
+    stepper.watch.read()  # it may also have changed the model
     tokens = given["input_ids" if "input_ids" in given else "inputs_embeds"]
     logits = stepper.run(cache, tokens, given["position_ids"], pads, None, eager)
     return logits[:, -given.get("logits_to_keep", 0) :]

@@ -30,6 +30,7 @@ class Program:
     checked: bool = False
     failure: str | None = None
     is_hopeless: bool = False
+    addresses: int | None = None
     free_axes: dict[str, int] = field(default_factory=dict)
 
     def prepare(self, model: Any, step: Step, inputs: Tensors, compiling: Compiling) -> None:
@@ -42,6 +43,12 @@ class Program:
                 self.build = self.build or Build(model, step, inputs, self.free_axes, compiling.config)
                 if (function := self.build.result()) is not None:
                     self.function, self.build = function, None
+
+    def follow(self, addresses: int) -> None:
+        """Call before each step, with the watch's reading."""
+        if isinstance(self.function, Layered) and addresses != self.addresses:
+            self.function.shortcuts = {}
+        self.addresses = addresses
 
     def fail(self, error: Exception) -> None:
         # Then the compiler is at fault, and another form of the step would fail too.

@@ -21,9 +21,10 @@ from cachekit.steps.programs import Program, program_for
 from cachekit.steps.replay import replays_of
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step, step_for
-from cachekit.steps.trials import is_steady, passes, runs_direct, verdict_on
+from cachekit.steps.trials import has_passed, is_steady, note_passed, passes, runs_direct
 
 _KEPT_REPLAYS = 32  # for each model
+_SETS_OF_NUMBERS = 4  # in one state or call
 
 
 def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
@@ -45,7 +46,8 @@ class Stepper:
         self.profile, self.model, self.compiling, self.replays = profile, profile.model, compiling, replays
         self.kind, self.watch = profile.model.device.type, profile.watch
         self.has_replayed = False  # whether the last step was a replay that needed no check
-        self.has_given_up = False  # and said so, on inputs that a graph does not take
+        self._has_warned = False
+        self._numbers: set[str] = set()
         self._steps: dict[tuple[int, int | None], Step] = {}
         self._random: dict[int, bool] = {}
 
@@ -66,6 +68,8 @@ class Stepper:
         self.has_replayed = False
         if not max(pads) < length or new > SHORT_STEP or not _takes_graph(cache, new) or self._has_dropout(reading):
             return eager()
+        if self._keeps_changing(reading):
+            return eager()
         core, stop = cache.core, length + new
         core.admit(0, length, new, None)
         core.pager.flush()
@@ -82,7 +86,7 @@ class Stepper:
             masked = StepCall(self.model, self._step(core, None), core, given, encoded, width, stop, eager)
             direct = replace(masked, step=self._step(core, reach_for(room)), width=reach_for(room))
             autocast = torch.is_autocast_enabled(self.kind) and torch.get_autocast_dtype(self.kind)
-            facts = autocast, reading.training
+            facts = autocast, reading.training, reading.numbers
             if reading.training and (_runs_other_code(reading) or not passes(is_steady, masked, self.watch, facts)):
                 return eager()
             calls = [direct, masked] if self._is_direct(direct.padded(room - length), pads, facts) else [masked]
@@ -105,6 +109,20 @@ class Stepper:
             self._random[reading.training] = bool(self.profile.why_random())
         return self._random[reading.training]
 
+    def _keeps_changing(self, reading: Reading) -> bool:
+        """Each set of numbers takes a graph of its own, which a few steps do not pay for."""
+        if len(self._numbers) <= _SETS_OF_NUMBERS:
+            self._numbers.add(reading.numbers)
+        if len(self._numbers) > _SETS_OF_NUMBERS:
+            self.do_without("a number on one of its modules keeps changing")
+        return len(self._numbers) > _SETS_OF_NUMBERS
+
+    def do_without(self, reason: str) -> None:
+        """For a step that no graph can take. Raises or warns once if compiling was asked for."""
+        if self.compiling.mode and not self._has_warned:
+            give_up(self.compiling, reason)
+            self._has_warned = True
+
     def _is_direct(self, call: StepCall, pads: list[int], facts: tuple[Any, ...]) -> bool:
         reading, groups = self.watch.latest, call.core.pager.distinct()
         if _runs_other_code(reading) or reading.compiled or not all(all(map(ge, group.pads, pads)) for group in groups):
@@ -124,6 +142,7 @@ class Stepper:
             forms.insert(0, (calls[0], True))
         for call, by_layer in forms:
             program = program_for(self.model, facts, call.step, call.input_shapes, self.compiling, by_layer)
+            program.follow(reading.addresses)
             error = None
             try:
                 if program.function is None and program.failure is None:
@@ -161,13 +180,13 @@ class Stepper:
                 for old in [other for other in others if other[0] != model] or others[: 1 - _KEPT_REPLAYS]:
                     known.pop(old, None)  # frees the graph's memory before the next is captured
                 known[key] = replay = call.capture(program or call.step)
-                replay.checked = program is None and verdict_on(self.watch, "replays", facts).passed
+                replay.checked = program is None and has_passed(self.watch, "replays", facts)
             elif not replay.checked:
                 # The first replay is at another position than the capture, where a count frozen in Python shows.
                 logits = call.checked(partial(call.replay, replay))
                 replay.checked = replay.length != int(call.given["length"])
                 if replay.checked and program is None:
-                    verdict_on(self.watch, "replays", facts).keep()
+                    note_passed(self.watch, "replays", facts)
                 return logits
         except Exception as error:
             if call.fails_eagerly:

@@ -25,12 +25,11 @@ def passes(trial: Callable[[StepCall], Any], call: StepCall, watch: Watch, facts
     """Whether `trial` raises nothing. It runs once for a model's code and these `facts`, and changes nothing."""
     known, key = _answers.setdefault(call.model, {}), (trial, watch.latest.structure, facts)
     if (answer := known.get(key)) is None:
-        verdict = verdict_on(watch, trial.__name__, facts)
-        if not (answer := verdict.passed):
+        if not (answer := has_passed(watch, trial.__name__, facts)):
             undo = call.core.layers_undo_point()
             try:
                 trial(call)
-                verdict.keep()
+                note_passed(watch, trial.__name__, facts)
                 answer = True
             except torch.OutOfMemoryError:
                 raise
@@ -79,7 +78,17 @@ class _Steady(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def verdict_on(watch: Watch, *facts: Any) -> Verdict:
+def has_passed(watch: Watch, *facts: Any) -> bool:
+    """In any process on this machine. What foreign code does cannot be told from its name."""
+    return not watch.latest.foreign and _verdict(watch, *facts).passed
+
+
+def note_passed(watch: Watch, *facts: Any) -> None:
+    if not watch.latest.foreign:
+        _verdict(watch, *facts).keep()
+
+
+def _verdict(watch: Watch, *facts: Any) -> Verdict:
     """For a check on the model's step. Its weights' values play no part, and all of its code does."""
     model = watch.model
     homes = [sys.modules[name] for name in sorted({cls.__module__ for cls in watch.classes}) if name in sys.modules]

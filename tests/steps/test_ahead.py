@@ -4,11 +4,13 @@ import re
 import sys
 from collections import Counter
 from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from transformers import TextIteratorStreamer
 from transformers.generation.utils import DeferredStopCheck
 
 import cachekit
@@ -159,13 +161,50 @@ def test_a_stream_and_a_prefix_cache_get_nothing_of_the_step_too_many():
     model, streams, store = tiny("llama"), [], cachekit.PrefixCache(10**8)
     for patch in (mock.MagicMock(), served(prefix_cache=store)):
         streams.append([])
-        streamer = SimpleNamespace(put=lambda ids: streams[-1].append(ids.tolist()), end=lambda: None)
+        streamer = TextIteratorStreamer(SimpleNamespace(decode=lambda ids, **options: f"{ids}\n"))
         torch.manual_seed(0)
         with patch:
             sequences = model.generate(IDS[:1], streamer=streamer, **SAMPLED, **STOPS)
+        streams[-1] += streamer
     assert streams[0] == streams[1] and len(streams[0]) > 6
     longer = torch.cat([sequences, tokens(1, 2)], 1)
     with forwards(model) as seen:
         state = store.prefill(model, longer)
     assert seen == [(1, 2)]
     assert_right(model, state)
+
+
+@pytest.mark.usefixtures("deferring")
+def test_a_streamer_of_the_callers_own_acts_on_the_next_token():
+    found = []
+    for patch in (mock.MagicMock(), served()):
+        model, count = zoo.tiny_model("llama"), iter(range(99))
+        put = partial(lambda head, count, ids: next(count) == 6 and head.weight.neg_(), model.lm_head, count)
+        with patch:
+            found.append(model.generate(IDS[:1], max_new_tokens=10, streamer=SimpleNamespace(put=put, end=int)))
+    assert torch.equal(*found)
+
+
+@pytest.mark.usefixtures("deferring")
+def test_the_step_too_many_does_not_count_against_the_caches_limit():
+    model, options = tiny("llama"), {"do_sample": True, "temperature": 5.0, "top_k": None, "pad_token_id": 0}
+    torch.manual_seed(0)
+    expected = model.generate(IDS[:1], max_new_tokens=10, **options)
+    state = prefill(model, IDS[:1], cache_implementation="static", max_cache_len=23)
+    torch.manual_seed(0)
+    assert torch.equal(state.generate(max_new_tokens=30, eos_token_id=int(expected[0, -1]), **options), expected)
+
+
+def test_logits_that_have_been_read_stay_when_the_weights_change():
+    state = prefill(model := zoo.tiny_model("llama"), IDS, MASK)
+    list(islice(decode(state, max_new_tokens=20), 7))
+    before = state.logits
+    model.lm_head.weight.neg_()
+    with pytest.warns(UserWarning, match="weights or adapter changed"):
+        assert torch.equal(state.logits, before)
+
+
+def test_a_tokenizer_for_stop_strings_does_not_stop_the_replays(device):
+    with served():
+        tiny("llama").generate(IDS[:1], max_new_tokens=5, tokenizer=object())
+    assert device.replays == 3

@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from transformers import CompileConfig
 
 import cachekit
 from cachekit import CacheError, decode, prefill
+from cachekit.steps.shortcut import Shortcut
 from tests import zoo
 from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, longrope, tiny, tokens
 
@@ -52,6 +54,19 @@ def test_fullgraph_compiles_the_whole_step_with_no_mask_and_no_gather(name):
     assert beside_eager(tiny(name), compiler.config) < 1e-3
     (graph,) = compiler.graphs
     assert compiler.runs == 20 and re.findall(r"ops\.cachekit\.(\w+)", graph.code) == ["attend"] * 4
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon_h1"])
+def test_only_one_layer_of_a_kind_pays_for_dynamo_and_the_others_follow_a_new_weight(name):
+    model, compiler = zoo.tiny_model(name), Counting()
+    for _ in range(2):
+        (state := prefill(model, tokens(2, 9), compile_config=compiler.config)).step([4, 5])
+        with mock.patch.object(Shortcut, "__call__", autospec=True, side_effect=Shortcut.__call__) as shortcuts:
+            state.step([6, 7])
+        assert shortcuts.call_count == 3
+        assert_right(model, state)
+        project = model.model.layers[2].self_attn.o_proj
+        project.weight = torch.nn.Parameter(project.weight * 3)
 
 
 def test_layers_that_differ_in_one_number_do_not_share_a_graph():

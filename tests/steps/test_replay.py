@@ -207,6 +207,41 @@ def test_drafts_of_any_length_share_three_graphs(device, kind):
     assert (device.captures, device.replays) == (3, 16)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.model.layers[1].self_attn, "scaling", 2.0),
+        lambda model: setattr(model.config, "final_logit_softcapping", 0.5),
+        lambda model: setattr(model.model.rotary_emb, "attention_scaling", 2.0),
+    ],
+    ids=["module", "config", "rotary"],
+)
+def test_a_graph_does_not_outlive_a_changed_number(device, change):
+    model = zoo.tiny_model("gemma2")
+    steps(cachekit.prefill(model, tokens(1, 9)), 3)
+    change(model)
+    steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
+    assert device.captures == 2
+    assert_right(model, state)
+
+
+@pytest.mark.parametrize(
+    ("scale", "captures"), [(lambda n: 1 + (n > 14), 2), (lambda n: n / 4, 4)], ids=["once", "ever"]
+)
+def test_an_override_that_sets_a_number_is_followed(device, scale, captures):
+    model, ids = zoo.tiny_model("llama"), tokens(1, 9)
+    prepare = model.prepare_inputs_for_generation
+
+    def scaling(ids, position_ids=None, **kwargs):
+        model.model.layers[1].self_attn.scaling = scale(ids.shape[1])
+        return prepare(ids, position_ids=position_ids, **kwargs)
+
+    model.prepare_inputs_for_generation = scaling
+    list(cachekit.decode(state := cachekit.prefill(model, ids), max_new_tokens=10))
+    close(state.logits, model.generate(ids, **{**FIVE, "max_new_tokens": 11}).logits[-1])
+    assert device.captures == captures
+
+
 def test_autocast_replays(device):
     model = zoo.tiny_model("llama")
     with torch.autocast("cpu"):
