@@ -106,8 +106,8 @@ class Sliding:
 
 def deferred_mask(builder: Any, *args: Any, **given: Any) -> Any:
     """Takes the place of the function that builds a mask."""
-    offset = given.get("q_offset")
-    if offset is None or not hasattr(offset, "padding"):
+    offset: Any = given.get("q_offset")
+    if not (isinstance(offset, (torch.Tensor, _Offset)) and hasattr(offset, "padding")):
         return builder(*args, **given)
     pads, function = offset.padding.pads, given["mask_function"]
     window = function.window if isinstance(function, Sliding) else None

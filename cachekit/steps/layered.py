@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import CompileConfig
+from transformers.utils.output_capturing import _active_collector
 
 from cachekit.errors import CacheError
 from cachekit.hf.layers.base import LAYERS
@@ -172,7 +173,11 @@ def _run(module: Any, layer_idx: int, slot: _Slot, args: tuple[Any, ...], kwargs
             return traced_mask(slot.length, shape, value.dtype, True)
         return cache if value is StepCache else value
 
-    return module(*[inside(value) for value in args], **{name: inside(value) for name, value in kwargs.items()})
+    # transformers leaves idle hooks on layers, which dynamo can follow only if their collector is set in the graph.
+    token = _active_collector.set(None)
+    output = module(*[inside(value) for value in args], **{name: inside(value) for name, value in kwargs.items()})
+    _active_collector.reset(token)
+    return output
 
 
 class _LayerPager(TracedPager):

@@ -69,6 +69,13 @@ def test_only_one_layer_of_a_kind_pays_for_dynamo_and_the_others_follow_a_new_we
         project.weight = torch.nn.Parameter(project.weight * 3)
 
 
+def test_layers_stay_alike_once_hidden_states_have_been_asked_for():
+    model, compiler = zoo.tiny_model("llama"), Counting()
+    model(tokens(1, 4), output_hidden_states=True)
+    assert beside_eager(model, compiler.config, count=3) < 1e-5 and (len(compiler.graphs), compiler.runs) == (1, 12)
+    assert len(model(tokens(1, 4), output_hidden_states=True).hidden_states) == 5
+
+
 def test_layers_that_differ_in_one_number_do_not_share_a_graph():
     model, compiler = zoo.tiny_model("llama"), Counting()
     model.model.layers[2].self_attn.scaling *= 1.01  # too little for the check against an eager step
