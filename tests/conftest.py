@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from functools import cache
 
 os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
@@ -13,6 +14,7 @@ if not torch.cuda.is_available():
 import transformers
 
 from cachekit.kernels import compiler, verdicts
+from tests.slow import STRIDES
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -48,3 +50,14 @@ def registers(request, monkeypatch, tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=6, help="scales the random runs of the property tests")
+    parser.addoption("--all", action="store_true", help="runs every case of the tests in tests/slow.py")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, kept, left = Counter(), [], []
+    for item in items:
+        stride = 1 if config.getoption("--all") else STRIDES.get(item.originalname, 1)
+        (kept if stride and seen[item.originalname] % stride == 0 else left).append(item)
+        seen[item.originalname] += 1
+    items[:] = kept
+    config.hook.pytest_deselected(items=left)

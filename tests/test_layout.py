@@ -69,7 +69,7 @@ def all_that_a_state_does(model, path, tolerance, **options):
     state.rewind(38)
     state.step([4, 5, 6, 7])
     assert_right(model, state, tolerance)
-    assert compiler.runs == 3 * 4
+    assert compiler.runs in (3, 3 * 4)  # whole, or by layer
     return state
 
 

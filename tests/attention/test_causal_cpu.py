@@ -86,7 +86,7 @@ def test_a_repeated_launch_follows_its_tables(layout, launches):
     for length in (1500, 12):
         later = filled(length, layout=layout).write(keys.normal_(), values.normal_(), origin=0)
         for own, other in zip(tables, later.tables, strict=True):
-            own.load(other)
+            own.tensor[:, : other.tensor.shape[1]] = other.tensor
         compiler.launch(*captured)
         span = Span(later.columns, 1)
         assert torch.equal(span.ordered()[1][:, :, -1:], values)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from cachekit.kernels.interface import Direction
 from cachekit.memory import transfer
+from cachekit.memory.pager import Kind
 from cachekit.memory.pages import Page
 from cachekit.memory.records import alone, groups_from, records_of
 from cachekit.memory.span import Span
@@ -46,7 +47,7 @@ def test_forks_that_grow_and_are_cut_never_see_each_other(window, recent, moves)
             most = track.layout.paging.page_counts(max(own.group.length for own, _ in forks))
             assert all(len(track.runs[kind].pages) <= count for kind, count in most.items())
             saved = alone((0, 1), track)
-            (loaded,) = groups_from(records_of(saved), dict.fromkeys((0, 1), (window, packing)), (track.length,))
+            (loaded,) = groups_from(records_of(saved), dict.fromkeys((0, 1), Kind(window, packing)), (track.length,))
             assert all(map(torch.equal, *(Span(group.columns(), 1).ordered() for group in (saved, loaded))))
 
 
