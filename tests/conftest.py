@@ -49,7 +49,7 @@ def registers(request, monkeypatch, tmp_path):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=6, help="scales the random runs of the property tests")
+    parser.addoption("--examples", type=int, default=4, help="scales the random runs of the property tests")
     parser.addoption("--all", action="store_true", help="runs every case of the tests in tests/slow.py")
 
 

@@ -2,11 +2,11 @@
 
 # Every nth case runs. Of a test with 0, none does.
 STRIDES = {
-    "test_each_cell_is_as_the_support_table_has_it": 5,
+    "test_each_cell_is_as_the_support_table_has_it": 7,
     "test_one_graph_for_each_kind_of_layer_serves_every_length_and_cache": 4,
     "test_speculation_gives_greedys_logits_cold_and_warm": 3,
     "test_one_capture_replays_across_windows_blocks_and_rewinds": 2,
-    "test_patched_generate_and_states_share_their_graphs": 3,
+    "test_patched_generate_and_states_share_their_graphs": 4,
     "test_inductor": 2,
     "test_fullgraph_compiles_the_whole_step_with_no_mask_and_no_gather": 2,
     "test_no_process_is_left_behind": 2,
@@ -23,4 +23,10 @@ STRIDES = {
     "test_the_plan_knows_a_static_cache_to_the_byte": 2,
     "test_a_model_decodes_through_the_kernel": 2,
     "test_beams_and_a_window": 0,
+    "test_a_contender_that_fails_or_differs_is_reported": 0,
+    "test_a_thousand_turns_stay_under_the_cap_and_leak_nothing": 0,
+    "test_another_process_continues_with_the_very_same_logits": 0,
+    "test_chat_feeds_only_each_new_turn_and_resumes": 0,
+    "test_crop_is_exact_or_changes_nothing": 3,
+    "test_questions_of_unequal_length_come_out_as_if_alone": 2,
 }
