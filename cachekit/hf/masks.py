@@ -114,7 +114,7 @@ def deferred_mask(builder: Any, *args: Any, **given: Any) -> Any:
     is_causal = window is not None or function is masking_utils.causal_mask_function
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
     dtype = torch.bool if builder is BUILDERS["sdpa"] else given["dtype"]
-    if torch.compiler.is_compiling():  # only a direct step gets here
+    if isinstance(offset, torch.Tensor) and torch.compiler.is_compiling():  # a direct step
         return traced_mask(offset, shape, dtype, is_causal)
     if pads is not None and (not is_causal or (dtype == torch.bool and not any(pads) and _may_be_none(given))):
         return builder(*args, **given)
