@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
-from cachekit.hf.masks import Padding
+from cachekit.hf.masks import Padding, unpadded
 from cachekit.kernels.products import fast_products
 from cachekit.model.kinds import context_of, mask_ignores_window
 from cachekit.model.profile import Profile
@@ -122,7 +122,7 @@ class Runner:
 
         def arguments() -> dict[str, Any]:
             moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
-            mask = padding_mask(pads, stop).to(device, torch.long) if any(pads) else None
+            mask = unpadded(pads, stop).to(device, torch.long) if any(pads) else None
             cache.cachekit_padding = Padding(mask, pads) if self._defers_masks else None
             places = None if positions is None else positions.to(device)
             return self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
@@ -209,8 +209,3 @@ def state_runner(model: Any) -> Runner:
     if reason := (profile := Profile(model)).why_no_state():
         raise CacheError(f"{reason}.")
     return Runner(profile)
-
-
-def padding_mask(pads: list[int], length: int) -> torch.Tensor:
-    """`[batch, length]`: False for each row's first `pads` columns."""
-    return torch.arange(length, device="cpu") >= torch.tensor(pads, device="cpu")[:, None]

@@ -26,6 +26,11 @@ class Padding:
     pads: Sequence[int] | None
 
 
+def unpadded(pads: Sequence[int], length: int) -> torch.Tensor:
+    """`[batch, length]`: False for each row's first `pads` columns."""
+    return torch.arange(length, device="cpu") >= torch.tensor(pads, device="cpu")[:, None]
+
+
 class LazyMask(Deferred):
     build: Callable[[], torch.Tensor]
     built: torch.Tensor | None = None

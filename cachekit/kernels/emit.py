@@ -311,6 +311,15 @@ class Code:
             index.add(step)
 
 
+def add_entry(module: Any, worker: Code, fields: Sequence[str], nbytes: int) -> None:
+    """Add `run`, which has a team of threads call `worker` on a copy of its arguments."""
+    entry = Code(module, "run", I64)
+    entry.copy_arguments(nbytes)
+    args = entry.fields(fields)
+    entry.run_team(worker.function, args.team, args.threads)
+    entry.ir.ret(I64(0))
+
+
 def totals(lines: list[Value]) -> Value:
     """Lane `i` is the sum of line `i`, of 1, 2 or 4. Most steps stay within groups of four lanes, which is cheap."""
     width, count = lines[0].width, len(lines)

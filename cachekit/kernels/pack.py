@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from cachekit.kernels.emit import F32, I8, I32, I64, Code, Matrix, Value, Variable
+from cachekit.kernels.emit import F32, I8, I32, Code, Matrix, Value, Variable, add_entry
 from cachekit.kernels.interface import ITEM_SIZES, PACK_ARGUMENTS, PACK_FIELDS, PackVariant
 
 _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the lowest bits
@@ -25,12 +25,7 @@ def build(variant: PackVariant, wide: bool) -> ir.Module:
             side(code, variant, args, index // args.heads, index % args.heads, 32 if wide else 16)
         task.set(code.take_next(code.argument))
     code.ir.ret_void()
-
-    entry = Code(module, "run", I64)
-    entry.copy_arguments(PACK_ARGUMENTS.size)
-    args = entry.fields(PACK_FIELDS)
-    entry.run_team(code.function, args.team, args.threads)
-    entry.ir.ret(I64(0))
+    add_entry(module, code, PACK_FIELDS, PACK_ARGUMENTS.size)
     return module
 
 

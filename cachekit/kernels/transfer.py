@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import I32, I64, Code, Value, Variable
+from cachekit.kernels.emit import I32, I64, Code, Value, Variable, add_entry
 from cachekit.kernels.interface import (
     SIDE_FIELDS,
     STRETCH,
@@ -27,12 +27,7 @@ def build(variant: TransferVariant, wide: bool) -> ir.Module:
         _copy(code, args, side, row, (head < first).pick(head, head - first), index % stretches * STRETCH)
         task.set(code.take_next(code.argument))
     code.ir.ret_void()
-
-    entry = Code(module, "run", I64)
-    entry.copy_arguments(TRANSFER_ARGUMENTS.size)
-    args = entry.fields(TRANSFER_FIELDS)
-    entry.run_team(code.function, args.team, args.threads)
-    entry.ir.ret(I64(0))
+    add_entry(module, code, TRANSFER_FIELDS, TRANSFER_ARGUMENTS.size)
     return module
 
 

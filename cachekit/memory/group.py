@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from cachekit.kernels.interface import Direction
-from cachekit.memory.allocation import to_device
+from cachekit.memory.allocation import mismatch, to_device
 from cachekit.memory.blocks import pack
 from cachekit.memory.pages import Layout, Shared, Spare
 from cachekit.memory.span import SIDES, Columns, Pair, Span, Unstored, bytes_table
@@ -14,6 +14,7 @@ from cachekit.memory.table import Entry, Table
 from cachekit.memory.track import Track, settled
 from cachekit.memory.transfer import store, transfer
 from cachekit.plan.packing import SHORT_STEP
+from cachekit.plan.paging import Heads
 
 # Past this many new tokens over all rows, each layer packs its own at once, so that none waits with an exact copy.
 _PACKED_BY_LAYER = 1024
@@ -39,6 +40,12 @@ class Group(Shared):
     def needed_from(self) -> int:
         """The oldest column that the next step reads."""
         return self.tracks[0].needed_from(self.length)
+
+    def check_takes(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        layout, rows = self.layout, len(self.tracks)
+        for heads, given in ((layout.paging.keys, keys), (layout.paging.values, values)):
+            if (len(given), Heads.of(given), given.device) != (rows, heads, layout.device):
+                raise mismatch((rows, heads.number, None, heads.width), heads.dtype, layout.device, given)
 
     def columns(self, start: int | None = None) -> Columns:
         return Columns(self.tracks, self.pads, self.needed_from if start is None else start, self.length)

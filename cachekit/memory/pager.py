@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from cachekit.errors import CacheError
-from cachekit.memory.allocation import mismatch
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pages import Layout, Spare
 from cachekit.memory.track import Track
@@ -143,10 +142,7 @@ class Pager:
             layers = (layer,) if self.is_spread else tuple(other for other in like if other not in self._writes)
             pads = self.pads if self.pads and len(self.pads) == len(keys) else (0,) * len(keys)
             group = Group(layers, 0, (Track.empty(Layout(paging, len(layers), keys.device)),) * len(keys), pads)
-        for heads, given in ((group.layout.paging.keys, keys), (group.layout.paging.values, values)):
-            held = (len(group.tracks), heads.number, None, heads.width), heads.dtype, group.layout.device
-            if (len(given), Heads.of(given), given.device) != (len(group.tracks), heads, group.layout.device):
-                raise mismatch(*held, given)
+        group.check_takes(keys, values)
         return Write(group, keys.shape[2], self.undo, self.spare, self._masked(group, keys.shape[2]))
 
     def _masked(self, group: Group, new: int) -> list[list[int]] | None:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_module
 
+from cachekit.model.constants import Constants
 from cachekit.model.foreign import INPUT_STEPS, Foreign, find_foreign, holds_its_model
-from cachekit.model.numbers import Numbers
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -24,6 +24,7 @@ class Reading(NamedTuple):
     addresses: int  # changes when a weight or buffer is replaced or moved
     weights: int  # changes when a weight is replaced or written, other than through `.data`, and with the adapters
     numbers: str  # changes with any number, flag or name on a module or in a config
+    objects: int  # changes when any other attribute is replaced, such as a function or a tensor that is no buffer
     training: int  # 0 unless a module is in training mode. Changes with which ones are
     hooked: bool  # a hook or a replaced forward runs in each forward
     foreign: tuple[Foreign, ...]
@@ -51,11 +52,13 @@ class Watch:
             self._note_weights(parameters)
             self._addresses = addresses
         training = tuple(map(dict.get, self.attributes, repeat("training")))
+        numbers, objects = self._constants.read()
         self.latest = Reading(
             structure=hash((self._structure, switches)),
             addresses=addresses,
             weights=hash((self._weights, *map(_VERSION, compress(parameters, self._counts_writes)), switches)),
-            numbers=self._numbers.read(),
+            numbers=numbers,
+            objects=objects,
             training=any(training) and hash(training),
             hooked=self.hooked,
             foreign=self.foreign,
@@ -87,7 +90,7 @@ class Watch:
         self.members = [*(own["_modules"] for own in self.attributes), *hooks]
         self.parameters, self.buffers = ([own[name] for own in self.attributes] for name in ("_parameters", "_buffers"))
         self.configs = list({id(m.config): m.config for m in modules if hasattr(m, "config")}.values())
-        self._numbers = Numbers(self.attributes, self.configs)
+        self._constants = Constants(self.attributes, self.configs)
         self.foreign = find_foreign(self.root, self.model)
         # transformers leaves hooks of its own behind, which do nothing unless hidden states are asked for.
         self.hooked = any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in _all(hooks))

@@ -10,12 +10,11 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.hf.core import Core
-from cachekit.memory.allocation import mismatch, to_device
+from cachekit.memory.allocation import to_device
 from cachekit.memory.group import Write
 from cachekit.memory.parts import Tensors
 from cachekit.memory.span import Span
 from cachekit.model.convention import Encoded
-from cachekit.plan.paging import Heads
 from cachekit.steps import ops
 from cachekit.steps.programs import Function
 from cachekit.steps.replay import Replay
@@ -143,10 +142,7 @@ def _storing(writes: list[Write]) -> ops.Store:
 
     def store(layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span:
         if not (write := by_layer[layer]).done:  # its layers are alike
-            layout, rows = write.before.layout, len(write.before.tracks)
-            for heads, given in ((layout.paging.keys, keys), (layout.paging.values, values)):
-                if (len(given), Heads.of(given), given.device) != (rows, heads, layout.device):
-                    raise mismatch((rows, heads.number, None, heads.width), heads.dtype, layout.device, given)
+            write.before.check_takes(keys, values)
         return write.add(layer, keys, values, later=True)
 
     return store

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from cachekit.hf.cache import Cache
+from cachekit.hf.masks import unpadded
 from cachekit.steps.call import Forward
 from cachekit.steps.stepper import Stepper
 
@@ -38,6 +39,6 @@ def _why_not(given: dict[str, Any], cache: Cache, pads: list[int]) -> str | None
     positions, mask = given.get("position_ids"), given.get("attention_mask")
     if positions is None or (positions.shape, positions.dtype) != ((len(pads), new), torch.long) or rows != len(pads):
         return "other positions than a whole number for each token"
-    real = torch.arange(cache.get_seq_length() + new, device="cpu") >= torch.tensor(pads, device="cpu")[:, None]
+    real = unpadded(pads, cache.get_seq_length() + new)
     is_ours = not any(pads) if mask is None else mask.shape == real.shape and bool((mask.cpu() == real).all())
     return None if is_ours else "a mask that hides more than padding"

@@ -36,9 +36,10 @@ class Program:
     def prepare(self, model: Any, step: Step, inputs: Tensors, compiling: Compiling) -> None:
         """Set `function`, or start or poll the build that will."""
         with _lock:
-            if self.function is None and compiling.mode is True:
-                whole = partial(compiled(_whole, compiling.config), step)
-                self.function = Layered(model, step, compiling.config) if self.by_layer else whole
+            if self.function is None and self.by_layer:
+                self.function = Layered(model, step, compiling.config)
+            elif self.function is None and compiling.mode is True:
+                self.function = partial(compiled(_whole, compiling.config), step)
             elif self.function is None:
                 self.build = self.build or Build(model, step, inputs, self.free_axes, compiling.config)
                 if (function := self.build.result()) is not None:

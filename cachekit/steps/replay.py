@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cachekit.kernels.verdicts import Verdict
 from cachekit.memory.parts import Tensors
 from cachekit.memory.table import Table
 from cachekit.steps.capture import CAPTURERS, turn_on
@@ -25,6 +26,7 @@ class Replay:
         device: torch.device,
     ) -> None:
         self.checked, self.device, self.length = False, device, int(given["length"])
+        self.verdict: Verdict | None = None  # where other processes learn that its check has passed
         self._inputs = inputs = Inputs(given, tables, device)
         self._held = held = {name: tensor.clone() for name, tensor in (state | constants).items()}
         self._state = [held[name] for name in state]

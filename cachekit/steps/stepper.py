@@ -21,10 +21,10 @@ from cachekit.steps.programs import Program, program_for
 from cachekit.steps.replay import replays_of
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step, step_for
-from cachekit.steps.trials import has_passed, is_steady, note_passed, passes, runs_direct
+from cachekit.steps.trials import is_steady, passes, runs_direct, verdict_on
 
 _KEPT_REPLAYS = 32  # for each model
-_SETS_OF_NUMBERS = 4  # in one state or call
+_SETS_OF_CONSTANTS = 4  # in one state or call
 
 
 def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
@@ -47,7 +47,7 @@ class Stepper:
         self.kind, self.watch = profile.model.device.type, profile.watch
         self.has_replayed = False  # whether the last step was a replay that needed no check
         self._has_warned = False
-        self._numbers: set[str] = set()
+        self._constants: set[tuple[str, int]] = set()
         self._steps: dict[tuple[int, int | None], Step] = {}
         self._random: dict[int, bool] = {}
 
@@ -110,12 +110,12 @@ class Stepper:
         return self._random[reading.training]
 
     def _keeps_changing(self, reading: Reading) -> bool:
-        """Each set of numbers takes a graph of its own, which a few steps do not pay for."""
-        if len(self._numbers) <= _SETS_OF_NUMBERS:
-            self._numbers.add(reading.numbers)
-        if len(self._numbers) > _SETS_OF_NUMBERS:
-            self.do_without("a number on one of its modules keeps changing")
-        return len(self._numbers) > _SETS_OF_NUMBERS
+        """Each set of constants takes a graph of its own, which a few steps do not pay for."""
+        if len(self._constants) <= _SETS_OF_CONSTANTS:
+            self._constants.add((reading.numbers, reading.objects))
+        if len(self._constants) > _SETS_OF_CONSTANTS:
+            self.do_without("an attribute of one of its modules keeps changing")
+        return len(self._constants) > _SETS_OF_CONSTANTS
 
     def do_without(self, reason: str) -> None:
         """For a step that no graph can take. Raises or warns once if compiling was asked for."""
@@ -135,7 +135,7 @@ class Stepper:
     ) -> tuple[StepCall, Program | None, torch.Tensor | None]:
         """The first of `calls` that compiles, and its program. A program's check takes the step, and gives logits."""
         reading, autocast = self.watch.latest, facts[0]
-        facts = *facts, reading.structure, self.model.dtype, self.model.device, torch.get_num_threads()
+        facts = *facts, reading.structure, reading.objects, self.model.dtype, self.model.device, torch.get_num_threads()
         forms = [(call, False) for call in calls]
         wants_whole = self.compiling.mode == "background" or self.compiling.config.fullgraph
         if calls[0].step.reach and calls[0].encoded is None and not wants_whole:
@@ -170,7 +170,7 @@ class Stepper:
 
     def _replayed(self, call: StepCall, program: Program | None, facts: tuple[Any, ...]) -> torch.Tensor:
         reading, known = self.watch.latest, replays_of(self.model)
-        model, facts = (reading.structure, reading.addresses), (*facts, call.width, call.shapes)
+        model, facts = (reading.structure, reading.addresses, reading.objects), (*facts, call.width, call.shapes)
         key = model, program, facts
         if (replay := known.pop(key, None)) is not None:
             known[key] = replay
@@ -180,13 +180,14 @@ class Stepper:
                 for old in [other for other in others if other[0] != model] or others[: 1 - _KEPT_REPLAYS]:
                     known.pop(old, None)  # frees the graph's memory before the next is captured
                 known[key] = replay = call.capture(program or call.step)
-                replay.checked = program is None and has_passed(self.watch, "replays", facts)
+                replay.verdict = verdict_on(self.watch, "replays", facts) if program is None else None
+                replay.checked = replay.verdict is not None and replay.verdict.passed
             elif not replay.checked:
                 # The first replay is at another position than the capture, where a count frozen in Python shows.
                 logits = call.checked(partial(call.replay, replay))
                 replay.checked = replay.length != int(call.given["length"])
-                if replay.checked and program is None:
-                    note_passed(self.watch, "replays", facts)
+                if replay.checked and replay.verdict is not None:
+                    replay.verdict.keep()
                 return logits
         except Exception as error:
             if call.fails_eagerly:

@@ -23,13 +23,15 @@ _answers: "weakref.WeakKeyDictionary[Any, dict[Any, bool]]" = weakref.WeakKeyDic
 
 def passes(trial: Callable[[StepCall], Any], call: StepCall, watch: Watch, facts: tuple[Any, ...]) -> bool:
     """Whether `trial` raises nothing. It runs once for a model's code and these `facts`, and changes nothing."""
-    known, key = _answers.setdefault(call.model, {}), (trial, watch.latest.structure, facts)
+    known, key = _answers.setdefault(call.model, {}), (trial, watch.latest.structure, watch.latest.objects, facts)
     if (answer := known.get(key)) is None:
-        if not (answer := has_passed(watch, trial.__name__, facts)):
+        verdict = verdict_on(watch, trial.__name__, facts)
+        if not (answer := verdict is not None and verdict.passed):
             undo = call.core.layers_undo_point()
             try:
                 trial(call)
-                note_passed(watch, trial.__name__, facts)
+                if verdict is not None:
+                    verdict.keep()
                 answer = True
             except torch.OutOfMemoryError:
                 raise
@@ -78,18 +80,10 @@ class _Steady(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def has_passed(watch: Watch, *facts: Any) -> bool:
-    """In any process on this machine. What foreign code does cannot be told from its name."""
-    return not watch.latest.foreign and _verdict(watch, *facts).passed
-
-
-def note_passed(watch: Watch, *facts: Any) -> None:
-    if not watch.latest.foreign:
-        _verdict(watch, *facts).keep()
-
-
-def _verdict(watch: Watch, *facts: Any) -> Verdict:
+def verdict_on(watch: Watch, *facts: Any) -> Verdict | None:
     """For a check on the model's step. Its weights' values play no part, and all of its code does."""
+    if watch.latest.foreign:  # what that does cannot be told from its name
+        return None
     model = watch.model
     homes = [sys.modules[name] for name in sorted({cls.__module__ for cls in watch.classes}) if name in sys.modules]
     spaces = [*watch.attributes, *map(vars, homes), *map(vars, sorted(watch.classes, key=repr))]

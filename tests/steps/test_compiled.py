@@ -11,6 +11,7 @@ from cachekit import CacheError, decode, prefill
 from cachekit.steps.shortcut import Shortcut
 from tests import zoo
 from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, longrope, tiny, tokens
+from tests.steps.attributes import ATTRIBUTE_CHANGES, with_attributes
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
 NAMED = (
@@ -80,6 +81,16 @@ def test_layers_that_differ_in_one_number_do_not_share_a_graph():
     model, compiler = zoo.tiny_model("llama"), Counting()
     model.model.layers[2].self_attn.scaling *= 1.01  # too little for the check against an eager step
     assert beside_eager(model, compiler.config, count=3) < 1e-5 and len(compiler.graphs) == 2
+
+
+def test_a_layer_that_skips_dynamo_does_not_outlive_an_attribute(monkeypatch):
+    model, compiler = with_attributes(monkeypatch), Counting()
+    for layer in model.model.layers:
+        layer.mlp.gain = 1.0  # with a tensor here, no layer would skip dynamo
+    for _ in range(2):
+        list(decode(state := prefill(model, tokens(1, 9), compile_config=compiler.config), max_new_tokens=4))
+        assert_right(model, state)
+        ATTRIBUTE_CHANGES["function"](model.model.layers[2].mlp)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "mamba"])

@@ -29,6 +29,7 @@ from tests.helpers import (
     tokens,
     watching,
 )
+from tests.steps.attributes import ATTRIBUTE_CHANGES, with_attributes
 from tests.steps.stand_in import capturable
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
@@ -223,6 +224,17 @@ def test_a_graph_does_not_outlive_a_changed_number(device, change):
     steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
     assert device.captures == 2
     assert_right(model, state)
+
+
+@pytest.mark.parametrize("change", ATTRIBUTE_CHANGES)
+def test_a_graph_does_not_outlive_any_other_attribute(device, monkeypatch, change):
+    model = with_attributes(monkeypatch)
+    steps(cachekit.prefill(model, tokens(1, 9)), 3)
+    ATTRIBUTE_CHANGES[change](model.model.layers[2].mlp)
+    for _ in range(2):
+        steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
+        assert_right(model, state)
+    assert device.captures == 2
 
 
 @pytest.mark.parametrize(
