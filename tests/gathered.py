@@ -45,9 +45,9 @@ class Numbers:
 
 def gathers(model):
     state = cachekit.prefill(model, tokens(1, 12))
-    with mock.patch.object(Handle, "ordered", autospec=True, side_effect=Handle.ordered) as ordered:
+    with mock.patch.object(Handle, "made", autospec=True, side_effect=Handle.made) as made:
         state.step(tokens(1, 1)[0])
-    return ordered.called
+    return made.called
 
 
 def speedups(name):
