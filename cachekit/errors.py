@@ -24,6 +24,11 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     raise CacheError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
+def byte_count(name: str, value: Any, minimum: int = 0) -> int:
+    """A whole number, which may be written as 2e9."""
+    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum)
+
+
 def unknown_option(name: str, known: Iterable[str], hint: str) -> CacheError:
     close = difflib.get_close_matches(name, list(known), n=1)
     return CacheError(f"Unknown option {name!r}. " + (f"Did you mean {close[0]!r}?" if close else hint))

@@ -12,25 +12,12 @@ from cachekit.api.choice import Chooser
 from cachekit.api.state import DecodeState
 from cachekit.engine.ahead import can_feed_ahead, read_back
 from cachekit.engine.live import Live
+from cachekit.engine.rules import check_generator, check_honoured, rules_for
 from cachekit.errors import CacheError
 from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
-from cachekit.prompts.prompt import EMBEDDED, Prompt, as_tensor, checked_tokens
-from cachekit.prompts.upstream import generation_rules
+from cachekit.prompts.prompt import Prompt
 from cachekit.steps.settings import compiling_of
-from cachekit.versions import new_options
 
-# What only `generate` does, with the value that leaves each off.
-_GENERATE_ONLY = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    **dict.fromkeys(
-        "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
-        "is_assistant speculation_type "
-        "token_healing return_dict_in_generate output_scores output_logits output_attentions "
-        "output_hidden_states".split(),
-        False,
-    ),
-}
 _ELSEWHERE = {
     "compile": "Pass it to prefill, or pass compile_config=transformers.CompileConfig() here.",
     "prefix_allowed_tokens_fn": "Pass it to state.generate, or a PrefixConstrainedLogitsProcessor here.",
@@ -59,35 +46,10 @@ def decode(
             f"Row {prompt.totals.index(0)} has no tokens to go on from. Extend it, or drop it with select."
         )
     options = _options(live, generation_config, overrides)
-    for name in ("forced_bos_token_id", "forced_eos_token_id"):
-        if (forced := getattr(options, name)) is not None:
-            checked_tokens(as_tensor(name, forced).reshape(1, -1), None, runner.profile.vocab)
-    if not all(isinstance(rules, list | tuple | None) for rules in (logits_processor, stopping_criteria)):
-        raise CacheError("logits_processor and stopping_criteria take lists. Wrap a single one in [...].")
-    device = runner.device
-    if generator is not None and (not isinstance(generator, torch.Generator) or generator.device.type != device.type):
-        raise CacheError(f"generator must be a torch.Generator on the model's device, {device.type}.")
-
-    # Processors see no gaps and no embeddings, as in `generate`.
-    tokens, mask = prompt.left_padded()
-    known = ~(tokens == EMBEDDED).any(0)
-    history, embedded = tokens[:, known].clamp(0, runner.profile.vocab - 1).to(device), int((~known).sum())
-    processors, criteria = generation_rules(
-        runner.model,
-        options,
-        history,
-        mask[:, known].to(device, torch.long),
-        embedded,
-        source.tokens.to(device) if (source := prompt.source) and source.tokens is not None else history,
-        logits_processor,
-        stopping_criteria,
-        tokenizer,
+    check_generator(generator, runner.device)
+    history, processors, criteria = rules_for(
+        runner.profile, prompt, options, logits_processor, stopping_criteria, tokenizer
     )
-    if history.shape[1] >= options.max_length:
-        raise CacheError(
-            f"The state has {state.length} tokens and max_length is {options.max_length + embedded}. "
-            "Set max_new_tokens instead."
-        )
     pad = 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
     if (options.compile_config, options.disable_compile) != (
         live.options.compile_config,
@@ -108,16 +70,7 @@ def _options(live: Live, given: GenerationConfig | None, overrides: dict[str, An
     for name in overrides.keys() & _ELSEWHERE.keys():
         raise CacheError(f"decode does not take {name}. {_ELSEWHERE[name]}")
     options = merge_options(state_defaults(live.options, given, overrides), given, overrides)
-    for name, off in _GENERATE_ONLY.items():
-        if (value := getattr(options, name, None)) and value != off:
-            raise CacheError(
-                f"decode yields one token a row and cannot honour {name}={value!r}. "
-                f"Use state.generate(...), or pass {name}={off or None}."
-            )
-    for name, unset in new_options().items():
-        if getattr(options, name, unset) not in (None, unset):
-            raise CacheError(f"cachekit does not know transformers' option {name}. Use state.generate(...).")
-    options.cache_implementation = options.max_cache_len = options.cache_config = None
+    check_honoured(options, "decode yields one token a row", "state.generate(...)")
     return options
 
 

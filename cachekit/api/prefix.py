@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState
-from cachekit.errors import CacheError, whole_number
+from cachekit.errors import CacheError, byte_count
 from cachekit.steps.settings import Compile
 from cachekit.store.prefixes import Prefixes
 
@@ -24,8 +24,7 @@ class PrefixCache:
     hits, misses, tokens_reused = _count("hits"), _count("misses"), _count("tokens_reused")
 
     def __init__(self, max_bytes: float) -> None:
-        whole = int(max_bytes) if isinstance(max_bytes, float) and max_bytes.is_integer() else max_bytes
-        self.prefixes = Prefixes(whole_number("max_bytes", whole, 0))
+        self.prefixes = Prefixes(byte_count("max_bytes", max_bytes))
 
     def __repr__(self) -> str:
         return f"PrefixCache({self.nbytes} of {self.prefixes.max_bytes} bytes, {self.hits} hits, {self.misses} misses)"

@@ -11,6 +11,7 @@ from cachekit.engine.feed import fed
 from cachekit.engine.fill import check_shown, lined_up
 from cachekit.engine.live import Live
 from cachekit.engine.resume import rewound
+from cachekit.engine.scoring import score_rows
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents, trimmed
@@ -122,6 +123,17 @@ class DecodeState:
         """Run `model.generate`, with any of its strategies, on a fork."""
         twin = self.fork().live
         return generate_from(twin.runner, twin.cache, twin.options, kwargs)
+
+    def score(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> torch.Tensor:
+        """The log-probabilities of the continuations `[batch, new]`, with 0 at padding. The state does not change.
+
+        A state of one row takes any number of them.
+        """
+        live, prompt = self.live, self.live.last.prompt
+        rows = prompt.rows if prompt.rows > 1 else None
+        tokens, mask = checked_tokens(input_ids, attention_mask, live.runner.profile.vocab, rows)
+        live.cache.plan.sizing.check(prompt.length + tokens.shape[1])
+        return score_rows(live.runner, live.cache.plan, live.fed(), tokens, mask)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to one safetensors file, atomically."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -9,7 +10,7 @@ from cachekit.engine.runner import Runner
 from cachekit.hf.cache import Cache
 from cachekit.memory.held import Held
 from cachekit.prompts.media import TOKEN_TYPES
-from cachekit.prompts.prompt import EMBEDDED, Media
+from cachekit.prompts.prompt import EMBEDDED, Media, Source
 from cachekit.prompts.row import Row
 
 _NEVER = 1 << 40  # a row that begins at this column stores nothing
@@ -25,27 +26,35 @@ class Batch:
         self, runner: Runner, cache: Cache, rows: list[Row], held: list[Held | None], start: int, pads: list[int]
     ) -> None:
         self.runner, self.cache, self.rows, self.start, self.pads = runner, cache, rows, start, pads
-        self.prompt, self.is_live = rows[0].prompt, [own is not None for own in held]
+        self.is_live = [own is not None for own in held]
         self.lead = self.is_live.index(True)
         lead = held[self.lead]
         assert lead is not None
         self.stored_pads = tuple(pad if live else _NEVER for pad, live in zip(pads, self.is_live, strict=True))
-        self.source = self.prompt.source and self.prompt.source.select([row.index for row in rows])
+        sources = [(row.prompt.source, row.index) for row in rows if row.prompt.source]
+        self.source = Source.joined(sources) if sources else None
         runner.add_layers(cache, lead.layers, self.source)
         filler = Held(0, {}, lead.state, lead.cross)
         cache.core.show([own or filler for own in held], start, self.stored_pads)
 
-    def collect(self) -> list[Held]:
-        return self.cache.core.collect(self.stored_pads)
+    def collect(self, undone: list[int] | None = None) -> list[Held]:
+        """Without the last `undone` tokens of each row, for which the cache must have been recording."""
+        core = self.cache.core
+        if not (undone and any(undone)):
+            return core.collect(self.stored_pads)
+        for part in core.parts().values():
+            part.take_back(undone)
+        return [own.taken_back(count) for own, count in zip(core.collect(self.stored_pads), undone, strict=True)]
 
-    def feed(self, stop: int) -> torch.Tensor:
-        """Feed the columns up to `stop`, and return the logits after them, `[rows, vocab]`."""
-        if self.runner.arriving is not None:
-            return self._forward({"input_ids": self.runner.arriving}, stop, self._positions(stop))
+    def feed(self, stop: int, keep: int = 1) -> torch.Tensor:
+        """Feed the columns up to `stop`, and return the logits after the last `keep`, `[rows, keep, vocab]`."""
+        if (arriving := self.runner.arriving) is not None:
+            tokens = F.pad(arriving, (0, 0, 0, spare)) if (spare := len(self.rows) - len(arriving)) else arriving
+            return self._forward({"input_ids": tokens}, stop, self._positions(stop))
         tokens = self._tokens(self.start, stop)
-        embeds = self._embeds(tokens) if self.prompt.embeds and (tokens == EMBEDDED).any() else None
-        inputs = {"input_ids": tokens} if embeds is None else {"inputs_embeds": embeds}
-        return self._forward(inputs, stop, self._positions(stop))
+        has_embeds = any(row.embedded for row in self.rows) and (tokens == EMBEDDED).any()
+        inputs = {"inputs_embeds": self._embeds(tokens)} if has_embeds else {"input_ids": tokens}
+        return self._forward(inputs, stop, self._positions(stop), keep)
 
     def feed_media(self, media: Media) -> torch.Tensor:
         inputs = {"input_ids": media.tokens, **media.inputs}
@@ -53,41 +62,41 @@ class Batch:
             inputs[name] = F.pad(inputs[name], (self.start, 0))
         return self._forward(inputs, self.start + media.tokens.shape[1], media.positions)
 
-    def _forward(self, inputs: dict[str, Any], stop: int, positions: torch.Tensor) -> torch.Tensor:
+    def _forward(self, inputs: dict[str, Any], stop: int, positions: torch.Tensor, keep: int = 1) -> torch.Tensor:
         history = None
         if self.runner.prepares_inputs:  # it wants to see the ids so far. Embeddings have none.
             history = self._tokens(0, stop)
             history = history[:, ~(history == EMBEDDED).any(0)]
-        logits = self.runner.forward(self.cache, inputs, self.start, stop, self.pads, positions, self.source, history)
+        start, pads = self.start, self.pads
+        logits = self.runner.forward(self.cache, inputs, start, stop, pads, positions, self.source, history, keep)
         self.start = stop
         return logits
 
     def _tokens(self, start: int, stop: int) -> torch.Tensor:
         """`[rows, stop - start]`. Padding is the caller's where that is a token, as foreign code may look at it."""
         slots = [slot if live else self.lead for slot, live in enumerate(self.is_live)]
-        prompt, rows = self.prompt, [self.rows[slot].index for slot in slots]
-        if all(stop - self.pads[slot] == self.rows[slot].total for slot in slots):
-            tokens, real = (tensor[rows, start - stop :] for tensor in (prompt.tokens, prompt.mask))
-            if real.shape[1] == stop - start and real.all():  # the usual step
+        rows, pads = [self.rows[slot] for slot in slots], [self.pads[slot] for slot in slots]
+        prompt, places = rows[0].prompt, list(zip(rows, pads, strict=True))
+        if all(row.prompt is prompt and stop - pad == row.total and not row.is_extended for row, pad in places):
+            tokens, real = (t[[row.index for row in rows], start - stop :] for t in (prompt.tokens, prompt.mask))
+            if real.shape[1] == stop - start and real.all():  # the usual step of a state
                 return tokens
-        tokens = prompt.tokens.new_zeros(len(rows), stop - start)
-        for line, slot in zip(tokens, slots, strict=True):
-            row, pad = self.rows[slot], self.pads[slot]
-            own = row.tokens[max(start - pad, 0) : max(stop - pad, 0)]
+        lines = np.zeros((len(rows), stop - start), np.int64)
+        for line, (row, pad) in zip(lines, places, strict=True):
+            own = row.ids[max(start - pad, 0) : max(stop - pad, 0)]
             line[max(pad - start, 0) :][: len(own)] = own
             if start < pad:
-                given = prompt.tokens[row.index][~prompt.mask[row.index]][start : min(pad, stop)]
+                given = row.prompt.tokens[row.index][~row.prompt.mask[row.index]][start : min(pad, stop)].numpy()
                 line[: len(given)] = given * ((given >= 0) & (given < self.runner.profile.vocab))
-        return tokens
+        return torch.from_numpy(lines)
 
     def _embeds(self, tokens: torch.Tensor) -> torch.Tensor:
-        assert self.prompt.embeds
         with torch.no_grad():
             embeds = self.runner.model.get_input_embeddings()(tokens.clamp(min=0).to(self.runner.device))
         for slot, (row, pad) in enumerate(zip(self.rows, self.pads, strict=True)):
-            if self.is_live[slot]:
+            if self.is_live[slot] and row.prompt.embeds:
                 columns = (tokens[slot] == EMBEDDED).nonzero()[:, 0]
-                embeds[slot, columns] = self.prompt.embeds[row.index][columns + self.start - pad].to(embeds)
+                embeds[slot, columns] = row.prompt.embeds[row.index][columns + self.start - pad].to(embeds)
         return embeds
 
     def _positions(self, stop: int) -> torch.Tensor:

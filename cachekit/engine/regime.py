@@ -2,6 +2,7 @@
 
 from cachekit.engine.runner import Runner
 from cachekit.hf.contents import Regime
+from cachekit.model.profile import Profile
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.row import Row
 
@@ -16,7 +17,22 @@ def in_lockstep(runner: Runner, prompt: Prompt) -> bool:
 
 
 def regimes(runner: Runner, prompt: Prompt, rows: list[Row]) -> list[Regime]:
-    is_long = runner.profile.is_long
     if runner.profile.threshold is not None and in_lockstep(runner, prompt):
-        return [Regime(is_long(max(prompt.totals)), row.two_way) for row in rows]
-    return [Regime(is_long(row.total), row.two_way) for row in rows]
+        return [Regime(runner.profile.is_long(max(prompt.totals)), row.two_way) for row in rows]
+    return [regime_of(runner.profile, row) for row in rows]
+
+
+def regime_of(profile: Profile, row: Row) -> Regime:
+    return Regime(profile.is_long(row.total), row.two_way)
+
+
+def needs_own_forwards(profile: Profile, row: Row) -> bool:
+    """Whether its prompt or its length keeps a row from sharing a forward with the rows of other prompts."""
+    if profile.threshold is not None and (row.media or (profile.dynamic_rope and row.total > profile.threshold)):
+        return True
+    return bool(row.two_way)
+
+
+def can_stop(profile: Profile, row: Row, regime: Regime, length: int) -> bool:
+    """Whether a forward may end there. The model picks its rotary frequencies by the last position in a forward."""
+    return (profile.is_long(length) or not regime.long_rope) and row.whole_before(length) == length

@@ -48,6 +48,7 @@ class Runner:
         self.progress: Callable[[int], None] | None = None
         self.compiling = Compiling(False)
         self.stepper: Stepper | None = None
+        self.resets_rotary = False  # for unrelated rows that take turns
         self.arriving: torch.Tensor | None = None  # the next step's tokens, `[rows, 1]`, while only the device has them
 
     def compile_for(self, cache: Cache, compiling: Compiling) -> None:
@@ -63,7 +64,7 @@ class Runner:
 
     def chunks(self, cache: Cache, start: int, stop: int, pads: list[int], long_rope: bool) -> Iterator[int]:
         """Where each forward over columns `start` to `stop` ends."""
-        size = self._chunk_size(cache, len(pads)) if stop - start > 1 else 1
+        size = self.chunk_size(cache, len(pads)) if stop - start > 1 else 1
         while start < stop:
             end = start + (size or stop)
             if self.profile.traits.cold_scan == "refuse":
@@ -76,7 +77,8 @@ class Runner:
                 end = max(end, start + 2)  # recurrent layers take a single token to be real, whatever the mask says
             yield (start := min(end, stop))
 
-    def _chunk_size(self, cache: Cache, rows: int) -> int | None:
+    def chunk_size(self, cache: Cache, rows: int) -> int | None:
+        """In columns. None where a prompt must go in one forward."""
         if any(self.extras.values()):
             return None
         if self.chunk is not None:
@@ -113,9 +115,11 @@ class Runner:
         positions: torch.Tensor | None,
         source: Source | None = None,
         history: torch.Tensor | None = None,
+        keep: int = 1,
     ) -> torch.Tensor:
-        """Feed columns `start` to `stop`, of which each row's first `pads` are padding. Returns `[batch, vocab]`.
+        """Feed columns `start` to `stop`, of which each row's first `pads` are padding.
 
+        Returns the logits after the last `keep` of them, `[batch, keep, vocab]`.
         With `history`, the ids up to `stop`, the model's own `prepare_inputs_for_generation` has the last word.
         """
         device, encoded = self.device, None if source is None else (source.hidden, source.mask)
@@ -125,7 +129,7 @@ class Runner:
             mask = unpadded(pads, stop).to(device, torch.long) if any(pads) else None
             cache.cachekit_padding = Padding(mask, pads) if self._defers_masks else None
             places = None if positions is None else positions.to(device)
-            return self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep=1)
+            return self.profile.convention.arguments(moved, outer(cache), start, mask, places, encoded, keep)
 
         def eager(given: dict[str, Any] | None = None) -> torch.Tensor:
             given = given or arguments()
@@ -139,8 +143,10 @@ class Runner:
                 return self.call(**given, **self.extras).logits
 
         cache.core.before_forward()
+        if self.resets_rotary:
+            self.profile.reset_rotary()
         try:
-            stepper = self.stepper if stop - start == 1 else None
+            stepper = self.stepper if stop - start == keep else None
             if history is not None:
                 with torch.no_grad():
                     given = self._prepared(arguments(), history.to(device), start, stop)
@@ -163,7 +169,7 @@ class Runner:
             raise NotFilled(f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model.")
         if self.progress is not None:
             self.progress(stop)
-        return logits[:, -1].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+        return logits[:, -keep:].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 
     def _prepared(self, given: dict[str, Any], history: torch.Tensor, start: int, stop: int) -> dict[str, Any]:
         side = self.profile.convention.side

@@ -36,6 +36,9 @@ class Sequence(Shared):
     def length(self) -> int:
         return self.held.length
 
+    def without_checkpoints(self) -> "Sequence":
+        return replace(self, checkpoints=()) if self.checkpoints else self
+
     def checkpointed(self) -> "Sequence":
         """With itself as a checkpoint. Past the limit, drops the one that saves the least recomputation."""
         if not self.length or (self.checkpoints and self.checkpoints[-1].length == self.length):

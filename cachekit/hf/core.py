@@ -1,6 +1,7 @@
 """The inside of a cache. Its layers show rows as the rectangle that a model expects, for as long as that is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +128,8 @@ class Core:
 
     def collect(self, pads: Sequence[int]) -> list[Held]:
         """What the layers hold, row by row."""
+        if len({own.bundle for own in self._shown.get(True) or () if own}) > 1:
+            del self._shown[True]  # so that they stay gathered for the next step
         groups, _, state, cross, length = self.snapshot()
         tracks = [{group.layers: group.track_from(row, pad) for group in groups} for row, pad in enumerate(pads)]
         return [
@@ -256,6 +259,15 @@ class Core:
             self._show_contents()
             raise
         return contents
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For forwards over sequences that the caller keeps. Afterwards the layers hold none of them."""
+        try:
+            self.is_running = True
+            yield
+        finally:
+            self._show_contents()
 
     def can_show(self, contents: Contents) -> bool:
         """Opaque parts store their padding, so their rows must all be as long as the cache is."""

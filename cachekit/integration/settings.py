@@ -10,7 +10,7 @@ from typing import Any
 from cachekit.errors import CacheError, unknown_option
 from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
 from cachekit.steps.settings import Compile, check_compile
-from cachekit.store.prefixes import Prefixes
+from cachekit.store.prefixes import prefixes_of
 
 _KEPT_CALLS = 1000
 _logger = logging.getLogger("cachekit")
@@ -37,8 +37,7 @@ class Settings:
 
     def __init__(self, prefix_cache: Any, compile: Compile, strict: bool, defaults: dict[str, Any]) -> None:
         check_compile(compile)
-        if prefix_cache is not None and not isinstance(getattr(prefix_cache, "prefixes", None), Prefixes):
-            raise CacheError(f"prefix_cache must be a cachekit.PrefixCache, not {type(prefix_cache).__name__}.")
+        self.prefix_cache = prefixes_of(prefix_cache)
         if not isinstance(strict, bool):
             raise CacheError(f"strict must be True or False, not {strict!r}.")
         for name in sorted(defaults.keys() - CACHE_OPTIONS):
@@ -48,7 +47,6 @@ class Settings:
         if packing := memory_of(options)[1]:
             _ = packing.quantizer  # its library may be missing
             options.cache_config = packing.as_config()
-        self.prefix_cache: Prefixes | None = prefix_cache and prefix_cache.prefixes
         self.compile, self.strict = compile, strict
         self.defaults = {name: value for name in defaults if (value := getattr(options, name)) is not None}
         self.calls: list[Report] = []

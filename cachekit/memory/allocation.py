@@ -17,6 +17,14 @@ def device_memory(device: torch.device) -> float:
     return psutil.virtual_memory().total if device.type in ("cpu", "mps") else float("inf")
 
 
+def free_memory(device: torch.device) -> float:
+    """With what torch's allocator keeps for later."""
+    if device.type in ("cpu", "mps"):
+        return psutil.virtual_memory().available
+    memory = torch.accelerator.memory
+    return memory.get_memory_info(device)[0] + memory.memory_reserved(device) - memory.memory_allocated(device)
+
+
 def require_memory(nbytes: int, device: torch.device) -> None:
     """Refuse early: the operating system grants any reservation and kills the process when it fills."""
     if nbytes > device_memory(device):

@@ -17,7 +17,7 @@ from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.paging import Heads
 
 # Past this many new tokens over all rows, each layer packs its own at once, so that none waits with an exact copy.
-_PACKED_BY_LAYER = 1024
+PACKED_BY_LAYER = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class Write:
         self.done: set[int] = set()
         self.lanes = {layer: lane for lane, layer in enumerate(before.layers)}
         stop, packs = before.length + new, before.layout.paging.packing is not None
-        self.settles_early = new > SHORT_STEP and (not packs or new * len(before.tracks) > _PACKED_BY_LAYER)
+        self.settles_early = new > SHORT_STEP and (not packs or new * len(before.tracks) > PACKED_BY_LAYER)
         tracks = []
         for row, (track, pad) in enumerate(zip(before.tracks, before.pads, strict=True)):
             length, padding = max(stop - pad, 0), [column - pad for column in masked[row]] if masked else ()
@@ -191,7 +191,7 @@ class Write:
             )
             for dense in pair
         )
-        step = max(_PACKED_BY_LAYER // size, 1) if keys.is_cpu else len(keys)  # bounds the float32 copies
+        step = max(PACKED_BY_LAYER // size, 1) if keys.is_cpu else len(keys)  # bounds the float32 copies
         pieces = zip(*(tensor.split(step) for tensor in (keys, values, torch.cat([c for *_, c in rows]))), strict=True)
         blocks = torch.cat(
             [pack(some_keys, some_values, counted, paging) for some_keys, some_values, counted in pieces]

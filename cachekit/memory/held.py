@@ -42,6 +42,11 @@ class Held(Shared):
         tracks = {layers: track.cut(length) for layers, track in self.tracks.items()}
         return Held(length, tracks, state, self.cross, self.layers)
 
+    def taken_back(self, count: int) -> "Held":
+        """Straight after a forward, whose parts have taken as much back."""
+        tracks = {layers: track.taken_back(count) for layers, track in self.tracks.items()}
+        return replace(self, length=self.length - count, tracks=tracks)
+
     def sharing(self, other: "Held", length: int) -> "Held":
         """With `other`'s pages, where both hold the same first `length` tokens."""
         if self.tracks.keys() != other.tracks.keys():

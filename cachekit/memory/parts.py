@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from cachekit.errors import CacheError
 from cachekit.memory.allocation import copy_of
 from cachekit.memory.pages import Shared
 
@@ -120,6 +121,10 @@ class Part(ABC):
 
     def cut(self, length: int) -> None:  # noqa: B027
         """There is nothing to cut, unless the part counts tokens."""
+
+    def take_back(self, counts: list[int]) -> None:
+        """Undo that many of the last forward's tokens in each row."""
+        raise NotImplementedError
 
     def fits(self, record: Record) -> bool:
         """Whether a record from a file is one that `record` could have made."""
@@ -253,3 +258,11 @@ class FixedState(LazyPart):
             for name, values in self.past.items():
                 self.write(name, values[-count])
             self.length, self.past = length, {name: values[:-count] for name, values in self.past.items()}
+
+    def take_back(self, counts: list[int]) -> None:
+        if not self.can_cut(self.length - max(counts)):
+            raise CacheError("The model did not record its recurrent state for each token. Generate without drafts.")
+        for count in set(counts) - {0}:
+            rows = [row for row, own in enumerate(counts) if own == count]
+            for name, tensor in self.tensors.items():
+                tensor[rows] = self.past[name][-count][rows].to(tensor.dtype)

@@ -19,9 +19,7 @@ class Room:
     def check(self, rows: int, length: int, device: torch.device) -> None:
         plan = self.plan
         device = torch.device("cpu") if plan.sizing.offloaded else device
-        # Exact sizes take a run on the meta device, so a generous bound settles the usual case.
-        token = len(plan.specs) * 16 * (plan.hidden_size or 1 << 20) * plan.dtype.itemsize
-        if rows * plan.sizing.slots(length) * token > device_memory(device) and not self.pager.is_spread:
+        if plan.nbytes_at_most(rows, length) > device_memory(device) and not self.pager.is_spread:
             try:
                 nbytes = replace(plan, batch_size=rows, length=min(length, plan.sizing.limit or length)).nbytes
             except CacheError:

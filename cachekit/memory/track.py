@@ -51,6 +51,12 @@ class Track(Shared):
     def fills_sinks(self) -> bool:
         return bool(self.sinks.size) and (not self.sinks.pages or self.length < self.sinks.stop)
 
+    @property
+    def until_packing(self) -> int | None:
+        """The tokens after which a block is next due."""
+        packing = self.layout.paging.packing
+        return max(self.packed + packing.block + packing.recent - self.length, 1) if packing else None
+
     def needed_from(self, length: int) -> int:
         """The oldest token that a step taken at `length` reads."""
         return max(length - window + 1, 0) if (window := self.layout.paging.window) else 0
@@ -129,6 +135,14 @@ class Track(Shared):
                 exact = Run(start, exact.size, (self._unpacked(start, length),) if start < length else ())
         padding = frozenset(token for token in self.padding if token < length)
         return Track(self.layout, length, exact, blocks, self.sinks.until(length), padding)
+
+    def taken_back(self, count: int) -> "Track":
+        """Without its last tokens, which nobody else may hold. Their slots are free again, so no page is copied."""
+        shorter = self.cut(self.length - count)
+        if count and (run := shorter.exact).pages and run.pages[-1] in self.exact.pages:
+            start = run.stop - run.size
+            run.pages[-1].claim(min(self.length - start, run.size), shorter.length - start)
+        return shorter
 
     def _unpacked(self, start: int, length: int) -> Page:
         (page := self.layout.new_page("exact")).claim(0, length - start)

@@ -106,6 +106,15 @@ class Profile:
         """Whether a forward that reaches this many tokens uses other frequencies than a short one."""
         return self.threshold is not None and tokens > self.threshold
 
+    def reset_rotary(self) -> None:
+        """With dynamic frequencies a model keeps those of its longest row so far, and would use them for the next."""
+        for module in self.watch.modules if self.dynamic_rope else ():
+            own, original = vars(module), getattr(module, "original_max_seq_len", None)
+            for name in [name for name in own if name.endswith("max_seq_len_cached")] if original else ():
+                if own[name] > original:
+                    prefix, own[name] = name.removesuffix("max_seq_len_cached"), original
+                    module.register_buffer(f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"), False)
+
     # Foreign code.
 
     @cached_property

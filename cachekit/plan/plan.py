@@ -1,6 +1,6 @@
 """What a cache will hold, before it holds anything."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -46,6 +46,10 @@ class CachePlan:
     def __deepcopy__(self, memo: dict[int, Any]) -> "CachePlan":
         return self
 
+    def unreserved(self) -> "CachePlan":
+        """For rows that come and go, so that nothing can be allocated ahead."""
+        return replace(self, sizing=Sizing(limit=self.sizing.limit, offloaded=self.sizing.offloaded))
+
     @cached_property
     def layers(self) -> tuple[LayerPlan, ...]:
         # A model that loops over its layers appends cache layers as it runs; only the probe sees those.
@@ -56,6 +60,11 @@ class CachePlan:
     @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
+
+    def nbytes_at_most(self, rows: int, length: int) -> int:
+        """Exact sizes take a run on the meta device, so this generous bound settles the usual case."""
+        token = len(self.specs) * 16 * (self.hidden_size or 1 << 20) * self.dtype.itemsize
+        return rows * self.sizing.slots(length) * token
 
     @cached_property
     def widest_window(self) -> int:

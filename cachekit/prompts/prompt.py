@@ -73,6 +73,22 @@ class Source:
             return self
         return Source(**{name: copy_of(tensor[rows]) for name, tensor in self.tensors.items()}, origins=origins)
 
+    @classmethod
+    def joined(cls, rows: list[tuple["Source", int]]) -> "Source":
+        """A row each of sources of one `form`."""
+        first = rows[0][0]
+        if all(source is first for source, _ in rows):
+            return first.select([row for _, row in rows])
+        with torch.inference_mode(False):
+            hidden = torch.stack([source.hidden[row] for source, row in rows])
+            masks = [source.mask[row] for source, row in rows if source.mask is not None]
+            return cls(hidden, torch.stack(masks) if masks else None)
+
+    @cached_property
+    def form(self) -> tuple[Any, ...]:
+        """What rows must agree on to share a forward."""
+        return self.hidden.shape[1:], self.hidden.dtype, None if self.mask is None else self.mask.shape[1:]
+
     def digest(self, row: int) -> bytes:
         masked = self.mask is not None and not self.mask[row].all()
         return digest(self.hidden[row]) + (digest(self.mask[row] != 0) if self.mask is not None and masked else b"")
@@ -183,6 +199,14 @@ def checked_tokens(
             "Use the tokenizer that belongs to this model."
         )
     return tokens, mask
+
+
+def token_row(name: str, ids: Any, vocab: int) -> torch.Tensor:
+    """A copy of one row of ids, given as `[tokens]` or `[1, tokens]`."""
+    tokens = as_tensor(name, ids)
+    if tokens.ndim == 0 or tokens.numel() != tokens.shape[-1]:
+        raise CacheError(f"{name} must be one row of token ids, not {list(tokens.shape)}. Pass each row by itself.")
+    return checked_tokens(tokens.reshape(1, tokens.numel()), None, vocab)[0][0]
 
 
 def checked_mask(attention_mask: Any, shape: torch.Size) -> torch.Tensor:

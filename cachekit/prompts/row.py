@@ -1,5 +1,6 @@
 """One row of a prompt, without its padding. Lengths here count real tokens, not columns."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,8 +29,24 @@ class Row:
         ]
 
     @cached_property
-    def tokens(self) -> torch.Tensor:
-        return self.prompt.real(self.index)
+    def ids(self) -> np.ndarray:
+        return self.prompt.real(self.index).numpy()
+
+    @property
+    def is_extended(self) -> bool:
+        return self.total > self.prompt.totals[self.index]
+
+    def extended(self, ids: Sequence[int] | np.ndarray) -> "Row":
+        """With tokens after its prompt's. It costs far less than a longer prompt."""
+        longer = object.__new__(Row)
+        vars(longer).update(vars(self), ids=np.append(self.ids, np.asarray(ids, np.int64)), total=self.total + len(ids))
+        vars(longer).pop("keys", None)
+        return longer
+
+    def as_prompt(self) -> Prompt:
+        prompt = self.prompt if self.prompt.rows == 1 else self.prompt.select([self.index])
+        added = torch.from_numpy(self.ids[None, prompt.totals[0] :])
+        return prompt.append(added, torch.ones_like(added, dtype=torch.bool))
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -37,7 +54,7 @@ class Row:
 
         It is the token's id, or a negative hash where more than the ids has a say.
         """
-        keys, prompt = self.tokens.numpy().copy(), self.prompt
+        keys, prompt = self.ids.copy(), self.prompt
         if self.embedded:
             assert prompt.embeds
             data = prompt.embeds[self.index].contiguous().view(torch.uint8).cpu().numpy()

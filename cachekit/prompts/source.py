@@ -2,14 +2,17 @@
 
 import inspect
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from cachekit.errors import CacheError, unknown_option
 from cachekit.model.profile import Profile
 from cachekit.plan.options import GENERATION_OPTIONS
+from cachekit.plan.sizing import round_up
 from cachekit.prompts.prompt import Prompt, Source, as_tensor, checked_mask, checked_tokens
 from cachekit.prompts.upstream import adds_start_token, run_encoder
 
@@ -32,7 +35,7 @@ def encoded_prompt(
     given = inputs[name := main.pop()]
     tokens = None
     if name == "input_ids":
-        vocab = max([_vocab(model, encoder), *(token + 1 for token in profile.placeholders)])
+        vocab = max([encoder_vocab(profile), *(token + 1 for token in profile.placeholders)])
         given, real = checked_tokens(given, attention_mask, vocab)
         if not real.any(1).all():
             raise CacheError("A row of the encoder's input is empty: its mask is all 0. Give it a token.")
@@ -67,7 +70,25 @@ def encoded_prompt(
     return Prompt(ids, mask, source=Source.of(*profile.encoded(outputs, attention_mask), tokens))
 
 
-def _vocab(model: Any, encoder: Any) -> int:
-    """The encoder's, which may differ from the decoder's."""
-    owner = encoder if hasattr(encoder, "get_input_embeddings") else model
+def padded_source(prompt: Prompt) -> Prompt:
+    """With its encoder's output masked up to one of a few lengths, so that it can share a forward with others'.
+
+    Only for an encoder of text that keeps its input's length. The decoders of the rest may ignore the mask.
+    """
+    source = prompt.source
+    if source is None or source.tokens is None or source.hidden.shape[:2] != source.tokens.shape:
+        return prompt
+    if (mask := torch.ones_like(source.tokens) if source.mask is None else source.mask).shape != source.tokens.shape:
+        return prompt
+    more = round_up(mask.shape[1], 64, 1) - mask.shape[1]
+    hidden, mask = F.pad(source.hidden, (0, 0, 0, more)), F.pad(mask.to(source.hidden.device, torch.long), (0, more))
+    return replace(prompt, source=Source.of(hidden, mask, source.tokens))
+
+
+def encoder_vocab(profile: Profile) -> int:
+    """It may differ from the decoder's."""
+    if profile.encoder_input != "input_ids":
+        raise CacheError(f"The encoder of {profile.name} reads {profile.encoder_input}, not ids. Pass that to prefill.")
+    encoder = profile.model.get_encoder()
+    owner = encoder if hasattr(encoder, "get_input_embeddings") else profile.model
     return owner.get_input_embeddings().num_embeddings

@@ -44,6 +44,11 @@ def padded_count(new: int) -> int:
     return next(count for count in (1, 4, SHORT_STEP) if count >= new)
 
 
+def padded_rows(rows: int, compiled: bool) -> int:
+    """For a batch whose rows come and go. Each size takes a capture, or a compilation, which costs far more."""
+    return round_up(rows, 1, 1 if compiled else 2)
+
+
 def width_for(config: Any, sizing: Sizing, stop: int, replayed: bool, fixed: bool) -> int:
     """Columns of the mask for a step that ends at `stop`. A replay, or a graph of `fixed` shapes, serves one width."""
     if sizing.reserved and (replayed or fixed):

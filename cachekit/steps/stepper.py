@@ -23,7 +23,7 @@ from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step, step_for
 from cachekit.steps.trials import is_steady, passes, runs_direct, verdict_on
 
-_KEPT_REPLAYS = 32  # for each model
+_KEPT_REPLAYS = 64  # for each model
 _SETS_OF_CONSTANTS = 4  # in one state or call
 
 

@@ -13,6 +13,7 @@ from cachekit.engine.fill import Filled, fill_from
 from cachekit.engine.regime import regimes
 from cachekit.engine.resume import parting, resumed
 from cachekit.engine.runner import Runner
+from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Contents, Regime, Sequence, trimmed
 from cachekit.memory.held import nbytes_of
@@ -31,6 +32,7 @@ class Key(NamedTuple):
 
     stamp: Stamp
     settings: Hashable
+    scope: Hashable
     long_rope: bool = False
 
 
@@ -67,12 +69,13 @@ class Prefixes:
             self.hits, self.misses = self.hits + bool(reused), self.misses + (not reused)
             self.tokens_reused += reused
 
-    def why_unusable(self, profile: Profile, rows: int) -> str | None:
+    def why_unusable(self, profile: Profile, rows: int, scope: Hashable = None) -> str | None:
+        """`scope` is for a request that was added on another thread."""
         if reason := profile.why_random():
             return reason
         if not (reason := profile.why_foreign()) or not profile.foreign[0].can_be_vouched_for:
             return reason
-        if self.scope.get() is None:
+        if (self.scope.get() if scope is None else scope) is None:
             return f"{reason}. If it acts alike in every call, say so with PrefixCache.scope"
         return f"{reason}, and on the row. The store serves such a model one row at a time" if rows > 1 else None
 
@@ -81,23 +84,20 @@ class Prefixes:
         # Room for new tokens differs from call to call and does not change what is stored.
         plan, sizing = cache.plan, replace(cache.plan.sizing, floor=0, headroom=0)
         memory = repr((plan.specs, sizing, plan.packing))  # a string is quick to hash, and a batch asks for each row
-        return Key(stamp, (settings_of(profile.model), memory, profile.foreign, self.scope.get()))
+        return Key(stamp, (settings_of(profile.model), memory, profile.foreign), self.scope.get())
 
     def fill(self, runner: Runner, cache: Cache, prompt: Prompt, key: Key) -> Filled:
         """Compute `prompt` from the longest stored prefix of each row, and store it. Call it inside `Core.commit`."""
         rows = rows_of(prompt)
-        found = [self._find(key, row, regime) for row, regime in zip(rows, regimes(runner, prompt, rows), strict=True)]
+        found = [self.find(key, row, regime) for row, regime in zip(rows, regimes(runner, prompt, rows), strict=True)]
         start = Contents(prompt, tuple(sequence for sequence, _ in found), key.stamp)
-        marks = [
-            [*parting(sequence, shared), row.total - min(_REWRITTEN, row.total // 3)]
-            for row, (sequence, shared) in zip(rows, found, strict=True)
-        ]
+        marks = [marks_for(row, *own) for row, own in zip(rows, found, strict=True)]
         filled = fill_from(runner, cache, start, marks)
         self.count(min(sum(own.length for own in start.sequences), filled.reused))
         self.keep(runner.profile, filled.contents, key, rows)
         return filled
 
-    def _find(self, key: Key, row: Row, regime: Regime) -> tuple[Sequence, int]:
+    def find(self, key: Key, row: Row, regime: Regime) -> tuple[Sequence, int]:
         """What `row` can start from, and how many of its tokens some stored row has."""
         with self._lock:
             if (tree := self._trees.get(key._replace(long_rope=regime.long_rope))) is None:
@@ -113,12 +113,13 @@ class Prefixes:
 
     def keep(self, profile: Profile, contents: Contents, key: Key, rows: list[Row] | None = None) -> None:
         for row, sequence in zip(rows or rows_of(contents.prompt), contents.sequences, strict=True):
-            if sequence.length and not (sequence.regime.long_rope and profile.dynamic_rope):
-                (sequence,) = trimmed((sequence,), share=1)
-                for own in (*sequence.checkpoints, replace(sequence, checkpoints=())):
-                    self._insert(
-                        _Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own)
-                    )
+            self.keep_row(profile, row, sequence, key)
+
+    def keep_row(self, profile: Profile, row: Row, sequence: Sequence, key: Key) -> None:
+        if sequence.length and not (sequence.regime.long_rope and profile.dynamic_rope):
+            (sequence,) = trimmed((sequence,), share=1)
+            for own in (*sequence.checkpoints, replace(sequence, checkpoints=())):
+                self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own))
 
     def _insert(self, entry: _Entry) -> None:
         if entry.own_bytes + sum(map(nbytes_of, entry.sequence.held.blocks_of_memory)) > self.max_bytes:
@@ -160,6 +161,17 @@ class Prefixes:
         blocks = entry.sequence.held.blocks_of_memory
         self.nbytes -= entry.own_bytes + sum(nbytes_of(block) for block in blocks if _released(self._holders, block))
         _released(self._models, entry.key.stamp.model)
+
+
+def marks_for(row: Row, found: Sequence, shared: int) -> list[int]:
+    """The lengths at which a later prompt is likely to part from `row`. The others are what `find` gave for it."""
+    return [*parting(found, shared), row.total - min(_REWRITTEN, row.total // 3)]
+
+
+def prefixes_of(prefix_cache: Any) -> Prefixes | None:
+    if prefix_cache is not None and not isinstance(getattr(prefix_cache, "prefixes", None), Prefixes):
+        raise CacheError(f"prefix_cache must be a cachekit.PrefixCache, not {type(prefix_cache).__name__}.")
+    return prefix_cache and prefix_cache.prefixes
 
 
 def _released(holders: Counter[Any], item: Any) -> bool:

@@ -1,5 +1,6 @@
 """A radix tree: values by sequences of numbers, with each common beginning held once."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -33,6 +34,19 @@ class Tree(Generic[Value]):
                 return Match(length, within, child.nearest())
             within += [] if child.value is None else [child.value]
         return Match(length, within, node.nearest() if length and node.value is None else None)
+
+    def get(self, keys: np.ndarray) -> Value | None:
+        if self.match(keys).length < len(keys):
+            return None
+        *_, (length, node) = self.path(keys)
+        return node.value if length == len(keys) else None
+
+    def path(self, keys: np.ndarray) -> Iterator[tuple[int, "Tree[Value]"]]:
+        """The nodes on the way to keys that the tree has, each with the number of keys that lead to it."""
+        node, length = self, 0
+        while length < len(keys):
+            node = node.children[int(keys[length])]
+            yield (length := length + len(node.edge)), node
 
     def nearest(self) -> Value | None:
         node = self

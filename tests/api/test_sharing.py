@@ -8,7 +8,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError, PrefixCache, prefill
-from cachekit.engine import feed
+from cachekit.engine import advance
 from cachekit.memory.span import Columns
 from tests import zoo
 from tests.helpers import (
@@ -312,8 +312,8 @@ def test_a_row_that_was_rewound_into_its_padding_has_no_logits_until_it_is_exten
 
 @paged
 def test_an_accelerator_pads_short_prompts_within_bounds_and_stores_no_padding(kind, monkeypatch):
-    monkeypatch.setattr(feed, "UNPADDED_DEVICES", set())
-    monkeypatch.setattr(feed, "_ACCELERATOR_FORWARD", 40)
+    monkeypatch.setattr(advance, "UNPADDED_DEVICES", set())
+    monkeypatch.setattr(advance, "ACCELERATOR_FORWARD", 40)
     model, options, tolerance = set_up(kind)
     with forwards(model) as seen:
         state = prefill(model, tokens(5, 90), left_padded(90, 0, 80, 20, 85, 89), prefill_chunk_size=100, **options)

@@ -1,0 +1,124 @@
+"""The log-probabilities of continuations, for many contexts at once."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from cachekit.engine.fill import fill
+from cachekit.engine.runner import Runner, state_runner
+from cachekit.engine.scoring import ROWS_AT_A_TIME, Continuation, Score, feed_continuations, takes_one_forward
+from cachekit.errors import CacheError, unknown_option
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import Contents
+from cachekit.hf.factory import build_cache
+from cachekit.model.identity import Stamp, stamp_of
+from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
+from cachekit.plan.planner import make_plan
+from cachekit.prompts.inputs import whole_prompts
+from cachekit.prompts.prompt import Prompt, as_tensor, token_row
+from cachekit.prompts.row import common_length, rows_of
+from cachekit.prompts.source import encoded_prompt, encoder_vocab
+from cachekit.store.prefixes import Prefixes, prefixes_of
+
+_TOKENS = 8192  # that the pairs of one window hold beside its first
+
+
+class _Pair(NamedTuple):
+    place: int
+    context: np.ndarray
+    continuation: np.ndarray
+
+
+def score(model: Any, pairs: Iterable[tuple[Any, Any]], *, prefix_cache: Any = None, **overrides: Any) -> list[Score]:
+    """For each pair of context ids and continuation ids, in order, its `.logprobs` and whether it is `.greedy`.
+
+    `overrides` are the cache options. With an encoder, the context is the encoder's input.
+    """
+    runner, store = state_runner(model), prefixes_of(prefix_cache)
+    profile, known = runner.profile, {*CACHE_OPTIONS, "decoder_start_token_id"}
+    for name in sorted(overrides.keys() - known):
+        raise unknown_option(name, known, f"score takes {', '.join(sorted(known))}.")
+    options = merge_options(runner.model.generation_config, None, overrides)
+    runner.chunk, runner.resets_rotary = options.prefill_chunk_size, True
+    cache = build_cache(runner.model, make_plan(runner.model, memory_of(options)).unreserved())
+    checked = [_checked(runner, cache, place, pair) for place, pair in enumerate(pairs)]
+    if store is not None and (reason := store.why_unusable(profile, rows=1)):
+        warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+        store = None
+    with torch.no_grad(), cache.core.running():
+        scores = dict(_scores(runner, cache, options, store, checked))
+    return [scores[place] for place in range(len(checked))]
+
+
+def _checked(runner: Runner, cache: Cache, place: int, pair: Any) -> _Pair:
+    profile = runner.profile
+    try:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise CacheError("It must be a pair of the context's ids and the continuation's.")
+        context = token_row(
+            "The context", pair[0], encoder_vocab(profile) if profile.convention.side else profile.vocab
+        )
+        continuation = np.empty(0, np.int64)
+        if as_tensor("The continuation", pair[1]).numel():
+            continuation = token_row("The continuation", pair[1], profile.vocab).numpy()
+        cache.plan.sizing.check((1 if profile.convention.side else len(context)) + len(continuation))
+    except CacheError as error:
+        raise CacheError(f"pairs[{place}]: {error}") from None
+    return _Pair(place, context.numpy(), continuation)
+
+
+def _scores(
+    runner: Runner, cache: Cache, options: GenerationConfig, store: Prefixes | None, pairs: list[_Pair]
+) -> Iterator[tuple[int, Score]]:
+    profile, last = runner.profile, None
+    # Any stamp makes a feed keep checkpoints. Only a store needs the true one, which reads every weight.
+    stamp = Stamp(None, "") if store is None else stamp_of(runner.model)
+    key = store.key(profile, cache, stamp) if store else None
+    alone = bool(profile.why_fed_as_given() or profile.why_two_way or profile.dynamic_rope)
+    for window in _windows(pairs, 1 if alone else ROWS_AT_A_TIME):
+        prompt = _prompt(runner, options, [pair.context for pair in window])
+        contents = Contents.unfed(prompt, stamp)
+        if store is not None and key is not None:
+            contents = store.fill(runner, cache, prompt, key).contents
+        elif not takes_one_forward(runner, cache):
+            contents = fill(runner, cache, contents if last is None or profile.why_random() else last, prompt).contents
+        last = contents.select([prompt.rows - 1])
+        continuations = [
+            Continuation(row, sequence.without_checkpoints(), pair.continuation)
+            for row, sequence, pair in zip(rows_of(prompt), contents.sequences, window, strict=True)
+        ]
+        del contents
+        feed_continuations(runner, cache, continuations)
+        yield from [(pair.place, own.score(runner.device)) for pair, own in zip(window, continuations, strict=True)]
+        del continuations
+
+
+def _windows(pairs: list[_Pair], size: int) -> Iterator[list[_Pair]]:
+    """In sorted order, no context shares more with any earlier one than with the one just before it."""
+    window, tokens = list[_Pair](), 0
+    for pair in sorted(pairs, key=lambda pair: pair.context.tobytes()):
+        shared = common_length(window[-1].context, pair.context) if window else 0
+        tokens += len(pair.context) - shared + len(pair.continuation) if window else 0
+        if len(window) == size or tokens > _TOKENS:
+            yield window
+            window, tokens = [], 0
+        window.append(pair)
+    yield from filter(None, [window])
+
+
+def _prompt(runner: Runner, options: GenerationConfig, contexts: list[np.ndarray]) -> Prompt:
+    distinct = {context.tobytes(): torch.from_numpy(context) for context in contexts}
+    has_encoder, rows = bool(runner.profile.convention.side), list(distinct.values())
+    side = "right" if has_encoder else "left"
+    ids, mask = (pad_sequence(own, True, padding_side=side) for own in (rows, list(map(torch.ones_like, rows))))
+    if has_encoder:
+        prompt = encoded_prompt(runner.profile, options, ids, mask, {})
+    else:
+        prompt = whole_prompts(runner.profile, ids, mask, {}, None)[0]
+    places = {key: place for place, key in enumerate(distinct)}
+    return prompt.select([places[context.tobytes()] for context in contexts])

@@ -1,0 +1,78 @@
+"""From generation options to the processors and criteria of a loop that yields one token a row."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationConfig
+
+from cachekit.errors import CacheError
+from cachekit.model.profile import Profile
+from cachekit.prompts.prompt import EMBEDDED, Prompt, as_tensor, checked_tokens
+from cachekit.prompts.upstream import generation_rules
+from cachekit.versions import new_options
+
+# What only `generate` does, with the value that leaves each off.
+_GENERATE_ONLY = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    **dict.fromkeys(
+        "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
+        "is_assistant speculation_type "
+        "token_healing return_dict_in_generate output_scores output_logits output_attentions "
+        "output_hidden_states".split(),
+        False,
+    ),
+}
+
+
+class Rules(NamedTuple):
+    history: torch.Tensor  # the prompt as processors see it in `generate`: with no gaps and no embeddings
+    processors: Any
+    criteria: Any
+
+
+def check_honoured(options: GenerationConfig, loop: str, way_out: str, allowed: Collection[str] = ()) -> None:
+    for name, off in _GENERATE_ONLY.items():
+        if (value := getattr(options, name, None)) and value != off and name not in allowed:
+            raise CacheError(f"{loop} and cannot honour {name}={value!r}. Use {way_out}, or pass {name}={off or None}.")
+    for name, unset in new_options().items():
+        if getattr(options, name, unset) not in (None, unset):
+            raise CacheError(f"cachekit does not know transformers' option {name}. Use {way_out}.")
+
+
+def check_generator(generator: Any, device: torch.device) -> None:
+    if generator is not None and (not isinstance(generator, torch.Generator) or generator.device.type != device.type):
+        raise CacheError(f"generator must be a torch.Generator on the model's device, {device.type}.")
+
+
+def rules_for(
+    profile: Profile, prompt: Prompt, options: GenerationConfig, processors: Any, criteria: Any, tokenizer: Any
+) -> Rules:
+    """Completes `options` too. `processors` and `criteria` are the caller's."""
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if (forced := getattr(options, name)) is not None:
+            checked_tokens(as_tensor(name, forced).reshape(1, -1), None, profile.vocab)
+    if not all(isinstance(rules, list | tuple | None) for rules in (processors, criteria)):
+        raise CacheError("logits_processor and stopping_criteria take lists. Wrap a single one in [...].")
+    options.cache_implementation = options.max_cache_len = options.cache_config = None
+    (tokens, mask), device = prompt.left_padded(), profile.device
+    known = ~(tokens == EMBEDDED).any(0)
+    history, embedded = tokens[:, known].clamp(0, profile.vocab - 1).to(device), int((~known).sum())
+    processors, criteria = generation_rules(
+        profile.model,
+        options,
+        history,
+        mask[:, known].to(device, torch.long),
+        embedded,
+        source.tokens.to(device) if (source := prompt.source) and source.tokens is not None else history,
+        processors,
+        criteria,
+        tokenizer,
+    )
+    if history.shape[1] >= options.max_length:
+        raise CacheError(
+            f"There are already {prompt.length} tokens and max_length is {options.max_length + embedded}. "
+            "Set max_new_tokens instead."
+        )
+    return Rules(history, processors, criteria)
