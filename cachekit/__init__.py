@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from cachekit.api.decode import decode
     from cachekit.api.prefill import prefill
     from cachekit.api.prefix import PrefixCache
+    from cachekit.api.score import score
     from cachekit.api.state import DecodeState, load
+    from cachekit.batching.batcher import Batcher
     from cachekit.hf.cache import Cache
     from cachekit.hf.factory import prepare_cache
     from cachekit.integration.patch import patch, unpatch
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from cachekit.plan.planner import plan_cache
 
 __all__ = [
+    "Batcher",
     "Cache",
     "CacheError",
     "CachePlan",
@@ -28,11 +31,13 @@ __all__ = [
     "plan_cache",
     "prefill",
     "prepare_cache",
+    "score",
     "unpatch",
 ]
 
 # Imported on first use: torch and transformers take seconds, and `cachekit --help` needs neither.
 _HOMES = {
+    "Batcher": "batching.batcher",
     "Cache": "hf.cache",
     "CachePlan": "plan.plan",
     "DecodeState": "api.state",
@@ -43,6 +48,7 @@ _HOMES = {
     "plan_cache": "plan.planner",
     "prefill": "api.prefill",
     "prepare_cache": "hf.factory",
+    "score": "api.score",
     "unpatch": "integration.patch",
 }
 

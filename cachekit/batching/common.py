@@ -1,0 +1,121 @@
+"""The prefixes that a batcher's requests have in common. Each is kept for as long as one of them is unfinished."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cachekit.batching.job import Job
+from cachekit.engine.advance import gains_from_padding
+from cachekit.engine.regime import can_stop, regime_of
+from cachekit.engine.resume import WORTH_A_FORWARD, resumed
+from cachekit.hf.contents import Sequence, trimmed
+from cachekit.model.profile import Profile
+from cachekit.prompts.row import common_length
+from cachekit.store.tree import Tree
+
+_WORTH_ON_AN_ACCELERATOR = 64
+
+
+@dataclass(frozen=True, eq=False)
+class _Kept:
+    keys: np.ndarray
+    sequence: Sequence
+
+
+class CommonPrefixes:
+    """A job's keys are its prompt's, after one number for its scope and its rotary regime."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile, padded = profile, gains_from_padding(profile.device)
+        # Where only a scan from the start is fast, or possible, nothing less than a whole prompt is shared.
+        whole = profile.traits.cold_scan == "refuse" or (padded and profile.traits.cold_scan)
+        self._worth = float("inf") if whole else _WORTH_ON_AN_ACCELERATOR if padded else WORTH_A_FORWARD
+        self._wanted: Tree[int] = Tree()  # how many jobs have each prompt
+        self._scopes: dict[object, list[int]] = {}  # the number of each, and its jobs
+        self._count = 0
+        self.drop()
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [kept.sequence for kept in self._all]
+
+    def join(self, job: Job) -> None:
+        self._count += 1
+        scope = self._scopes.setdefault(job.scope, [self._count, 0])
+        keys = np.append(2 * scope[0] + self.profile.is_long(job.prompt.total), job.prompt.keys)
+        self._wanted.put(keys, (self._wanted.get(keys) or 0) + 1)
+        job.keys, scope[1] = keys, scope[1] + 1
+
+    def leave(self, job: Job) -> None:
+        if (keys := job.keys) is None:
+            return
+        if forks := self.forks(job):  # for those who came too late to ask
+            self.offer(job, self._start_for(job, job.sequence, forks[-1]))
+        job.keys = None
+        if (count := self._wanted.get(keys) or 0) > 1:
+            self._wanted.put(keys, count - 1)
+        else:
+            self._wanted.remove(keys)
+        self._scopes[job.scope][1] -= 1
+        if not self._scopes[job.scope][1]:
+            del self._scopes[job.scope]
+        for kept in self._kept.match(keys).within:
+            if self._wanted.match(kept.keys).length < len(kept.keys):
+                self._remove(kept)
+
+    def has_peer(self, job: Job) -> bool:
+        """Whether another prompt begins alike for long enough that the job may take its keys."""
+        assert job.keys is not None
+        shared = [count - 1 for count, node in self._wanted.path(job.keys) if node.children or node.value != 1]
+        return bool(shared) and shared[-1] >= min(self._worth, job.prompt.total)
+
+    def forks(self, job: Job) -> list[int]:
+        """The lengths at which other prompts part from this one, where that is worth ending a forward."""
+        found, prompt = [0], job.prompt
+        regime = regime_of(self.profile, prompt)
+        for count, node in self._wanted.path(job.keys) if job.keys is not None else ():
+            if (length := count - 1) == prompt.total:
+                found += [length] * ((node.value or 0) > 1 or (bool(node.children) and length >= self._worth))
+            elif length - found[-1] >= self._worth and can_stop(self.profile, prompt, regime, length):
+                found.append(length)
+        return found[1:]
+
+    def offer(self, job: Job, sequence: Sequence) -> None:
+        """Keep a beginning of the job's prompt."""
+        if job.keys is not None and sequence.length and not job.is_private:
+            keys = job.keys[: sequence.length + 1]
+            if self._kept.get(keys) is None:
+                self._kept.put(keys, kept := _Kept(keys, trimmed((sequence,), share=1)[0]))
+                self._all[kept] = None
+
+    def catch_up(self, job: Job, others: Iterable[Job] = ()) -> None:
+        """Let it go on from what is kept, or from what one of `others` holds, if that is further than it is."""
+        if job.keys is None:
+            return
+        shared, within, beyond = self._kept.match(job.keys)
+        offers = [(kept.sequence, shared - 1) for kept in (*within[-1:], beyond) if kept]
+        donors = [
+            (other.sequence, min(common_length(other.keys, job.keys) - 1, other.sequence.length))
+            for other in others
+            if other.keys is not None and not other.is_private
+        ]
+        for sequence, length in offers + sorted(donors, key=lambda donor: donor[1])[-1:]:
+            if length > job.sequence.length and (length >= self._worth or length == job.prompt.total):
+                job.sequence = max(job.sequence, self._start_for(job, sequence, length), key=lambda own: own.length)
+
+    def _start_for(self, job: Job, sequence: Sequence, length: int) -> Sequence:
+        return resumed(sequence, job.row, regime_of(self.profile, job.prompt), length).without_checkpoints()
+
+    def drop(self, but_for: Iterable[Job] = ()) -> None:
+        """Forget all that is kept, but for the beginnings of these jobs."""
+        needed = {kept: None for job in but_for if job.keys is not None for kept in self._kept.match(job.keys).within}
+        tree: Tree[_Kept] = Tree()
+        for kept in needed:
+            tree.put(kept.keys, kept)
+        self._kept: Tree[_Kept] = tree
+        self._all: dict[_Kept, None] = needed
+
+    def _remove(self, kept: _Kept) -> None:
+        self._kept.remove(kept.keys)
+        self._all.pop(kept, None)

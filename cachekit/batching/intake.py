@@ -1,0 +1,157 @@
+"""From the arguments of `Batcher.add` to a checked job."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, StopStringCriteria
+
+from cachekit.batching.drafts import Drafter, DraftModel, drafter_for
+from cachekit.batching.job import Job
+from cachekit.batching.settings import settings_of
+from cachekit.engine.live import Live
+from cachekit.engine.rules import check_generator, check_honoured, rules_for
+from cachekit.engine.runner import Runner
+from cachekit.engine.verify import why_no_drafts
+from cachekit.errors import CacheError, whole_number
+from cachekit.hf.contents import EMPTY, Contents, trimmed
+from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
+from cachekit.plan.plan import CachePlan
+from cachekit.prompts.inputs import whole_prompts
+from cachekit.prompts.limits import check_fits
+from cachekit.prompts.prompt import Prompt, as_tensor
+from cachekit.prompts.row import rows_of
+from cachekit.prompts.source import encoded_prompt, padded_source
+from cachekit.store.prefixes import Prefixes
+
+_FOR_ALL = CACHE_OPTIONS | {"compile", "compile_config", "disable_compile", "tokenizer", "prefix_cache"}
+_ONE_ROW = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask")
+
+
+class Intake:
+    """`given` and `overrides` are the batcher's options, and `options` are those over the model's."""
+
+    def __init__(self, runner: Runner, given: Any, overrides: dict[str, Any], tokenizer: Any) -> None:
+        self.runner, self.profile, self.given, self.tokenizer = runner, runner.profile, given, tokenizer
+        self.assistant, self.overrides = overrides.get("assistant_model"), _without_assistant(overrides)
+        self.options = self._over(runner.model.generation_config)
+        _check_honoured(self.options)
+        self._draft_models: weakref.WeakValueDictionary[int, DraftModel] = weakref.WeakValueDictionary()
+        self._own_draft_model = self._draft_model(self.assistant)
+        # Building one sorts the whole vocabulary.
+        self._stop_strings = lru_cache(maxsize=64)(partial(StopStringCriteria, tokenizer))
+
+    def _over(self, defaults: GenerationConfig) -> GenerationConfig:
+        return merge_options(state_defaults(defaults, self.given, self.overrides), self.given, self.overrides)
+
+    def job(
+        self,
+        given: Any,
+        plan: CachePlan,
+        store: Prefixes | None,
+        *,
+        generator: torch.Generator | None = None,
+        logits_processor: Any = None,
+        stopping_criteria: Any = None,
+        logprobs: int | None = None,
+        **overrides: Any,
+    ) -> Job:
+        profile, live = self.profile, getattr(given, "live", None)
+        for name in sorted(overrides.keys() & _FOR_ALL):
+            raise CacheError(f"{name} is the same for all requests. Pass it to Batcher.")
+        check_generator(generator, self.runner.device)
+        if logprobs is not None and whole_number("logprobs", logprobs, 0) > profile.vocab:
+            raise CacheError(f"logprobs={logprobs} is more than the model's {profile.vocab} tokens. Ask for fewer.")
+        own = _without_assistant(overrides)
+        defaults = self._over(live.options) if isinstance(live, Live) else self.options
+        _check_honoured(options := merge_options(state_defaults(defaults, None, own), None, own))
+        contents = self._of_state(live, plan) if isinstance(live, Live) else None
+        prompt = contents.prompt if contents else self._prompt(given, options)
+        check_fits(profile, plan, prompt)
+        criteria = self._with_stop_strings(options, stopping_criteria)
+        rules = rules_for(profile, prompt, options, logits_processor, criteria, self.tokenizer)
+        settings = settings_of(rules, bool(options.do_sample))
+        settings.generator, settings.logprobs = generator, logprobs
+        start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
+        job = Job(rows_of(prompt)[0], settings, start, store and store.scope.get())
+        job.drafter = self._drafter(options, overrides, prompt, plan)
+        if store is not None and not contents and (reason := store.why_unusable(profile, rows=1)):
+            warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+        if contents and contents.stopped.all():
+            job.end("stop")
+        return job
+
+    def _of_state(self, live: Live, plan: CachePlan) -> Contents:
+        theirs = live.cache.plan
+        if live.runner.model is not self.runner.model or live.runner.first_position != self.runner.first_position:
+            raise CacheError("This state is of another model, or numbers positions otherwise. Pass its tokens instead.")
+        if (theirs.packing, theirs.sizing.offloaded) != (plan.packing, plan.sizing.offloaded):
+            raise CacheError(
+                "This state has another kind of cache than the batcher. Give both the same cache_implementation and "
+                "cache_config, or pass the state's tokens."
+            )
+        if live.last.prompt.rows != 1:
+            raise CacheError(f"A request is one row, and this state has {live.last.prompt.rows}. Use fork and select.")
+        return live.fed()
+
+    def _prompt(self, given: Any, options: GenerationConfig) -> Prompt:
+        if isinstance(given, str | bytes):
+            raise CacheError("A prompt is token ids, not text. Pass tokenizer(text).")
+        inputs = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
+        for name in _ONE_ROW:
+            if inputs.get(name) is not None:
+                inputs[name] = torch.atleast_2d(as_tensor(name, inputs[name]))
+        ids, mask = inputs.pop("input_ids", None), inputs.pop("attention_mask", None)
+        if self.profile.convention.side:
+            prompt = padded_source(encoded_prompt(self.profile, options, ids, mask, inputs))
+        else:
+            prompt = whole_prompts(self.profile, ids, mask, inputs, None)[0]
+        if prompt.rows != 1:
+            raise CacheError(f"A request is one row, and this prompt has {prompt.rows}. Add each by itself.")
+        if self.runner.chunk is not None and self.runner.chunk < prompt.two_way:
+            raise CacheError(f"The prompt cannot go in chunks: {self.profile.why_two_way}. Drop prefill_chunk_size.")
+        return prompt
+
+    def _with_stop_strings(self, options: GenerationConfig, criteria: Any) -> Any:
+        """Takes them out of `options`."""
+        strings = options.stop_strings
+        if strings is None or self.tokenizer is None or not isinstance(criteria, list | tuple | None):
+            return criteria
+        if not strings or not all(strings):
+            raise CacheError("stop_strings is empty, or holds an empty string. Give some text, or pass None.")
+        if any(type(rule) is StopStringCriteria for rule in criteria or ()):
+            return criteria  # as in `generate`, the caller's takes their place
+        options.stop_strings = None
+        try:
+            return [*(criteria or ()), self._stop_strings(strings if isinstance(strings, str) else tuple(strings))]
+        except (AttributeError, ValueError) as error:
+            raise CacheError(f"These stop_strings cannot be used with this tokenizer: {error}") from error
+
+    def _draft_model(self, model: Any) -> DraftModel | None:
+        if model is None:
+            return None
+        if (found := self._draft_models.get(id(model))) is None:
+            found = self._draft_models[id(model)] = DraftModel(model, self.profile)
+        return found
+
+    def _drafter(
+        self, options: GenerationConfig, overrides: dict[str, Any], prompt: Prompt, plan: CachePlan
+    ) -> Drafter | None:
+        model = self._draft_model(overrides.get("assistant_model", self.assistant))
+        drafter = drafter_for(options, model, vars(self.given or GenerationConfig()) | self.overrides | overrides)
+        if drafter and (reason := why_no_drafts(self.profile, plan)):
+            raise CacheError(f"A batch of this model cannot speculate: {reason}. Drop the draft model or the lookup.")
+        if drafter and drafter.model and (prompt.media or prompt.embeds or prompt.source):
+            raise CacheError("A draft model reads only ids, and this prompt has more. Use prompt_lookup_num_tokens.")
+        return drafter
+
+
+def _without_assistant(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in overrides.items() if name != "assistant_model"}
+
+
+def _check_honoured(options: GenerationConfig) -> None:
+    check_honoured(options, "A request is one row of tokens", "model.generate", allowed={"prompt_lookup_num_tokens"})

@@ -1,0 +1,100 @@
+"""The inside of a request."""
+
+import threading
+import traceback
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from cachekit.batching.settings import Settings
+from cachekit.hf.contents import EMPTY, Sequence
+from cachekit.prompts.row import Row
+
+Reason = Literal["stop", "length", "cancelled", "error"]
+_ending = threading.Lock()  # any thread may cancel, and no token may follow that
+
+
+class Step(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    reason: Reason | None  # if it is the last
+
+
+class Job:
+    """`steps` are what it has generated. All else can be computed again from them, so a failed round loses nothing.
+
+    `start` is the sequence of the state that it continues, if any.
+    """
+
+    def __init__(self, prompt: Row, settings: Settings, start: Sequence = EMPTY, scope: Hashable = None) -> None:
+        self.prompt, self.settings, self.start, self.scope = prompt, settings, start, scope
+        self.sequence, self._row = start, prompt
+        self.has_logprobs = settings.logprobs is not None
+        self.steps: list[Step] = []
+        self.error: BaseException | None = None
+        self._cut_short: Reason | None = None
+        self.is_private = start is not EMPTY  # whether its keys may be other than the model would compute now
+        self.keys: np.ndarray | None = None  # of its prompt, while it shares prefixes
+        self.marks: list[int] = []  # the lengths at which the store is to get its sequence
+        self.awaited = 0  # the length of a prefix that another job is about to compute for it
+        self.noise: dict[int, torch.Tensor] = {}  # for steps that are yet to be taken, by their number
+        self.drafter: Any = None
+        self.prompt_tokens, self.computed = prompt.total, 0  # and how many of them it had to compute
+        self.started: float | None = None  # when it first ran, by `time.perf_counter`
+
+    @property
+    def reason(self) -> Reason | None:
+        return self._cut_short or (self.steps[-1].reason if self.steps else None)
+
+    @property
+    def row(self) -> Row:
+        """The prompt and the new tokens."""
+        if new := self.steps[self._row.total - self.prompt.total :]:
+            self._row = self._row.extended([step.token for step in new])
+        return self._row
+
+    @property
+    def total(self) -> int:
+        return self.prompt.total + len(self.steps)
+
+    @property
+    def remaining(self) -> int:
+        return self.settings.max_new_tokens - len(self.steps)
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether it lacks more than its newest token."""
+        return self.sequence.length < max(self.prompt.total, self.total - 1)
+
+    def history(self, last: int | None = None) -> np.ndarray:
+        """The ids that processors and criteria see, or the `last` of them."""
+        before, new = self.settings.history, self.row.ids[self.prompt.total :]
+        return np.concatenate([before[-last:], new[-last:]])[-last:] if last else np.concatenate([before, new])
+
+    def record(self, step: Step) -> None:
+        with _ending:
+            if not self.reason:
+                self.steps.append(step)
+        self.noise.pop(len(self.steps) - 1, None)
+
+    def end(self, reason: Reason, error: BaseException | None = None) -> None:
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)  # or it would keep the failed forward's tensors
+        with _ending:
+            if not self.reason:
+                self.error, self._cut_short = error, reason
+
+    def set_aside(self) -> None:
+        self.sequence, self.is_private = self.start, self.start is not EMPTY
+        if self.drafter is not None:
+            self.drafter.sequence, self.drafter.trail = EMPTY, ()
+
+    def release(self) -> None:
+        """Once it has ended. Only its results stay."""
+        self.sequence = self.start = EMPTY
+        self.keys, self.drafter, self.noise = None, None, {}
+        for name in ("prompt", "_row", "settings"):
+            vars(self).pop(name, None)

@@ -1,0 +1,158 @@
+"""How much memory requests may take, and how much a forward will add."""
+
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from math import inf
+
+import torch
+
+from cachekit.batching.common import CommonPrefixes
+from cachekit.batching.job import Job
+from cachekit.engine.runner import Runner
+from cachekit.errors import CacheError
+from cachekit.formatting import format_bytes
+from cachekit.hf.contents import Sequence
+from cachekit.memory.allocation import device_memory, free_memory
+from cachekit.memory.group import PACKED_BY_LAYER
+from cachekit.memory.held import Held, nbytes_of
+from cachekit.plan.paging import Paging
+from cachekit.plan.plan import CachePlan
+from cachekit.prompts.row import Row
+from cachekit.steps.limits import padded_rows
+
+_FRESH = 0.1  # seconds for which a reading of the free memory is trusted
+
+
+class Sizes:
+    """Bytes of a row, going by one that the model has really made. `row` is the one that `held` is of."""
+
+    def __init__(self, held: Held, row: Row, is_opaque: bool) -> None:
+        self.layouts = [track.layout for track in held.tracks.values()]
+        state, cross = (own.bundle.nbytes / own.bundle.rows if own else 0 for own in (held.state, held.cross))
+        self.state: float = 0 if is_opaque else state
+        self.opaque_token: float = state / held.columns if is_opaque else 0
+        self.cross_token = cross / max(_encoded(row), 1)
+
+    def parts(self, row: Row, length: int) -> float:
+        """What is not paged, and so is made anew by a forward."""
+        return self.state + self.opaque_token * length + self.cross_token * _encoded(row)
+
+    def growth(self, row: Row, length: int, new: int) -> float:
+        """The most that feeding `new` tokens adds. What the row held stays until that has worked."""
+        pages = sum(layout.layers * _new_pages(layout.paging, length, new) for layout in self.layouts)
+        return pages + self.parts(row, length + new) * min(new, 2)
+
+
+def _encoded(row: Row) -> int:
+    return row.prompt.source.hidden.shape[1] if row.prompt.source else 0
+
+
+def _new_pages(paging: Paging, length: int, new: int) -> int:
+    shapes = paging.shapes
+    size, page = shapes["exact"].tokens, shapes["exact"].layer_bytes
+    touched = (new + size - 2) // size + 1  # the row's last page may have to be copied
+    if paging.packing:
+        touched = min(touched, (PACKED_BY_LAYER + 2 * paging.packing.exact_slots) // size + 2)
+        blocks = new // size + 2 if length + new >= size else 0
+        return touched * page + blocks * shapes["blocks"].layer_bytes + shapes["sinks"].layer_bytes
+    return min(touched * page, 2 * paging.row_bytes(length + new))  # a window makes no page that it would drop
+
+
+def bytes_held(sequences: Iterable[Sequence]) -> int:
+    """What they have in common counts once."""
+    return sum(map(nbytes_of, {block for own in sequences for block in own.held.blocks_of_memory}))
+
+
+class Budget:
+    """`max_bytes`, or else a `share` of what the jobs hold and what the device has free.
+
+    With `reserves`, a job runs only once there is room for all the tokens that it may make.
+    """
+
+    def __init__(self, runner: Runner, plan: CachePlan, max_bytes: float | None, reserves: bool = False) -> None:
+        self.runner, self.plan, self.max_bytes, self.reserves = runner, plan, max_bytes, reserves
+        self.device = torch.device("cpu") if plan.sizing.offloaded else runner.device
+        # The rest is for activations. A CPU's memory is everyone else's too.
+        self.share = 0.6 if self.device.type in ("cpu", "mps") else 0.8
+        self.limit, self._read_at = inf if max_bytes is None else max_bytes, -inf
+        self.held_at_most = 0.0  # counting takes a walk over all pages, so it is done only near the limit
+        self._sizes: Sizes | None = None
+
+    def check_fits(self, job: Job) -> None:
+        """Going by the plan, as nothing may have been computed yet."""
+        length = job.prompt.total + job.settings.max_new_tokens
+        self.plan.sizing.check(length)
+        plans = [self.plan, *([job.drafter.model.cache.plan] if job.drafter and job.drafter.model else [])]
+        limit = device_memory(self.device) if self.max_bytes is None else self.max_bytes
+        if sum(plan.nbytes_at_most(1, length) for plan in plans) < limit and self.max_bytes is None:
+            return
+        nbytes = sum(_planned(plan, length, _encoded(job.prompt)) for plan in plans)
+        if nbytes > limit:
+            room = f"{self.device} has" if self.max_bytes is None else "max_bytes is"
+            raise CacheError(
+                f"This request may reach {length} tokens, which take {format_bytes(nbytes)}, and {room} "
+                f"{format_bytes(int(limit))}. Lower max_new_tokens, shorten the prompt, or allow more memory."
+            )
+
+    def learn(self, jobs: Iterable[Job]) -> None:
+        """Until some job holds a row, sizes are unknown, and so one job runs alone."""
+        for job in jobs:
+            if self._sizes is None and job.sequence.length:
+                self._sizes = Sizes(job.sequence.held, job.prompt, self.plan.has_stock_layers)
+
+    def spare(self, jobs: Collection[Job], common: CommonPrefixes) -> float:
+        """What is left once these jobs have all that they need to make their next tokens."""
+        if self.max_bytes == inf:
+            return inf
+        need = sum(map(self._need, jobs))
+        if jobs and self._sizes is not None and self.runner.stepper is not None:
+            fillers = padded_rows(len(jobs), bool(self.runner.compiling.mode)) - len(jobs)
+            need += 2 * fillers * max(self._sizes.parts(job.prompt, job.total) for job in jobs)
+        is_stale = self.max_bytes is None and time.monotonic() - self._read_at > _FRESH
+        if is_stale or self.limit < self.held_at_most + need:
+            drafts = [job.drafter.sequence for job in jobs if job.drafter]
+            self.held_at_most = bytes_held([*(job.sequence for job in jobs), *drafts, *common.sequences])
+        if is_stale:
+            self.limit, self._read_at = self.share * (self.held_at_most + free_memory(self.device)), time.monotonic()
+        self.held_at_most += need
+        return self.limit - self.held_at_most
+
+    def spare_with(self, job: Job, spare: float, running: Collection[Job], common: CommonPrefixes) -> float:
+        """With one more job, where `spare` was left without it. Drops the prefixes of others to make room."""
+        if self.max_bytes == inf:
+            return inf
+        more = self._need(job) + bytes_held([job.sequence])
+        self.held_at_most += more
+        if spare >= more and not (self._sizes and self._sizes.parts(job.prompt, 1) and self.runner.stepper):
+            return spare - more
+        if (spare := self.spare(jobs := [*running, job], common)) < 0:
+            common.drop(but_for=jobs)
+            spare = self.spare(jobs, common)
+        if spare < 0 and not running:
+            common.drop()
+        return spare
+
+    def _need(self, job: Job) -> float:
+        if self._sizes is None:
+            return inf
+        length, drafts = (
+            max(job.sequence.length, job.awaited),
+            min(job.drafter.count, job.remaining) if job.drafter else 0,
+        )
+        ahead = job.remaining if self.reserves else drafts or self.runner.stepper is not None
+        need = self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))
+        need += drafts * self._sizes.state  # as it was before each of them
+        if drafts and (model := job.drafter.model):
+            held = job.drafter.sequence.length
+            need += model.sizes.growth(job.prompt, held, job.total - held)
+            need += drafts * model.sizes.growth(job.prompt, job.total, 1)
+        return need
+
+
+def _planned(plan: CachePlan, length: int, encoded: int) -> int:
+    try:
+        cross = encoded * sum(layer.token_bytes for layer in plan.shapes.layers)
+        return replace(plan, batch_size=1, length=length).nbytes + cross
+    except CacheError:
+        return 0  # the model cannot be sized ahead

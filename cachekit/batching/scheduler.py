@@ -1,0 +1,160 @@
+"""Decides which requests run. A round admits some, prefills a chunk, and makes the next token of each."""
+
+import traceback
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from cachekit.batching.decoding import Decoding
+from cachekit.batching.job import Job
+from cachekit.batching.memory import Budget
+from cachekit.batching.prefilling import Prefilling
+from cachekit.batching.reuse import Reuse
+from cachekit.engine.advance import gains_from_padding
+from cachekit.engine.runner import Runner
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import EMPTY
+from cachekit.store.prefixes import Prefixes
+
+_CPU_ROWS, _ACCELERATOR_ROWS = 64, 256
+
+
+class Scheduler:
+    """Requests run in the order of their arrival, and the newest is the first to be set aside. So none starves.
+
+    Any thread may append to `arrivals` and `cancelled`. All else is for one thread at a time.
+    """
+
+    def __init__(
+        self, runner: Runner, cache: Cache, budget: Budget, max_rows: int | None, store: Prefixes | None
+    ) -> None:
+        self.runner, self.profile, self.cache, self.budget = runner, runner.profile, cache, budget
+        self.max_rows = max_rows or (_ACCELERATOR_ROWS if gains_from_padding(runner.device) else _CPU_ROWS)
+        self.reuse = Reuse(runner, cache, store)
+        self.arrivals, self.cancelled = deque[Job](), deque[Job]()
+        self.waiting: OrderedDict[Job, None] = OrderedDict()
+        self.running: dict[Job, None] = {}
+        self._rows = self.max_rows  # fewer after the device has run out of memory, until a request ends
+        self._warned = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.arrivals or self.waiting or self.running)
+
+    def round(self) -> None:
+        while self.arrivals:
+            if not (job := self.arrivals[0]).reason and job not in self.waiting:
+                self.reuse.arrive(job, is_idle=not (self.waiting or self.running))
+                self.waiting[job] = None
+            self.arrivals.popleft()
+        self.sweep()
+        if not self.has_work:
+            return
+        self.reuse.check_model(self.running)
+        as_given = self._must_feed_as_given()
+        prefilling = Prefilling(self.runner, self.cache, self.reuse, as_given)
+        with torch.inference_mode(False), torch.no_grad(), self.cache.core.running():
+            self._restart_rows()
+            while prefilling.tokens > 0 and (goals := prefilling.goals(self._next_to_prefill(prefilling))):
+                self._isolating(partial(prefilling.feed, goals), list(goals))
+                self.budget.learn(goals)
+                self.sweep()
+            self._make_room()
+            ready = [job for job in self.running if not job.is_prefilling]
+            Decoding(self.runner, self.cache, as_given, self._isolating).run(ready)
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Free what requests that have ended hold."""
+        ended = [job for job in self.running if job.reason]
+        if any(job.reason in ("stop", "length") and self.reuse.key(job) for job in ended):
+            self.reuse.check_model(self.running)  # a processor may have changed it
+        for job in ended:
+            if job.reason in ("stop", "length"):
+                self.reuse.keep(job)
+            self._remove(job)
+            self._rows = self.max_rows
+        while self.cancelled:
+            self._remove(self.cancelled[0])
+            self.cancelled.popleft()
+
+    def _remove(self, job: Job) -> None:
+        self.reuse.common.leave(job)
+        self.running.pop(job, None)
+        self.waiting.pop(job, None)
+        job.release()
+
+    def _must_feed_as_given(self) -> bool:
+        if (reason := self.profile.why_fed_as_given()) and len(self.running) > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(f"Each request gets forwards of its own, which is slow: {reason}.", stacklevel=1)
+        return bool(reason)
+
+    def _restart_rows(self) -> None:
+        """Past its threshold, a model needs all of a row's keys with other rotary frequencies."""
+        for job in self.running if self.profile.threshold is not None else ():
+            if self.profile.is_long(job.total) != self.profile.is_long(job.prompt.total):
+                self.reuse.common.leave(job)
+            if not self.profile.dynamic_rope and job.sequence.regime.long_rope != self.profile.is_long(job.total):
+                job.sequence = EMPTY
+
+    def _isolating(self, action: Callable[[list[Job]], None], jobs: list[Job]) -> None:
+        """If `action` fails, try it on each half of the jobs. Only one that fails alone is at fault."""
+        if not (jobs := [job for job in jobs if job in self.running and not job.reason]):
+            return None
+        try:
+            return action(jobs)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            if len(jobs) == 1 and not (isinstance(error, torch.OutOfMemoryError) and len(self.running) > 1):
+                return jobs[0].end("error", error)
+        if len(jobs) == 1:
+            self.set_aside(next(reversed(self.running)))
+            self._rows = len(self.running)
+            return None
+        self._isolating(action, jobs[: len(jobs) // 2])
+        return self._isolating(action, jobs[len(jobs) // 2 :])
+
+    # Who runs.
+
+    def _next_to_prefill(self, prefilling: Prefilling) -> list[Job]:
+        """The running jobs that lack tokens which no other is about to compute. Admits more while there is room."""
+        claims: set[bytes] = set()
+        for job in self.running:
+            prefilling.line_up(job, claims)
+        spare = self._make_room()
+        lacking = sum(job.total - job.sequence.length for job in self.running if job.is_prefilling and not job.awaited)
+        while self.waiting and len(self.running) < self._rows and lacking < prefilling.tokens:
+            job = next(iter(self.waiting))
+            stored = prefilling.start(job, self.running, claims)
+            self.budget.learn([job])
+            if (spare := self.budget.spare_with(job, spare, self.running, self.reuse.common)) < 0 and self.running:
+                job.set_aside()
+                break
+            self.running[job] = None
+            del self.waiting[job]
+            self.reuse.count(job, stored)
+            lacking += 0 if job.awaited else job.total - job.sequence.length
+        return [job for job in self.running if job.is_prefilling and not job.awaited]
+
+    def _make_room(self) -> float:
+        """Returns the bytes to spare. The oldest job always stays, as `add` has checked that it fits."""
+        common = self.reuse.common
+        if (spare := self.budget.spare(self.running, common)) < 0:
+            common.drop(but_for=self.running)
+            while (spare := self.budget.spare(self.running, common)) < 0 and len(self.running) > 1:
+                self.set_aside(next(reversed(self.running)))
+                common.drop(but_for=self.running)
+            if spare < 0:
+                common.drop()
+        return spare
+
+    def set_aside(self, job: Job) -> None:
+        """It frees its memory, and is computed again when its turn comes."""
+        self.waiting[job] = None
+        self.waiting.move_to_end(job, last=False)
+        del self.running[job]
+        job.set_aside()

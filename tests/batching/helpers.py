@@ -1,0 +1,67 @@
+"""The oracle for a request, and a count of cache memory that does not trust the batcher's own."""
+
+import weakref
+
+import torch
+
+import cachekit
+from cachekit.memory.pages import Page
+from cachekit.memory.parts import Bundle
+from tests.helpers import close, tokens
+
+SAMPLED = {"do_sample": True, "temperature": 1.5, "top_k": 20}
+
+
+def ids(length, seed=0):
+    return tokens(1, length, seed)[0].tolist()
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def alone(model, prompt, seed=None, cache=None, **options):
+    """What `decode` makes of one prompt."""
+    inputs = prompt if isinstance(prompt, dict) else {"input_ids": torch.tensor([prompt])}
+    state = cachekit.prefill(model, **inputs, **cache or {})
+    return [int(token) for token in cachekit.decode(state, generator=seed and seeded(seed), **options)]
+
+
+def predictions(model, context, continuation):
+    """The log-probabilities before each token of `continuation`, with no cache."""
+    logits = model(torch.tensor([context + continuation]), use_cache=False).logits[0]
+    return logits[len(context) - 1 : -1].float().log_softmax(-1)
+
+
+def logprobs(model, context, continuation):
+    return predictions(model, context, continuation)[range(len(continuation)), continuation]
+
+
+def assert_as_alone(model, request, prompt, tolerance=1e-3, **options):
+    """On a quantized cache the tokens may differ, so there only their log-probabilities are compared."""
+    assert request.error is None
+    close(torch.tensor(request.logprobs), logprobs(model, prompt, request.tokens), tolerance)
+    if tolerance <= 1e-3:
+        expected = alone(model, prompt, **options)
+        assert request.tokens == (expected[: len(request.tokens)] if request.finish_reason == "cancelled" else expected)
+
+
+class Meter:
+    """The bytes of all pages and bundles that are made while it is on."""
+
+    def __init__(self, monkeypatch):
+        self.now = self.peak = 0
+        for cls, size in ((Page, lambda page: page.data.nbytes), (Bundle, lambda bundle: bundle.nbytes)):
+            monkeypatch.setattr(cls, "__init__", self._counting(cls.__init__, size))
+
+    def _counting(self, init, size):
+        def counted(block, *args, **kwargs):
+            init(block, *args, **kwargs)
+            self._add(nbytes := size(block))
+            weakref.finalize(block, self._add, -nbytes)
+
+        return counted
+
+    def _add(self, nbytes):
+        self.now += nbytes
+        self.peak = max(self.peak, self.now)
