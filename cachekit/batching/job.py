@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class Job:
         self.drafter: Any = None
         self.prompt_tokens, self.computed = prompt.total, 0  # and how many of them it had to compute
         self.started: float | None = None  # when it first ran, by `time.perf_counter`
+        self.on_change: Callable[[Job], object] | None = None  # called for each new token, and at its end
+        self.keeps_sequence = False  # after its end
 
     @property
     def reason(self) -> Reason | None:
@@ -79,6 +81,8 @@ class Job:
             if not self.reason:
                 self.steps.append(step)
         self.noise.pop(len(self.steps) - 1, None)
+        if self.on_change:
+            self.on_change(self)
 
     def end(self, reason: Reason, error: BaseException | None = None) -> None:
         if error is not None:
@@ -86,6 +90,8 @@ class Job:
         with _ending:
             if not self.reason:
                 self.error, self._cut_short = error, reason
+        if self.on_change:
+            self.on_change(self)
 
     def set_aside(self) -> None:
         self.sequence, self.is_private = self.start, self.start is not EMPTY
@@ -94,7 +100,7 @@ class Job:
 
     def release(self) -> None:
         """Once it has ended. Only its results stay."""
-        self.sequence = self.start = EMPTY
+        self.sequence, self.start = self.sequence if self.keeps_sequence else EMPTY, EMPTY
         self.keys, self.drafter, self.noise = None, None, {}
         for name in ("prompt", "_row", "settings"):
             vars(self).pop(name, None)

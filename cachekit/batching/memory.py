@@ -1,6 +1,7 @@
 """How much memory requests may take, and how much a forward will add."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from math import inf
@@ -22,6 +23,7 @@ from cachekit.prompts.row import Row
 from cachekit.steps.limits import padded_rows
 
 _FRESH = 0.1  # seconds for which a reading of the free memory is trusted
+_ENDLESS = 1 << 24  # tokens
 
 
 class Sizes:
@@ -71,20 +73,37 @@ class Budget:
     """
 
     def __init__(self, runner: Runner, plan: CachePlan, max_bytes: float | None, reserves: bool = False) -> None:
-        self.runner, self.plan, self.max_bytes, self.reserves = runner, plan, max_bytes, reserves
+        self.runner, self.plan, self.reserves = runner, plan, reserves
         self.device = torch.device("cpu") if plan.sizing.offloaded else runner.device
         # The rest is for activations. A CPU's memory is everyone else's too.
         self.share = 0.6 if self.device.type in ("cpu", "mps") else 0.8
-        self.limit, self._read_at = inf if max_bytes is None else max_bytes, -inf
+        self.limit_to(max_bytes)
         self.held_at_most = 0.0  # counting takes a walk over all pages, so it is done only near the limit
         self._sizes: Sizes | None = None
+
+    def limit_to(self, max_bytes: float | None) -> None:
+        self.max_bytes, self.limit, self._read_at = max_bytes, inf if max_bytes is None else max_bytes, -inf
+
+    @property
+    def _room(self) -> float:
+        """For a request that runs alone."""
+        return device_memory(self.device) if self.max_bytes is None else self.max_bytes
+
+    def longest(self) -> int:
+        """The most tokens that `check_fits` allows a request with no encoder and no draft model."""
+        lengths = range(1, (self.plan.sizing.limit or _ENDLESS) + 1)
+        return bisect_right(lengths, self._room, key=lambda length: _planned(self.plan, length, 0))
+
+    def held(self, jobs: Collection[Job], others: Iterable[Sequence]) -> int:
+        drafts = [drafter.sequence for job in jobs if (drafter := job.drafter)]
+        return bytes_held([*(job.sequence for job in jobs), *drafts, *others])
 
     def check_fits(self, job: Job) -> None:
         """Going by the plan, as nothing may have been computed yet."""
         length = job.prompt.total + job.settings.max_new_tokens
         self.plan.sizing.check(length)
         plans = [self.plan, *([job.drafter.model.cache.plan] if job.drafter and job.drafter.model else [])]
-        limit = device_memory(self.device) if self.max_bytes is None else self.max_bytes
+        limit = self._room
         if sum(plan.nbytes_at_most(1, length) for plan in plans) < limit and self.max_bytes is None:
             return
         nbytes = sum(_planned(plan, length, _encoded(job.prompt)) for plan in plans)
@@ -111,8 +130,7 @@ class Budget:
             need += 2 * fillers * max(self._sizes.parts(job.prompt, job.total) for job in jobs)
         is_stale = self.max_bytes is None and time.monotonic() - self._read_at > _FRESH
         if is_stale or self.limit < self.held_at_most + need:
-            drafts = [job.drafter.sequence for job in jobs if job.drafter]
-            self.held_at_most = bytes_held([*(job.sequence for job in jobs), *drafts, *common.sequences])
+            self.held_at_most = self.held(jobs, common.sequences)
         if is_stale:
             self.limit, self._read_at = self.share * (self.held_at_most + free_memory(self.device)), time.monotonic()
         self.held_at_most += need

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from contextlib import nullcontext
 
+import torch
+
 from cachekit.batching.job import Job
 from cachekit.batching.reuse import Reuse
 from cachekit.engine.advance import Advance, gains_from_padding
@@ -13,7 +15,9 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Sequence
 from cachekit.prompts.media import refusing_mismatch
 
-_CPU_ROUND, _ACCELERATOR_ROUND = 512, 4096  # tokens
+
+def round_tokens(device: torch.device) -> int:
+    return 4096 if gains_from_padding(device) else 512
 
 
 class Prefilling:
@@ -22,8 +26,7 @@ class Prefilling:
     def __init__(self, runner: Runner, cache: Cache, reuse: Reuse, as_given: bool) -> None:
         self.runner, self.profile, self.cache = runner, runner.profile, cache
         self.reuse, self.common, self.as_given = reuse, reuse.common, as_given
-        default = _ACCELERATOR_ROUND if gains_from_padding(runner.device) else _CPU_ROUND
-        self.tokens = self._chunk = runner.chunk or default
+        self.tokens = self._chunk = runner.chunk or round_tokens(runner.device)
 
     def _is_alone(self, job: Job) -> bool:
         return self.as_given or needs_own_forwards(self.profile, job.row)

@@ -32,13 +32,16 @@ class Scheduler:
         self, runner: Runner, cache: Cache, budget: Budget, max_rows: int | None, store: Prefixes | None
     ) -> None:
         self.runner, self.profile, self.cache, self.budget = runner, runner.profile, cache, budget
-        self.max_rows = max_rows or (_ACCELERATOR_ROWS if gains_from_padding(runner.device) else _CPU_ROWS)
+        self.limit_rows(max_rows or (_ACCELERATOR_ROWS if gains_from_padding(runner.device) else _CPU_ROWS))
         self.reuse = Reuse(runner, cache, store)
         self.arrivals, self.cancelled = deque[Job](), deque[Job]()
         self.waiting: OrderedDict[Job, None] = OrderedDict()
         self.running: dict[Job, None] = {}
-        self._rows = self.max_rows  # fewer after the device has run out of memory, until a request ends
         self._warned = False
+
+    def limit_rows(self, count: int) -> None:
+        self.max_rows = count
+        self._rows = count  # fewer after the device has run out of memory, until a request ends
 
     @property
     def has_work(self) -> bool:
@@ -158,3 +161,11 @@ class Scheduler:
         self.waiting.move_to_end(job, last=False)
         del self.running[job]
         job.set_aside()
+
+    def set_all_aside(self) -> int:
+        """Returns the bytes that they held."""
+        held = self.budget.held(self.running, self.reuse.common.sequences)
+        for job in list(reversed(self.running)):
+            self.set_aside(job)
+        self.reuse.common.drop()
+        return held

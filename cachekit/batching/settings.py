@@ -13,7 +13,7 @@ from transformers import RepetitionPenaltyLogitsProcessor as RepetitionPenalty
 from cachekit.engine.rules import Rules
 
 # These read nothing but each row's scores.
-_SCORES_ONLY = {
+SCORES_ONLY = {
     getattr(transformers.generation.logits_process, name)
     for name in """EpsilonLogitsWarper EtaLogitsWarper InfNanRemoveLogitsProcessor LogitNormalization MinPLogitsWarper
     SuppressTokensLogitsProcessor TemperatureLogitsWarper TopHLogitsWarper TopKLogitsWarper TopPLogitsWarper
@@ -74,7 +74,7 @@ def _without_padding(rule: Any) -> Any:
 
 
 def _can_be_shared(rule: Any) -> bool:
-    return type(rule) in _SCORES_ONLY or (type(rule) is RepetitionPenalty and rule.prompt_ignore_length is None)
+    return type(rule) in SCORES_ONLY or (type(rule) is RepetitionPenalty and rule.prompt_ignore_length is None)
 
 
 def _facts(rule: Any) -> tuple[Any, str]:

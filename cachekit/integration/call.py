@@ -14,6 +14,7 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.factory import build_cache
 from cachekit.integration import stock_calls
+from cachekit.integration.batch_speculation import BatchSpeculation
 from cachekit.integration.generate_prefill import GeneratePrefill
 from cachekit.integration.generate_prompt import Given, LeftToStock, read_prompts
 from cachekit.integration.handover import hand_over
@@ -211,7 +212,12 @@ class Call:
         return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
 
     def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
-        if self.cache is None or input_ids.shape[0] > 1:  # transformers refuses a batch
+        if self.cache is not None and self.request.reason is None and len(input_ids) > 1:
+            speculation = BatchSpeculation(self.request, self.cache, input_ids, kwargs)
+            self._start(input_ids, kwargs["generation_config"], kwargs, held_back=0)
+            if self.filled is not None:
+                return speculation.run(self.filled, kwargs["cache"])
+        if self.cache is None or len(input_ids) > 1:  # transformers refuses a batch
             return original(self.model, input_ids, **kwargs)
         # The first forward checks a draft too, and must have the prompt's last token to do so.
         self._start(input_ids, kwargs["generation_config"], kwargs, held_back=1)

@@ -9,12 +9,14 @@ from typing import Any
 
 import transformers
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousMixin
 
 from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.hooks import Replacement
 from cachekit.integration.call import Call
+from cachekit.integration.continuous.choice import manager_for
 from cachekit.integration.from_state import state_arguments
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report, Settings
@@ -29,6 +31,7 @@ _HOOKS = {
     "_sample": ("input_ids",),
     "_beam_search": ("input_ids",),
     "_assisted_decoding": ("input_ids", "logits_processor", "stopping_criteria", "generation_config"),
+    "init_continuous_batching": ("generation_config", "continuous_batching_config"),
 }
 
 _lock = threading.RLock()
@@ -128,7 +131,8 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
             patches = Active([patch._settings for patch in _patches])
             # A draft model's calls are part of the call that they serve.
             drafts = outer is not None and outer.request.speculates and _is_draft(kwargs)
-            active = bool(_patches or origin) and isinstance(self, PreTrainedModel) and not drafts
+            is_batched = origin is None and kwargs.get("cache_implementation") == "paged"  # it starts a manager
+            active = bool(_patches or origin) and isinstance(self, PreTrainedModel) and not (drafts or is_batched)
             if active:
                 _acquire()
         token = _call.set(None)  # a draft model may be the same model
@@ -159,6 +163,22 @@ def _hook(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _init_continuous_batching(original: Callable[..., Any]) -> Callable[..., Any]:
+    def method(
+        self: Any, generation_config: Any = None, continuous_batching_config: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        stock = partial(original, self, generation_config, continuous_batching_config, *args, **kwargs)
+        with _lock:
+            patches = Active([patch._settings for patch in _patches])
+        if not (patches.patches and isinstance(self, PreTrainedModel)):
+            return stock()
+        return manager_for(self, generation_config, continuous_batching_config, patches, stock)
+
+    return method
+
+
 _replacements = [
-    Replacement(GenerationMixin, name, _generate if name == "generate" else partial(_hook, name)) for name in _HOOKS
+    Replacement(GenerationMixin, "generate", _generate),
+    Replacement(ContinuousMixin, "init_continuous_batching", _init_continuous_batching),
+    *(Replacement(GenerationMixin, name, partial(_hook, name)) for name in _HOOKS if name.startswith("_")),
 ]

@@ -1,12 +1,17 @@
 """The oracle for a request, and a count of cache memory that does not trust the batcher's own."""
 
+import copy
 import weakref
+from functools import cache
 
+import tokenizers
 import torch
+import transformers
 
 import cachekit
 from cachekit.memory.pages import Page
 from cachekit.memory.parts import Bundle
+from tests import zoo
 from tests.helpers import close, tokens
 
 SAMPLED = {"do_sample": True, "temperature": 1.5, "top_k": 20}
@@ -18,6 +23,24 @@ def ids(length, seed=0):
 
 def seeded(seed):
     return torch.Generator().manual_seed(seed)
+
+
+@cache
+def words():
+    """A tokenizer for the tiny models, in which token 7 is "w7."."""
+    names = ["<pad>", "<unk>", "<end>", *(f"w{token}." for token in range(3, zoo.VOCAB))]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\."), "merged_with_previous")
+    inner.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="<end>")
+
+
+def near_twin(model, noise=0.15):
+    """A draft model that is right most of the time."""
+    twin = copy.deepcopy(model)
+    weight = twin.get_output_embeddings().weight
+    weight.data += noise * weight.std() * torch.randn(weight.shape, generator=seeded(0))
+    return twin
 
 
 def alone(model, prompt, seed=None, cache=None, **options):

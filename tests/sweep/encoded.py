@@ -9,7 +9,7 @@ from tests import media_zoo
 from tests.helpers import MEMORY
 from tests.media_zoo import text
 from tests.media_zoo.recipe import Encoded
-from tests.sweep.verdicts import generated, near, patched, verdict, worst
+from tests.sweep.verdicts import generated, last_step, near, patched, verdict, worst
 
 build = media_zoo.tiny_model
 REPLY = torch.tensor([text(24, 4), text(24, 5)])
@@ -77,6 +77,19 @@ def store(name, model, notes):
     return worst(verdicts)
 
 
+def batcher(name, model, notes):
+    """Each request has another input, and they join at different steps."""
+    batcher, cases = cachekit.Batcher(model, eos_token_id=None, do_sample=False, max_new_tokens=6), []
+    for seed in range(3):
+        state, given = prefilled(name, model, seeds=[seed])
+        cases.append((batcher.add(given, logprobs=5), given, state.tokens[0].tolist()))
+        batcher.step()
+    batcher.run()
+    return worst(
+        last_step(own, oracle(model, given, torch.tensor([start + own.tokens[:-1]]))[0]) for own, given, start in cases
+    )
+
+
 def patch(name, model, notes):
     def call(short=False, **options):
         return lambda: generated(model, **inputs(name, model, short=short), max_new_tokens=10, **options), None
@@ -84,4 +97,4 @@ def patch(name, model, notes):
     return patched({"greedy": call(), "padded": call(short=True), "beams": call(num_beams=2)}, notes)
 
 
-CHECKS = {"state": state, "quantized": quantized, "save": saved, "store": store, "patch": patch}
+CHECKS = {"state": state, "quantized": quantized, "save": saved, "store": store, "batcher": batcher, "patch": patch}

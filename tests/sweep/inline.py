@@ -10,7 +10,7 @@ from tests import media_zoo
 from tests.helpers import MEMORY
 from tests.media_zoo import prompt, text
 from tests.media_zoo.recipe import Inline
-from tests.sweep.verdicts import LOGITS, agree, generated, near, patched, verdict, worst
+from tests.sweep.verdicts import LOGITS, agree, generated, last_step, near, patched, verdict, worst
 
 build = media_zoo.tiny_model
 ROWS = [[text(3), 0, text(6, 1)], [text(3, 2), 1, text(6, 3)]]
@@ -73,6 +73,18 @@ def store(name, model, notes):
     return worst(verdicts)
 
 
+def batcher(name, model, notes):
+    """Two requests have the same ids and other images, and two the same image and other ids."""
+    rows = [ROWS[0], [text(3), 1, text(6, 1)], UNEQUAL[1], [*ROWS[0], text(4)], [text(7)]]
+    batcher = cachekit.Batcher(model, eos_token_id=None, do_sample=False, max_new_tokens=4, max_rows=4)
+    requests = [batcher.add(prompt(name, model, row), logprobs=5) for row in rows]
+    batcher.run()
+    return worst(
+        last_step(own, oracle(name, model, [row], torch.tensor([own.tokens[:-1]], dtype=torch.long))[0])
+        for own, row in zip(requests, rows, strict=True)
+    )
+
+
 def patch(name, model, notes):
     def call(rows, **options):
         def run():
@@ -129,6 +141,7 @@ CHECKS = {
     ),
     "save": saved,
     "store": store,
+    "batcher": batcher,
     "patch": patch,
     "second turn": second_turn,
     "second item": second_item,

@@ -15,7 +15,7 @@ from cachekit.steps.replay import replays_of
 from tests import zoo
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
 from tests.steps.stand_in import Device, capturable
-from tests.sweep.verdicts import LOGITS, agree, generated, near, patched, verdict, worst
+from tests.sweep.verdicts import LOGITS, agree, generated, last_step, near, patched, verdict, worst
 
 IDS, MASK = tokens(2, 21), left_padded(21, 0, 6)
 names, build = zoo.architectures, zoo.tiny_model
@@ -85,6 +85,30 @@ def store(name, model, notes):
     return judged(model, state) if prefixes.tokens_reused == 15 else "MISSES"
 
 
+def batched(model, **options):
+    """Rows of unequal length that begin alike. They join and leave at different steps, in repeating text."""
+    stem, batcher = tokens(1, 6)[0].tolist() * 4, cachekit.Batcher(model, eos_token_id=None, do_sample=False, **options)
+    prompts, requests = [[*stem, 4, 5], [*stem, *range(6, 12), *stem[:3]], stem[2:9]], []
+    for prompt, count in zip(prompts, (9, 4, 8), strict=True):
+        requests.append(batcher.add(prompt, max_new_tokens=count, logprobs=5))
+        batcher.step()
+    batcher.run()
+    rows = [torch.tensor([prompt + own.tokens[:-1]]) for prompt, own in zip(prompts, requests, strict=True)]
+    return worst(last_step(own, oracle(model, row)[0]) for own, row in zip(requests, rows, strict=True))
+
+
+def drafts(name, model, notes):
+    """Lookup, whose drafts are mostly wrong here, and the model as its own draft model, whose drafts are right."""
+    options = {"assistant_model": model, "num_assistant_tokens": 3, "assistant_confidence_threshold": 0}
+    return worst([batched(model, prompt_lookup_num_tokens=3, max_matching_ngram_size=1), batched(model, **options)])
+
+
+def score(name, model, notes):
+    pairs = [(IDS[0], IDS[1, :11]), (IDS[0], IDS[1, 5:8]), (IDS[0, :18], IDS[1, 2:5]), (IDS[1, :2], IDS[0, :2])]
+    expected = [oracle(model, torch.cat(pair)[None, :-1])[0].log_softmax(0)[pair[1][-1]] for pair in pairs]
+    return verdict(torch.stack([own.logprobs[-1] for own in cachekit.score(model, pairs)]), torch.stack(expected))
+
+
 def patch(name, model, notes):
     def call(**options):
         return lambda: generated(copy.deepcopy(model), inputs=IDS, max_new_tokens=12, **options)
@@ -145,6 +169,9 @@ CHECKS = {
     "rewind": rewind,
     "save": save,
     "store": store,
+    "batcher": lambda name, model, notes: batched(model),
+    "drafts": drafts,
+    "score": score,
     "patch": patch,
     "compiled": compiled,
     "replayed": replayed,

@@ -18,6 +18,14 @@ def verdict(found, expected):
     return "right" if agree(found, expected) else "WRONG"
 
 
+def last_step(request, logits):
+    """Judges a request with `logprobs` by the oracle's `logits` before its last token."""
+    if request.error is not None:
+        raise request.error
+    ids, values = zip(*request.top_logprobs[-1], strict=True)
+    return verdict(torch.tensor(values), logits.float().log_softmax(-1)[list(ids)])
+
+
 def worst(verdicts):
     return min(verdicts)  # capitals sort first
 

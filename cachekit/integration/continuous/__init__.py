@@ -1,0 +1,1 @@
+"""transformers' continuous batching, served by a `Batcher`."""

@@ -1,0 +1,94 @@
+"""Decides whose continuous batching serves a model: transformers' or ours."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.cache import group_layers_by_attn_type
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+from transformers.utils.generic import is_flash_attention_requested
+
+from cachekit.errors import CacheError, one_line
+from cachekit.integration.continuous.manager import Manager
+from cachekit.integration.continuous.options import batcher_for, cache_options
+from cachekit.integration.settings import Active, Report
+from cachekit.model.kinds import layer_specs
+from cachekit.model.profile import Profile
+from cachekit.model.wrappers import is_sharded
+
+
+def manager_for(
+    model: Any,
+    config: GenerationConfig | None,
+    batching: ContinuousBatchingConfig | None,
+    patches: Active,
+    stock: Callable[[], Any],
+) -> Any:
+    """What `init_continuous_batching` returns under the patch. `stock` calls transformers' own."""
+    kept = getattr(model, "_cached_continuous_batching_manager", None)
+    if isinstance(kept, Manager):
+        return kept
+    config = config or model.generation_config
+    batching = batching or config.continuous_batching_config or ContinuousBatchingConfig()
+    try:
+        if not (
+            reason := "the model keeps one of its managers" if kept else _why_stock(model, config, batching, patches)
+        ):
+            return Manager(
+                model, config, batching, partial(batcher_for, model, config, batching, patches), patches.tell
+            )
+    except CacheError as error:
+        if any(cache_options(model, config, Active([])).values()):
+            raise  # transformers would ignore what the caller asked of the cache
+        reason = "a batcher refuses it: " + one_line(error).rstrip(".")
+    if patches.strict:
+        patches.tell(Report(False, f"refused continuous batching, as {reason}", 0, 0, 0))
+        raise CacheError(
+            f"cachekit would leave continuous batching to transformers, as {reason}. Patch without strict=True to "
+            "allow that."
+        )
+    if patches.defaults:
+        patches.warn_of_defaults(patches.defaults, reason)
+    patches.tell(Report(False, f"left continuous batching to transformers, as {reason}", 0, 0, 0))
+    return stock()
+
+
+def _why_stock(model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: Active) -> str | None:
+    if is_sharded(model):
+        return "its ranks must agree on every request"
+    profile = Profile(model)
+    if not _stock_takes_model(profile) or _asks_for_more(model, config, patches):
+        return None
+    return "it has flash attention for this model" if _has_flash(model, batching) else profile.why_foreign()
+
+
+def _stock_takes_model(profile: Profile) -> bool:
+    try:
+        group_layers_by_attn_type(profile.config.get_text_config())
+    except (AttributeError, ValueError):
+        return False
+    attends = all(spec.kind in ("full", "sliding", "none") for spec in layer_specs(profile.config))
+    return attends and profile.model.is_backend_compatible() and not profile.convention.side
+
+
+def _asks_for_more(model: Any, config: GenerationConfig, patches: Active) -> bool:
+    """Than transformers' continuous batching does. It drops such options."""
+    if patches.prefix_cache is not None or any(cache_options(model, config, patches).values()):
+        return True
+    if config.prompt_lookup_num_tokens or config.min_new_tokens:
+        return True
+    try:
+        return not all(rule.supports_continuous_batching for rule in model._get_logits_processor(config))
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return True  # the processor needs to know the prompt
+
+
+def _has_flash(model: Any, batching: ContinuousBatchingConfig) -> bool:
+    if is_flash_attention_requested(model.config):
+        return True
+    may_switch = batching.auto_switch_to_flash and model._supports_flash_attn
+    if not (may_switch and model.dtype in (torch.float16, torch.bfloat16) and model.device.type != "cpu"):
+        return False
+    return is_flash_attn_3_available(kernels_fallback_ok=True) or is_flash_attn_2_available(kernels_fallback_ok=True)

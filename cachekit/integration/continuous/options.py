@@ -1,0 +1,91 @@
+"""From transformers' two configs to a batcher and its requests."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.requests import RequestState
+
+from cachekit.batching.batcher import Batcher
+from cachekit.batching.job import Job
+from cachekit.batching.prefilling import round_tokens
+from cachekit.errors import CacheError
+from cachekit.integration.settings import Active
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
+from cachekit.steps.settings import Compile, compiling_of
+
+SAMPLING = {"temperature": float, "top_k": int, "top_p": float}
+_NOT_OPTIONS = {"use_cache", "transformers_version", "continuous_batching_config"}
+_START_TOKENS = {"bos_token_id", "decoder_start_token_id", "pad_token_id"}
+
+
+def batcher_for(model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: Active) -> Batcher:
+    """As in transformers, what `config` leaves unset is off, whatever the model or `generate` would default to."""
+    options = {name: getattr(config, name) for name in GENERATION_OPTIONS - _NOT_OPTIONS - _START_TOKENS}
+    options |= {name: value for name in _START_TOKENS if (value := getattr(config, name)) is not None}
+    options |= {"eos_token_id": None, "max_new_tokens": None, "num_return_sequences": 1}
+    options["return_dict_in_generate"] = None  # each result is a `GenerationOutput`
+    options |= cache_options(model, config, patches)
+    if options["max_length"] == GenerationConfig._get_default_generation_params()["max_length"]:
+        options["max_length"] = None  # `generate` has filled it in
+    options["compile_config"] = batching.decode_compile_config or config.compile_config
+    rows, tokens = batching.max_requests_per_batch, batching.max_batch_tokens
+    if tokens and tokens < 2 * (options["prefill_chunk_size"] or round_tokens(model.device)):
+        options["prefill_chunk_size"] = max(tokens // 2, 1)  # a round may run over by one chunk
+    batcher = Batcher(model, max_rows=rows, prefix_cache=patches.prefix_cache, compile=False, **options)
+    scheduler = batcher.scheduler
+    compiling = compiling_of(_compile(batching, options["compile_config"], patches), batcher.intake.options, True)
+    scheduler.runner.compile_for(scheduler.cache, compiling)
+    scheduler.limit_rows(min(scheduler.max_rows, tokens or scheduler.max_rows))
+    scheduler.reuse.shares = batching.allow_block_sharing
+    scheduler.budget.share = batching.max_memory_percent or scheduler.budget.share
+    if getattr(batching, "num_sectors", None) is not None:
+        raise CacheError("num_sectors counts the sectors of transformers' own cache. Set num_blocks instead.")
+    if batching.num_blocks is not None:
+        plan = replace(scheduler.cache.plan, batch_size=batching.num_blocks, length=batching.page_size, packing=None)
+        scheduler.budget.limit_to(plan.nbytes)
+    batcher.job([0], max_new_tokens=1)  # refuses options that no request could use
+    return batcher
+
+
+def cache_options(model: Any, config: GenerationConfig, patches: Active) -> dict[str, Any]:
+    """The caller's, then the patch's, then the checkpoint's."""
+    options = {}
+    for name in CACHE_OPTIONS:
+        value, own = getattr(config, name), getattr(model.generation_config, name)
+        options[name] = patches.defaults.get(name, value) if value in (None, own, "paged") else value
+    if options["cache_implementation"] in ("paged", "hybrid"):
+        options["cache_implementation"] = None
+    if options["cache_implementation"] != "quantized" and config.cache_config is None:
+        options["cache_config"] = None
+    return options
+
+
+def _compile(batching: ContinuousBatchingConfig, config: CompileConfig | None, patches: Active) -> Compile:
+    if config or batching.default_compile_level or patches.compile:
+        return True if patches.compile is None else patches.compile
+    return patches.compile if batching.use_cuda_graph is None or batching.cuda_graph_booleans[1] else False
+
+
+def job_for(batcher: Batcher, state: RequestState, longest: int, logprobs: bool, seed: int) -> Job:
+    """With no limit of its own, a request runs to the end of the context, or until it has `longest` tokens."""
+    options, length = dict(state.logit_processor_kwargs), len(state.initial_tokens)
+    if options.keys() & SAMPLING.keys():
+        options.setdefault("do_sample", True)
+    if length >= longest:
+        raise CacheError(f"The prompt has {length} tokens, and the cache holds {longest}. Shorten it, or allow more.")
+    count = state.max_new_tokens
+    if count is None:
+        count = (batcher.intake.options.max_length or batcher.intake.profile.context or longest) - length
+    ends = [state.eos_token_id] if isinstance(state.eos_token_id, int) else state.eos_token_id or []
+    job = batcher.job(
+        state.initial_tokens,
+        generator=torch.Generator(batcher.scheduler.runner.device).manual_seed(seed),
+        logprobs=0 if logprobs else None,
+        max_new_tokens=min(max(count, 1), longest - length),
+        eos_token_id=[token for token in ends if token >= 0] or None,
+        **options,
+    )
+    job.settings.processed_logprobs = True
+    return job
