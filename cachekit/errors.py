@@ -26,7 +26,9 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
 
 def byte_count(name: str, value: Any, minimum: int = 0) -> int:
     """A whole number, which may be written as 2e9."""
-    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum)
+    # A share of some memory is seldom whole. A small fraction is more likely meant as gigabytes.
+    is_size = isinstance(value, float) and (value.is_integer() or 1024 < value < float("inf"))
+    return whole_number(name, int(value) if is_size else value, minimum)
 
 
 def unknown_option(name: str, known: Iterable[str], hint: str) -> CacheError:

@@ -27,6 +27,9 @@ STRIDES = {
     "test_a_thousand_turns_stay_under_the_cap_and_leak_nothing": 0,
     "test_another_process_continues_with_the_very_same_logits": 0,
     "test_chat_feeds_only_each_new_turn_and_resumes": 0,
+    "test_many_requests_leave_memory_flat": 2,
+    "test_tight_memory_has_no_request_computed_over_and_over": 4,
+    "test_a_draft_model_changes_no_token_and_saves_forwards": 2,
     "test_crop_is_exact_or_changes_nothing": 3,
     "test_questions_of_unequal_length_come_out_as_if_alone": 2,
 }

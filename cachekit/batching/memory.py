@@ -154,12 +154,12 @@ class Budget:
     def _need(self, job: Job) -> float:
         if self._sizes is None:
             return inf
-        length, drafts = (
-            max(job.sequence.length, job.awaited),
-            min(job.drafter.count, job.remaining) if job.drafter else 0,
-        )
+        need, length = 0.0, max(job.sequence.length, job.awaited)
+        if job.is_prefilling:  # room for its next step too, or it might be set aside as soon as it is computed
+            need, length = self._sizes.growth(job.prompt, length, max(job.total - length, 1)), job.total
+        drafts = min(job.drafter.count, job.remaining) if job.drafter else 0
         ahead = job.remaining if self.reserves else drafts or self.runner.stepper is not None
-        need = self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))
+        need += self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))
         need += drafts * self._sizes.state  # as it was before each of them
         if drafts and (model := job.drafter.model):
             held = job.drafter.sequence.length

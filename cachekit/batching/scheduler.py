@@ -41,7 +41,7 @@ class Scheduler:
 
     def limit_rows(self, count: int) -> None:
         self.max_rows = count
-        self._rows = count  # fewer after the device has run out of memory, until a request ends
+        self._rows = count  # fewer after memory has run short, until a request ends
 
     @property
     def has_work(self) -> bool:
@@ -115,8 +115,7 @@ class Scheduler:
             if len(jobs) == 1 and not (isinstance(error, torch.OutOfMemoryError) and len(self.running) > 1):
                 return jobs[0].end("error", error)
         if len(jobs) == 1:
-            self.set_aside(next(reversed(self.running)))
-            self._rows = len(self.running)
+            self._set_newest_aside()
             return None
         self._isolating(action, jobs[: len(jobs) // 2])
         return self._isolating(action, jobs[len(jobs) // 2 :])
@@ -149,13 +148,18 @@ class Scheduler:
         if (spare := self.budget.spare(self.running, common)) < 0:
             common.drop(but_for=self.running)
             while (spare := self.budget.spare(self.running, common)) < 0 and len(self.running) > 1:
-                self.set_aside(next(reversed(self.running)))
+                self._set_newest_aside()
                 common.drop(but_for=self.running)
             if spare < 0:
                 common.drop()
         return spare
 
-    def set_aside(self, job: Job) -> None:
+    def _set_newest_aside(self) -> None:
+        """It waits for another to end. A window frees pages now and then, which would only have it computed in vain."""
+        self._set_aside(next(reversed(self.running)))
+        self._rows = len(self.running)
+
+    def _set_aside(self, job: Job) -> None:
         """It frees its memory, and is computed again when its turn comes."""
         self.waiting[job] = None
         self.waiting.move_to_end(job, last=False)
@@ -166,6 +170,7 @@ class Scheduler:
         """Returns the bytes that they held."""
         held = self.budget.held(self.running, self.reuse.common.sequences)
         for job in list(reversed(self.running)):
-            self.set_aside(job)
+            self._set_aside(job)
         self.reuse.common.drop()
+        self._rows = self.max_rows
         return held

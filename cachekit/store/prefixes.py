@@ -169,6 +169,8 @@ def marks_for(row: Row, found: Sequence, shared: int) -> list[int]:
 
 
 def prefixes_of(prefix_cache: Any) -> Prefixes | None:
+    if isinstance(prefix_cache, Prefixes):
+        return prefix_cache
     if prefix_cache is not None and not isinstance(getattr(prefix_cache, "prefixes", None), Prefixes):
         raise CacheError(f"prefix_cache must be a cachekit.PrefixCache, not {type(prefix_cache).__name__}.")
     return prefix_cache and prefix_cache.prefixes

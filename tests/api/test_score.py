@@ -52,7 +52,7 @@ def test_greedy_says_whether_every_token_was_the_likeliest():
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
 def test_contexts_that_begin_alike_are_computed_once(name):
-    questions = [STEM + ids(12, q) for q in range(5)]
+    questions = [[*STEM, 10 + q, *ids(11, q)] for q in range(5)]
     pairs = [(question, ids(3, choice)) for choice in range(4) for question in questions]
     with forwards(tiny(name)) as seen:
         cachekit.score(tiny(name), pairs)
@@ -127,7 +127,7 @@ def test_a_store_carries_contexts_from_call_to_call():
 @pytest.mark.parametrize(
     ("pair", "options", "words"),
     [
-        (([], [4]), {}, r"pairs\[1\].*context"),
+        (([], [4]), {}, r"pairs\[1\].*is empty"),
         (([4], [10**6]), {}, r"pairs\[1\]"),
         (("text", [4]), {}, r"pairs\[1\]"),
         ([[4]], {}, r"pairs\[1\]: It must be a pair"),

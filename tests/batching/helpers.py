@@ -28,8 +28,9 @@ def seeded(seed):
 @cache
 def words():
     """A tokenizer for the tiny models, in which token 7 is "w7."."""
-    names = ["<pad>", "<unk>", "<end>", *(f"w{token}." for token in range(3, zoo.VOCAB))]
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>"))
+    unknown = "abcdef"  # stop strings need a tokenizer that can spell this
+    names = ["<pad>", unknown, "<end>", *(f"w{token}." for token in range(3, zoo.VOCAB))]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: i for i, name in enumerate(names)}, unknown))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\."), "merged_with_previous")
     inner.decoder = tokenizers.decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="<end>")

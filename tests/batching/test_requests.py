@@ -148,7 +148,7 @@ def test_requests_to_an_encoder_decoder_share_their_steps(name):
     with forwards(model) as seen:
         batcher.run()
     assert [own.tokens for own in requests] == [alone(model, inputs, **NO_END) for inputs in given]
-    assert seen == [(3, 1)] * 8
+    assert seen == [(1, 1), (2, 1), *[(3, 1)] * 7]  # the very first forward shows how much memory a row takes
 
 
 def dynamic_ntk():

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import tracemalloc
 
 import pytest
@@ -70,9 +71,23 @@ def test_in_tight_memory_requests_wait_or_are_set_aside_and_none_starves(memory,
             batcher.add([4], max_new_tokens=1)  # a stream of requests that would always fit
             batcher.step()
     assert max_bytes // 2 < meter.peak <= max_bytes
-    assert any(count > 60 for _, count in seen) == (memory == "growing")  # a static cache admits only what will fit
+    again = [count for _, count in seen if count > 60]
+    assert len(again) == (memory == "growing") and fed(seen) <= 3 * 130 + sum(again) + 3 * 70
     for seed, request in enumerate(old):
         assert_as_alone(model, request, ids(60, seed), **options)
+
+
+@every_layer
+@pytest.mark.parametrize("share", [2.2, 3.1, 4.5])
+def test_tight_memory_has_no_request_computed_over_and_over(name, share):
+    model = shallow(name)
+    max_bytes = share * cachekit.plan_cache(model, length=80).nbytes
+    batcher = Batcher(model, max_bytes=max_bytes, eos_token_id=None, max_new_tokens=12)
+    for seed in range(5):
+        batcher.add(ids(52 + 3 * seed, seed))
+    with forwards(model) as seen:
+        batcher.run()
+    assert sum(rows for rows, count in seen if count > 1) <= 5 + 4  # one may be set aside for each that ends
 
 
 def test_by_default_it_follows_the_free_memory_and_reserves_nothing(monkeypatch):
@@ -128,8 +143,10 @@ def test_many_requests_leave_memory_flat(count):
             added = [batcher.add(rng.choice(stems) + rng.choices(range(3, 99), k=2)) for _ in range(50)]
             added[7].cancel()
             batcher.step()
+            batcher.step()
         batcher.run()
         gc.collect()
+        sys._clear_type_cache()  # it keeps the last few thousand attribute names
         return tracemalloc.get_traced_memory()[0]
 
     serve(200)

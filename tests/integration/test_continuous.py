@@ -58,8 +58,8 @@ def test_results_are_stocks(options):
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "llama4_text", "mamba2", "bloom"])
 def test_models_that_stock_refuses_are_served_and_share_prefixes(name):
-    model = tiny(name)
-    with served() as patch, model.continuous_batching_context_manager(GenerationConfig(max_new_tokens=6)) as manager:
+    model, config = tiny(name), GenerationConfig(max_new_tokens=6, eos_token_id=-1)
+    with served() as patch, model.continuous_batching_context_manager(config) as manager:
         with manager.pause():
             names = manager.add_requests(PROMPTS)
         found = {result.request_id: result.generated_tokens for result in finished(manager, 3)}

@@ -80,7 +80,8 @@ def _asks_for_more(model: Any, config: GenerationConfig, patches: Active) -> boo
     if config.prompt_lookup_num_tokens or config.min_new_tokens:
         return True
     try:
-        return not all(rule.supports_continuous_batching for rule in model._get_logits_processor(config))
+        rules = model._get_logits_processor(config, input_ids_seq_length=1)
+        return not all(rule.supports_continuous_batching for rule in rules)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return True  # the processor needs to know the prompt
 

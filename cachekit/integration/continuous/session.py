@@ -70,6 +70,7 @@ class Session:
         for job in list(self._states):
             job.end("error", error)
         self._deliver()
+        self.batcher.scheduler.sweep()
 
     @property
     def report(self) -> Report:
