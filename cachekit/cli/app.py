@@ -10,10 +10,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from cachekit.cli.settings import CacheSettings, Reply, Source
+from cachekit.cli.settings import COMPILE, CacheSettings, Reply, Source
 from cachekit.cli.shapes import SHAPES
 from cachekit.cli.textfile import read_text
 from cachekit.errors import CacheError, one_line
+
+_TOKENS = 64
 
 app = typer.Typer(
     help="Generate text through cachekit, plan a cache, or compare it with transformers' own.",
@@ -65,6 +67,7 @@ Limit = Annotated[int | None, Option(min=1, help="The most tokens that the cache
 NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many tokens.")]
 Temperature = Annotated[float | None, Option(min=0, help="0 is greedy; the default is the model's own setting.")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
+Raw = Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")]
 System = Annotated[str | None, Option(help="A system message for the chat template.")]
 Compile = Annotated[Compiling | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
 Save = Annotated[Path | None, Option(help="Write the state to this file after each reply.")]
@@ -77,7 +80,7 @@ def generate(
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to answer or continue.")] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the prompt from this file; - is standard input.")] = None,
     max_new_tokens: NewTokens = 256,
-    raw: Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")] = False,
+    raw: Raw = False,
     system: System = None,
     temperature: Temperature = None,
     seed: Seed = None,
@@ -136,6 +139,54 @@ def chat(
 
 
 @app.command()
+def batch(
+    model: Model,
+    file: Annotated[Path, Argument(metavar="FILE", help="JSON Lines of requests; - is standard input.")],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="The default is FILE with the suffix .results.jsonl; - is standard output."),
+    ] = None,
+    max_new_tokens: NewTokens = 256,
+    raw: Raw = False,
+    system: System = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    max_rows: Annotated[int | None, Option(min=1, help="The most requests that run at a time.")] = None,
+    max_bytes: Annotated[float | None, Option(min=1, help="The most memory for their caches, such as 4e9.")] = None,
+    cache: Kind = None,
+    nbits: Bits = None,
+    backend: Backend = None,
+    max_cache_len: Limit = None,
+    compile: Compile = None,
+    dtype: Precision = Dtype.auto,
+    device: Device = None,
+    as_json: Annotated[bool, Option("--json", help="Print a summary as JSON.")] = False,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Answer a file of requests. Run it again to go on where it stopped.
+
+    A line is {"prompt": "..."} or {"messages": [...]}. It may also have "id", "metadata", "seed", "logprobs", "raw",
+    and generation options such as "max_new_tokens", "temperature" or "stop_strings".
+    """
+    if output is None:
+        output = file.with_suffix(".results.jsonl") if file.is_file() and str(file) != "-" else Path("-")
+    if as_json and str(output) == "-":
+        raise CacheError("The results and --json cannot both go to standard output. Give --output a file.")
+    from cachekit.cli.batch.requests import Defaults
+    from cachekit.cli.batch.run import run_batch
+
+    source = Source(model, revision, trust_remote_code, dtype, device)
+    settings = (
+        CacheSettings(cache, max_cache_len, nbits, backend),
+        Defaults(max_new_tokens, temperature, seed, system, raw),
+    )
+    limits = {"max_rows": max_rows, "max_bytes": max_bytes, "compile": COMPILE[compile]}
+    if not run_batch(source, *settings, file, output, as_json, **limits):
+        raise typer.Exit(1)
+
+
+@app.command()
 def plan(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, a folder, or a config.json.")],
     batch: Batch = 1,
@@ -168,8 +219,10 @@ def bench(
     ] = False,
     prompt: Annotated[str, Option(help="The prompt.")] = "The future of artificial intelligence is",
     context: Annotated[int | None, Option(min=1, help="Repeat or cut the prompt to this many tokens.")] = None,
-    batch: Batch = 1,
-    tokens: Annotated[int, Option(min=2, help="Tokens to measure.")] = 64,
+    batch: Annotated[
+        int | None, Option("--batch", "--batch-size", min=1, help="Rows in the batch: 1, or with --requests 32.")
+    ] = None,
+    tokens: Annotated[int, Option(min=2, help="Tokens to measure.")] = _TOKENS,
     warmup: Annotated[int, Option(min=0, help="Tokens to discard first.")] = 32,
     block: Annotated[int | None, Option(min=1, help="Steps timed as one; 1 on a CPU, else 16.")] = None,
     reserve: Annotated[int | None, Option(min=1, help="Add static caches of this many slots.")] = None,
@@ -185,6 +238,10 @@ def bench(
     lookup: Annotated[int | None, Option(min=1, help="Time prompt lookup with drafts this long instead.")] = None,
     calls: Annotated[bool, Option("--calls", help="Time a first and a second call instead.")] = False,
     cold: Annotated[bool, Option("--cold", help="As --calls, in fresh processes with empty disk caches.")] = False,
+    requests: Annotated[bool, Option("--requests", help="Time many requests of unequal length instead.")] = False,
+    prompt_tokens: Annotated[str | None, Option(help="With --requests, the prompts' lengths: 20-200.")] = None,
+    new_tokens: Annotated[str | None, Option(help="With --requests, the replies' lengths: 8-96.")] = None,
+    score: Annotated[bool, Option("--score", help="Time the scoring of multiple choice instead.")] = False,
     dtype: Precision = Dtype.float32,
     threads: Annotated[int, Option(min=1, help="torch's thread count.")] = 1,
     device: Annotated[str, Option(help="cpu, cuda, cuda:1, ...")] = "cpu",
@@ -195,18 +252,23 @@ def bench(
 ) -> None:
     """Compare cachekit with transformers' caches in one interleaved run."""
     modes = {"quality": quality, "reuse": reuse, "beams": beams, "prefill": prefill, "lookup": lookup}
-    modes |= {"cold": cold, "calls": calls}
+    modes |= {"cold": cold, "calls": calls, "requests": requests, "score": score}
     mode = next((name for name, given in modes.items() if given), "speed")
     unfit = modes | {
         "reserve": reserve,
         "background": background,
         "block": block,
-        "batch": batch > 1 and mode in ("quality", "lookup"),
-        "quantized": quantized and mode in ("reuse", "beams", "lookup"),
+        "batch": (batch or 1) > 1 and mode in ("quality", "lookup", "score"),
+        "context": context and requests,
+        "tokens": tokens != _TOKENS and (requests or score),
+        "quantized": quantized and mode in ("reuse", "beams", "lookup", "score"),
         "random-weights": random_weights and mode == "quality",
     }
     if mode != "speed" and (clash := [name for name, given in unfit.items() if given and name != mode]):
         raise CacheError(f"--{clash[0]} cannot go with --{mode}.")
+    if (prompt_tokens or new_tokens) and not requests:
+        raise CacheError("--prompt-tokens and --new-tokens go with --requests. Use --context and --tokens.")
+    lengths = _range("--prompt-tokens", prompt_tokens or "20-200"), _range("--new-tokens", new_tokens or "8-96")
     prompt = prompt if quality is None else read_text(quality)
     from cachekit.cli.bench import Workload, run
 
@@ -214,7 +276,7 @@ def bench(
     workload = Workload(
         prompt=prompt,
         context=context,
-        batch=batch,
+        batch=batch or (32 if requests else 1),
         tokens=tokens,
         warmup=warmup,
         block=block,
@@ -226,8 +288,17 @@ def bench(
         background=background,
         beams=beams,
         lookup=lookup,
+        prompt_tokens=lengths[0],
+        new_tokens=lengths[1],
     )
     run(source, workload, mode, window, as_json)
+
+
+def _range(option: str, text: str) -> tuple[int, int]:
+    low, _, high = text.partition("-")
+    if not (low.isdecimal() and (high := high or low).isdecimal() and 0 < int(low) <= int(high)):
+        raise CacheError(f"{option} takes a range such as 20-200, not {text!r}.")
+    return int(low), int(high)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -16,12 +16,11 @@ from cachekit.api.decode import decode
 from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState, load
 from cachekit.cli.loading import load_model
-from cachekit.cli.settings import CacheSettings, Reply, Source
+from cachekit.cli.settings import COMPILE, CacheSettings, Reply, Source, sampling_at
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 
 _LONG_PREFILL = 1024
-_COMPILE: dict[str | None, Any] = {None: None, "off": False, "wait": True, "background": "background"}
 
 
 class Conversation:
@@ -99,15 +98,12 @@ class Conversation:
     def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
         cache = None if self.state is None else self.state.cache
         options = {"max_new_tokens": self.reply.max_new_tokens, **({} if self.state else self.cache.overrides())}
-        compile = _COMPILE[self.reply.compile]
+        compile = COMPILE[self.reply.compile]
         with _progress(len(ids), len(ids) - (self.state.length if self.state else 0)) as progress:
             return run_prefill(self.model, [ids], None, cache, None, compile, options, progress=progress)
 
     def _sampling(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1}
-        if (temperature := self.reply.temperature) is not None:
-            options |= {"do_sample": temperature > 0, "temperature": temperature or 1.0}
-        return options
+        return {"num_beams": 1, "num_return_sequences": 1, **sampling_at(self.reply.temperature)}
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from cachekit.errors import CacheError
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+COMPILE: dict[str | None, Any] = {None: None, "off": False, "wait": True, "background": "background"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ class Reply:
             raise CacheError(f"Cannot read {self.resume}: no such file.")
         if self.system is not None and (self.raw or self.resume):
             raise CacheError("--system starts a chat, so it cannot go with --raw or --resume.")
+
+
+def sampling_at(temperature: float | None) -> dict[str, Any]:
+    """0 is greedy, and None leaves it to the model."""
+    return {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature or 1.0}
 
 
 def _is_state(path: Path) -> bool:

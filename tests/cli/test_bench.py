@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cachekit.cli.bench import contenders, floor
+from cachekit.cli.bench import contenders, floor, render
 from tests.helpers import SMOL
 
 QUICK = ("--warmup", 1, "--tokens", 3, "--no-compile")
@@ -44,3 +44,18 @@ def test_beams_and_a_window(run, folder):
 def test_reuse_gives_stocks_first_token(run, folder):
     results = json.loads(run("bench", folder, "--reuse", "--context", 50, "--json")[1])["contenders"]
     assert [result["same_tokens"] for name, result in results.items() if name.startswith("cachekit")] == [True] * 3
+
+
+def test_requests_get_the_same_replies_every_way(run, folder):
+    options = ["--requests", "--batch", 3, "--prompt-tokens", "4-30", "--new-tokens", "2-5"]
+    report = json.loads(run("bench", folder, *options, "--json")[1])
+    assert [result["same_replies"] for result in report["contenders"].values()] == [3] * 4
+    assert all(0 < own["median_wait_seconds"] < own["median_seconds"] for own in report["contenders"].values())
+    assert "stock-continuous" in render(report)
+    assert "such as 20-200" in run("bench", folder, "--requests", "--new-tokens", "9-3")[2]
+    assert "go with --requests" in run("bench", folder, "--new-tokens", "9")[2]
+
+
+def test_scoring_picks_stocks_answers(run, folder):
+    report = json.loads(run("bench", folder, "--score", "--context", 10, "--json")[1])
+    assert report["contenders"]["cachekit"]["same_tokens"] and "20 questions" in render(report)

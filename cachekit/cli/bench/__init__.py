@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from cachekit.cli.bench import beams, calls, cold, lookup, prefill, quality, reuse, speed
+from cachekit.cli.bench import beams, calls, cold, lookup, prefill, quality, requests, reuse, score, speed
 from cachekit.cli.bench.workload import Workload
 from cachekit.cli.loading import load_model
 from cachekit.cli.random_weights import random_model
@@ -25,6 +25,8 @@ _MODES: dict[str, Any] = {
     "prefill": prefill,
     "lookup": lookup,
     "calls": calls,
+    "requests": requests,
+    "score": score,
 }
 
 

@@ -26,6 +26,8 @@ class Workload:
     background: bool
     beams: int | None
     lookup: int | None
+    prompt_tokens: tuple[int, int]  # the least and the most, for requests
+    new_tokens: tuple[int, int]
 
     def ids(self, tokenizer: Any, device: torch.device, length: int | None) -> torch.Tensor:
         """The prompt, repeated or cut to `length`: `[batch, length]`. Rows begin differently, so none is shared."""

@@ -1,0 +1,101 @@
+"""Reads a file of requests, one JSON value a line."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cachekit.cli.textfile import read_text
+from cachekit.errors import CacheError, unknown_option, whole_number
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
+
+COPIED = ("id", "metadata")  # to the result
+_OWN = {"prompt", "messages", "raw", "seed", "logprobs", *COPIED}
+_OPTIONS = GENERATION_OPTIONS - CACHE_OPTIONS
+
+
+@dataclass(frozen=True)
+class Line:
+    """One that is well formed, unless it has a `fault`."""
+
+    number: int
+    fields: dict[str, Any] = field(default_factory=dict)
+    fault: str | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.fields.items() if name in _OPTIONS}
+
+
+def read_lines(path: Path) -> list[Line]:
+    lines = list(_lines(read_text(path, errors="surrogateescape")))  # a bad byte spoils only its own line
+    if not lines:
+        raise CacheError(f'{path} is empty. Each line is a request, such as {{"prompt": "Hello"}}.')
+    if all(line.fault for line in lines):
+        raise CacheError(f"No line of {path} is a request. Line {lines[0].number}: {lines[0].fault}")
+    return lines
+
+
+def _lines(text: str) -> Iterator[Line]:
+    # Not `splitlines`, which also splits at characters that a JSON string may hold. Joined files keep their marks.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                yield Line(number, _checked(_parsed(line)))
+            except CacheError as error:
+                yield Line(number, fault=str(error))
+
+
+def _parsed(line: str) -> Any:
+    try:
+        value = json.loads(line, object_pairs_hook=_without_repeats)
+        json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise CacheError(f"It is not JSON ({error.msg}, column {error.colno}). Write one object a line.") from error
+    except UnicodeEncodeError as error:
+        raise CacheError("It has an unknown byte, or half of a character. Save the file as UTF-8.") from error
+    except (RecursionError, ValueError) as error:
+        raise CacheError(str(error)) from error
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise CacheError(f"It gives {name!r} twice. Keep one.")
+    return found
+
+
+def _checked(fields: Any) -> dict[str, Any]:
+    if not isinstance(fields, dict):
+        raise CacheError('It is not a JSON object. Write {"prompt": "..."} or {"messages": [...]}.')
+    # A table that is saved as JSON has null in each empty cell.
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(fields.keys() & CACHE_OPTIONS):
+        raise CacheError(f"{name} is the same for all lines. Set the cache on the command line.")
+    for name in sorted(fields.keys() - _OWN - _OPTIONS):
+        hint = 'Options are the fields of GenerationConfig. Data of your own goes under "metadata".'
+        raise unknown_option(name, _OWN | _OPTIONS, hint)
+    if ("prompt" in fields) == ("messages" in fields):
+        raise CacheError('It must have either "prompt" or "messages".')
+    if "prompt" in fields and not (isinstance(fields["prompt"], str) and fields["prompt"]):
+        raise CacheError('"prompt" must be some text. A conversation goes under "messages".')
+    if "messages" in fields:
+        _check_messages(fields["messages"])
+    if not isinstance(raw := fields.get("raw", False), bool) or (raw and "messages" in fields):
+        raise CacheError('"raw" is true or false, and goes with "prompt".')
+    if whole_number("seed", fields.get("seed", 0), 0) >= 2**63:
+        raise CacheError("seed must be less than 2**63.")
+    return fields
+
+
+def _check_messages(messages: Any) -> None:
+    if not (isinstance(messages, list) and messages and all(isinstance(turn, dict) for turn in messages)):
+        raise CacheError('"messages" must be a list such as [{"role": "user", "content": "..."}].')
+    for place, turn in enumerate(messages, 1):
+        # Some templates would print a list of parts as Python does.
+        has_content = isinstance(turn.get("content"), str) or (turn.get("tool_calls") and not turn.get("content"))
+        if not (isinstance(turn.get("role"), str) and has_content):
+            raise CacheError(f'Message {place} must have a "role" and a "content", both of them text.')

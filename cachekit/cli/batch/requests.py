@@ -1,0 +1,90 @@
+"""From a line to a request, and from that to a result."""
+
+import json
+from dataclasses import asdict, dataclass
+from math import inf
+from typing import Any
+
+import torch
+import xxhash
+
+from cachekit.batching.batcher import Batcher, Request
+from cachekit.cli.batch.lines import COPIED, Line
+from cachekit.cli.settings import sampling_at
+from cachekit.errors import CacheError
+from cachekit.model.identity import weights_digests
+
+_SAMPLING = {"top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """For lines that do not say otherwise."""
+
+    max_new_tokens: int
+    temperature: float | None
+    seed: int | None
+    system: str | None
+    raw: bool
+
+    def __post_init__(self) -> None:
+        if self.system is not None and self.raw:
+            raise CacheError("--system starts a chat, so it cannot go with --raw.")
+
+
+class Requests:
+    def __init__(self, model: Any, tokenizer: Any, defaults: Defaults, cache: dict[str, Any], **options: Any) -> None:
+        if defaults.system is not None and not tokenizer.chat_template:
+            raise CacheError("This model has no chat template, so it takes no --system message.")
+        self.tokenizer, self.defaults, self.device = tokenizer, defaults, model.device
+        one_row: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": defaults.max_new_tokens}
+        self.batcher = Batcher(model, tokenizer=tokenizer, **one_row, **cache, **options)
+        self._settings = [next(weights_digests(model)), cache["cache_config"], asdict(defaults)]
+        self._settings.append(cache["cache_implementation"] == "quantized")
+
+    def key(self, line: Line) -> str:
+        """Stands for all that the line's result depends on."""
+        return xxhash.xxh3_64_hexdigest(json.dumps([self._settings, line.fields], sort_keys=True).encode())
+
+    def add(self, line: Line) -> Request:
+        seed, logprobs = line.fields.get("seed"), line.fields.get("logprobs")
+        if seed is None and self.defaults.seed is not None:  # its own, so a run that resumes draws the same
+            seed = xxhash.xxh3_64_intdigest(str(line.number).encode(), self.defaults.seed)
+        generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
+        logprobs = {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
+        return self.batcher.add(self._ids(line.fields), generator=generator, logprobs=logprobs, **self._options(line))
+
+    def _ids(self, fields: dict[str, Any]) -> list[int]:
+        has_template, turns = bool(self.tokenizer.chat_template), fields.get("messages")
+        if turns is None and (fields.get("raw", self.defaults.raw) or not has_template):
+            return self.tokenizer(fields["prompt"])["input_ids"]
+        if not has_template or (turns and self.defaults.raw):
+            cause = "--raw turns the chat template off" if has_template else "This model has no chat template"
+            raise CacheError(f'{cause}, and "messages" needs one. Give a "prompt".')
+        turns = turns or [{"role": "user", "content": fields["prompt"]}]
+        if self.defaults.system is not None and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": self.defaults.system}, *turns]
+        return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+    def _options(self, line: Line) -> dict[str, Any]:
+        own = line.options
+        temperature = own.pop("temperature", self.defaults.temperature)
+        if temperature is None:
+            return ({"do_sample": True} if own.keys() & _SAMPLING else {}) | own
+        if type(temperature) not in (int, float) or not 0 <= temperature < inf:
+            raise CacheError(f"temperature must be a number of at least 0, not {temperature!r}.")
+        if own.get("do_sample") and line.fields.get("temperature") == 0:
+            raise CacheError("A temperature of 0 is greedy, so it cannot go with do_sample. Drop one.")
+        return sampling_at(float(temperature)) | own
+
+    def result(self, line: Line, request: Request) -> dict[str, Any]:
+        result = {"line": line.number, **{name: line.fields[name] for name in COPIED if name in line.fields}}
+        result |= {
+            "text": self.tokenizer.decode(request.tokens, skip_special_tokens=True),
+            "finish_reason": request.finish_reason,
+            "prompt_tokens": request.job.prompt_tokens,
+            "tokens": request.tokens,
+        }
+        if request.logprobs is not None:
+            result |= {"logprobs": request.logprobs, "top_logprobs": request.top_logprobs}
+        return result | {"key": self.key(line)}

@@ -1,0 +1,170 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import transformers
+from filelock import FileLock
+
+from cachekit.batching.scheduler import Scheduler
+from cachekit.cli.batch import run as batch_run
+from tests.batching.helpers import alone, logprobs
+from tests.helpers import close
+
+SAMPLED = [{"prompt": f"Count to {number}", "max_new_tokens": 2 + 3 * number} for number in range(8)]
+SEEDED = ("--temperature", 2, "--seed", 5, "--max-rows", 2)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "in.jsonl"
+
+
+def write(file, lines):
+    file.write_bytes(b"".join((own if isinstance(own, bytes) else json.dumps(own).encode()) + b"\n" for own in lines))
+    return file
+
+
+def results(file):
+    lines = file.with_suffix(".results.jsonl").read_bytes().splitlines()
+    return sorted(map(json.loads, lines), key=lambda result: result["line"])
+
+
+def test_each_line_gets_what_decode_gives_with_its_options(run, folder, file):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    system, turn = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi\u2028there"}
+    chat = tokenizer.apply_chat_template([system, turn], add_generation_prompt=True, return_dict=True)["input_ids"]
+    raw = tokenizer("Once")["input_ids"]
+    sampled = alone(model, raw, 3, max_new_tokens=4, do_sample=True, temperature=2.0)
+    lines = [
+        json.dumps({"prompt": turn["content"], "id": "é", "metadata": {"a": [1]}}, ensure_ascii=False).encode(),
+        b"",
+        {"messages": [turn], "max_new_tokens": 2, "logprobs": 2, "prompt": None},
+        {"prompt": "Once", "raw": True, "temperature": 2, "seed": 3},
+        {"prompt": "Once", "raw": True, "temperature": 2, "seed": 3, "stop_strings": tokenizer.decode(sampled[:2])},
+        {"prompt": "Once", "raw": True, "top_p": 0.9, "seed": 3},
+    ]
+    status, out, err = run(
+        "batch", folder, write(file, lines), "--max-new-tokens", 4, "--system", "Be brief.", "--json"
+    )
+    found, greedy = results(file), alone(model, chat, max_new_tokens=4)
+    nucleus = alone(model, raw, 3, max_new_tokens=4, do_sample=True, top_p=0.9)
+    assert [own["tokens"] for own in found] == [greedy, greedy[:2], sampled, sampled[:2], nucleus]
+    assert [own["line"] for own in found] == [1, 3, 4, 5, 6] and found[3]["finish_reason"] == "stop"
+    assert (found[0]["id"], found[0]["metadata"], found[0]["text"]) == ("é", {"a": [1]}, tokenizer.decode(greedy))
+    close(torch.tensor(found[1]["logprobs"]), logprobs(model, chat, greedy[:2]))
+    assert status == 0 and json.loads(out)["finished"] == 5 and "5 of 5 requests done" in err
+
+
+BAD = [
+    (b'{"prompt": "a",}', "not JSON"),
+    (b'{"prompt": "caf\xe9"}', "UTF-8"),
+    (b'{"prompt": "\\ud800"}', "half of a character"),
+    (b'{"prompt": "a", "prompt": "b"}', "twice"),
+    (b"[" * 100_000, "recursion"),
+    ("text", "not a JSON object"),
+    ({"id": 3}, "either"),
+    ({"prompt": ""}, "some text"),
+    ({"prompt": "a", "max_tokens": 3}, "Did you mean 'max_new_tokens'"),
+    ({"prompt": "a", "answer": 3}, "metadata"),
+    ({"prompt": "a", "cache_implementation": "static"}, "command line"),
+    ({"prompt": "a", "seed": -1}, "seed"),
+    ({"prompt": "a", "temperature": "hot"}, "temperature"),
+    ({"prompt": "a", "temperature": 0, "do_sample": True}, "greedy"),
+    ({"prompt": "a", "num_beams": 2}, "num_beams"),
+    ({"prompt": "a", "max_new_tokens": 10**12}, "Lower max_new_tokens"),
+    ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "Message 1"),
+    ({"messages": [{"role": "user", "content": "a"}], "raw": True}, "raw"),
+    ({"prompt": "a", "temperature": 1e-45}, "NaN"),
+]
+
+
+def test_bad_lines_are_reported_by_number_and_run_once_they_are_mended(run, folder, file):
+    lines = [{"prompt": "a"}, *(line for line, _ in BAD), {"prompt": "b"}]
+    status, _, err = run("batch", folder, write(file, lines), "--max-new-tokens", 2)
+    said = dict(line.split(": ", 2)[1:] for line in err.splitlines() if line.startswith("cachekit: line"))
+    assert [words for number, (_, words) in enumerate(BAD, 2) if words not in said[f"line {number}"]] == []
+    assert status == 1 and [own["line"] for own in results(file)] == [1, len(lines)]
+    write(file, [lines[0], *[{"prompt": "c"}] * len(BAD), lines[-1], {"prompt": "added"}])
+    status, _, err = run("batch", folder, file, "--max-new-tokens", 2)
+    assert status == 0 and "2 of them earlier" in err and len(results(file)) == len(lines) + 1
+
+
+@pytest.mark.parametrize("cut", [0, 1, 30])
+def test_a_run_that_resumes_gives_what_a_whole_one_does(run, folder, file, cut, monkeypatch):
+    """The file may end after a result, before its line break, or within it."""
+    monkeypatch.setattr(batch_run, "_QUEUED", 1)
+    run("batch", folder, write(file, SAMPLED[:5]), *SEEDED)
+    whole, output = results(file), file.with_suffix(".results.jsonl")
+    kept = b"".join(output.read_bytes().splitlines(keepends=True)[:3])
+    output.write_bytes(kept[: len(kept) - cut])
+    report = json.loads(run("batch", folder, file, *SEEDED, "--json")[1])
+    assert results(file) == whole and report["finished"] == 2 + (cut > 1)
+    assert len({own["tokens"][0] for own in whole}) > 1
+
+
+def test_after_a_kill_nothing_is_lost_or_done_twice(run, folder, file):
+    command = [sys.executable, "-m", "cachekit", "batch", folder, write(file, SAMPLED * 3), *SEEDED]
+    output, deadline = file.with_suffix(".results.jsonl"), time.monotonic() + 300
+    with subprocess.Popen(list(map(str, command))) as process:
+        while not (output.exists() and output.stat().st_size) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        os.kill(process.pid, signal.SIGKILL)
+    before = output.read_bytes()
+    report = json.loads(run("batch", folder, file, *SEEDED, "--json")[1])
+    assert 0 < report["finished_earlier"] == before.count(b"\n") < 24 and output.read_bytes().startswith(before)
+    assert [own["line"] for own in results(file)] == list(range(1, 25))
+
+
+def test_an_interrupt_keeps_what_is_finished_and_progress_reaches_a_log(run, folder, file, monkeypatch):
+    rounds, original = iter(range(100)), Scheduler.round
+
+    def interrupted(scheduler):
+        if next(rounds) == 6:
+            raise KeyboardInterrupt
+        original(scheduler)
+
+    monkeypatch.setattr(Scheduler, "round", interrupted)
+    monkeypatch.setattr(batch_run, "_QUIET", 0)
+    status, _, err = run("batch", folder, write(file, SAMPLED))
+    assert status == 130 and "1/8 requests" in err and "2 of 8 requests done" in err and len(results(file)) == 2
+
+
+def test_results_of_anything_else_are_never_mixed_in_or_overwritten(run, folder, file):
+    run("batch", folder, write(file, SAMPLED[:2]))
+    output = file.with_suffix(".results.jsonl")
+    before = output.read_bytes()
+    for options in (["--temperature", 1], ["--nbits", 4], ["--dtype", "bf16"]):
+        assert "another request, model or options" in run("batch", folder, file, *options)[2]
+    assert "result for line 2" in run("batch", folder, write(file, [SAMPLED[0], SAMPLED[3]]))[2]
+    assert "is not a result" in run("batch", folder, file, "--output", file)[2]
+    with FileLock(f"{output}.lock"):
+        assert "Another run" in run("batch", folder, file)[2]
+    assert output.read_bytes() == before and len(file.read_bytes().splitlines()) == 2
+
+
+def test_standard_input_goes_to_standard_output_and_the_cache_options_hold(run, folder, monkeypatch):
+    plans, original = [], Scheduler.round
+    monkeypatch.setattr(Scheduler, "round", lambda own: plans.append((own.cache.plan, own.max_rows)) or original(own))
+    status, out, _ = run("batch", folder, "-", "--nbits", 4, "--max-rows", 3, stdin=json.dumps(SAMPLED[0]))
+    assert (status, len(json.loads(out)["tokens"]), plans[0][1]) == (0, 2, 3) and plans[0][0].packing
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        (b"", [], "is empty"),
+        (b'[\n{"prompt": "a"},\n]', [], "No line of"),
+        (b'{"prompt": "a"}', ["--output", "/no/such/folder/out"], "Cannot write"),
+        (b'{"prompt": "a"}', ["--output", "-", "--json"], "standard output"),
+        (b'{"prompt": "a"}', ["--raw", "--system", "a"], "--raw"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_model_loads(run, file, content, options, words):
+    status, _, err = run("batch", "./no-model", write(file, [content]), *options)
+    assert status == 1 and words in err and os.listdir(file.parent) == [file.name]
