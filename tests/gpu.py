@@ -44,6 +44,7 @@ class Part:
 
 
 STEPS = "--tokens 192 --block 32 --quantized --only"
+REQUESTS = "--requests --batch 96 --prompt-tokens 100-1024 --new-tokens 50-400 --only cachekit"
 PARTS = {
     "short": Part(LLAMA, f"--context 512 {STEPS} stock-generate,cachekit,cachekit-compiled,cachekit-4bit", 60),
     "long": Part(LLAMA, f"--context 32768 {STEPS} cachekit,cachekit-compiled,cachekit-4bit", 60),
@@ -53,11 +54,15 @@ PARTS = {
     # No other part has two rows, so the first call has something to capture.
     "calls": Part(LLAMA, "--calls --context 512 --batch 2 --only cachekit", 30, warm=False),
     "lookup": Part(LLAMA, "--lookup 10 --context 512 --tokens 128", 70),
+    # These take the median of three rounds, of which the first captures.
+    "requests": Part(LLAMA, REQUESTS, 45, warm=False),
+    "small requests": Part(QWEN, REQUESTS, 30, warm=False),
 }
 WARMING = "--warmup 2 --tokens 4"
 TINY = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2}
 REHEARSING = "--context 4 --warmup 0 --tokens 4"  # the last of an option counts
+REHEARSING_REQUESTS = "--batch 2 --prompt-tokens 4 --new-tokens 3"
 
 
 def _slowdown(result: Report) -> float:
@@ -88,6 +93,9 @@ FIGURES: list[tuple[str, str, str, str | Callable[[Report], float], str]] = [
     ("Prompt lookup, speedup of a forward", "lookup", "cachekit", "forward_speedup", ""),
     ("Prompt lookup, tokens a forward", "lookup", "cachekit", "tokens_per_forward", ""),
     ("Prompt lookup, stock's tokens a forward", "lookup", "stock", "tokens_per_forward", ""),
+    # 1.8 and 2.5 times the 1,907 and 3,185 that 0.1.0 made of one padded batch on an H100.
+    ("96 requests, tokens/s (target: H100)", "requests", "cachekit", "tokens_per_second", ">= 3433"),
+    ("The same on Qwen3-0.6B (target: H100)", "small requests", "cachekit", "tokens_per_second", ">= 7963"),
 ]
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
 
@@ -239,7 +247,8 @@ def run(out: Path, tiny: Path | None, began: float) -> bool:
     results: dict[str, Report] = {}
 
     def command(part: Part) -> list[str]:
-        options = f"{part.options} {REHEARSING if rehearsal else '--device cuda --dtype bf16'}"
+        brief = REHEARSING_REQUESTS if part.options == REQUESTS else REHEARSING
+        options = f"{part.options} {brief if rehearsal else '--device cuda --dtype bf16'}"
         return ["--random-weights", str(tiny or part.model), *options.split()]
 
     def say(text: str) -> None:

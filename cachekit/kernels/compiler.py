@@ -15,7 +15,14 @@ from typing import Any
 import torch
 import xxhash
 
-from cachekit.kernels.interface import AttentionVariant, LinearVariant, PackVariant, TransferVariant, Variant
+from cachekit.kernels.interface import (
+    AttentionVariant,
+    LinearRowsVariant,
+    LinearVariant,
+    PackVariant,
+    TransferVariant,
+    Variant,
+)
 
 Kernel = Callable[[Any], int]
 _lock = threading.Lock()
@@ -105,11 +112,12 @@ def _load(variant: Variant) -> Kernel:
 
 
 def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:
-    from cachekit.kernels import attention, linear, pack, transfer
+    from cachekit.kernels import attention, linear, linear_rows, pack, transfer
 
     builders: dict[type, Any] = {
         AttentionVariant: attention,
         LinearVariant: linear,
+        LinearRowsVariant: linear_rows,
         PackVariant: pack,
         TransferVariant: transfer,
     }

@@ -64,8 +64,15 @@ class LinearVariant(NamedTuple):
     bias: bool
 
 
+class LinearRowsVariant(NamedTuple):
+    """For any number of rows."""
+
+    dtype: str
+    bias: bool
+
+
 LINEAR_STEP = 32  # the number of inputs must be a multiple
-LINEAR_FIELDS = tuple("next_task team threads input weight bias output inputs outputs".split())
+LINEAR_FIELDS = tuple("next_task next_thread team threads input weight bias output rows inputs outputs".split())
 LINEAR_ARGUMENTS = struct.Struct(f"={len(LINEAR_FIELDS)}q")
 
 
@@ -103,4 +110,4 @@ PACK_FIELDS = (
 )
 PACK_ARGUMENTS = struct.Struct(f"={len(PACK_FIELDS)}q")
 
-Variant = AttentionVariant | LinearVariant | PackVariant | TransferVariant
+Variant = AttentionVariant | LinearVariant | LinearRowsVariant | PackVariant | TransferVariant

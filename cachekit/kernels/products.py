@@ -1,4 +1,4 @@
-"""`F.linear` for the few rows of a decode step, and the switch that sends a forward's products to faster code."""
+"""`F.linear` for the rows of a decode step, and the switch that sends a forward's products to faster code."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,15 +9,21 @@ from torch.overrides import TorchFunctionMode
 
 from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team
-from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearVariant
+from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearRowsVariant, LinearVariant
 from cachekit.kernels.widened import PLAIN, WIDENED, is_emulated, widened
 
-MAX_ROWS = 16
+FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
+MAX_ROWS = 128  # beyond, torch's BLAS is as fast
 _SKYLAKES = ("skylake-avx512", "cascadelake")
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """Falls back on torch for whatever the kernel does not serve. Records no gradient."""
+    output = _by_kernel(input, weight, bias)
+    return F.linear(input, weight, bias) if output is None else output
+
+
+def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
     shape, sizes, dtype, threads = input.shape, weight.shape, input.dtype, torch.get_num_threads()
     if (
         type(input) is torch.Tensor
@@ -40,13 +46,19 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
             )
         )
         and (threads == 1 or thread_team())
-        and (kernel := kernel_for(LinearVariant(DTYPES[dtype], count // sizes[1], bias is not None)))
+        and (kernel := kernel_for(_variant(DTYPES[dtype], rows := count // sizes[1], bias is not None)))
     ):
         output = input.new_empty((*shape[:-1], sizes[0]))
         addresses = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr()
-        compiler.launch(kernel, LINEAR_ARGUMENTS.pack(0, thread_team(), threads, *addresses, sizes[1], sizes[0]))
+        compiler.launch(
+            kernel, LINEAR_ARGUMENTS.pack(0, 0, thread_team(), threads, *addresses, rows, sizes[1], sizes[0])
+        )
         return output
-    return F.linear(input, weight, bias)
+    return None
+
+
+def _variant(dtype: str, rows: int, bias: bool) -> LinearVariant | LinearRowsVariant:
+    return LinearVariant(dtype, rows, bias) if rows <= FEW_ROWS else LinearRowsVariant(dtype, bias)
 
 
 class _FastLinear(TorchFunctionMode):
@@ -58,8 +70,10 @@ class _FastLinear(TorchFunctionMode):
 
 class _Widened(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in WIDENED and _may_replace() and (output := widened(func, args, kwargs or {})) is not None:
-            return output
+        if func in WIDENED and _may_replace():
+            output = _by_kernel(*args, **kwargs or {}) if func is F.linear else None
+            if output is not None or (output := widened(func, args, kwargs or {})) is not None:
+                return output
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
@@ -78,7 +92,7 @@ def kernel_pays(dtype: torch.dtype, rows: int) -> bool:
         return False
     if rows == torch.get_num_threads() == 1 and reads_one_stream(dtype):
         return False
-    return processor().startswith("znver") or is_emulated(dtype) or (rows >= 4 and processor() in _SKYLAKES)
+    return processor().startswith("znver") or is_emulated(dtype) or (4 <= rows <= FEW_ROWS and processor() in _SKYLAKES)
 
 
 def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> AbstractContextManager[Any]:
@@ -88,6 +102,6 @@ def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> Abstra
     """
     if device.type != "cpu":
         return nullcontext()
-    if rows > MAX_ROWS and is_emulated(dtype):
+    if rows > FEW_ROWS and is_emulated(dtype):
         return _Widened()
     return _FastLinear() if kernel_pays(dtype, rows) else nullcontext()

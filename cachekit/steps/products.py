@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from cachekit.kernels.products import MAX_ROWS, kernel_pays, reads_one_stream
+from cachekit.kernels.products import FEW_ROWS, kernel_pays, reads_one_stream
 
 aten = torch.ops.aten
 _LINEAR = (torch.nn.functional.linear, aten.linear.default)
@@ -22,7 +22,7 @@ def speed_up_products(module: GraphModule) -> GraphModule:
             rows = input.numel() // input.shape[-1]
             if isinstance(rows, int) and rows == 1:
                 _as_sum(node, input.dtype, weight.shape[0])
-            elif kernel_pays(input.dtype, rows if isinstance(rows, int) else MAX_ROWS):
+            elif kernel_pays(input.dtype, rows if isinstance(rows, int) else FEW_ROWS):
                 node.target, node.args = torch.ops.cachekit.linear.default, (*node.args, None)[:3]
     module.recompile()
     return module

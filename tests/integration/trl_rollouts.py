@@ -10,6 +10,7 @@ import trl
 
 import cachekit
 from tests import zoo
+from tests.batching.helpers import logprobs
 from tests.helpers import LOGITS, close
 
 STEPS, GROUP = 3, 2
@@ -29,7 +30,7 @@ def reward(completion_ids, **unused):
     return [float(sum(ids)) for ids in completion_ids]
 
 
-def grpo(folder, lora):
+def grpo(folder, lora, name="llama", **options):
     """With TRL's default of activation checkpointing, but in float32, so that logits can be compared."""
     settings = trl.GRPOConfig(
         output_dir=str(folder),
@@ -44,9 +45,10 @@ def grpo(folder, lora):
         report_to="none",
         save_strategy="no",
         disable_tqdm=True,
+        **options,
     )
     return trl.GRPOTrainer(
-        zoo.tiny_model("llama"),
+        zoo.tiny_model(name),
         reward,
         settings,
         train_dataset=datasets.Dataset.from_dict({"prompt": PROMPTS}),
@@ -84,3 +86,23 @@ def test_rollouts_are_served_and_equal_stocks_after_each_update(tmp_path, lora, 
     for *_, call in rollouts:
         assert call.served, call.reason
         assert (call.prompt_tokens, call.computed) == (GROUP * PROMPT_TOKENS, PROMPT_TOKENS)
+
+
+@pytest.mark.parametrize(("name", "lora"), [("llama", False), ("llama", True), ("qwen3_5_text", False)])
+def test_rollouts_through_continuous_batching_follow_each_update(tmp_path, name, lora):
+    batching = {"transformers_continuous_batching_config": {"return_logprobs": True}}
+    trainer, rollouts = grpo(tmp_path, lora, name, use_transformers_continuous_batching=True, **batching), []
+    model, original = trainer.model, trainer.model.generate_batch
+
+    def checked(*args, **kwargs):
+        results = original(*args, **kwargs)
+        for own in results.values():
+            close(torch.tensor(own.logprobs), logprobs(model, own.prompt_ids, own.generated_tokens))
+        rollouts.append({tuple(own.generated_tokens) for own in results.values()})
+        return results
+
+    model.generate_batch = checked
+    with torch.enable_grad(), cachekit.patch(prefix_cache=cachekit.PrefixCache(1e8), strict=True) as patch:
+        trainer.train()
+    assert [len(replies) for replies in rollouts] == [GROUP * len(PROMPTS)] * STEPS
+    assert [call.computed for call in patch.calls] == [PROMPT_TOKENS] * STEPS

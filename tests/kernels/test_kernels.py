@@ -35,6 +35,23 @@ def test_the_linear_kernel_matches_float64(dtype, rows, inputs, outputs, bias, m
     torch.testing.assert_close(products.linear(*given), expected)
 
 
+LOOSE = {"atol": 1e-4, "rtol": 0}  # one chain of float32 sums
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_kernel_for_many_rows_matches_float64(dtype, registers, monkeypatch):
+    """Rows and outputs end within a vector, a tile and a task, and each thread converts weights in its own memory."""
+    bias, cases = dtype is not torch.bfloat16, []
+    for rows, inputs, outputs in [(17, 32, 1), (32, 64, 48), (41, 96, 53), (128, 32, 1000)]:
+        given = [torch.randn(size).to(dtype) for size in ((rows, inputs), (outputs, inputs), (outputs,))][: 2 + bias]
+        cases.append((given, F.linear(*(tensor.double() for tensor in given)).to(dtype)))
+    monkeypatch.setattr(F, "linear", None)
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
+        for given, expected in cases:
+            torch.testing.assert_close(products.linear(*given), expected, **{} if dtype.itemsize < 4 else LOOSE)
+
+
 def test_what_the_linear_kernel_does_not_serve_goes_to_torch():
     for x, weight in [(torch.randn(1, 20), torch.randn(5, 20)), (torch.randn(1, 16), torch.randn(16, 5).T)]:
         assert torch.equal(products.linear(x, weight), F.linear(x, weight))
@@ -64,7 +81,9 @@ def kernel_runs(monkeypatch):
     rows = []
 
     def counting(variant):
-        return lambda arguments: rows.append(variant.rows) or compiler.kernel_for(variant)(arguments)
+        return lambda arguments: (
+            rows.append(getattr(variant, "rows", "many")) or compiler.kernel_for(variant)(arguments)
+        )
 
     monkeypatch.setattr(products, "processor", lambda: "znver3")
     monkeypatch.setattr(products, "kernel_for", counting)
@@ -92,6 +111,8 @@ def test_a_step_runs_the_linear_kernel(kernel_runs, monkeypatch, compile):
 )
 def test_one_row_runs_the_linear_kernel_only_where_that_pays(kernel_runs, monkeypatch, threads, dtype, runs):
     state = cachekit.prefill(copy.deepcopy(shallow("qwen2")).to(dtype), tokens(1, 20))
+    assert kernel_runs[: LINEARS - 1] == ["many"] * (LINEARS - 1)
+    kernel_runs.clear()
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     state.step(tokens(1, 1)[0])
     assert kernel_runs == [1] * runs
@@ -102,7 +123,7 @@ def test_patched_generate_runs_the_linear_kernel(kernel_runs):
     with cachekit.patch():
         result = model.generate(tokens(2, 20), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
     close(torch.stack(result.logits, 1), model(result.sequences[:, :-1], use_cache=False).logits[:, 19:])
-    assert kernel_runs == [2] * 3 * LINEARS
+    assert kernel_runs == ["many"] * (LINEARS - 1) + [2] * 3 * LINEARS
 
 
 def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch):

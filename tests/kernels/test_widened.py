@@ -88,7 +88,7 @@ def test_other_calls_stay_as_they_are():
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "mixtral"])
 def test_a_prefill_widens_every_product(name):
-    model, ids = copy.deepcopy(shallow(name)).bfloat16(), tokens(1, 40)
+    model, ids = copy.deepcopy(shallow(name)).bfloat16(), tokens(4, 40)  # too many for the kernel
     with Products() as torch_saw:
         state = cachekit.prefill(model, ids)
     assert torch_saw.all_long_ones_are_widened()
