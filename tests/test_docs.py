@@ -14,7 +14,18 @@ ROOT = Path(__file__).parents[1]
         ("README.md", ["Paris"]),
         (
             "docs/recipes.md",
-            ["Paris", "Ada", "True None", "False left the call", "nine", "four", "north pier", "4-bit"],
+            [
+                "Paris",
+                "Ada",
+                "True None",
+                "False left the call",
+                "nine",
+                "four",
+                "north pier",
+                "4, 5, 6 |",
+                "Likeliest: Jupiter",
+                "4-bit",
+            ],
         ),
     ],
 )
