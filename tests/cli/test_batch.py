@@ -44,10 +44,10 @@ def test_each_line_gets_what_decode_gives_with_its_options(run, folder, file):
     lines = [
         json.dumps({"prompt": turn["content"], "id": "é", "metadata": {"a": [1]}}, ensure_ascii=False).encode(),
         b"",
-        {"messages": [turn], "max_new_tokens": 2, "logprobs": 2, "prompt": None},
+        {"messages": [turn], "max_new_tokens": 2.0, "logprobs": 2, "prompt": None, "repetition_penalty": 1},
         {"prompt": "Once", "raw": True, "temperature": 2, "seed": 3},
         {"prompt": "Once", "raw": True, "temperature": 2, "seed": 3, "stop_strings": tokenizer.decode(sampled[:2])},
-        {"prompt": "Once", "raw": True, "top_p": 0.9, "seed": 3},
+        {"prompt": "Once", "raw": True, "top_p": 0.9, "seed": 3.0},
     ]
     status, out, err = run(
         "batch", folder, write(file, lines), "--max-new-tokens", 4, "--system", "Be brief.", "--json"
@@ -80,6 +80,8 @@ BAD = [
     ({"prompt": "a", "max_new_tokens": 10**12}, "Lower max_new_tokens"),
     ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "Message 1"),
     ({"messages": [{"role": "user", "content": "a"}], "raw": True}, "raw"),
+    ({"messages": [{"role": "User", "content": "a"}]}, "role 'User'"),
+    ({"prompt": "a", "temperature": float("nan")}, "at least 0"),
     ({"prompt": "a", "temperature": 1e-45}, "NaN"),
 ]
 

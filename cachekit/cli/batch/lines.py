@@ -1,6 +1,7 @@
 """Reads a file of requests, one JSON value a line."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
 
 COPIED = ("id", "metadata")  # to the result
 _OWN = {"prompt", "messages", "raw", "seed", "logprobs", *COPIED}
+_WHOLE = ("seed", "logprobs", "top_k", "_tokens", "_length", "_size", "_token_id")  # how such names end
 _OPTIONS = GENERATION_OPTIONS - CACHE_OPTIONS
 
 
@@ -63,8 +65,9 @@ def _parsed(line: str) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) != value:
+        if name in found:
             raise CacheError(f"It gives {name!r} twice. Keep one.")
+        found[name] = value
     return found
 
 
@@ -72,7 +75,7 @@ def _checked(fields: Any) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise CacheError('It is not a JSON object. Write {"prompt": "..."} or {"messages": [...]}.')
     # A table that is saved as JSON has null in each empty cell.
-    fields = {name: value for name, value in fields.items() if value is not None}
+    fields = {name: _typed(name, value) for name, value in fields.items() if value is not None}
     for name in sorted(fields.keys() & CACHE_OPTIONS):
         raise CacheError(f"{name} is the same for all lines. Set the cache on the command line.")
     for name in sorted(fields.keys() - _OWN - _OPTIONS):
@@ -91,6 +94,13 @@ def _checked(fields: Any) -> dict[str, Any]:
     return fields
 
 
+def _typed(name: str, value: Any) -> Any:
+    """JSON has one kind of number, and writers differ on 2 and 2.0. transformers does not."""
+    if name.endswith("_penalty") and type(value) is int:
+        return float(value)
+    return int(value) if name.endswith(_WHOLE) and isinstance(value, float) and value.is_integer() else value
+
+
 def _check_messages(messages: Any) -> None:
     if not (isinstance(messages, list) and messages and all(isinstance(turn, dict) for turn in messages)):
         raise CacheError('"messages" must be a list such as [{"role": "user", "content": "..."}].')
@@ -99,3 +109,5 @@ def _check_messages(messages: Any) -> None:
         has_content = isinstance(turn.get("content"), str) or (turn.get("tool_calls") and not turn.get("content"))
         if not (isinstance(turn.get("role"), str) and has_content):
             raise CacheError(f'Message {place} must have a "role" and a "content", both of them text.')
+        if not re.fullmatch("[a-z_]+", turn["role"]):  # most templates would print it as it is
+            raise CacheError(f'Message {place} has the role {turn["role"]!r}. Write "system", "user" or "assistant".')
