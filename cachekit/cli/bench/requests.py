@@ -25,7 +25,7 @@ _PAGE = 256  # tokens in a block of stock's continuous batching
 
 class Ask(NamedTuple):
     ids: list[int]
-    count: int  # of new tokens
+    new: int  # tokens
 
 
 Replies = tuple[list[list[int]], list[float]]  # each request's tokens, and the time at which its first came
@@ -49,7 +49,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
     if workload.quantized:
         ways["cachekit-4bit"] = partial(_batched, cache_implementation="quantized")
     results = _race(model, asks, workload.chosen(ways))
-    facts = {"prompt_tokens": sum(len(ask.ids) for ask in asks), "new_tokens": sum(ask.count for ask in asks)}
+    facts = {"prompt_tokens": sum(len(ask.ids) for ask in asks), "new_tokens": sum(ask.new for ask in asks)}
     return {"workload": {"requests": len(asks), **facts}, "contenders": results}
 
 
@@ -57,8 +57,8 @@ def _padded(model: Any, asks: list[Ask]) -> Replies:
     rows, times = [torch.tensor(ask.ids, device=model.device) for ask in asks], []
     ids, mask = (pad_sequence(own, True, padding_side="left") for own in (rows, list(map(torch.ones_like, rows))))
     streamer = SimpleNamespace(put=lambda tokens: times.append(time.perf_counter()), end=lambda: None)
-    new = model.generate(ids, attention_mask=mask, max_new_tokens=max(ask.count for ask in asks), streamer=streamer)
-    replies = [row[: ask.count] for row, ask in zip(new[:, ids.shape[1] :].tolist(), asks, strict=True)]
+    new = model.generate(ids, attention_mask=mask, max_new_tokens=max(ask.new for ask in asks), streamer=streamer)
+    replies = [row[: ask.new] for row, ask in zip(new[:, ids.shape[1] :].tolist(), asks, strict=True)]
     return replies, times[1:2] * len(asks)  # a streamer gets the prompt first
 
 
@@ -69,10 +69,10 @@ def _patched(model: Any, asks: list[Ask]) -> Replies:
 
 def _continuous(model: Any, asks: list[Ask]) -> Replies:
     # By default it takes most of the free memory. This is enough for none to wait, with its margin of a fifth.
-    blocks = sum((len(ask.ids) + ask.count) // _PAGE + 1 for ask in asks) * 5 // 4 + 2
+    blocks = sum((len(ask.ids) + ask.new) // _PAGE + 1 for ask in asks) * 5 // 4 + 2
     config = GenerationConfig(eos_token_id=-1), ContinuousBatchingConfig(num_blocks=blocks, page_size=_PAGE)
-    manager, found = model.init_continuous_batching(*config), {}
-    names = [manager.add_request(ask.ids, max_new_tokens=ask.count, record_timestamps=True) for ask in asks]
+    manager, found = model.init_continuous_batching(*config), dict[str, Any]()
+    names = [manager.add_request(ask.ids, max_new_tokens=ask.new, record_timestamps=True) for ask in asks]
     manager.start()
     try:
         while len(found) < len(asks):
@@ -88,7 +88,7 @@ def _continuous(model: Any, asks: list[Ask]) -> Replies:
 
 def _batched(model: Any, asks: list[Ask], **options: Any) -> Replies:
     batcher, times = Batcher(model, **options), dict[int, float]()
-    requests = [batcher.add(ask.ids, max_new_tokens=ask.count) for ask in asks]
+    requests = [batcher.add(ask.ids, max_new_tokens=ask.new) for ask in asks]
     while len(times) < len(asks):
         batcher.step()
         started = [place for place, request in enumerate(requests) if request.tokens or request.error]
