@@ -28,9 +28,9 @@ _CPU_PADDING, _ACCELERATOR_PADDING = 16, 512
 class Decoding:
     """One round's. `as_given` is whether the model must be fed as a caller would feed it, one row at a time."""
 
-    def __init__(self, runner: Runner, cache: Cache, as_given: bool, isolating: Isolating) -> None:
+    def __init__(self, runner: Runner, cache: Cache, as_given: bool, isolating: Isolating, longest_draft: int) -> None:
         self.runner, self.profile, self.cache = runner, runner.profile, cache
-        self.as_given, self.isolating = as_given, isolating
+        self.as_given, self.isolating, self.longest_draft = as_given, isolating, longest_draft
         self._moved: set[Job] = set()  # by a draft
 
     def is_alone(self, job: Job) -> bool:
@@ -94,7 +94,7 @@ class Decoding:
     def _room_for_drafts(self, job: Job) -> int:
         if job.drafter is None or job.sequence.length == job.total or self.is_alone(job):
             return 0
-        return int(max(min(job.drafter.count, job.remaining - 1, self._room(job)), 0))
+        return int(max(min(job.drafter.count, self.longest_draft, job.remaining - 1, self._room(job)), 0))
 
     def _speculate(self, jobs: list[Job]) -> None:
         counts = {job: self._room_for_drafts(job) for job in jobs if job not in self._moved}

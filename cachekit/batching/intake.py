@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, StopStringCriteria
+from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 
 from cachekit.batching.drafts import Drafter, DraftModel, drafter_for
 from cachekit.batching.job import Job
@@ -37,6 +37,7 @@ class Intake:
     def __init__(self, runner: Runner, given: Any, overrides: dict[str, Any], tokenizer: Any) -> None:
         self.runner, self.profile, self.given, self.tokenizer = runner, runner.profile, given, tokenizer
         self.assistant, self.overrides = overrides.get("assistant_model"), _without_assistant(overrides)
+        _check_switches(overrides)
         self.options = self._over(runner.model.generation_config)
         _check_honoured(self.options)
         self._draft_models: weakref.WeakValueDictionary[int, DraftModel] = weakref.WeakValueDictionary()
@@ -65,7 +66,9 @@ class Intake:
         check_generator(generator, self.runner.device)
         if logprobs is not None and whole_number("logprobs", logprobs, 0) > profile.vocab:
             raise CacheError(f"logprobs={logprobs} is more than the model's {profile.vocab} tokens. Ask for fewer.")
-        own = _without_assistant(overrides)
+        _check_switches(own := _without_assistant(overrides))
+        if overrides.get("assistant_model") is not None:
+            own.setdefault("prompt_lookup_num_tokens", None)  # the batcher's would come first
         defaults = self._over(live.options) if isinstance(live, Live) else self.options
         _check_honoured(options := merge_options(state_defaults(defaults, None, own), None, own))
         contents = self._of_state(live, plan) if isinstance(live, Live) else None
@@ -75,8 +78,12 @@ class Intake:
         rules = rules_for(profile, prompt, options, logits_processor, criteria, self.tokenizer)
         settings = settings_of(rules, bool(options.do_sample))
         settings.generator, settings.logprobs = generator, logprobs
+        settings.clocks = [
+            own for own in settings.budgets if type(own) is MaxTimeCriteria and own not in (criteria or ())
+        ]
         start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
         job = Job(rows_of(prompt)[0], settings, start, store and store.scope.get())
+        job.weights = profile.watch.read().weights if contents or prompt.source else None
         job.drafter = self._drafter(options, overrides, prompt, plan)
         if store is not None and not contents and (reason := store.why_unusable(profile, rows=1)):
             warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
@@ -111,6 +118,10 @@ class Intake:
             prompt = whole_prompts(self.profile, ids, mask, inputs, None)[0]
         if prompt.rows != 1:
             raise CacheError(f"A request is one row, and this prompt has {prompt.rows}. Add each by itself.")
+        if prompt.length > (context := self.profile.context or prompt.length) and self.profile.has_position_table:
+            raise CacheError(
+                f"The prompt has {prompt.length} tokens, and the model positions for {context}. Shorten it."
+            )
         if self.runner.chunk is not None and self.runner.chunk < prompt.two_way:
             raise CacheError(f"The prompt cannot go in chunks: {self.profile.why_two_way}. Drop prefill_chunk_size.")
         return prompt
@@ -140,6 +151,8 @@ class Intake:
     def _drafter(
         self, options: GenerationConfig, overrides: dict[str, Any], prompt: Prompt, plan: CachePlan
     ) -> Drafter | None:
+        if overrides.get("assistant_model") is not None and options.prompt_lookup_num_tokens:
+            raise CacheError("A request's drafts come from assistant_model or from prompt lookup. Drop one.")
         model = self._draft_model(overrides.get("assistant_model", self.assistant))
         drafter = drafter_for(options, model, vars(self.given or GenerationConfig()) | self.overrides | overrides)
         if drafter and (reason := why_no_drafts(self.profile, plan)):
@@ -151,6 +164,12 @@ class Intake:
 
 def _without_assistant(overrides: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in overrides.items() if name != "assistant_model"}
+
+
+def _check_switches(overrides: dict[str, Any]) -> None:
+    for name in ("do_sample", "renormalize_logits", "remove_invalid_values", "use_cache"):
+        if overrides.get(name) not in (None, True, False):  # "false" would count as true
+            raise CacheError(f"{name} must be True or False, not {overrides[name]!r}.")
 
 
 def _check_honoured(options: GenerationConfig) -> None:

@@ -1,6 +1,7 @@
 """The inside of a request."""
 
 import threading
+import time
 import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
@@ -44,6 +45,7 @@ class Job:
         self.drafter: Any = None
         self.prompt_tokens, self.computed = prompt.total, 0  # and how many of them it had to compute
         self.started: float | None = None  # when it first ran, by `time.perf_counter`
+        self.weights: Any = None  # a sample of those that its encoder's output or its state came from
         self.on_change: Callable[[Job], object] | None = None  # called for each new token, and at its end
         self.keeps_sequence = False  # after its end
 
@@ -75,6 +77,12 @@ class Job:
         """The ids that processors and criteria see, or the `last` of them."""
         before, new = self.settings.history, self.row.ids[self.prompt.total :]
         return np.concatenate([before[-last:], new[-last:]])[-last:] if last else np.concatenate([before, new])
+
+    def begin(self) -> None:
+        """`max_time` counts from here, as the wait for a turn is no part of it."""
+        self.started = time.perf_counter()
+        for clock in self.settings.clocks:
+            clock.initial_timestamp = time.time()
 
     def record(self, step: Step) -> None:
         with _ending:

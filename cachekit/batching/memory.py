@@ -23,6 +23,7 @@ from cachekit.prompts.row import Row
 from cachekit.steps.limits import padded_rows
 
 _FRESH = 0.1  # seconds for which a reading of the free memory is trusted
+_LEAST_CHUNK = 16  # tokens
 _ENDLESS = 1 << 24  # tokens
 
 
@@ -120,11 +121,11 @@ class Budget:
             if self._sizes is None and job.sequence.length:
                 self._sizes = Sizes(job.sequence.held, job.prompt, self.plan.has_stock_layers)
 
-    def spare(self, jobs: Collection[Job], common: CommonPrefixes) -> float:
-        """What is left once these jobs have all that they need to make their next tokens."""
+    def spare(self, jobs: Collection[Job], common: CommonPrefixes, drafts: int = 0) -> float:
+        """What is left once these jobs have all that they need to make their next tokens, with up to `drafts` each."""
         if self.max_bytes == inf:
             return inf
-        need = sum(map(self._need, jobs))
+        need = sum(self._need(job, drafts) for job in jobs)
         if jobs and self._sizes is not None and self.runner.stepper is not None:
             fillers = padded_rows(len(jobs), bool(self.runner.compiling.mode)) - len(jobs)
             need += 2 * fillers * max(self._sizes.parts(job.prompt, job.total) for job in jobs)
@@ -151,20 +152,42 @@ class Budget:
             common.drop()
         return spare
 
-    def _need(self, job: Job) -> float:
+    def longest_draft(self, jobs: Collection[Job], common: CommonPrefixes) -> int:
+        """Drafts get what room is left, and so never keep a request from running."""
+        count = max((min(job.drafter.count, job.remaining - 1) for job in jobs if job.drafter), default=0)
+        while count > 0 and self.spare(jobs, common, count) < 0:
+            count //= 2
+        return count
+
+    def longest_chunk(self, job: Job, count: int) -> int:
+        """For a job that runs alone. A forward holds its tokens exact and whole, until they are packed or dropped."""
+        if self.max_bytes is None or not (self.plan.packing or self.plan.widest_window):
+            return count
+        room, length = self.max_bytes - self.held([job], ()), job.sequence.length
+        while count > _LEAST_CHUNK and room < (
+            self._sizes.growth(job.prompt, length, min(count, job.total - length))
+            if self._sizes
+            else self.plan.nbytes_at_most(1, count)
+        ):
+            count //= 2
+        return count
+
+    def _need(self, job: Job, drafts: int = 0) -> float:
         if self._sizes is None:
             return inf
         need, length = 0.0, max(job.sequence.length, job.awaited)
         if job.is_prefilling:  # room for its next step too, or it might be set aside as soon as it is computed
             need, length = self._sizes.growth(job.prompt, length, max(job.total - length, 1)), job.total
-        drafts = min(job.drafter.count, job.remaining) if job.drafter else 0
+        drafts = min(job.drafter.count, job.remaining, drafts) if job.drafter and not job.is_prefilling else 0
         ahead = job.remaining if self.reserves else drafts or self.runner.stepper is not None
         need += self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))
         need += drafts * self._sizes.state  # as it was before each of them
-        if drafts and (model := job.drafter.model):
+        if job.drafter and (model := job.drafter.model):
             held = job.drafter.sequence.length
-            need += model.sizes.growth(job.prompt, held, job.total - held)
-            need += drafts * model.sizes.growth(job.prompt, job.total, 1)
+            need += model.sizes.growth(job.prompt, held, job.total + drafts - held)
+            need += drafts * model.sizes.parts(job.prompt, job.total + drafts)
+            # Each of its steps stays, with the pages that a later one has dropped from a window.
+            need += model.sizes.growth(job.prompt, job.total, drafts) if drafts else 0
         return need
 
 

@@ -26,7 +26,7 @@ class Prefilling:
     def __init__(self, runner: Runner, cache: Cache, reuse: Reuse, as_given: bool) -> None:
         self.runner, self.profile, self.cache = runner, runner.profile, cache
         self.reuse, self.common, self.as_given = reuse, reuse.common, as_given
-        self.tokens = self._chunk = runner.chunk or round_tokens(runner.device)
+        self.tokens = self.chunk = runner.chunk or round_tokens(runner.device)
 
     def _is_alone(self, job: Job) -> bool:
         return self.as_given or needs_own_forwards(self.profile, job.row)
@@ -47,22 +47,23 @@ class Prefilling:
             job.awaited = fork if (prefix := job.keys[: fork + 1].tobytes()) in claims else 0
             claims.add(prefix)
 
-    def goals(self, jobs: list[Job]) -> dict[Job, int]:
+    def goals(self, jobs: list[Job], chunk: int) -> dict[Job, int]:
         """The lengths that the first of these jobs are to reach next."""
         goals = {}
         for job in jobs:
             if self.tokens > 0:
-                goals[job] = self._goal_alone(job) if self._is_alone(job) else self._goal(job)
+                goals[job] = self._goal_alone(job) if self._is_alone(job) else self._goal(job, chunk)
                 self.tokens -= goals[job] - job.sequence.length
         return goals
 
-    def _goal(self, job: Job) -> int:
+    def _goal(self, job: Job, chunk: int) -> int:
         row, length, regime = job.row, job.sequence.length, regime_of(self.profile, job.row)
         stops = [*self.common.forks(job), *job.marks]
         splits = self.runner.chunk_size(self.cache, 1) is not None and self.profile.traits.cold_scan != "refuse"
-        if splits and row.total - length > self._chunk:  # a shorter one is not worth a second forward
+        if splits and row.total - length > chunk:  # a shorter one is not worth a second forward
             later = [*(stop for _, stop, _ in row.media), (self.profile.threshold or 0) + 1]
-            stops += [stop for stop in (length + self.tokens, *later) if stop >= length + self.tokens]
+            end = length + min(self.tokens, chunk)
+            stops += [stop for stop in (end, *later) if stop >= end]
         return min(
             [row.total, *(stop for stop in stops if stop > length and can_stop(self.profile, row, regime, stop))]
         )

@@ -1,6 +1,5 @@
 """Where a request's prompt comes from, other than a forward: other requests, and the caller's store."""
 
-import time
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -53,12 +52,17 @@ class Reuse:
                 job.is_private = True
             self._key = self.store.key(self.profile, self.cache, stamp) if self.store and stamp else None
         self._reading, self._stamp, self._settings, self._must_read = now, stamp, settings, False
-        if holders and other_weights and not self._warned:
+        if holders and other_weights:
+            self._warn()
+
+    def _warn(self) -> None:
+        if not self._warned:
             self._warned = True
-            message = (
-                "The model's weights or adapter changed while requests were running, and those keep their old keys."
+            warnings.warn(
+                "The model's weights or adapter changed while requests were unfinished, and those keep their old keys "
+                "or encoder output. Let them finish first for what one model would compute.",
+                stacklevel=1,
             )
-            warnings.warn(f"{message} Let them finish first for what one model would compute.", stacklevel=1)
 
     def key(self, job: Job) -> Key | None:
         """For the store, if that may serve the job."""
@@ -83,9 +87,13 @@ class Reuse:
 
     def count(self, job: Job, stored: int | None) -> None:
         """Once it runs. `stored` is None where the store will count for itself."""
-        if job.started is None and stored is not None and self.store is not None:
+        if job.started is not None:
+            return
+        if stored is not None and self.store is not None:
             self.store.count(stored)
-        job.started = job.started or time.perf_counter()
+        job.begin()
+        if job.weights not in (None, self._reading.weights):
+            self._warn()
 
     def keep(self, job: Job) -> None:
         """Put what it holds in the store."""

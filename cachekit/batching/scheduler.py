@@ -37,6 +37,7 @@ class Scheduler:
         self.arrivals, self.cancelled = deque[Job](), deque[Job]()
         self.waiting: OrderedDict[Job, None] = OrderedDict()
         self.running: dict[Job, None] = {}
+        self.max_tokens: int | None = None  # in a forward that checks drafts
         self._warned = False
 
     def limit_rows(self, count: int) -> None:
@@ -61,13 +62,13 @@ class Scheduler:
         prefilling = Prefilling(self.runner, self.cache, self.reuse, as_given)
         with torch.inference_mode(False), torch.no_grad(), self.cache.core.running():
             self._restart_rows()
-            while prefilling.tokens > 0 and (goals := prefilling.goals(self._next_to_prefill(prefilling))):
+            while prefilling.tokens > 0 and (goals := self._next_goals(prefilling)):
                 self._isolating(partial(prefilling.feed, goals), list(goals))
                 self.budget.learn(goals)
                 self.sweep()
             self._make_room()
             ready = [job for job in self.running if not job.is_prefilling]
-            Decoding(self.runner, self.cache, as_given, self._isolating).run(ready)
+            Decoding(self.runner, self.cache, as_given, self._isolating, self._longest_draft(ready)).run(ready)
         self.sweep()
 
     def sweep(self) -> None:
@@ -121,6 +122,16 @@ class Scheduler:
         return self._isolating(action, jobs[len(jobs) // 2 :])
 
     # Who runs.
+
+    def _longest_draft(self, ready: list[Job]) -> int:
+        count = self.budget.longest_draft(self.running, self.reuse.common)
+        return min(count, self.max_tokens // len(ready) - 1) if self.max_tokens and ready else count
+
+    def _next_goals(self, prefilling: Prefilling) -> dict[Job, int]:
+        jobs = self._next_to_prefill(prefilling)
+        if jobs and len(self.running) == 1:  # others were admitted with room for their whole prompts
+            return prefilling.goals(jobs, self.budget.longest_chunk(jobs[0], prefilling.chunk))
+        return prefilling.goals(jobs, prefilling.chunk)
 
     def _next_to_prefill(self, prefilling: Prefilling) -> list[Job]:
         """The running jobs that lack tokens which no other is about to compute. Admits more while there is room."""

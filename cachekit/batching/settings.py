@@ -33,6 +33,7 @@ class Settings:
     stop_strings: list[StopStringCriteria]
     criteria: list[Any]  # any others that mean "stop"
     budgets: list[Any]  # and those that mean "length"
+    clocks: list[MaxTimeCriteria] = field(default_factory=list)  # those of them that `max_time` has made
     generator: torch.Generator | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report
     processed_logprobs: bool = False  # of the scores, as transformers' continuous batching reports them

@@ -15,14 +15,18 @@ _MARKS = (
 )
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32, with any line endings. Line breaks at the end are dropped."""
+def read_bytes(path: Path) -> bytes:
     try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:
         raise CacheError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32, with any line endings. Line breaks at the end are dropped."""
+    data = read_bytes(path)
     try:
-        text = data.decode(_encoding(data), errors)
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise CacheError(f"{path} is not Unicode text: line {line} has an unknown byte. Save it as UTF-8.") from error

@@ -217,7 +217,12 @@ class Call:
             self._start(input_ids, kwargs["generation_config"], kwargs, held_back=0)
             if self.filled is not None:
                 return speculation.run(self.filled, kwargs["cache"])
-        if self.cache is None or len(input_ids) > 1:  # transformers refuses a batch
+        if len(input_ids) > 1:
+            raise CacheError(
+                f"transformers speculates only with batch_size = 1, and this call is left to it: "
+                f"{self.request.reason}. Drop the draft model or the lookup, or pass one row."
+            )
+        if self.cache is None:
             return original(self.model, input_ids, **kwargs)
         # The first forward checks a draft too, and must have the prompt's last token to do so.
         self._start(input_ids, kwargs["generation_config"], kwargs, held_back=1)

@@ -17,6 +17,7 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.hooks import Replacement
 from cachekit.integration.call import Call
 from cachekit.integration.continuous.choice import manager_for
+from cachekit.integration.continuous.paged import paged_arguments
 from cachekit.integration.from_state import state_arguments
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report, Settings
@@ -135,6 +136,8 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
             active = bool(_patches or origin) and isinstance(self, PreTrainedModel) and not (drafts or is_batched)
             if active:
                 _acquire()
+        if is_batched and patches.patches:
+            kwargs = paged_arguments(self, args, kwargs)
         token = _call.set(None)  # a draft model may be the same model
         try:
             if not active:

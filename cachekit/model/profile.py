@@ -61,6 +61,15 @@ class Profile:
         return context_of(self.config)
 
     @cached_property
+    def has_position_table(self) -> bool:
+        """Whether it has an embedding for each position, and so fails past its context."""
+        return any(
+            re.search("wpe$|position", path) and 0 <= module.num_embeddings - (self.context or 0) <= 2
+            for path, module in self.model.get_decoder().named_modules()
+            if isinstance(module, torch.nn.Embedding)
+        )
+
+    @cached_property
     def placeholders(self) -> list[int]:
         """The token ids that stand for images or audio."""
         configs = [self.config, *(getattr(self.config, name, None) for name in ("vision_config", "audio_config"))]

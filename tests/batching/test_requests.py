@@ -1,5 +1,6 @@
 """What one request may ask for, and what it gets."""
 
+import copy
 import threading
 from collections import Counter
 from unittest import mock
@@ -203,6 +204,32 @@ def test_keys_from_before_a_change_of_weights_serve_no_later_request():
     assert_as_alone(model, late, [*ids(40), 6], **NO_END)
 
 
+def test_an_encoders_output_from_before_a_change_of_weights_is_pointed_out():
+    model = copy.deepcopy(media_zoo.tiny_model("t5"))
+    batcher = Batcher(model, **NO_END)
+    batcher.add(ids(9))
+    for weight in model.parameters():
+        weight.mul_(1.1)
+    with pytest.warns(UserWarning, match="encoder output"):
+        batcher.run()
+
+
+def test_max_time_leaves_out_the_wait_for_a_turn(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.time", lambda: clock[0])
+    batcher = Batcher(tiny("llama"), max_rows=1, max_time=2.5, **NO_END)
+    requests = [batcher.add(ids(5, seed)) for seed in range(3)]
+    while batcher.step():
+        clock[0] += 1
+    assert [len(own.tokens) for own in requests] == [4] * 3
+
+
+def test_a_prompt_longer_than_a_table_of_positions_is_refused_at_once():
+    with pytest.raises(CacheError, match="positions for"):
+        Batcher(tiny("gpt2")).add(ids(tiny("gpt2").config.n_positions + 1))
+    assert list(Batcher(zoo.tiny_model("llama", max_position_embeddings=8), **NO_END).add(ids(9)))
+
+
 @pytest.mark.parametrize(("name", "drafts"), [("gemma2", {}), ("falcon_h1", {"prompt_lookup_num_tokens": 2})])
 def test_an_interrupt_at_any_line_loses_nothing(name, drafts, pytestconfig):
     model, prompts = shallow(name), [ids(6) * 2 + [4], ids(6) * 2 + [5, 6], ids(3)]
@@ -233,6 +260,8 @@ def test_an_interrupt_at_any_line_loses_nothing(name, drafts, pytestconfig):
         ([4], {"cache_implementation": "static"}, "Pass it to Batcher"),
         ([4], {"stop_strings": ["a"]}, "tokenizer"),
         ([4], {"logprobs": 10**6}, "Ask for fewer"),
+        ([4], {"do_sample": "false"}, "True or False"),
+        ([4], {"assistant_model": tiny("llama"), "prompt_lookup_num_tokens": 2}, "Drop one"),
         ([4], {"generator": 3}, "torch.Generator"),
         ([4], {"max_new_tokens": 10**4}, "Lower max_new_tokens"),
     ],

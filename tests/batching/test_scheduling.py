@@ -11,7 +11,7 @@ import torch
 import cachekit
 from cachekit import Batcher
 from tests.batching.helpers import Meter, assert_as_alone, ids
-from tests.helpers import MEMORY, fed, forwards, tiny, watching
+from tests.helpers import MEMORY, fed, forwards, set_up, tiny, watching
 from tests.interrupts import at_line
 from tests.shallow import shallow
 
@@ -88,6 +88,30 @@ def test_tight_memory_has_no_request_computed_over_and_over(name, share):
     with forwards(model) as seen:
         batcher.run()
     assert sum(rows for rows, count in seen if count > 1) <= 5 + 4  # one may be set aside for each that ends
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "drafts"),
+    [("mamba", 12, True), ("recurrent", 12, True), ("full", 400, False), ("wide-sliding", 400, False)],
+)
+def test_a_request_that_barely_fits_gets_shorter_drafts_and_chunks(kind, length, drafts, monkeypatch):
+    model, memory, tolerance = set_up((kind, "packed" if kind == "full" else "growing"))
+    size = cachekit.plan_cache(model, length=length + 12, **memory).nbytes
+    options = {"assistant_model": model, "assistant_confidence_threshold": 0} if drafts else {}
+    batcher = Batcher(model, max_bytes=size * (1 + drafts), **memory, **options)
+    meter, request = Meter(monkeypatch), batcher.add(ids(length), logprobs=0, eos_token_id=None, max_new_tokens=12)
+    batcher.run()
+    assert meter.peak <= (2 if drafts else 1.3) * size + 1  # with drafts: a copy of its state, and none made
+    assert_as_alone(model, request, ids(length), tolerance, eos_token_id=None, max_new_tokens=12)
+
+
+def test_drafts_keep_no_request_from_running():
+    model = tiny("llama")
+    max_bytes = 8 * 5 * cachekit.plan_cache(model, length=64).nbytes
+    batcher = Batcher(model, max_bytes=max_bytes, assistant_model=model, eos_token_id=None, max_new_tokens=24)
+    requests = [batcher.add(ids(12, seed)) for seed in range(8)]
+    batcher.step()
+    assert all(own.tokens for own in requests)
 
 
 def test_by_default_it_follows_the_free_memory_and_reserves_nothing(monkeypatch):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -67,6 +68,9 @@ BAD = [
     (b'{"prompt": "\\ud800"}', "half of a character"),
     (b'{"prompt": "a", "prompt": "b"}', "twice"),
     (b"[" * 100_000, "recursion"),
+    (b'{"prompt": "a\0\r"}', "not JSON"),
+    ({"prompt": "a", "stop": "b"}, "stop_strings"),
+    ({"prompt": "a", "do_sample": "false"}, "True or False"),
     ("text", "not a JSON object"),
     ({"id": 3}, "either"),
     ({"prompt": ""}, "some text"),
@@ -143,8 +147,13 @@ def test_results_of_anything_else_are_never_mixed_in_or_overwritten(run, folder,
     before = output.read_bytes()
     for options in (["--temperature", 1], ["--nbits", 4], ["--dtype", "bf16"]):
         assert "another request, model or options" in run("batch", folder, file, *options)[2]
+    for name, old, new in [("config.json", "1e-06", "1e-05"), ("chat_template.jinja", "helpful", "terse")]:
+        changed = shutil.copytree(folder, file.parent / name) / name
+        changed.write_text(changed.read_text().replace(old, new))
+        assert "another request, model or options" in run("batch", changed.parent, file)[2]
     assert "result for line 2" in run("batch", folder, write(file, [SAMPLED[0], SAMPLED[3]]))[2]
     assert "is not a result" in run("batch", folder, file, "--output", file)[2]
+    assert not list(file.parent.glob("*.lock"))
     with FileLock(f"{output}.lock"):
         assert "Another run" in run("batch", folder, file)[2]
     assert output.read_bytes() == before and len(file.read_bytes().splitlines()) == 2

@@ -13,9 +13,9 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 import cachekit
 from cachekit import CacheError
 from cachekit.integration.continuous import choice
-from tests import zoo
+from tests import media_zoo, zoo
 from tests.batching.helpers import Meter, alone, ids, logprobs
-from tests.helpers import MEMORY, close, fed, forwards, served, steer, tiny, watching
+from tests.helpers import MEMORY, close, fed, forwards, left_padded, served, steer, tiny, watching
 
 PROMPTS = [[*ids(30), 4], ids(7, 1), [*ids(30), 5, 6]]
 SIX = {"max_new_tokens": 6, "eos_token_id": None}
@@ -117,15 +117,17 @@ def test_streams_per_request_options_cancels_and_bad_requests():
         with manager.pause():
             manager.add_request(PROMPTS[0], "stream", streaming=True, eos_token_id=reply[3])
             manager.add_request(PROMPTS[0], "hot", temperature=50.0)
+            manager.add_request(PROMPTS[0], "cold", temperature=0.0, top_p=None)
             manager.add_request([10**6], "bad")
             manager.add_request([4], "typo", temprature=2.0)
             manager.cancel_request(manager.add_request([4], max_new_tokens=10**4))
-        found = finished(manager, 4)
+        found = finished(manager, 5)
     assert manager.get_result() is None
     stream = [(own.generated_tokens, own.is_finished()) for own in found if own.request_id == "stream"]
     assert stream == [(reply[:count], count == 4) for count in range(1, 5)]
     last = {own.request_id: own for own in found}
     assert len(last["hot"].generated_tokens) == 6 and last["hot"].generated_tokens != reply
+    assert last["cold"].generated_tokens == reply
     assert last["bad"].status == RequestStatus.FAILED and "Did you mean" in last["typo"].error
 
 
@@ -198,6 +200,31 @@ def test_generate_with_a_paged_cache_goes_the_same_way():
     assert found[0, 0, 31:].tolist() == alone(tiny("mamba2"), PROMPTS[0], **SIX) and len(patch.calls) == 1
 
 
+def test_what_a_paged_call_would_drop_is_refused():
+    model, given = tiny("mamba2"), {"input_ids": torch.tensor(PROMPTS[:1]), "cache_implementation": "paged"}
+    with served():
+        for name, value in [("attention_mask", left_padded(31, 3)), ("logits_processor", [print]), ("pixel_values", 1)]:
+            with pytest.raises(CacheError, match=f"drops {name}"):
+                model.generate(**given, max_new_tokens=2, **{name: value})
+        first = alone(model, PROMPTS[0], **SIX)[0]
+        assert model.generate(**given, attention_mask=left_padded(31, 0), eos_token_id=first).shape == (1, 1, 32)
+
+
+def test_max_length_counts_the_decoders_tokens():
+    with served():
+        found = batch(tiny("llama"), [ids(12), ids(20)], max_new_tokens=None, max_length=20)
+        assert [len(own) for own in replies(found)] == [8, 0] and "max_length" in found["req_1"].error
+        found = batch(media_zoo.tiny_model("t5"), [ids(40)], max_new_tokens=None, max_length=16)
+        assert len(replies(found)[0]) == 15
+
+
+def test_drafts_stay_within_the_tokens_of_a_batch():
+    with served(), forwards(tiny("llama")) as seen:
+        prompts = [ids(3, seed) * 2 + list(range(3, 120)) for seed in range(4)]
+        batch(tiny("llama"), prompts, {"max_batch_tokens": 16}, prompt_lookup_num_tokens=8, max_new_tokens=40)
+    assert max(rows * count for rows, count in seen) <= 16 and any(rows > 1 < count for rows, count in seen)
+
+
 def owner(model, patch=None, **options):
     with cachekit.patch(**patch or {}) as patched:
         manager = model.init_continuous_batching(GenerationConfig(**options), ContinuousBatchingConfig(**SMALL))
@@ -216,7 +243,10 @@ def test_with_flash_attention_stock_keeps_what_it_can_serve(monkeypatch):
 
 def test_what_a_batcher_would_refuse_or_slow_down_is_left_to_stock():
     model = zoo.tiny_model("llama")
-    assert owner(model) == "ours" and "num_beams" in owner(model, num_beams=2)
+    with pytest.warns(UserWarning, match="may ignore options.*num_beams"):
+        assert owner(model) == "ours" and "num_beams" in owner(model, num_beams=2)
+    with pytest.raises(CacheError, match="tokenizer"):
+        owner(tiny("qwen3_5_text"), stop_strings=["a"])
     with pytest.raises(CacheError, match="nbits"):
         owner(model, cache_implementation="quantized", cache_config={"nbits": 5})
     model.model.layers[0].register_forward_hook(steer)

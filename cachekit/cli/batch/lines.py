@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cachekit.cli.textfile import read_text
+from cachekit.cli.textfile import read_bytes
 from cachekit.errors import CacheError, unknown_option, whole_number
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
 
@@ -31,7 +31,11 @@ class Line:
 
 
 def read_lines(path: Path) -> list[Line]:
-    lines = list(_lines(read_text(path, errors="surrogateescape")))  # a bad byte spoils only its own line
+    data = read_bytes(path)
+    try:
+        lines = list(_lines(data.decode(json.detect_encoding(data), "surrogateescape")))  # a bad byte spoils one line
+    except UnicodeDecodeError as error:
+        raise CacheError(f"{path} is not Unicode text. Save it as UTF-8.") from error
     if not lines:
         raise CacheError(f'{path} is empty. Each line is a request, such as {{"prompt": "Hello"}}.')
     if all(line.fault for line in lines):
@@ -80,6 +84,8 @@ def _checked(fields: Any) -> dict[str, Any]:
         raise CacheError(f"{name} is the same for all lines. Set the cache on the command line.")
     for name in sorted(fields.keys() - _OWN - _OPTIONS):
         hint = 'Options are the fields of GenerationConfig. Data of your own goes under "metadata".'
+        if name == "stop":  # as OpenAI's API has it
+            raise CacheError("Unknown option 'stop'. Did you mean 'stop_strings'?")
         raise unknown_option(name, _OWN | _OPTIONS, hint)
     if ("prompt" in fields) == ("messages" in fields):
         raise CacheError('It must have either "prompt" or "messages".')
@@ -96,6 +102,10 @@ def _checked(fields: Any) -> dict[str, Any]:
 
 def _typed(name: str, value: Any) -> Any:
     """JSON has one kind of number, and writers differ on 2 and 2.0. transformers does not."""
+    if name == "sequence_bias" and isinstance(value, list):
+        return [
+            [own[0], _typed("_penalty", own[1])] if isinstance(own, list) and len(own) == 2 else own for own in value
+        ]
     if name.endswith("_penalty") and type(value) is int:
         return float(value)
     return int(value) if name.endswith(_WHOLE) and isinstance(value, float) and value.is_integer() else value

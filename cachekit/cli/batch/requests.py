@@ -12,7 +12,7 @@ from cachekit.batching.batcher import Batcher, Request
 from cachekit.cli.batch.lines import COPIED, Line
 from cachekit.cli.settings import sampling_at
 from cachekit.errors import CacheError
-from cachekit.model.identity import weights_digests
+from cachekit.model.identity import config_facts, weights_digests
 
 _SAMPLING = {"top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 
@@ -39,8 +39,14 @@ class Requests:
         self.tokenizer, self.defaults, self.device = tokenizer, defaults, model.device
         one_row: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": defaults.max_new_tokens}
         self.batcher = Batcher(model, tokenizer=tokenizer, **one_row, **cache, **options)
-        self._settings = [next(weights_digests(model)), cache["cache_config"], asdict(defaults)]
-        self._settings.append(cache["cache_implementation"] == "quantized")
+        facts = [
+            next(weights_digests(model)),
+            config_facts(model.config),
+            model.generation_config.to_diff_dict() | {"transformers_version": None},
+            [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.get_vocab()],
+            [cache["cache_implementation"] == "quantized", cache["cache_config"], asdict(defaults)],
+        ]
+        self._settings = xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True, default=repr).encode())
 
     def key(self, line: Line) -> str:
         """Stands for all that the line's result depends on."""

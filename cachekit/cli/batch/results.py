@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -55,6 +55,16 @@ class Results:
 
 
 @contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with FileLock(path, timeout=0):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows refuses, and there filelock removes it
+                path.unlink()
+
+
+@contextmanager
 def open_results(path: Path) -> Iterator[Results]:
     with ExitStack() as stack:
         try:
@@ -64,7 +74,7 @@ def open_results(path: Path) -> Iterator[Results]:
                 results = Results(stack.enter_context(path.open("wb")))
             else:
                 file = stack.enter_context(path.open("a+b"))
-                stack.enter_context(FileLock(f"{path.resolve()}.lock", timeout=0))
+                stack.enter_context(_locked(Path(f"{path.resolve()}.lock")))
                 results = Results(file, path)
         except Timeout:
             raise CacheError(f"Another run is writing {path}. Wait for it, or give --output another name.") from None

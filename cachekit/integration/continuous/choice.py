@@ -1,5 +1,6 @@
 """Decides whose continuous batching serves a model: transformers' or ours."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,6 +30,8 @@ def manager_for(
     """What `init_continuous_batching` returns under the patch. `stock` calls transformers' own."""
     kept = getattr(model, "_cached_continuous_batching_manager", None)
     if isinstance(kept, Manager):
+        if config is not None and config != kept.generation_config:
+            warnings.warn("The model keeps a manager, which goes on with its first generation config.", stacklevel=1)
         return kept
     config = config or model.generation_config
     batching = batching or config.continuous_batching_config or ContinuousBatchingConfig()
@@ -40,9 +43,11 @@ def manager_for(
                 model, config, batching, partial(batcher_for, model, config, batching, patches), patches.tell
             )
     except CacheError as error:
-        if any(cache_options(model, config, Active([])).values()):
-            raise  # transformers would ignore what the caller asked of the cache
+        if any(cache_options(model, config, Active([])).values()) or not _stock_takes_model(Profile(model)):
+            raise  # transformers would ignore what the caller asked of the cache, or fail and hide the cause
         reason = "a batcher refuses it: " + one_line(error).rstrip(".")
+        if not patches.strict:
+            warnings.warn(f"transformers runs this batch, and may ignore options, as {reason}.", stacklevel=1)
     if patches.strict:
         patches.tell(Report(False, f"refused continuous batching, as {reason}", 0, 0, 0))
         raise CacheError(

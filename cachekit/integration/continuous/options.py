@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching.requests import RequestState
 from cachekit.batching.batcher import Batcher
 from cachekit.batching.job import Job
 from cachekit.batching.prefilling import round_tokens
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, unknown_option
 from cachekit.integration.settings import Active
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
 from cachekit.steps.settings import Compile, compiling_of
@@ -27,8 +27,6 @@ def batcher_for(model: Any, config: GenerationConfig, batching: ContinuousBatchi
     options |= {"eos_token_id": None, "max_new_tokens": None, "num_return_sequences": 1}
     options["return_dict_in_generate"] = None  # each result is a `GenerationOutput`
     options |= cache_options(model, config, patches)
-    if options["max_length"] == GenerationConfig._get_default_generation_params()["max_length"]:
-        options["max_length"] = None  # `generate` has filled it in
     options["compile_config"] = batching.decode_compile_config or config.compile_config
     rows, tokens = batching.max_requests_per_batch, batching.max_batch_tokens
     if tokens and tokens < 2 * (options["prefill_chunk_size"] or round_tokens(model.device)):
@@ -38,6 +36,7 @@ def batcher_for(model: Any, config: GenerationConfig, batching: ContinuousBatchi
     compiling = compiling_of(_compile(batching, options["compile_config"], patches), batcher.intake.options, True)
     scheduler.runner.compile_for(scheduler.cache, compiling)
     scheduler.limit_rows(min(scheduler.max_rows, tokens or scheduler.max_rows))
+    scheduler.max_tokens = tokens
     scheduler.reuse.shares = batching.allow_block_sharing
     scheduler.budget.share = batching.max_memory_percent or scheduler.budget.share
     if getattr(batching, "num_sectors", None) is not None:
@@ -70,14 +69,21 @@ def _compile(batching: ContinuousBatchingConfig, config: CompileConfig | None, p
 
 def job_for(batcher: Batcher, state: RequestState, longest: int, logprobs: bool, seed: int) -> Job:
     """With no limit of its own, a request runs to the end of the context, or until it has `longest` tokens."""
-    options, length = dict(state.logit_processor_kwargs), len(state.initial_tokens)
+    options = {name: value for name, value in state.logit_processor_kwargs.items() if value is not None}
+    for name in sorted(options.keys() - GENERATION_OPTIONS):
+        raise unknown_option(name, GENERATION_OPTIONS, "A request's options are the fields of GenerationConfig.")
+    if options.get("temperature") == 0:
+        options |= {"temperature": 1.0, "do_sample": False}
     if options.keys() & SAMPLING.keys():
         options.setdefault("do_sample", True)
+    length = 1 if batcher.intake.profile.convention.side else len(state.initial_tokens)  # in the decoder
     if length >= longest:
         raise CacheError(f"The prompt has {length} tokens, and the cache holds {longest}. Shorten it, or allow more.")
-    count = state.max_new_tokens
-    if count is None:
-        count = (batcher.intake.options.max_length or batcher.intake.profile.context or longest) - length
+    count, limit = state.max_new_tokens, options.pop("max_length", batcher.intake.options.max_length)
+    if count is None and (count := (limit or batcher.intake.profile.context or longest) - length) < 1:
+        raise CacheError(
+            f"The prompt has {length} tokens, which reaches max_length or the context. Set max_new_tokens."
+        )
     ends = [state.eos_token_id] if isinstance(state.eos_token_id, int) else state.eos_token_id or []
     job = batcher.job(
         state.initial_tokens,
