@@ -85,12 +85,11 @@ def run_prefill(
         warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
         store.count(reused=0)
         store = None
-    reused = 0
+    reused, key = 0, store and store.key(profile, cache, held.stamp)
+    prompts = store.readings(profile, prompts, key) if store and key else prompts
 
     def attempt(prompt: Prompt) -> Filled:
-        if store is None:
-            return fill(runner, cache, held, prompt)
-        return store.fill(runner, cache, prompt, store.key(profile, cache, held.stamp))
+        return store.fill(runner, cache, prompt, key) if store and key else fill(runner, cache, held, prompt)
 
     def compute() -> Contents:
         nonlocal reused

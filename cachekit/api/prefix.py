@@ -1,7 +1,9 @@
 """A store of prompts that have been computed, to start later ones from."""
 
+import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,10 @@ from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState
 from cachekit.errors import CacheError, byte_count
 from cachekit.steps.settings import Compile
+from cachekit.store.disk.tier import Disk, can_name
 from cachekit.store.prefixes import Prefixes
+
+_DISK_BYTES = 16 << 30
 
 
 def _count(name: str) -> Any:
@@ -19,12 +24,25 @@ def _count(name: str) -> Any:
 
 
 class PrefixCache:
-    """Holds at most `max_bytes` and drops what was used longest ago. Threads may share one."""
+    """Holds at most `max_bytes` and drops what was used longest ago. Threads may share one.
+
+    With a `directory`, it also keeps up to `max_disk_bytes` of prefixes there, for later and concurrent processes.
+    """
 
     hits, misses, tokens_reused = _count("hits"), _count("misses"), _count("tokens_reused")
 
-    def __init__(self, max_bytes: float) -> None:
-        self.prefixes = Prefixes(byte_count("max_bytes", max_bytes))
+    def __init__(
+        self, max_bytes: float, *, directory: str | os.PathLike[str] | None = None, max_disk_bytes: float | None = None
+    ) -> None:
+        max_bytes, disk = byte_count("max_bytes", max_bytes), None
+        if directory is None and max_disk_bytes is not None:
+            raise CacheError("max_disk_bytes limits a folder. Pass directory too.")
+        if directory is not None:
+            if not (isinstance(directory, str | os.PathLike) and os.fspath(directory)):
+                raise CacheError(f"directory must be a folder's path, not {directory!r}.")
+            limit = byte_count("max_disk_bytes", _DISK_BYTES if max_disk_bytes is None else max_disk_bytes, 1)
+            disk = Disk(Path(os.fsdecode(directory)).expanduser().absolute(), limit, max_bytes)
+        self.prefixes = Prefixes(max_bytes, disk)
 
     def __repr__(self) -> str:
         return f"PrefixCache({self.nbytes} of {self.prefixes.max_bytes} bytes, {self.hits} hits, {self.misses} misses)"
@@ -35,8 +53,13 @@ class PrefixCache:
         return self.prefixes.nbytes
 
     def clear(self) -> None:
-        """Drop every prefix. The counts go on."""
+        """Drop every prefix from memory. The counts go on, and the folder stays as it is."""
         self.prefixes.clear()
+
+    def flush(self) -> None:
+        """Wait until all that has been stored is in the folder."""
+        if self.prefixes.disk is not None:
+            self.prefixes.disk.flush()
 
     @contextmanager
     def scope(self, name: Hashable) -> Iterator[None]:
@@ -46,6 +69,8 @@ class PrefixCache:
         """
         if name is None or not isinstance(name, Hashable):
             raise CacheError(f"A scope's name must be a string or another hashable value, not {name!r}.")
+        if self.prefixes.disk is not None and not can_name(name):
+            raise CacheError(f"Other processes could not tell the scope {name!r}. Use strings, ints or tuples of them.")
         token = self.prefixes.scope.set(name)
         try:
             yield

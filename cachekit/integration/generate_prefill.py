@@ -44,6 +44,7 @@ class GeneratePrefill:
         stepper = stepper_for(self.profile, cache, compiling)  # may refuse, which must come before any forward
         held = opened(runner, cache, prompts[0], stamp_of(request.model) if self.outlives else None)
         self.key = self.store.key(self.profile, cache, held.stamp) if self.store else None
+        prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
         runner.stepper = stepper
         self.tokens = sum(self.prompt.totals)

@@ -5,7 +5,7 @@ import json
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Stamp:
 
     model: "weakref.ref[Any] | None"  # None once pickled
     weights: str
+    content: str = field(default="", compare=False)  # the same for an equal model, in any process
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stamp, (None, self.weights)
@@ -47,8 +48,9 @@ def stamp_of(model: Any) -> Stamp:
     # Quantized weights may repack themselves in their first forward.
     special = [id(weight) for weight in weights if type(weight) is not torch.nn.Parameter]
     plain = [weight for weight in weights if type(weight) is torch.nn.Parameter]
-    facts = model.training, autocast, _adapter_switches(model), special, list(map(digest, _offloaded_weights(model)))
-    return Stamp(weakref.ref(model), _contents(plain, facts))
+    facts = model.training, autocast, _adapter_switches(model), list(map(digest, _offloaded_weights(model)))
+    content = _contents(plain, facts)
+    return Stamp(weakref.ref(model), _contents((), (content, special, _layouts(plain))), content)
 
 
 def _offloaded_weights(model: Any) -> Iterator[torch.Tensor]:
@@ -69,19 +71,25 @@ def settings_of(model: Any) -> str:
     tensors = [weight for weight in model.parameters() if type(weight) is not torch.nn.Parameter]
     facts: list[Any] = [config_facts(model.config), model.config._attn_implementation]
     for module in model.modules():
-        own = vars(module)
-        # These follow the length of the last forward, and are made anew from their original.
-        rope = str(own.get("rope_type"))
-        passing = ("inv_freq", "max_seq_len_cached", "attention_scaling") if "dynamic" in rope or "long" in rope else ()
-        for name, value in [*own.items(), *own["_buffers"].items()]:
-            if name.startswith("_") or (name.endswith(passing) and "original" not in name):
-                continue
+        for name, value in attributes_of(module):
             if isinstance(value, bool | int | float | str):
                 facts.append((name, value))
-            elif name in own["_buffers"] and value is not None:
+            elif name in module._buffers and value is not None:
                 tensors.append(value)
         facts.append(type(module))
-    return _contents([tensor for tensor in tensors if not tensor.is_meta], facts)
+    tensors = [tensor for tensor in tensors if not tensor.is_meta]
+    return _contents(tensors, (facts, _layouts(tensors)))
+
+
+def attributes_of(module: Any) -> Iterator[tuple[str, Any]]:
+    """The public ones, and the buffers."""
+    own = vars(module)
+    # These follow the length of the last forward, and are made anew from their original.
+    rope = str(own.get("rope_type"))
+    passing = ("inv_freq", "max_seq_len_cached", "attention_scaling") if "dynamic" in rope or "long" in rope else ()
+    for name, value in [*own.items(), *own["_buffers"].items()]:
+        if not (name.startswith("_") or (name.endswith(passing) and "original" not in name)):
+            yield name, value
 
 
 def _contents(tensors: Sequence[torch.Tensor], facts: Any) -> str:
@@ -91,8 +99,11 @@ def _contents(tensors: Sequence[torch.Tensor], facts: Any) -> str:
         digests = [
             large[id(t)].result() if id(t) in large else digest(t, None if t.is_cpu else word_sums) for t in tensors
         ]
-    layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-    return xxhash.xxh3_128_hexdigest(b"".join(digests) + repr((layouts, facts)).encode())
+    return xxhash.xxh3_128_hexdigest(b"".join(digests) + repr(facts).encode())
+
+
+def _layouts(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
 
 def word_sums(data: torch.Tensor) -> torch.Tensor:

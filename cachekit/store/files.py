@@ -2,15 +2,12 @@
 
 import json
 import os
-import secrets
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig
 
@@ -20,14 +17,16 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, Contents, Regime, Sequence
 from cachekit.hf.factory import build_cache
 from cachekit.memory.parts import Record, Tensors
-from cachekit.model.identity import config_facts, digest, rank_of, stamp_of, weights_digests
+from cachekit.model.identity import config_facts, rank_of, stamp_of, weights_digests
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
 from cachekit.prompts.row import rows_of
 from cachekit.steps.settings import compiling_of
+from cachekit.store.atomic import write_atomically
 from cachekit.store.indexed import from_file, holds_unpacked
 from cachekit.store.pieces import held_from, pieces_of
+from cachekit.store.plumbing import checksum, open_tensors
 
 VERSION = 2
 
@@ -68,8 +67,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     # safetensors takes neither views nor tensors that share memory. The cache's are copies already.
     tensors = {name: (t if name.startswith("cache") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
     text = json.dumps(header)
-    metadata = {"format": "cachekit", "version": str(version), "state": text, "checksum": _checksum(text, tensors)}
-    _write_atomically(Path(path), tensors, metadata)
+    metadata = {"format": "cachekit", "version": str(version), "state": text, "checksum": checksum(text, tensors)}
+    write_atomically(Path(path), tensors, metadata)
 
 
 def _describe_prompt(runner: Runner, prompt: Prompt, header: dict[str, Any], tensors: Tensors) -> int:
@@ -99,30 +98,6 @@ def _media_folder(index: int) -> str:
     return f"media{index or ''}/"
 
 
-def _write_atomically(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
-    draft = path.parent / f".cachekit-{secrets.token_hex(8)}.tmp"
-    try:
-        draft.touch()
-        mode = draft.stat().st_mode  # as the umask has it; safetensors makes files private
-        save_file(tensors, draft, metadata)
-        draft.chmod(mode)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
-
-
-def _checksum(text: str, tensors: Tensors) -> str:
-    total = xxhash.xxh3_128(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode() + digest(tensor))
-    return total.hexdigest()
-
-
 def read(path: str | os.PathLike[str], model: Any) -> Saved:
     runner = state_runner(model)
     text, tensors = _read_checked(Path(path))
@@ -142,8 +117,7 @@ def _damaged(path: object, reason: str) -> CacheError:
 
 def _read_checked(path: Path) -> tuple[str, Tensors]:
     try:
-        path.open("rb").close()
-        with safe_open(path, "pt") as file:
+        with open_tensors(path) as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != "cachekit":
                 raise CacheError(f"{path} is a safetensors file but not a saved state. Pass a file from state.save.")
@@ -158,7 +132,7 @@ def _read_checked(path: Path) -> tuple[str, Tensors]:
         raise CacheError(f"Cannot read {path}: {error.strerror or error}.") from error
     except SafetensorError as error:
         raise _damaged(path, str(error)) from error
-    if _checksum(text := metadata.get("state", ""), tensors) != metadata.get("checksum"):
+    if checksum(text := metadata.get("state", ""), tensors) != metadata.get("checksum"):
         raise _damaged(path, "its checksum does not match")
     return text, tensors
 

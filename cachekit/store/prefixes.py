@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,15 @@ from cachekit.model.identity import Stamp, settings_of
 from cachekit.model.profile import Profile
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.row import Row, rows_of
+from cachekit.store.disk.entries import Home
+from cachekit.store.disk.shelf import Shelf, name_of
+from cachekit.store.disk.tier import Disk
 from cachekit.store.tree import Tree
+from cachekit.store.turns import Shapes, Turns, can_follow
 
 # Chat templates rewrite the last few tokens of a turn, so a checkpoint is kept this far before a prompt's end.
 _REWRITTEN = 32
+_NOTES, _SHAPES_A_NOTE = 4096, 8
 
 
 class Key(NamedTuple):
@@ -34,6 +40,7 @@ class Key(NamedTuple):
     settings: Hashable
     scope: Hashable
     long_rope: bool = False
+    home: Home | None = None  # the same, as the folder knows it
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +57,8 @@ class _Entry:
 class Prefixes:
     """The inside of a `PrefixCache`."""
 
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes, self._lock = max_bytes, threading.RLock()
+    def __init__(self, max_bytes: int, disk: Disk | None = None) -> None:
+        self.max_bytes, self.disk, self._lock = max_bytes, disk, threading.RLock()
         self.scope: ContextVar[Hashable] = ContextVar("cachekit_scope", default=None)
         self.hits = self.misses = self.tokens_reused = 0
         self.clear()
@@ -62,6 +69,7 @@ class Prefixes:
             self._entries: OrderedDict[_Entry, None] = OrderedDict()  # the last was used last
             self._holders: Counter[Any] = Counter()  # of each page and bundle
             self._models: Counter[Any] = Counter()  # their entries
+            self._notes: OrderedDict[tuple[Key, str], list[Shapes]] = OrderedDict()  # see `turns`
             self.nbytes = 0
 
     def count(self, reused: int) -> None:
@@ -84,7 +92,48 @@ class Prefixes:
         # Room for new tokens differs from call to call and does not change what is stored.
         plan, sizing = cache.plan, replace(cache.plan.sizing, floor=0, headroom=0)
         memory = repr((plan.specs, sizing, plan.packing))  # a string is quick to hash, and a batch asks for each row
-        return Key(stamp, (settings_of(profile.model), memory, profile.foreign), self.scope.get())
+        settings = settings_of(profile.model), memory, profile.foreign
+        home = self.disk.home(profile, plan, stamp, settings) if self.disk else None
+        return Key(stamp, settings, self.scope.get(), home=home)
+
+    def _shelf(self, key: Key) -> Shelf | None:
+        return self.disk.shelf(key.home, repr(key.scope), key.long_rope) if self.disk and key.home else None
+
+    def readings(self, profile: Profile, prompts: list[Prompt], key: Key) -> list[Prompt]:
+        """`prompts` are what a call may mean. If its first images are stored, one that keeps them apart comes first."""
+        if not can_follow(profile, prompt := prompts[0]):
+            return prompts
+        turns = Turns(profile, prompt, partial(self._noted, key), partial(self._has_media, key))
+        split = turns.split()
+        for stop, shapes in [*turns.followed, (turns.whole.stop, turns.shapes)]:
+            self._note(key, prompt.tokens[0, :stop].numpy(), shapes)
+        return [split, *prompts] if split else prompts
+
+    def _has_media(self, key: Key, prompt: Prompt) -> bool:
+        keys = rows_of(prompt)[0].keys[: prompt.media[-1].stop]
+        with self._lock:
+            shared = (self._trees.get(key) or Tree()).match(keys).length
+        if self.disk and shared < len(keys) and (shelf := self._shelf(key)):
+            with self.disk.forgiving():
+                shared = shelf.shared(keys)[0]
+        return shared == len(keys)
+
+    def _noted(self, key: Key, tokens: np.ndarray) -> list[Shapes]:
+        found = self._notes.get((key, name_of(tokens)), [])
+        if self.disk and (shelf := self._shelf(key)):
+            with self.disk.forgiving():
+                found = found + [own for own in shelf.note(tokens) or () if own not in found]
+        return found
+
+    def _note(self, key: Key, tokens: np.ndarray, shapes: Shapes) -> None:
+        latest = [shapes, *(own for own in self._noted(key, tokens) if own != shapes)][:_SHAPES_A_NOTE]
+        with self._lock:
+            self._notes[place := (key, name_of(tokens))] = latest
+            self._notes.move_to_end(place)
+            if len(self._notes) > _NOTES:
+                self._notes.popitem(last=False)
+        if self.disk and (shelf := self._shelf(key)):
+            self.disk.later(partial(shelf.write_note, tokens, latest))
 
     def fill(self, runner: Runner, cache: Cache, prompt: Prompt, key: Key) -> Filled:
         """Compute `prompt` from the longest stored prefix of each row, and store it. Call it inside `Core.commit`."""
@@ -99,8 +148,15 @@ class Prefixes:
 
     def find(self, key: Key, row: Row, regime: Regime) -> tuple[Sequence, int]:
         """What `row` can start from, and how many of its tokens some stored row has."""
+        sequence, shared = self._find_in_memory(key := key._replace(long_rope=regime.long_rope), row, regime)
+        if self.disk and sequence.length < row.total and (shelf := self._shelf(key)):
+            found, further = self.disk.find(shelf, row, regime, sequence.length)
+            return found if found.length else sequence, max(shared, further)
+        return sequence, shared
+
+    def _find_in_memory(self, key: Key, row: Row, regime: Regime) -> tuple[Sequence, int]:
         with self._lock:
-            if (tree := self._trees.get(key._replace(long_rope=regime.long_rope))) is None:
+            if (tree := self._trees.get(key)) is None:
                 return EMPTY, 0
             shared, within, beyond = tree.match(row.keys)
             if not (entries := [*within[-MAX_CHECKPOINTS:], *filter(None, [beyond])]):
@@ -108,7 +164,9 @@ class Prefixes:
             *earlier, last = (entry.sequence for entry in entries)
             sequence = resumed(replace(last, checkpoints=tuple(earlier)), row, regime, shared)
             if sequence.length:
-                self._entries.move_to_end(next(own for own in entries if own.sequence.length >= sequence.length))
+                used = next(own for own in entries if own.sequence.length >= sequence.length)
+                self._entries.move_to_end(used)
+                self._write(used)  # which marks it as used there too
         return sequence, shared
 
     def keep(self, profile: Profile, contents: Contents, key: Key, rows: list[Row] | None = None) -> None:
@@ -122,20 +180,26 @@ class Prefixes:
                 self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own))
 
     def _insert(self, entry: _Entry) -> None:
-        if entry.own_bytes + sum(map(nbytes_of, entry.sequence.held.blocks_of_memory)) > self.max_bytes:
-            return
-        with self._lock:
-            try:
-                self._insert_locked(entry)
-            except BaseException:
-                self.clear()  # its counts may be wrong, and everything in it can be computed again
-                raise
+        if entry.own_bytes + sum(map(nbytes_of, entry.sequence.held.blocks_of_memory)) <= self.max_bytes:
+            with self._lock:
+                try:
+                    entry = self._insert_locked(entry)
+                except BaseException:
+                    self.clear()  # its counts may be wrong, and everything in it can be computed again
+                    raise
+        self._write(entry)
 
-    def _insert_locked(self, entry: _Entry) -> None:
+    def _write(self, entry: _Entry) -> None:
+        if self.disk and (shelf := self._shelf(entry.key)):
+            self.disk.keep(shelf, entry.keys, entry.sequence)
+
+    def _insert_locked(self, entry: _Entry) -> _Entry:
+        """Returns it as the store holds it."""
         shared, within, beyond = (self._trees.get(entry.key) or Tree()).match(entry.keys)
         if within and len(within[-1].keys) == len(entry.keys):
             if within[-1].sequence.logits is not None or entry.sequence.logits is None:
-                return self._entries.move_to_end(within[-1])
+                self._entries.move_to_end(within[-1])
+                return within[-1]
             self._remove(within[-1])
         if other := beyond or (within and within[-1]):  # it may have computed the same tokens by itself
             held = entry.sequence.held.sharing(other.sequence.held, shared)
@@ -151,7 +215,7 @@ class Prefixes:
                 self._remove(dead)
         while self.nbytes > self.max_bytes:
             self._remove(next(iter(self._entries)))
-        return None
+        return entry
 
     def _remove(self, entry: _Entry) -> None:
         del self._entries[entry]

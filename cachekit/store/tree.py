@@ -1,6 +1,6 @@
 """A radix tree: values by sequences of numbers, with each common beginning held once."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -47,6 +47,14 @@ class Tree(Generic[Value]):
         while length < len(keys):
             node = node.children[int(keys[length])]
             yield (length := length + len(node.edge)), node
+
+    def keys_of(self, values: Container[Value]) -> Iterator[np.ndarray]:
+        pending: list[tuple[Tree[Value], tuple[np.ndarray, ...]]] = [(self, ())]
+        while pending:
+            node, edges = pending.pop()
+            if node.value is not None and node.value in values:
+                yield np.concatenate(edges)
+            pending += [(child, (*edges, child.edge)) for child in node.children.values()]
 
     def nearest(self) -> Value | None:
         node = self

@@ -1,6 +1,9 @@
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import cachekit
 from cachekit import CacheError
-from cachekit.store import files
+from cachekit.store import atomic, files
 from tests import zoo
 from tests.fixtures import released, states, unpaged
 from tests.helpers import MEMORY, assert_right, close, every_kind, left_padded, set_up, tiny, tokens
@@ -28,7 +31,7 @@ def rewrite(path, change, **metadata):
         old = file.metadata()
     change(header := json.loads(old["state"]), tensors)
     text = json.dumps(header)
-    save_file(tensors, path, {**old, "state": text, "checksum": files._checksum(text, tensors), **metadata})
+    save_file(tensors, path, {**old, "state": text, "checksum": files.checksum(text, tensors), **metadata})
 
 
 @every_kind
@@ -137,7 +140,7 @@ def test_a_failed_save_keeps_the_old_file_and_the_state(saved, monkeypatch):
         raise OSError(28, "No space left on device")
 
     before, state = saved.read_bytes(), cachekit.prefill(tiny("llama"), tokens(1, 9))
-    monkeypatch.setattr(files, "save_file", full_disk)
+    monkeypatch.setattr(atomic, "save_file", full_disk)
     with pytest.raises(CacheError, match="No space left"):
         state.save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
@@ -201,3 +204,35 @@ def test_an_index_that_does_not_fit_its_tokens_is_refused(change, tmp_path):
     rewrite(path, change)
     with pytest.raises(CacheError, match="damaged"):
         cachekit.load(path, unpaged.model_for("pooled-padded"))
+
+
+def test_saving_keeps_a_files_mode_and_follows_a_link(tmp_path):
+    state, (target, link) = cachekit.prefill(tiny("llama"), tokens(1, 5)), (tmp_path / name for name in "ab")
+    target.touch(0o600)
+    link.symlink_to(target.name)
+    state.save(link)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
+    assert cachekit.load(target, tiny("llama")).length == 5
+    with pytest.raises(CacheError, match="device"):
+        state.save(os.devnull)
+
+
+def test_names_need_not_be_utf8(tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    for path in (tmp_path / os.fsdecode(b"\xff"), folder / "state"):
+        cachekit.prefill(tiny("llama"), tokens(1, 5)).save(path)
+        assert cachekit.load(path, tiny("llama")).length == 5
+
+
+def test_the_next_save_removes_what_a_killed_one_left_but_not_what_a_running_one_has(tmp_path, monkeypatch):
+    state, context = cachekit.prefill(tiny("llama"), tokens(1, 5)), multiprocessing.get_context("fork")
+    writing = context.Semaphore(0)
+    with monkeypatch.context() as patches:
+        patches.setattr(os, "fsync", lambda descriptor: (writing.release(), time.sleep(120)))
+        (process := context.Process(target=state.save, args=[tmp_path / "first"])).start()
+    writing.acquire(timeout=60)
+    state.save(tmp_path / "second")
+    assert len(os.listdir(tmp_path)) == 2
+    process.kill(), process.join()
+    state.save(tmp_path / "second")
+    assert os.listdir(tmp_path) == ["second"]

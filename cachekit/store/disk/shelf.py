@@ -1,0 +1,131 @@
+"""The entries of one model, kind of cache and scope, and the index that finds them by their tokens."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Regime, Sequence
+from cachekit.prompts.row import Row, common_length
+from cachekit.store.disk.entries import Entry, Home, Parts, part_names
+from cachekit.store.disk.folder import Damaged, Folder
+from cachekit.store.tree import Tree
+
+_COARSEST_CLOCK = 2.0  # seconds. Within it, a folder may change and keep its time.
+_ATTEMPTS = 4  # of a lookup whose files turn out to be gone
+
+
+def name_of(keys: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(keys.tobytes()) + ".safetensors"
+
+
+class Shelf:
+    """`complain` is told of each fault that a lookup gets past."""
+
+    def __init__(self, folder: Folder, name: str, home: Home, complain: Callable[[Exception], None]) -> None:
+        self.folder, self.complain = folder, complain
+        self.entries, self.notes = folder.root / name / "entries", folder.root / name / "notes"
+        self.parts = Parts(folder, folder.root / name / "parts", home)
+        self._lock = threading.Lock()  # for the index
+        self._tree: Tree[str] = Tree()
+        self._known: set[str] = set()
+        self._listed_at: float | None = None  # the folder's time, while the index is sure to match it
+
+    def shared(self, keys: np.ndarray) -> tuple[int, list[str]]:
+        """How many of `keys` some entry has, and the entries to start from, of which the last is the longest."""
+        with self._lock:
+            self._refresh()
+            shared, within, beyond = self._tree.match(keys)
+        return shared, [*within[-MAX_CHECKPOINTS:], *filter(None, [beyond])]
+
+    def find(self, row: Row, regime: Regime, least: int) -> tuple[Sequence, int, str | None]:
+        """A start for `row` of more than `least` tokens if there is one, the shared length, and the entry's name."""
+        for _ in range(_ATTEMPTS):
+            (shared, names), best, chosen, name = self.shared(row.keys), EMPTY, None, ""
+            try:
+                for name in reversed(names) if shared > least else ():
+                    keys, entry = self._read(name)
+                    if (common := common_length(keys, row.keys)) <= max(best.length, least):
+                        break
+                    if (found := self.parts.outline(entry, row, regime, common)).length > max(best.length, least):
+                        best, chosen = found, name
+                name = chosen or ""
+                return self.parts.read(best), shared, chosen
+            except (Damaged, FileNotFoundError, KeyError, ValueError) as error:
+                if not isinstance(error, FileNotFoundError):  # or another process has made room
+                    self.complain(error)
+                self._drop(name, checks_parts=isinstance(error, Damaged))
+        return EMPTY, 0, None
+
+    def _drop(self, name: str, checks_parts: bool) -> None:
+        """Damage seldom hits one file alone, and a writer trusts any part that it finds."""
+        with suppress(Damaged, FileNotFoundError):
+            for part in part_names(self._read(name)[1]) if checks_parts else ():
+                with suppress(Damaged, FileNotFoundError):
+                    self.folder.read(self.parts.path(part))
+        (self.entries / name).unlink(missing_ok=True)
+
+    def _read(self, name: str) -> tuple[np.ndarray, Entry]:
+        text, tensors = self.folder.read(self.entries / name)
+        return tensors["keys"].numpy().copy(), json.loads(text)
+
+    def _refresh(self) -> None:
+        try:
+            if (changed := self.entries.stat().st_mtime) == self._listed_at:
+                return
+            names = {name for name in os.listdir(self.entries) if name.endswith(".safetensors")}
+        except FileNotFoundError:
+            changed, names = time.time(), set()
+        # Until this ends, an interrupt leaves no index.
+        tree, known, self._tree, self._known, self._listed_at = self._tree, self._known, Tree(), set(), None
+        for keys in list(tree.keys_of(gone)) if (gone := known - names) else ():
+            tree.remove(keys)
+        for name in names - known:
+            try:
+                if name != name_of(keys := self._read(name)[0]):
+                    raise Damaged(f"{self.entries / name} is misplaced")
+                tree.put(keys, name)
+            except FileNotFoundError:
+                names.remove(name)
+            except (Damaged, KeyError, ValueError) as error:
+                (self.entries / name).unlink(missing_ok=True)
+                names.remove(name)
+                self.complain(error)
+        self._tree, self._known = tree, names
+        self._listed_at = changed if time.time() - changed > _COARSEST_CLOCK else None
+
+    # On the writer's thread.
+
+    def mark_used(self, name: str, needs_logits: bool = False) -> bool:
+        """Returns whether the entry is there, with all its parts."""
+        with suppress(Damaged, FileNotFoundError):
+            entry = self._read(name)[1]
+            return bool(entry["logits"] or not needs_logits) and self.folder.mark_used(self._paths(name, entry))
+        return False
+
+    def write(self, keys: np.ndarray, sequence: Sequence) -> None:
+        if not self.mark_used(name := name_of(keys), needs_logits=sequence.logits is not None):
+            entry = self.parts.written(sequence)
+            self.folder.write(self.entries / name, json.dumps(entry), {"keys": torch.from_numpy(keys)})
+            self.folder.mark_used(self._paths(name, entry))
+
+    def _paths(self, name: str, entry: Entry) -> list[Path]:
+        return [self.entries / name, *map(self.parts.path, part_names(entry))]
+
+    # Notes: any JSON, under some tokens.
+
+    def note(self, tokens: np.ndarray) -> Any:
+        with suppress(FileNotFoundError):
+            return json.loads(self.folder.read(self.notes / name_of(tokens))[0])
+        return None
+
+    def write_note(self, tokens: np.ndarray, value: Any) -> None:
+        self.folder.write(self.notes / name_of(tokens), json.dumps(value), {})

@@ -1,0 +1,152 @@
+"""The folder as the store uses it. Whatever goes wrong here costs a miss and one warning."""
+
+import threading
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from cachekit.errors import one_line
+from cachekit.hf.contents import EMPTY, Regime, Sequence
+from cachekit.memory.held import nbytes_of
+from cachekit.model.content import content_of, devices_of
+from cachekit.model.identity import Stamp
+from cachekit.model.profile import Profile
+from cachekit.model.wrappers import is_sharded
+from cachekit.plan.plan import CachePlan
+from cachekit.prompts.row import Row
+from cachekit.store.disk.entries import Home
+from cachekit.store.disk.folder import Damaged, Folder
+from cachekit.store.disk.shelf import Shelf
+
+_LEAST_BACKLOG = 1 << 30  # bytes that may wait to be written, if the store itself holds fewer
+_SHELVES = 256  # whose indexes are kept
+
+
+class _Task(NamedTuple):
+    action: Callable[[], object]
+    blocks: list[Any]  # the pages and bundles that it keeps alive
+    computed: list[torch.Event]  # once these have passed
+
+
+def can_name(scope: Hashable) -> bool:
+    """Whether its `repr` means the same in every process."""
+    return all(map(can_name, scope)) if type(scope) is tuple else type(scope) in (str, bytes, int, bool, type(None))
+
+
+class Disk:
+    def __init__(self, directory: Path, max_bytes: int, max_backlog: int) -> None:
+        self.folder, self._max_backlog = Folder(directory, max_bytes), max(max_backlog, _LEAST_BACKLOG)
+        self.shelf = lru_cache(_SHELVES)(self._shelf)
+        self._homes: dict[Hashable, Home] = {}
+        self._lock, self._tasks = threading.Lock(), deque[_Task]()
+        self._writer: threading.Thread | None = None
+        self._waiting: Counter[Any] = Counter()
+        self._backlog = 0
+        self._said: set[str] = set()
+
+    def home(self, profile: Profile, plan: CachePlan, stamp: Stamp, settings: Hashable) -> Home | None:
+        """`settings` are those of the store's key, and tell when the model must be read again."""
+        if is_sharded(profile.model):
+            self._warn("ranks", "every rank must find the same prefixes")
+            return None
+        if (home := self._homes.get((stamp, settings))) is None:
+            devices, code = devices_of(profile.model, profile.device), [own.what for own in profile.foreign]
+            facts = content_of(profile.model, stamp, devices), code, plan.specs, plan.packing, plan.sizing.offloaded
+            home = Home(xxhash.xxh3_128_hexdigest(repr(facts).encode()), devices, plan.packing)
+            self._homes = {**dict(list(self._homes.items())[-_SHELVES:]), (stamp, settings): home}
+        return home
+
+    def _shelf(self, home: Home, scope: str, long_rope: bool) -> Shelf:
+        name = xxhash.xxh3_128_hexdigest(repr((home.content, scope, long_rope)).encode())
+        return Shelf(self.folder, name, home, self._complain)
+
+    # Reading.
+
+    def find(self, shelf: Shelf, row: Row, regime: Regime, least: int) -> tuple[Sequence, int]:
+        with self.forgiving():
+            sequence, shared, name = shelf.find(row, regime, least)
+            if name:
+                self.later(partial(shelf.mark_used, name))
+            return sequence, shared
+        return EMPTY, 0
+
+    @contextmanager
+    def forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except (Damaged, OSError) as error:
+            self._complain(error)
+
+    def _complain(self, error: Exception) -> None:
+        self._warn("fault", one_line(error) if not isinstance(error, Damaged) else str(error))
+
+    def _warn(self, kind: str, reason: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            warnings.warn(f"The prefix store goes on without some of {self.folder.root}: {reason}.", stacklevel=1)
+
+    # Writing.
+
+    def keep(self, shelf: Shelf, keys: np.ndarray, sequence: Sequence) -> None:
+        blocks, devices = sequence.held.blocks_of_memory, shelf.parts.home.devices
+        if sum(map(nbytes_of, blocks)) > self.folder.max_bytes:
+            return self._warn("size", "a prefix is larger than max_disk_bytes")
+        if self._backlog > self._max_backlog:
+            return self._warn("backlog", "prefixes come faster than the disk takes them")
+        events = [torch.accelerator.current_stream(own).record_event() for own in devices if own.type == "cuda"]
+        return self.later(partial(shelf.write, keys, sequence), blocks, events)
+
+    def later(
+        self, action: Callable[[], object], blocks: list[Any] | None = None, events: list[Any] | None = None
+    ) -> None:
+        with self._lock:
+            task = _Task(action, blocks or [], events or [])
+            self._backlog += sum(nbytes_of(block) for block in task.blocks if block not in self._waiting)
+            self._waiting.update(task.blocks)
+            self._tasks.append(task)
+        self._wake()
+
+    def _wake(self) -> threading.Thread | None:
+        """The thread ends when it has nothing to do. It is no daemon, so a process that exits waits for it."""
+        with self._lock, suppress(RuntimeError):  # Python is shutting down
+            if self._tasks and not (self._writer and self._writer.is_alive()):  # nor is it after a fork
+                self._writer = threading.Thread(target=self._write_all, name="cachekit-store", daemon=False)
+                self._writer.start()
+        return self._writer
+
+    def flush(self) -> None:
+        while (writer := self._wake()) and writer.is_alive():
+            writer.join()
+
+    def _write_all(self) -> None:
+        while True:
+            with self._lock:
+                if not self._tasks:
+                    self._writer, self._backlog = None, 0
+                    return self._waiting.clear()
+                task = self._tasks.popleft()
+            with suppress(Warning):  # where warnings are errors, there is no caller to raise it to
+                self._run(task)
+            with self._lock:
+                self._waiting.subtract(task.blocks)
+                for block in {block for block in task.blocks if self._waiting[block] <= 0}:
+                    del self._waiting[block]
+                    self._backlog -= nbytes_of(block)
+
+    def _run(self, task: _Task) -> None:
+        try:
+            with ExitStack() as stack:
+                for event in task.computed:  # copies go on streams of their own, so no step waits for them
+                    stack.enter_context(torch.Stream(event.device)).wait_event(event)
+                task.action()
+            self.folder.trim()
+        except Exception as error:
+            self._complain(error)
