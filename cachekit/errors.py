@@ -5,6 +5,9 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+# Far above what any model or call has. Beyond them, only counting would take minutes.
+MOST_ROWS, MOST_LAYERS = 1 << 20, 2048
+
 
 class CacheError(ValueError):
     """cachekit refused a call. The message names the cause and the way out, and nothing has changed."""
@@ -29,6 +32,16 @@ def byte_count(name: str, value: Any, minimum: int = 0) -> int:
     # A share of some memory is seldom whole. A small fraction is more likely meant as gigabytes.
     is_size = isinstance(value, float) and (value.is_integer() or 1024 < value < float("inf"))
     return whole_number(name, int(value) if is_size else value, minimum)
+
+
+def check_rows(count: int) -> None:
+    if count > MOST_ROWS:
+        raise CacheError(f"This would make {count:,} rows, and the limit is {MOST_ROWS:,}. Ask for fewer at a time.")
+
+
+def check_layers(count: Any) -> None:
+    if isinstance(count, int) and count > MOST_LAYERS:
+        raise CacheError(f"The config has {count:,} layers, and the limit is {MOST_LAYERS:,}. Check the config.")
 
 
 def unknown_option(name: str, known: Iterable[str], hint: str) -> CacheError:

@@ -18,7 +18,7 @@ from tests.helpers import PACKED, Counting, assert_right, left_padded, tokens
 PACKAGE = Path(cachekit.__file__).parent
 # Each may import only those before it.
 ORDER = """errors formatting versions backends model plan kernels memory attention prompts hf steps engine store
-batching integration api cli""".split()
+batching integration api lm_eval launcher cli""".split()
 TREES = {
     path.relative_to(PACKAGE): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

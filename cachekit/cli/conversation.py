@@ -3,8 +3,10 @@
 import json
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,60 +18,100 @@ from cachekit.api.decode import decode
 from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState, load
 from cachekit.cli.loading import load_model
-from cachekit.cli.settings import COMPILE, CacheSettings, Reply, Source, sampling_at
+from cachekit.cli.options import CacheSettings, Replies, StoreFolder, with_sampling
+from cachekit.cli.settings import Source, StateFiles
+from cachekit.cli.textfile import MOST_TEXT
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
+from cachekit.memory.allocation import device_memory
+from cachekit.model.profile import Profile
+from cachekit.plan.planner import plan_cache
+from cachekit.store.prefixes import prefixes_of
 
 _LONG_PREFILL = 1024
 
 
-class Conversation:
-    def __init__(self, source: Source, cache: CacheSettings, reply: Reply) -> None:
-        if reply.resume and cache.given:
+@dataclass(frozen=True)
+class Settings:
+    max_new_tokens: int
+    raw: bool
+    replies: Replies
+    memory: CacheSettings
+    compile: Any
+    files: StateFiles
+    folder: StoreFolder
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        if self.replies.system is not None and (self.raw or self.files.resume):
+            raise CacheError("--system starts a chat, so it cannot go with --raw or --resume.")
+        if self.files.resume and self.memory.given:
             raise CacheError("A resumed state keeps the cache that it was saved with. Drop the cache options.")
-        self.cache, self.reply = cache, reply
+
+
+class Conversation:
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self.settings, self.store = settings, prefixes_of(settings.folder.store())
         self.model, self.tokenizer = load_model(source)
-        self.state = load(reply.resume, self.model) if reply.resume else None
+        resume, system, seed = settings.files.resume, settings.replies.system, settings.replies.seed
+        self.state = load(resume, self.model) if resume else None
         self.messages: list[dict[str, str]] | None = None  # None for plain text
         if self.state is not None:
             if self.state.tokens.shape[0] != 1:
-                raise CacheError(f"{reply.resume} holds a batch. Save one row of it, with state.select([0]).")
-            self.messages = None if reply.raw else self.state.live.messages
-        elif self.tokenizer.chat_template and not reply.raw:
-            self.messages = [] if reply.system is None else [{"role": "system", "content": reply.system}]
-        elif reply.system is not None:
+                raise CacheError(f"{resume} holds a batch. Save one row of it, with state.select([0]).")
+            self.messages = None if settings.raw else self.state.live.messages
+        elif self.tokenizer.chat_template and not settings.raw:
+            self.messages = [] if system is None else [{"role": "system", "content": system}]
+        elif system is not None:
             raise CacheError(f"{source.name} has no chat template, so it takes no --system message.")
-        self.generator = None if reply.seed is None else torch.Generator(self.model.device).manual_seed(reply.seed)
+        self.generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
+        self.profile, self._warned = Profile(self.model), False
 
     def chat(self) -> None:
         if self.messages is None:
-            cause = f"{self.reply.resume} is not a saved chat" if self.state else "This model has no chat template"
+            resume = self.settings.files.resume
+            cause = f"{resume} is not a saved chat" if self.state else "This model has no chat template"
             raise CacheError(f"{cause}. Use cachekit generate to continue plain text.")
         while True:
             if sys.stdin.isatty():
                 print("> ", end="", file=sys.stderr, flush=True)
-            if not (line := sys.stdin.readline()):
+            if not (line := sys.stdin.readline(MOST_TEXT + 1)):
                 return
-            if line.strip():
-                self.answer(line.rstrip("\r\n"))
+            if len(line) > MOST_TEXT:
+                raise CacheError(f"A line is longer than {format_bytes(MOST_TEXT)}, which is the limit. Split it.")
+            try:
+                if line.strip() == "/reset":
+                    self.messages = [turn for turn in self.messages[:1] if turn["role"] == "system"]
+                    print("The chat starts anew.", file=sys.stderr)
+                elif line.strip():
+                    self.answer(line.rstrip("\r\n"))
+            except KeyboardInterrupt:
+                print("Stopped.", file=sys.stderr)
 
     def answer(self, text: str) -> None:
-        started = time.perf_counter()
-        ids = self._encode(text)
+        """If the reply is interrupted or fails, what there is of it is kept and shown before that is raised."""
+        started, as_json = time.perf_counter(), self.settings.as_json
+        self._check_length(len(ids := self._encode(text)))
         state, reused = self._prefill(ids)
-        first = time.perf_counter()
-        streamer = None if self.reply.as_json else TextStreamer(self.tokenizer, skip_special_tokens=True)
-        tokens = []
-        for token in decode(state, tokenizer=self.tokenizer, generator=self.generator, **self._sampling()):
-            tokens.append(int(token))
-            if streamer is not None:
-                streamer.put(token.cpu())
+        self.state = state
+        first, cut_by = time.perf_counter(), None
+        streamer = None if as_json else TextStreamer(self.tokenizer, skip_special_tokens=True)
+        options = {"num_beams": 1, "num_return_sequences": 1, **with_sampling(self.settings.replies.options())}
+        try:
+            for token in decode(state, tokenizer=self.tokenizer, generator=self.generator, **options):
+                if streamer is not None:
+                    streamer.put(token.cpu())
+        except (CacheError, KeyboardInterrupt) as error:
+            if state.length == len(ids):
+                raise
+            cut_by = error
+        tokens = state.tokens[0, len(ids) :].tolist()
         # The first token comes from the prefill's logits, so it takes no step.
         rate = (len(tokens) - 1) / (time.perf_counter() - first) if len(tokens) > 1 else None
         answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
         if self.messages is not None:
             self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
-        self.state, state.live.messages = state, self.messages
+        state.live.messages = self.messages
         report = {
             "text": answer,
             "tokens": tokens,
@@ -84,9 +126,20 @@ class Conversation:
             print(json.dumps(report), flush=True)
         else:
             streamer.end()
-        print(_summary(report), file=sys.stderr)
-        if self.reply.save:
-            state.save(self.reply.save)
+        print(_summary(report, cut_short=cut_by is not None), file=sys.stderr)
+        self._keep(state)
+        self._warn_past_context(state.length)
+        if cut_by is not None:
+            raise cut_by
+
+    def _keep(self, state: DecodeState) -> None:
+        live, store = state.live, self.store
+        if store is not None and not store.why_unusable(live.runner.profile, rows=1):
+            store.keep(live.runner.profile, live.last, store.key(live.runner.profile, live.cache, live.last.stamp))
+            if store.disk is not None:
+                store.disk.flush()  # the reply has been shown, and a chat may be ended in any way
+        if self.settings.files.save:
+            state.save(self.settings.files.save)
 
     def _encode(self, text: str) -> list[int]:
         if self.messages is not None:
@@ -95,15 +148,31 @@ class Conversation:
         earlier = [] if self.state is None else self.state.live.last.prompt.real(0).tolist()
         return earlier + self.tokenizer(text, add_special_tokens=not earlier)["input_ids"]
 
-    def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
-        cache = None if self.state is None else self.state.cache
-        options = {"max_new_tokens": self.reply.max_new_tokens, **({} if self.state else self.cache.overrides())}
-        compile = COMPILE[self.reply.compile]
-        with _progress(len(ids), len(ids) - (self.state.length if self.state else 0)) as progress:
-            return run_prefill(self.model, [ids], None, cache, None, compile, options, progress=progress)
+    def _check_length(self, count: int) -> None:
+        """Now, and not after minutes of prefill."""
+        if count > (context := self.profile.context or count) and self.profile.has_position_table:
+            raise CacheError(f"The prompt has {count:,} tokens, and the model positions for {context:,}. Shorten it.")
+        plan = self.state.live.cache.plan if self.state else plan_cache(self.model, **self.settings.memory.overrides())
+        room = device_memory(torch.device("cpu") if plan.sizing.offloaded else self.profile.device)
+        if plan.nbytes_at_most(1, count) > room and (nbytes := replace(plan, length=count).nbytes) > room:
+            raise CacheError(
+                f"The prompt has {count:,} tokens, whose cache takes {format_bytes(nbytes)}, and the device has "
+                f"{format_bytes(room)}. Shorten it, or pass --nbits 4."
+            )
+        self._warn_past_context(count)
 
-    def _sampling(self) -> dict[str, Any]:
-        return {"num_beams": 1, "num_return_sequences": 1, **sampling_at(self.reply.temperature)}
+    def _warn_past_context(self, count: int) -> None:
+        if count > (context := self.profile.context or count) and not self._warned:
+            self._warned = True
+            message = f"The text has {count:,} tokens, past the model's context of {context:,}. Replies may be garbled."
+            warnings.warn(message, stacklevel=1)
+
+    def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
+        settings, cache = self.settings, None if self.state is None else self.state.cache
+        options = {"max_new_tokens": settings.max_new_tokens, **({} if self.state else settings.memory.overrides())}
+        store = None if self.state else self.store
+        with _progress(len(ids), len(ids) - (self.state.length if self.state else 0)) as progress:
+            return run_prefill(self.model, [ids], None, cache, None, settings.compile, options, store, progress)
 
 
 @contextmanager
@@ -118,10 +187,10 @@ def _progress(total: int, new: int) -> Iterator[Callable[[int], None] | None]:
             yield lambda done: bar.update(task, completed=done)
 
 
-def _summary(report: dict[str, Any]) -> str:
+def _summary(report: dict[str, Any], cut_short: bool) -> str:
     reused = f" ({report['reused_tokens']} reused)" if report["reused_tokens"] else ""
     rate = f" at {report['tokens_per_second']:.1f} tokens/s" if report["tokens_per_second"] else ""
-    cut = "" if report["finished"] else ", stopped by --max-new-tokens"
+    cut = "" if report["finished"] or cut_short else ", stopped by --max-new-tokens"
     return (
         f"{report['prompt_tokens']} prompt tokens{reused} in {report['prefill_seconds']:.2f} s, "
         f"{len(report['tokens'])} new{rate}{cut}, cache {format_bytes(report['cache_bytes'])}"

@@ -14,7 +14,7 @@ import transformers
 
 from cachekit.cli.settings import Source
 from cachekit.cli.textfile import read_text
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, check_layers
 
 
 def load_config(source: Source) -> Any:
@@ -27,6 +27,7 @@ def load_config(source: Source) -> Any:
         raise CacheError(f"Cannot load {source.name}: no such file or folder.")
     with explained(source):
         if not path.exists():
+            _check_sizes(transformers.PreTrainedConfig.get_config_dict(source.name, **_hub(source))[0])
             return transformers.AutoConfig.from_pretrained(source.name, **_hub(source))
         if source.revision is not None:
             raise CacheError(f"--revision picks a version on the hub, and {source.name} is on this disk.")
@@ -37,6 +38,7 @@ def load_config(source: Source) -> Any:
             raise CacheError(f"{file} is not valid JSON: {error}.") from error
         if not isinstance(values, dict) or "model_type" not in values:
             raise CacheError(f"{file} is not a model's config: it has no model_type.")
+        _check_sizes(values)
         if "auto_map" in values:  # its code lies beside it
             return transformers.AutoConfig.from_pretrained(
                 file.parent if file.name == "config.json" else file, **_hub(source)
@@ -44,6 +46,15 @@ def load_config(source: Source) -> Any:
         with TemporaryDirectory() as folder:  # transformers reads plain UTF-8 only
             Path(folder, "config.json").write_text(json.dumps(values))
             return transformers.AutoConfig.from_pretrained(folder)
+
+
+def _check_sizes(values: dict[str, Any]) -> None:
+    """Before transformers makes a list with an entry for each layer."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            _check_sizes(value)
+        elif name.endswith(("_layers", "n_layer")):
+            check_layers(value)
 
 
 def load_model(source: Source) -> tuple[Any, Any]:

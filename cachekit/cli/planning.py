@@ -1,21 +1,28 @@
 """`cachekit plan`."""
 
+import copy
 import json
 import warnings
+from bisect import bisect_right
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 import transformers
 
-from cachekit.cli.loading import load_config
-from cachekit.cli.settings import CacheSettings, Source
+from cachekit.cli.loading import explained, load_config
+from cachekit.cli.options import CacheSettings
+from cachekit.cli.settings import Source
 from cachekit.errors import CacheError
+from cachekit.formatting import format_bytes, table
 from cachekit.hf.cache import Cache
 from cachekit.model.kinds import context_of, decoder_of
+from cachekit.plan.plan import CachePlan
 from cachekit.plan.planner import plan_cache
 from cachekit.plan.shapes import model_from_config
+
+_ENDLESS = 1 << 40  # tokens
 
 
 def _generates(config: Any) -> bool:
@@ -23,18 +30,68 @@ def _generates(config: Any) -> bool:
     return any(type(part) in mapping for part in (config, decoder_of(config)) for mapping in mappings)
 
 
-def print_plan(source: Source, cache: CacheSettings, batch: int, length: int | None, as_json: bool) -> None:
+def _subject(source: Source) -> tuple[Any, Any]:
+    """The config, and what to plan for."""
     subject = config = load_config(source)
     if type(config).__module__.startswith("transformers.") and not (config.is_encoder_decoder or _generates(config)):
         raise CacheError(f"{source.name} is a {config.model_type} model, which generates no text and needs no cache.")
-    dtype = config.dtype if source.dtype == "auto" else source.dtype
     if source.trust_remote_code and getattr(config, "auto_map", None):
         # The planner runs no code from a repository by itself, so it gets the model, without weights.
-        with torch.device("meta"):
-            subject = model_from_config(config, trust_remote_code=True, code_revision=source.revision)
+        subject = _without_weights(source, config)
+    return config, subject
+
+
+def _without_weights(source: Source, config: Any, **options: Any) -> Any:
+    if source.trust_remote_code and getattr(config, "auto_map", None):
+        options |= {"trust_remote_code": True, "code_revision": source.revision}
+    with explained(source), torch.device("meta"):
+        return model_from_config(copy.deepcopy(config), **options)
+
+
+def _plan(source: Source, config: Any, subject: Any, cache: CacheSettings, batch: int, length: int | None) -> CachePlan:
+    dtype = config.dtype if source.dtype == "auto" else source.dtype
     plan = plan_cache(subject, batch_size=batch, length=length, dtype=dtype, **cache.overrides())
     with suppress(ImportError):  # a backend's library need not be here, but its options must make sense
         Cache(plan)
+    return plan
+
+
+def print_longest(source: Source, cache: CacheSettings, batch: int, room: int, as_json: bool) -> None:
+    config, subject = _subject(source)
+    exact, widths = _plan(source, config, subject, CacheSettings(), batch, None), (8, 4, 2)
+    asked = [cache] if cache.nbits or cache.backend else [CacheSettings(nbits=width) for width in widths]
+    packings = [_plan(source, config, subject, own, batch, None).packing for own in asked]
+    plans = {"exact": exact} | {f"{own.key_bits}-bit": replace(exact, packing=own) for own in packings if own}
+    model = _without_weights(source, config, dtype=exact.dtype)
+    if (weights := sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))) >= room:
+        raise CacheError(
+            f"The weights alone take {format_bytes(weights)}, and --memory is {format_bytes(room)}. "
+            "Try a smaller --dtype or model."
+        )
+    if getattr(config, "quantization_config", None):
+        warnings.warn("The weights are counted as if they were not quantized, so more will fit.", stacklevel=1)
+    longest, context = {name: _longest(plan, room - weights) for name, plan in plans.items()}, context_of(config)
+    if as_json:
+        facts = {"memory": room, "weights_bytes": weights, "batch_size": batch, "context": context}
+        return print(json.dumps(facts | {"longest": longest}))
+    rows = [["cache", "tokens a row", ""]]
+    for name, count in longest.items():
+        note = f"the model's context is {context:,}" if context and (count is None or count > context) else ""
+        rows.append([name, "no limit" if count is None else f"{count:,}", note])
+    sizes = map(format_bytes, (room, weights, room - weights))
+    title = "Of {}, the weights take {} and leave {}".format(*sizes) + f" for {batch} row{'s' * (batch > 1)}"
+    return print(f"{title}. Leave some for activations.\n{table(rows)}")
+
+
+def _longest(plan: CachePlan, room: int) -> int | None:
+    """None where the cache stops growing before it fills the room."""
+    count = bisect_right(range(1, _ENDLESS + 1), room, key=lambda length: replace(plan, length=length).nbytes)
+    return count if count < _ENDLESS else None
+
+
+def print_plan(source: Source, cache: CacheSettings, batch: int, length: int | None, as_json: bool) -> None:
+    config, subject = _subject(source)
+    plan = _plan(source, config, subject, cache, batch, length)
     if plan.length > (context := context_of(config) or plan.length):
         warnings.warn(f"The model's config has positions for only {context:,} tokens.", stacklevel=1)
     if as_json:

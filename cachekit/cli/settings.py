@@ -1,15 +1,15 @@
-"""Groups of options that several commands share."""
+"""Where a command's model and state come from."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from typer import Option
 
 from cachekit.errors import CacheError
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-COMPILE: dict[str | None, Any] = {None: None, "off": False, "wait": True, "background": "background"}
 
 
 @dataclass(frozen=True)
@@ -32,37 +32,9 @@ class Source:
 
 
 @dataclass(frozen=True)
-class CacheSettings:
-    memory: str | None
-    max_cache_len: int | None
-    nbits: int | None
-    backend: str | None
-
-    def overrides(self) -> dict[str, Any]:
-        config = {name: value for name in ("nbits", "backend") if (value := getattr(self, name)) is not None}
-        memory = str(self.memory or ("quantized" if config else "dynamic"))
-        if config and memory != "quantized":
-            raise CacheError(
-                f"--{next(iter(config))} asks for a quantized cache, so it cannot go with --cache {memory}."
-            )
-        return {"cache_implementation": memory, "max_cache_len": self.max_cache_len, "cache_config": config or None}
-
-    @property
-    def given(self) -> bool:
-        return any(value is not None for value in vars(self).values())
-
-
-@dataclass(frozen=True)
-class Reply:
-    max_new_tokens: int
-    temperature: float | None
-    seed: int | None
-    system: str | None
-    raw: bool
-    save: Path | None
-    resume: Path | None
-    as_json: bool
-    compile: str | None
+class StateFiles:
+    save: Annotated[Path | None, Option(help="Write the state to this file after each reply.")] = None
+    resume: Annotated[Path | None, Option(help="Go on from a file written by --save.")] = None
 
     def __post_init__(self) -> None:
         # Checked before a model loads, and before there is a reply to lose.
@@ -72,18 +44,13 @@ class Reply:
             raise CacheError(f"{self.save} exists and is not a saved state. Give --save another name, or remove it.")
         if self.resume and not self.resume.is_file():
             raise CacheError(f"Cannot read {self.resume}: no such file.")
-        if self.system is not None and (self.raw or self.resume):
-            raise CacheError("--system starts a chat, so it cannot go with --raw or --resume.")
-
-
-def sampling_at(temperature: float | None) -> dict[str, Any]:
-    """0 is greedy, and None leaves it to the model."""
-    return {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature or 1.0}
 
 
 def _is_state(path: Path) -> bool:
+    from cachekit.store.plumbing import open_tensors  # which loads torch
+
     try:
-        with safe_open(path, "np") as file:
+        with open_tensors(path) as file:
             return (file.metadata() or {}).get("format") == "cachekit"
     except (OSError, SafetensorError):
         return False

@@ -1,46 +1,54 @@
 """Reads text as editors save it."""
 
-import codecs
+import os
+import select
+import stat
 import sys
+import warnings
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from cachekit.errors import CacheError
+from cachekit.formatting import format_bytes
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+MOST_TEXT = 16 << 20  # bytes, or about four million tokens. A tokenizer takes a hundred times the text's memory.
+_PATIENCE = 3  # seconds
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most: int = MOST_TEXT) -> bytes:
+    name = "Standard input" if str(path) == "-" else path
     try:
-        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            data = bytearray()
+            while len(data) <= most and (piece := file.read(1 << 20)):
+                data += piece
     except OSError as error:
         raise CacheError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > most:
+        raise CacheError(f"{name} is longer than {format_bytes(most)}, which is the limit. Split it.")
+    return bytes(data)
 
 
 def read_text(path: Path) -> str:
     """UTF-8, UTF-16 or UTF-32, with any line endings. Line breaks at the end are dropped."""
     data = read_bytes(path)
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise CacheError(f"{path} is not Unicode text: line {line} has an unknown byte. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise CacheError(f"{path} is not a text file: it holds NUL bytes.")
+    # Nearly any bytes are valid UTF-16, so without its mark it counts only with the zeros that its spaces would have.
+    encodings = ["utf_8", "utf_16", "utf_32", *["utf_16_le", "utf_16_be"] * (20 * data.count(0) > len(data))]
+    found = from_bytes(data, cp_isolation=encodings, threshold=1e9, preemptive_behaviour=False).best()
+    if found is None or "\0" in (text := str(found)):
+        raise CacheError(f"{path} is not Unicode text. Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
 
 
-def _encoding(data: bytes) -> str:
-    for mark, name in _MARKS:
-        if data.startswith(mark):
-            return name
-    # Without a mark, UTF-16 shows in the zero byte that each space and Latin letter has on one side.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 8 * min(even, odd) and max(even, odd) * 20 > len(data):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def piped_text() -> str:
+    """What a pipe or a file has on standard input. A parent process may hold its pipe open and never write."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    with suppress(OSError):  # Windows cannot ask a pipe
+        is_file = stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode)
+        if not (is_file or select.select([sys.stdin], [], [], _PATIENCE)[0]):
+            warnings.warn("Nothing came on standard input. To wait for it, add --prompt-file -.", stacklevel=1)
+            return ""
+    return read_text(Path("-"))

@@ -9,7 +9,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.fill import check_owner
 from cachekit.engine.runner import NotFilled
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, check_rows
+from cachekit.formatting import format_bytes
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.factory import build_cache
@@ -21,6 +22,7 @@ from cachekit.integration.handover import hand_over
 from cachekit.integration.request import Request
 from cachekit.integration.settings import Active, Report
 from cachekit.integration.stand_in import StandIn
+from cachekit.memory.allocation import device_memory
 from cachekit.plan.options import generate_memory
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Prompt, Source
@@ -68,6 +70,7 @@ class Call:
     def _arguments(self) -> dict[str, Any]:
         """Without the images or audio, if cachekit reads those."""
         request = self.request
+        self._check_copies()
         if self.cache is not None:
             if request.arguments.get("cache_implementation") is not None:
                 raise CacheError(
@@ -82,6 +85,19 @@ class Call:
                 request.reason = str(reason)
         ours = request.reason is None or self._leave_to_stock()
         return {name: value for name, value in request.arguments.items() if not (ours and name in request.media)}
+
+    def _check_copies(self) -> None:
+        """Before transformers repeats the inputs for each beam or sample."""
+        counts = [self.request.option(name) for name in ("num_beams", "num_return_sequences")]
+        if (copies := max((count for count in counts if isinstance(count, int)), default=1)) == 1:
+            return
+        check_rows(rows := copies * (len(self.given.ids) if torch.is_tensor(self.given.ids) else 1))
+        profile = self.request.profile
+        if self.request.reason is None and (nbytes := 4 * rows * profile.vocab) > device_memory(profile.device):
+            raise CacheError(
+                f"The scores of {rows:,} rows take {format_bytes(nbytes)}, which is more than {profile.device} has. "
+                "Lower num_beams or num_return_sequences."
+            )
 
     def _leave_to_stock(self) -> bool:
         """Returns whether the cache has read the call's images all the same."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING
 
-from cachekit.errors import CacheError, whole_number
+from cachekit.errors import CacheError, check_layers, whole_number
 from cachekit.model.architectures import Traits, traits_of
 
 
@@ -115,6 +115,8 @@ def _declares(config: Any, field: str) -> bool:
 
 
 def _layer_configs(decoder: Any) -> list[Any]:
+    for name in ("decoder_layers", "num_hidden_layers"):
+        check_layers(getattr(decoder, name, None))
     # In the BART family num_hidden_layers counts the encoder's layers, even in a model that has no encoder.
     if count := getattr(decoder, "decoder_layers", None):
         return [decoder] * count

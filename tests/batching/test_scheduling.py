@@ -171,7 +171,7 @@ def test_many_requests_leave_memory_flat(count):
         batcher.run()
         gc.collect()
         sys._clear_type_cache()  # it keeps the last few thousand attribute names
-        return tracemalloc.get_traced_memory()[0]
+        return tracemalloc.take_snapshot()
 
     serve(200)
     tracemalloc.start()
@@ -179,4 +179,6 @@ def test_many_requests_leave_memory_flat(count):
         before, after = serve(200), serve(count)
     finally:
         tracemalloc.stop()
-    assert after - before < 30_000  # a request that stayed would take 2,000
+    # Now and then Python moves its table of names, which is one large block. A request that stayed would take 2,000.
+    grown = [own for own in after.compare_to(before, "lineno") if own.count > 1 or "cachekit" in str(own.traceback)]
+    assert sum(own.size_diff for own in grown if "tracemalloc" not in str(own.traceback)) < 30_000, grown[:3]

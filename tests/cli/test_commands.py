@@ -1,11 +1,18 @@
+import itertools
 import json
+import os
+import shutil
 import subprocess
 import sys
 
 import pytest
+import transformers
 
+import cachekit
+from cachekit.cli import textfile
 from cachekit.cli.textfile import read_text
-from tests.helpers import SMOL
+from tests.batching.helpers import alone
+from tests.helpers import SMOL, tiny
 
 
 def test_generate_answers(run):
@@ -85,3 +92,111 @@ def test_help_loads_no_torch():
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "text").write_text("Déjà vu,\n\n再见 again\n", encoding, newline=newline)
     assert read_text(tmp_path / "text") == "Déjà vu,\n\n再见 again"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["a", "hi", "再见", "{}[]<>|~^ ±§¶ \x1b[0m 👩‍🔧", "x" * 999 + "é", "1,2;3\t" * 50])
+def test_short_and_odd_texts_read_as_they_are(tmp_path, text, encoding):
+    (tmp_path / "text").write_text(text, encoding)
+    assert read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(
+    "data", ["Déjà vu, again.".encode("cp1252"), "Déjà vu again.".encode("cp1252"), b"a\0\0\0b\0c"]
+)
+def test_what_is_not_unicode_is_refused(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(cachekit.CacheError, match="Save it as UTF-8"):
+        read_text(tmp_path / "text")
+
+
+def reply(run, folder, *options, **given):
+    return json.loads(run("generate", folder, "--json", "--max-new-tokens", 6, *options, **given)[1])
+
+
+def test_sampling_options_are_decodes(run, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    options = {"do_sample": True, "top_k": 9, "top_p": 0.5, "repetition_penalty": 9.0, "max_new_tokens": 6}
+    expected = alone(model, tokenizer("Hi")["input_ids"], 1, **options)
+    flags = ["Hi", "--raw", "--top-k", 9, "--top-p", 0.5, "--repetition-penalty", 9, "--seed", 1]
+    assert reply(run, folder, *flags)["tokens"] == expected
+    assert (
+        reply(run, folder, *flags, "--stop", "never", "--stop", tokenizer.decode(expected[:3]))["tokens"]
+        == expected[:3]
+    )
+
+
+def test_a_piped_document_comes_before_the_question(run, folder, tmp_path):
+    (tmp_path / "document").write_text("Some text.\n")
+    expected = reply(run, folder, "Some text.\n\nWhy?")
+    for found in (
+        reply(run, folder, "Why?", stdin="Some text.\n"),
+        reply(run, folder, "Why?", "--prompt-file", tmp_path / "document"),
+    ):
+        assert (found["prompt_tokens"], found["tokens"]) == (expected["prompt_tokens"], expected["tokens"])
+
+
+def test_a_pipe_that_stays_silent_does_not_hang_the_command(monkeypatch):
+    monkeypatch.setattr(textfile, "_PATIENCE", 0)
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "w"), pytest.warns(UserWarning, match="--prompt-file -"):
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert textfile.piped_text() == ""
+
+
+def test_the_stores_folder_serves_the_next_run(run, folder, tmp_path):
+    first, second = (reply(run, folder, "Hello", "--store-dir", tmp_path) for _ in range(2))
+    assert (first["reused_tokens"], second["reused_tokens"]) == (0, first["prompt_tokens"])
+    assert first["tokens"] == second["tokens"]
+
+
+def test_reset_forgets_the_chat_but_not_its_system_message(run, folder):
+    out = run("chat", folder, "--json", "--max-new-tokens", 3, "--system", "Be brief.", stdin="Hi\nAnd?\n/reset\nHi\n")[
+        1
+    ]
+    first, _, again = map(json.loads, out.splitlines())
+    assert (again["prompt_tokens"], again["tokens"]) == (first["prompt_tokens"], first["tokens"])
+
+
+def test_ctrl_c_stops_only_the_reply_and_the_turn_is_kept(run, folder, monkeypatch):
+    def interrupted(*args, **kwargs):
+        yield from itertools.islice(cachekit.decode(*args, **kwargs), 2)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("cachekit.cli.conversation.decode", interrupted)
+    status, out, err = run("chat", folder, "--json", stdin="Hi\nAnd?\n")
+    first, second = map(json.loads, out.splitlines())
+    assert (status, len(first["tokens"]), err.count("Stopped.")) == (0, 2, 2)
+    assert second["reused_tokens"] >= first["prompt_tokens"] - 1  # its last may join with the reply's first
+    status, out, _ = run("generate", folder, "Hi")
+    assert status == 130 and out.strip() and out.endswith("\n")
+
+
+def test_a_full_cache_ends_the_line_names_the_flag_and_keeps_the_reply(run, folder, tmp_path):
+    status, out, err = run("generate", folder, "Hi", "--raw", "--max-cache-len", 5, "--save", tmp_path / "state")
+    assert status == 1 and out.strip() and out.endswith("\n") and (tmp_path / "state").exists()
+    assert err.splitlines()[-1].startswith("cachekit: The cache holds 5") and "Raise --max-cache-len" in err
+
+
+def test_text_past_the_context_gets_one_warning_and_past_the_memory_a_refusal(run, folder, tmp_path, monkeypatch):
+    config = shutil.copytree(folder, tmp_path / "short") / "config.json"
+    config.write_text(config.read_text().replace("2048", "40"))
+    status, _, err = run("chat", config.parent, "--max-new-tokens", 4, stdin="Hi\nAnd?\nSo?\n")
+    assert status == 0 and err.count("past the model's context of 40") == 1
+    monkeypatch.setattr("cachekit.cli.conversation.device_memory", lambda device: 1e5)
+    assert "Shorten it, or pass --nbits 4" in run("generate", folder, "a b " * 900)[2]
+
+
+def test_plan_finds_the_longest_context_that_fits_beside_the_weights(run, tmp_path):
+    found = json.loads(run("plan", SMOL, "--memory", "0.5GB", "--batch", 2, "--json")[1])
+    assert 0 <= found["weights_bytes"] - 2 * 134_515_008 < 1000
+    config, room = transformers.AutoConfig.from_pretrained(SMOL), 5 * 10**8 - found["weights_bytes"]
+    for name, options in [("exact", {}), ("4-bit", {"cache_implementation": "quantized"})]:
+        fits, over = (
+            cachekit.plan_cache(config, batch_size=2, length=found["longest"][name] + n, **options) for n in (0, 1)
+        )
+        assert fits.nbytes <= room < over.nbytes
+    assert "weights alone" in run("plan", SMOL, "--memory", "100MiB")[2]
+    tiny("mistral").config.save_pretrained(tmp_path)
+    assert "no limit" in run("plan", tmp_path, "--memory", "1GB")[1]

@@ -73,6 +73,20 @@ def store(name, model, notes):
     return worst(verdicts)
 
 
+def stored_turns(name, model, notes):
+    """Each turn of a chat brings all its images, to a store that has only the folder."""
+    verdicts, reused = [], []
+    with TemporaryDirectory() as folder:
+        for row in (ROWS[0], [*ROWS[0], *TURN], [*ROWS[0], *TURN, 1, text(2)]):
+            store = cachekit.PrefixCache(0, directory=folder)
+            (state := store.prefill(model, **prompt(name, model, row))).step(REPLY[:1, 0])
+            verdicts.append(verdict(state.logits, oracle(name, model, [row], REPLY[:1, :1])))
+            reused.append(store.tokens_reused)
+            store.flush()
+    found = worst(verdicts)
+    return "read again" if found == "right" and not 0 < reused[1] < reused[2] else found
+
+
 def batcher(name, model, notes):
     """Two requests have the same ids and other images, and two the same image and other ids."""
     rows = [ROWS[0], [text(3), 1, text(6, 1)], UNEQUAL[1], [*ROWS[0], text(4)], [text(7)]]
@@ -141,6 +155,7 @@ CHECKS = {
     ),
     "save": saved,
     "store": store,
+    "stored turns": stored_turns,
     "batcher": batcher,
     "patch": patch,
     "second turn": second_turn,

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cachekit.cli.textfile import read_bytes
+from cachekit.cli.textfile import MOST_TEXT, read_bytes
 from cachekit.errors import CacheError, unknown_option, whole_number
+from cachekit.formatting import format_bytes
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
 
+_MOST_BYTES = 1 << 30
 COPIED = ("id", "metadata")  # to the result
 _OWN = {"prompt", "messages", "raw", "seed", "logprobs", *COPIED}
 _WHOLE = ("seed", "logprobs", "top_k", "_tokens", "_length", "_size", "_token_id")  # how such names end
@@ -31,7 +33,7 @@ class Line:
 
 
 def read_lines(path: Path) -> list[Line]:
-    data = read_bytes(path)
+    data = read_bytes(path, _MOST_BYTES)
     try:
         lines = list(_lines(data.decode(json.detect_encoding(data), "surrogateescape")))  # a bad byte spoils one line
     except UnicodeDecodeError as error:
@@ -54,6 +56,8 @@ def _lines(text: str) -> Iterator[Line]:
 
 
 def _parsed(line: str) -> Any:
+    if len(line) > MOST_TEXT:
+        raise CacheError(f"It is longer than {format_bytes(MOST_TEXT)}, which is the limit. Shorten it.")
     try:
         value = json.loads(line, object_pairs_hook=_without_repeats)
         json.dumps(value, ensure_ascii=False).encode()

@@ -10,11 +10,9 @@ import xxhash
 
 from cachekit.batching.batcher import Batcher, Request
 from cachekit.cli.batch.lines import COPIED, Line
-from cachekit.cli.settings import sampling_at
+from cachekit.cli.options import Replies, with_sampling
 from cachekit.errors import CacheError
 from cachekit.model.identity import config_facts, weights_digests
-
-_SAMPLING = {"top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 
 
 @dataclass(frozen=True)
@@ -22,19 +20,17 @@ class Defaults:
     """For lines that do not say otherwise."""
 
     max_new_tokens: int
-    temperature: float | None
-    seed: int | None
-    system: str | None
     raw: bool
+    replies: Replies
 
     def __post_init__(self) -> None:
-        if self.system is not None and self.raw:
+        if self.replies.system is not None and self.raw:
             raise CacheError("--system starts a chat, so it cannot go with --raw.")
 
 
 class Requests:
     def __init__(self, model: Any, tokenizer: Any, defaults: Defaults, cache: dict[str, Any], **options: Any) -> None:
-        if defaults.system is not None and not tokenizer.chat_template:
+        if defaults.replies.system is not None and not tokenizer.chat_template:
             raise CacheError("This model has no chat template, so it takes no --system message.")
         self.tokenizer, self.defaults, self.device = tokenizer, defaults, model.device
         one_row: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": defaults.max_new_tokens}
@@ -54,8 +50,8 @@ class Requests:
 
     def add(self, line: Line) -> Request:
         seed, logprobs = line.fields.get("seed"), line.fields.get("logprobs")
-        if seed is None and self.defaults.seed is not None:  # its own, so a run that resumes draws the same
-            seed = xxhash.xxh3_64_intdigest(str(line.number).encode(), self.defaults.seed)
+        if seed is None and self.defaults.replies.seed is not None:  # its own, so a run that resumes draws the same
+            seed = xxhash.xxh3_64_intdigest(str(line.number).encode(), self.defaults.replies.seed)
         generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         logprobs = {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
         return self.batcher.add(self._ids(line.fields), generator=generator, logprobs=logprobs, **self._options(line))
@@ -68,20 +64,17 @@ class Requests:
             cause = "--raw turns the chat template off" if has_template else "This model has no chat template"
             raise CacheError(f'{cause}, and "messages" needs one. Give a "prompt".')
         turns = turns or [{"role": "user", "content": fields["prompt"]}]
-        if self.defaults.system is not None and turns[0]["role"] != "system":
-            turns = [{"role": "system", "content": self.defaults.system}, *turns]
+        if self.defaults.replies.system is not None and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": self.defaults.replies.system}, *turns]
         return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
 
     def _options(self, line: Line) -> dict[str, Any]:
         own = line.options
-        temperature = own.pop("temperature", self.defaults.temperature)
-        if temperature is None:
-            return ({"do_sample": True} if own.keys() & _SAMPLING else {}) | own
-        if type(temperature) not in (int, float) or not 0 <= temperature < inf:
+        if type(temperature := own.get("temperature", 1)) not in (int, float) or not 0 <= temperature < inf:
             raise CacheError(f"temperature must be a number of at least 0, not {temperature!r}.")
-        if own.get("do_sample") and line.fields.get("temperature") == 0:
+        if own.get("do_sample") and temperature == 0:
             raise CacheError("A temperature of 0 is greedy, so it cannot go with do_sample. Drop one.")
-        return sampling_at(float(temperature)) | own
+        return with_sampling(self.defaults.replies.options() | own)
 
     def result(self, line: Line, request: Request) -> dict[str, Any]:
         result = {"line": line.number, **{name: line.fields[name] for name in COPIED if name in line.fields}}

@@ -15,7 +15,8 @@ from cachekit.cli.batch.lines import Line, read_lines
 from cachekit.cli.batch.requests import Defaults, Requests
 from cachekit.cli.batch.results import Results, open_results
 from cachekit.cli.loading import load_model
-from cachekit.cli.settings import CacheSettings, Source
+from cachekit.cli.options import CacheSettings
+from cachekit.cli.settings import Source
 from cachekit.errors import CacheError, one_line
 
 _QUEUED = 512  # requests in the batcher at a time, or twice its rows

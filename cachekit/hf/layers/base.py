@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from cachekit.errors import CacheError, whole_number
+from cachekit.errors import CacheError, check_rows, whole_number
 from cachekit.memory.lending import LendingPager
 from cachekit.memory.parts import Part
 from cachekit.model.kinds import LayerSpec
@@ -126,4 +126,5 @@ def row_list(rows: Rows, batch: int) -> list[int]:
 
 def repeated_rows(batch: int, repeats: int) -> list[int]:
     repeats = whole_number("The number of repeats", repeats)
+    check_rows(batch * repeats)
     return [row for row in range(batch) for _ in range(repeats)]

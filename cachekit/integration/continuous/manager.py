@@ -17,6 +17,7 @@ from transformers.generation.continuous_batching.continuous_api import (
 )
 
 from cachekit.batching.batcher import Batcher
+from cachekit.errors import check_rows
 from cachekit.integration.continuous.options import SAMPLING
 from cachekit.integration.continuous.session import Arrival, Session
 from cachekit.integration.settings import Report
@@ -32,6 +33,7 @@ class _Arrivals(queue.Queue[Any]):
         self._seeds = None if seed is None else torch.Generator().manual_seed(seed)
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        check_rows(1 + item.num_children)
         seeds = torch.randint(2**62, (1 + item.num_children,), generator=self._seeds, device="cpu").tolist()
         super().put(Arrival(item, seeds, copy_context()), block, timeout)
 

@@ -1,5 +1,6 @@
 """One run of a manager's thread: transformers' requests go in, and its outputs come out."""
 
+import logging
 import threading
 from collections.abc import Iterable
 from contextvars import Context
@@ -13,6 +14,8 @@ from cachekit.batching.job import Job
 from cachekit.errors import CacheError
 from cachekit.integration.continuous.options import job_for
 from cachekit.integration.settings import Report
+
+_logger = logging.getLogger("cachekit")
 
 
 class Arrival(NamedTuple):
@@ -111,6 +114,8 @@ class Session:
             del self._by_name[name]
         if job.steps:
             self._tokens, self._computed = self._tokens + job.prompt_tokens, self._computed + job.computed
+            reused = job.prompt_tokens - job.computed
+            _logger.info("request %s", Report(True, None, job.prompt_tokens, reused, job.computed))
 
     # What others read of a batch processor.
 

@@ -1,0 +1,166 @@
+"""The options that several commands share, each declared once."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from enum import StrEnum
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from cachekit.cli.settings import Source
+from cachekit.errors import CacheError
+
+
+class Dtype(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+class Memory(StrEnum):
+    dynamic = "dynamic"
+    static = "static"
+    quantized = "quantized"
+    offloaded = "offloaded"
+
+
+class Compiling(StrEnum):
+    off = "off"
+    wait = "wait"
+    background = "background"
+
+
+COMPILE: dict[str | None, Any] = {None: None, "off": False, "wait": True, "background": "background"}
+
+
+def parse_size(text: str) -> int:
+    """Such as 8GB, 1.5 GiB or 2e9."""
+    if not (found := re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
+        raise typer.BadParameter(f"{text!r} is not a size such as 8GB or 512MiB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def size_option(*names: str, help: str) -> Any:
+    return Option(*names, parser=parse_size, metavar="SIZE", help=help)
+
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
+Precision = Annotated[Dtype, Option(help="The weights' type; auto takes the checkpoint's.")]
+Bits = Annotated[int | None, Option(help="Quantize the cache to 8, 4 or 2 bits.")]
+NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many tokens.")]
+Raw = Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")]
+Compile = Annotated[Compiling | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
+
+
+@dataclass(frozen=True)
+class Loading:
+    dtype: Precision = Dtype.auto
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...; the default is cuda if there is one.")] = None
+    revision: Revision = None
+    trust_remote_code: Trust = False
+
+    def source(self, name: str) -> Source:
+        return Source(name, self.revision, self.trust_remote_code, self.dtype, self.device)
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    cache: Annotated[Memory | None, Option(help="How the cache holds its memory; the default is dynamic.")] = None
+    nbits: Bits = None
+    backend: Annotated[str | None, Option(help="Quantize with native, quanto, hqq or fp8.")] = None
+    max_cache_len: Annotated[int | None, Option(min=1, help="The most tokens that the cache may hold.")] = None
+
+    def overrides(self) -> dict[str, Any]:
+        config = {name: value for name in ("nbits", "backend") if (value := getattr(self, name)) is not None}
+        memory = str(self.cache or ("quantized" if config else "dynamic"))
+        if config and memory != "quantized":
+            raise CacheError(
+                f"--{next(iter(config))} asks for a quantized cache, so it cannot go with --cache {memory}."
+            )
+        return {"cache_implementation": memory, "max_cache_len": self.max_cache_len, "cache_config": config or None}
+
+    @property
+    def given(self) -> bool:
+        return any(value is not None for value in vars(self).values())
+
+
+@dataclass(frozen=True)
+class Replies:
+    """How a reply is prompted, sampled and stopped."""
+
+    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None
+    temperature: Annotated[float | None, Option(min=0, help="0 is greedy; the default is the model's own.")] = None
+    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample from this share of the probability.")] = None
+    top_k: Annotated[int | None, Option(min=0, help="Sample from this many tokens; 0 is all.")] = None
+    repetition_penalty: Annotated[float | None, Option(min=0.01, help="Above 1, repeats are less likely.")] = None
+    stop: Annotated[list[str] | None, Option(help="End a reply at this text. May be given several times.")] = None
+    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None
+
+    def __post_init__(self) -> None:
+        if self.stop and not all(self.stop):
+            raise CacheError("--stop is empty. Give it some text.")
+
+    def options(self) -> dict[str, Any]:
+        """As fields of `GenerationConfig`, but for a temperature of 0."""
+        found = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "repetition_penalty")}
+        return {
+            name: value for name, value in (found | {"stop_strings": self.stop or None}).items() if value is not None
+        }
+
+
+def with_sampling(options: dict[str, Any]) -> dict[str, Any]:
+    """A temperature of 0 is greedy. Any other asks for sampling, and with none so does `top_p` or the like."""
+    if (temperature := options.get("temperature")) is not None:
+        return {"do_sample": temperature > 0, **options, "temperature": float(temperature) or 1.0}
+    narrows = options.keys() & {"top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+    return {"do_sample": True, **options} if narrows else options
+
+
+@dataclass(frozen=True)
+class StoreFolder:
+    store_dir: Annotated[Path | None, Option(help="Keep prefixes in this folder, for later runs too.")] = None
+    store_disk: Annotated[int | None, size_option(help="The most that the folder holds; the default is 16GiB.")] = None
+
+    def __post_init__(self) -> None:
+        if self.store_disk is not None and not (self.store_dir and self.store_disk):
+            raise CacheError("--store-disk limits a folder. Give it a size above 0, and --store-dir too.")
+        try:
+            if self.store_dir is not None:  # before a model loads, or a command starts
+                self.store_dir.expanduser().mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise CacheError(f"Cannot keep prefixes in {self.store_dir}: {error.strerror}.") from error
+
+    def store(self) -> Any:
+        """With nothing in memory, or None."""
+        from cachekit.api.prefix import PrefixCache
+
+        return self.store_dir and PrefixCache(0, directory=self.store_dir, max_disk_bytes=self.store_disk)
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass among the command's parameters, as if they were the command's own."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def flat(**given: Any) -> None:
+        built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        command(**given, **built)
+
+    shown = [p.replace(kind=p.KEYWORD_ONLY) for name in own for p in fields.get(name, {name: own[name]}).values()]
+    vars(flat)["__signature__"] = inspect.Signature(shown)
+    flat.__annotations__ = {p.name: p.annotation for p in shown}
+    return flat

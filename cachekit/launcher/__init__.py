@@ -1,0 +1,1 @@
+"""`cachekit run`: the patch in every Python process of a command."""
