@@ -30,6 +30,13 @@ STRIDES = {
     "test_many_requests_leave_memory_flat": 2,
     "test_tight_memory_has_no_request_computed_over_and_over": 4,
     "test_a_draft_model_changes_no_token_and_saves_forwards": 2,
+    "test_each_request_gives_what_it_would_alone": 2,
+    "test_a_new_store_goes_on_as_the_one_that_wrote_it_would": 2,
+    "test_scores_are_the_oracles_in_the_order_given": 2,
+    "test_a_state_scores_padded_continuations_and_stays_as_it_is": 3,
+    "test_sampling_keeps_its_distribution": 2,
+    "test_after_a_kill_nothing_is_lost_or_done_twice": 0,
+    "test_a_program_that_imports_cachekit_first_is_patched_once_that_import_is_over": 0,
     "test_crop_is_exact_or_changes_nothing": 3,
     "test_questions_of_unequal_length_come_out_as_if_alone": 2,
 }
