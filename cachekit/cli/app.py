@@ -13,6 +13,7 @@ from typer import Argument, Option
 from cachekit.cli.bench_command import bench
 from cachekit.cli.options import (
     COMPILE,
+    STORE_BYTES,
     Bits,
     CacheSettings,
     Compile,
@@ -34,8 +35,6 @@ from cachekit.cli.settings import Source, StateFiles
 from cachekit.cli.textfile import piped_text, read_text
 from cachekit.errors import CacheError, one_line
 from cachekit.launcher.parent import Launch, run_command
-
-_STORE_BYTES = 1 << 30  # in memory, for a command that is given only a folder
 
 app = typer.Typer(
     help="Generate text through cachekit, run a command with it, plan a cache, or compare it with transformers' own.",
@@ -63,13 +62,11 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Stream a reply to one prompt. Text that is piped in comes before it."""
-    if prompt is None and prompt_file is None:
-        raise CacheError("Give either a PROMPT or --prompt-file.")
     document = None if prompt_file is None else read_text(prompt_file)
     from cachekit.cli.conversation import Conversation, Settings  # meanwhile, whatever feeds a pipe gets going
 
     if not (text := "\n\n".join(filter(None, [piped_text() if document is None else document, prompt]))):
-        raise CacheError("The prompt is empty.")
+        raise CacheError("The prompt is empty. Give either a PROMPT or --prompt-file, or pipe some text in.")
     settings = Settings(max_new_tokens, raw, replies, memory, COMPILE[compile], files, folder, as_json)
     Conversation(loading.source(model), settings).answer(text)
 
@@ -132,7 +129,7 @@ def batch(
     defaults = Defaults(max_new_tokens, raw, replies)
     batching = {"max_rows": max_rows, "max_bytes": max_bytes, "compile": COMPILE[compile]}
     if not run_batch(
-        loading.source(model), memory, defaults, file, output, as_json, prefix_cache=folder.store(), **batching
+        loading.source(model), memory, defaults, file, output, as_json, prefix_cache=folder.store(0), **batching
     ):
         raise typer.Exit(1)
 
@@ -154,8 +151,8 @@ def run(
     """Run a command with the patch on in each of its Python processes."""
     if nbits not in (None, 8, 4, 2):
         raise CacheError(f"--nbits {nbits} is not a width that cachekit packs. Use 8, 4 or 2.")
-    directory = None if folder.store_dir is None else str(folder.store_dir.expanduser().absolute())
-    store = _STORE_BYTES if store is None and directory else store
+    directory = None if folder.store_dir is None else str(Path(folder.store_dir).expanduser().absolute())
+    store = STORE_BYTES if store is None and directory else store
     run_command(command, Launch(store, directory, folder.store_disk, nbits, COMPILE[compile], strict, log))
 
 

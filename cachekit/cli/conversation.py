@@ -1,6 +1,8 @@
 """`cachekit generate` and `cachekit chat`: one turn, or many."""
 
+import io
 import json
+import re
 import sys
 import time
 import warnings
@@ -18,7 +20,7 @@ from cachekit.api.decode import decode
 from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState, load
 from cachekit.cli.loading import load_model
-from cachekit.cli.options import CacheSettings, Replies, StoreFolder, with_sampling
+from cachekit.cli.options import STORE_BYTES, CacheSettings, Replies, StoreFolder, with_sampling
 from cachekit.cli.settings import Source, StateFiles
 from cachekit.cli.textfile import MOST_TEXT
 from cachekit.errors import CacheError
@@ -29,6 +31,7 @@ from cachekit.plan.planner import plan_cache
 from cachekit.store.prefixes import prefixes_of
 
 _LONG_PREFILL = 1024
+_NOT_TEXT = "That has bytes which are not text, so it was not sent. Use UTF-8."
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Settings:
 
 class Conversation:
     def __init__(self, source: Source, settings: Settings) -> None:
-        self.settings, self.store = settings, prefixes_of(settings.folder.store())
+        self.settings, self.store = settings, prefixes_of(settings.folder.store(STORE_BYTES))
         self.model, self.tokenizer = load_model(source)
         resume, system, seed = settings.files.resume, settings.replies.system, settings.replies.seed
         self.state = load(resume, self.model) if resume else None
@@ -60,6 +63,7 @@ class Conversation:
             if self.state.tokens.shape[0] != 1:
                 raise CacheError(f"{resume} holds a batch. Save one row of it, with state.select([0]).")
             self.messages = None if settings.raw else self.state.live.messages
+            self._store(self.state)
         elif self.tokenizer.chat_template and not settings.raw:
             self.messages = [] if system is None else [{"role": "system", "content": system}]
         elif system is not None:
@@ -68,6 +72,8 @@ class Conversation:
         self.profile, self._warned = Profile(self.model), False
 
     def chat(self) -> None:
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="surrogateescape")  # or one bad byte would end the chat
         if self.messages is None:
             resume = self.settings.files.resume
             cause = f"{resume} is not a saved chat" if self.state else "This model has no chat template"
@@ -81,8 +87,9 @@ class Conversation:
                 raise CacheError(f"A line is longer than {format_bytes(MOST_TEXT)}, which is the limit. Split it.")
             try:
                 if line.strip() == "/reset":
-                    self.messages = [turn for turn in self.messages[:1] if turn["role"] == "system"]
-                    print("The chat starts anew.", file=sys.stderr)
+                    self._reset()
+                elif not _is_text(line):
+                    print(f"cachekit: {_NOT_TEXT}", file=sys.stderr)
                 elif line.strip():
                     self.answer(line.rstrip("\r\n"))
             except KeyboardInterrupt:
@@ -127,21 +134,31 @@ class Conversation:
         else:
             streamer.end()
         print(_summary(report, cut_short=cut_by is not None), file=sys.stderr)
-        self._keep(state)
+        self._store(state)
+        if self.settings.files.save:
+            state.save(self.settings.files.save)
         self._warn_past_context(state.length)
         if cut_by is not None:
             raise cut_by
 
-    def _keep(self, state: DecodeState) -> None:
+    def _reset(self) -> None:
+        self.messages = [turn for turn in (self.messages or [])[:1] if turn["role"] == "system"]
+        if self.state is not None and self.settings.files.save:
+            self.state.rewind(1)
+            self.state.live.messages = self.messages
+            self.state.save(self.settings.files.save)
+        print("The chat starts anew.", file=sys.stderr)
+
+    def _store(self, state: DecodeState) -> None:
         live, store = state.live, self.store
         if store is not None and not store.why_unusable(live.runner.profile, rows=1):
             store.keep(live.runner.profile, live.last, store.key(live.runner.profile, live.cache, live.last.stamp))
             if store.disk is not None:
                 store.disk.flush()  # the reply has been shown, and a chat may be ended in any way
-        if self.settings.files.save:
-            state.save(self.settings.files.save)
 
     def _encode(self, text: str) -> list[int]:
+        if not _is_text(text):
+            raise CacheError(_NOT_TEXT)
         if self.messages is not None:
             turns = [*self.messages, {"role": "user", "content": text}]
             return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -170,9 +187,13 @@ class Conversation:
     def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
         settings, cache = self.settings, None if self.state is None else self.state.cache
         options = {"max_new_tokens": settings.max_new_tokens, **({} if self.state else settings.memory.overrides())}
-        store = None if self.state else self.store
         with _progress(len(ids), len(ids) - (self.state.length if self.state else 0)) as progress:
-            return run_prefill(self.model, [ids], None, cache, None, settings.compile, options, store, progress)
+            return run_prefill(self.model, [ids], None, cache, None, settings.compile, options, self.store, progress)
+
+
+def _is_text(text: str) -> bool:
+    """Python keeps a byte that it could not decode as half of a character."""
+    return not re.search("[\0\ud800-\udfff]", text)
 
 
 @contextmanager

@@ -39,6 +39,7 @@ class Compiling(StrEnum):
     background = "background"
 
 
+STORE_BYTES = 1 << 30  # in memory, beside a folder
 COMPILE: dict[str | None, Any] = {None: None, "off": False, "wait": True, "background": "background"}
 
 
@@ -130,23 +131,26 @@ def with_sampling(options: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class StoreFolder:
-    store_dir: Annotated[Path | None, Option(help="Keep prefixes in this folder, for later runs too.")] = None
+    store_dir: Annotated[
+        str | None, Option(metavar="FOLDER", help="Keep prefixes in this folder, for later runs too.")
+    ] = None
     store_disk: Annotated[int | None, size_option(help="The most that the folder holds; the default is 16GiB.")] = None
 
     def __post_init__(self) -> None:
+        if self.store_dir == "":
+            raise CacheError("--store-dir is empty. Name a folder.")
         if self.store_disk is not None and not (self.store_dir and self.store_disk):
             raise CacheError("--store-disk limits a folder. Give it a size above 0, and --store-dir too.")
         try:
             if self.store_dir is not None:  # before a model loads, or a command starts
-                self.store_dir.expanduser().mkdir(0o700, parents=True, exist_ok=True)
+                Path(self.store_dir).expanduser().mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise CacheError(f"Cannot keep prefixes in {self.store_dir}: {error.strerror}.") from error
 
-    def store(self) -> Any:
-        """With nothing in memory, or None."""
+    def store(self, max_bytes: int) -> Any:
         from cachekit.api.prefix import PrefixCache
 
-        return self.store_dir and PrefixCache(0, directory=self.store_dir, max_disk_bytes=self.store_disk)
+        return self.store_dir and PrefixCache(max_bytes, directory=self.store_dir, max_disk_bytes=self.store_disk)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

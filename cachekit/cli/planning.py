@@ -70,7 +70,8 @@ def print_longest(source: Source, cache: CacheSettings, batch: int, room: int, a
         )
     if getattr(config, "quantization_config", None):
         warnings.warn("The weights are counted as if they were not quantized, so more will fit.", stacklevel=1)
-    longest, context = {name: _longest(plan, room - weights) for name, plan in plans.items()}, context_of(config)
+    longest = {name: _longest(plan, room - weights) for name, plan in plans.items()}
+    context = context_of(config) or getattr(config, "max_target_positions", None)
     if as_json:
         facts = {"memory": room, "weights_bytes": weights, "batch_size": batch, "context": context}
         return print(json.dumps(facts | {"longest": longest}))

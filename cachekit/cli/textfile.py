@@ -17,8 +17,11 @@ MOST_TEXT = 16 << 20  # bytes, or about four million tokens. A tokenizer takes a
 _PATIENCE = 3  # seconds
 
 
+def _name(path: Path) -> str:
+    return "Standard input" if str(path) == "-" else str(path)
+
+
 def read_bytes(path: Path, most: int = MOST_TEXT) -> bytes:
-    name = "Standard input" if str(path) == "-" else path
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
             data = bytearray()
@@ -27,7 +30,7 @@ def read_bytes(path: Path, most: int = MOST_TEXT) -> bytes:
     except OSError as error:
         raise CacheError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > most:
-        raise CacheError(f"{name} is longer than {format_bytes(most)}, which is the limit. Split it.")
+        raise CacheError(f"{_name(path)} is longer than {format_bytes(most)}, which is the limit. Split it.")
     return bytes(data)
 
 
@@ -36,9 +39,13 @@ def read_text(path: Path) -> str:
     data = read_bytes(path)
     # Nearly any bytes are valid UTF-16, so without its mark it counts only with the zeros that its spaces would have.
     encodings = ["utf_8", "utf_16", "utf_32", *["utf_16_le", "utf_16_be"] * (20 * data.count(0) > len(data))]
-    found = from_bytes(data, cp_isolation=encodings, threshold=1e9, preemptive_behaviour=False).best()
-    if found is None or "\0" in (text := str(found)):
-        raise CacheError(f"{path} is not Unicode text. Save it as UTF-8.")
+    readings = map(str, from_bytes(data, cp_isolation=encodings, threshold=1e9, preemptive_behaviour=False))
+    # Its own ranking takes a coloured log for Chinese. In the wrong byte order, no space or Latin letter is left.
+    text = max(
+        (own for own in readings if "\0" not in own), key=lambda own: len(own.encode("ascii", "ignore")), default=None
+    )
+    if text is None:
+        raise CacheError(f"{_name(path)} is not Unicode text. Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
 
 

@@ -35,7 +35,7 @@ class NoCommand(CacheError):
 def run_command(command: list[str], launch: Launch) -> NoReturn:
     """The command takes this process's place, so its signals and its exit status need no passing on."""
     if (program := shutil.which(command[0])) is None:
-        raise NoCommand(f"Cannot run {command[0]}: no such program. Check its name and PATH.")
+        raise NoCommand(f"Cannot run {command[0]}: no such program. Check its name, its mode and PATH.")
     startup = str(Path(__file__).parent / "startup")
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != startup]
     path = os.pathsep.join([startup, *(others if others != [""] else ())])
@@ -48,4 +48,4 @@ def run_command(command: list[str], launch: Launch) -> NoReturn:
     try:
         os.execve(program, command, environment)
     except OSError as error:
-        raise CacheError(f"Cannot run {command[0]}: {error.strerror}.") from error
+        raise CacheError(f"Cannot run {command[0]}: {error.strerror}. A script needs a #! line.") from error

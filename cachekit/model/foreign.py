@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch.nn.modules import module as torch_module
 from transformers import GenerationMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -23,10 +24,11 @@ _SAFE = tuple(
     peft.peft_model peft.tuners._buffer_dict peft.tuners.lora peft.tuners.trainable_tokens peft.tuners.tuners_utils
     peft.utils.other""".split()
 )
-# Parts of those packages that record what they see, or keep several ranks in step.
+# Parts of those packages that record what they see, scale by a whole input, or keep several ranks in step.
 _UNSAFE = (
     "bitsandbytes.utils.",
     "optimum.quanto.calibrate.",
+    "torch.ao.",
     "torch.distributed.fsdp.",
     "transformers.debug_utils.",
     "transformers.distributed.pipeline_parallel.",
@@ -59,10 +61,11 @@ class Foreign:
     what: str  # for people to read
     input_step: str | None = None  # the step of `generate` that it replaces, if any
     per_call: bool = False  # PEFT sets it up for the rows and positions of one call
+    hides_weights: bool = False  # outside its parameters and buffers, where no change to them shows
 
     @property
     def can_be_vouched_for(self) -> bool:
-        return self.input_step is None and not self.per_call
+        return self.input_step is None and not (self.per_call or self.hides_weights)
 
 
 def find_foreign(root: Any, model: Any) -> tuple[Foreign, ...]:
@@ -81,7 +84,8 @@ def find_foreign(root: Any, model: Any) -> tuple[Foreign, ...]:
         if type(module) not in classes:
             classes.add(type(module))
             if name := _foreign_method(type(module)):
-                found.append(Foreign(f"code from outside transformers ({name}) in {place}"))
+                packs = any(isinstance(value, torch.ScriptObject) for value in own.values())
+                found.append(Foreign(f"code from outside transformers ({name}) in {place}", hides_weights=packs))
         for variant in own.get("lora_variant", {}).values():
             # Activated LoRA does nothing until PEFT hooks it up for a call.
             if not type(variant).__name__.startswith(("Dora", "ALora")):

@@ -4,6 +4,7 @@ A processor joins the images' tensors, each model in its own way. So the store n
 turn. Cutting a later turn's tensors to those shapes gives back what it read then, which its keys confirm.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -75,12 +76,13 @@ class Turns:
         if not before.keys() <= after.keys() <= self.shapes.keys():
             return None
         inputs = {}
+        grown = {_modality(name) for name in after if before.get(name) != after[name]}
         for name, value in self.whole.inputs.items():
             if name in TOKEN_TYPES:
                 inputs[name] = F.pad(value, (0, stop - value.shape[1]))  # all that follows the images is text
             elif name not in self.shapes:
                 inputs[name] = value
-            elif name in after:
+            elif name in after and _modality(name) in grown:
                 if (piece := _between(value, self.shapes[name], before.get(name), after[name])) is None:
                     return None
                 inputs[name] = piece
@@ -89,6 +91,11 @@ class Turns:
         with suppress(CacheError):
             return with_media(self.profile, read.cut(stop), start, inputs)
         return None
+
+
+def _modality(name: str) -> str:
+    """A turn may add a video and no image."""
+    return "video" if re.search("video|second_per_grid", name) else "audio" if re.search("audio|feature", name) else ""
 
 
 def _between(value: Any, whole: list[int], before: list[int] | None, after: list[int]) -> Any:

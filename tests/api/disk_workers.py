@@ -1,5 +1,6 @@
 """Two workers share a full folder, and are killed at random: python -m tests.api.disk_workers DIR KILLS"""
 
+import atexit
 import multiprocessing
 import random
 import sys
@@ -46,6 +47,7 @@ def main(folder, kills):
             sys.exit("A worker failed.")
         workers += [started(seed)] if seed < kills else []
     cachekit.PrefixCache(0, directory=folder).prefill(model, tokens(1, 99, 99))
+    atexit.register(cachekit.PrefixCache(0, directory=folder).prefill, model, tokens(1, 99, 98))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import stat
 import subprocess
 import sys
 import threading
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
@@ -138,13 +140,68 @@ def test_any_other_model_misses(tmp_path, change):
     assert computed(tmp_path, model, IDS) == 150
 
 
-def test_adapters_caches_rotary_regimes_and_quantized_weights_are_kept_apart(tmp_path):
+def test_adapters_caches_and_rotary_regimes_are_kept_apart(tmp_path):
     first, second = lora(), lora()
     stored(tmp_path, first, IDS)
     assert computed(tmp_path, second, IDS) == 0
     second.set_adapter("b")
     assert computed(tmp_path, second, IDS) == 150 == computed(tmp_path, first, IDS, 0.4, **MEMORY["packed"])
     assert [computed(tmp_path, longrope(), IDS[:, :length]) for length in (10, 30, 12, 31)] == [10, 30, 2, 1]
+
+
+def activated(function):
+    CHANGES["function"](model := zoo.tiny_model("llama"))
+    vars(model.model.layers[0].mlp)["act_fn"] = function
+    return model
+
+
+def quantized(weights, frozen=False):
+    from optimum import quanto
+
+    quanto.quantize(model := zoo.tiny_model("llama"), weights=getattr(quanto, weights), exclude="lm_head")
+    if frozen:
+        quanto.freeze(model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "first", "second"),
+    [
+        (lambda slope: activated(partial(torch.nn.functional.leaky_relu, negative_slope=slope)), 0.5, 0.1),
+        (lambda factor: activated(lambda x: x * factor), 1, 2),
+        (activated, lambda x: x.relu(), lambda x: x.tanh()),
+        (quantized, "qint8", "qfloat8"),
+        (partial(quantized, frozen=True), "qint8", "qfloat8"),
+    ],
+)
+def test_settings_that_are_objects_count(tmp_path, build, first, second):
+    assert [computed(tmp_path, build(own), IDS) for own in (first, second, first)] == [150, 150, 0]
+
+
+def test_a_model_with_an_unreadable_object_stays_out_of_the_folder(tmp_path):
+    attention(model := zoo.tiny_model("llama")).handle = threading.Lock()
+    with pytest.warns(UserWarning, match="could not tell this model"):
+        stored(tmp_path, model, IDS)
+    assert not files(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch")
+def test_weights_that_torch_ao_hides_are_never_taken_for_others(tmp_path):
+    model = torch.ao.quantization.quantize_dynamic(zoo.tiny_model("llama"), dtype=torch.float16)
+    with (
+        (store := PrefixCache(1e8, directory=tmp_path)).scope("a"),
+        pytest.warns(UserWarning, match="skipped.*torch.ao"),
+    ):
+        store.prefill(model, IDS)
+    assert not store.nbytes
+
+
+def test_a_forked_child_is_not_stuck_on_the_writers_lock(tmp_path):
+    store = PrefixCache(0, directory=tmp_path)
+    with store.prefixes.disk._lock:
+        (child := get_context("fork").Process(target=store.prefill, args=(tiny("llama"), IDS), daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == 0 and computed(tmp_path, tiny("llama"), IDS) == 0
 
 
 def test_scopes_are_kept_apart_and_vouch_for_hooks(tmp_path):
@@ -289,3 +346,4 @@ def test_processes_that_are_killed_at_random_never_get_a_wrong_result(tmp_path, 
     assert result.returncode == 0 and "prefix store" not in result.stderr, result.stderr
     assert result.stdout.count("hit") > 3 and "miss" in result.stdout
     assert computed(tmp_path, zoo.tiny_model("falcon_h1"), tokens(1, 99, 99)) == 0
+    assert computed(tmp_path, zoo.tiny_model("falcon_h1"), tokens(1, 99, 98)) == 0

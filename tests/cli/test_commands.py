@@ -57,6 +57,8 @@ def test_plan_reads_a_name_a_folder_or_a_file(run, folder, tmp_path):
         ("generate MODEL hi --save MODEL/config.json", "not a saved state"),
         ("generate MODEL hi --device meta", "device 'meta'"),
         ("plan MODEL --backend fp8 --nbits 2", "packs 8 bits"),
+        ("generate MODEL hi --store-dir=", "--store-dir is empty"),
+        ("generate MODEL caf\udce9", "Use UTF-8"),
         ("plan LICENSE", "not valid JSON"),
         ("plan MODEL --revision v2", "on this disk"),
         ("plan MODEL --colour", "--colour"),
@@ -110,6 +112,13 @@ def test_what_is_not_unicode_is_refused(tmp_path, data):
         read_text(tmp_path / "text")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["l", "\x1b[32mok\x1b[0m 1\n" * 99 + ".", "Привет, как дела? " * 9])
+def test_utf16_with_no_mark_is_read_in_its_own_byte_order(tmp_path, text, encoding):
+    (tmp_path / "text").write_text(text, encoding)
+    assert read_text(tmp_path / "text") == text
+
+
 def reply(run, folder, *options, **given):
     return json.loads(run("generate", folder, "--json", "--max-new-tokens", 6, *options, **given)[1])
 
@@ -159,6 +168,14 @@ def test_reset_forgets_the_chat_but_not_its_system_message(run, folder):
     assert (again["prompt_tokens"], again["tokens"]) == (first["prompt_tokens"], first["tokens"])
 
 
+def test_a_reset_reaches_the_saved_chat_and_a_bad_byte_costs_only_its_line(run, folder, tmp_path):
+    common = ("chat", folder, "--json", "--max-new-tokens", 3, "--store-dir", tmp_path)
+    status, out, err = run(*common, "--save", tmp_path / "chat", stdin="a\0\nHi\n/reset\n")
+    first, again = json.loads(out), json.loads(run(*common, "--resume", tmp_path / "chat", stdin="Hi\n")[1])
+    assert status == 0 and "not sent" in err and first["tokens"] == again["tokens"]
+    assert again["reused_tokens"] == again["prompt_tokens"] == first["prompt_tokens"]
+
+
 def test_ctrl_c_stops_only_the_reply_and_the_turn_is_kept(run, folder, monkeypatch):
     def interrupted(*args, **kwargs):
         yield from itertools.islice(cachekit.decode(*args, **kwargs), 2)
@@ -169,7 +186,7 @@ def test_ctrl_c_stops_only_the_reply_and_the_turn_is_kept(run, folder, monkeypat
     first, second = map(json.loads, out.splitlines())
     assert (status, len(first["tokens"]), err.count("Stopped.")) == (0, 2, 2)
     assert second["reused_tokens"] >= first["prompt_tokens"] - 1  # its last may join with the reply's first
-    status, out, _ = run("generate", folder, "Hi")
+    status, out, _ = run("generate", folder, "Hi", "--raw")
     assert status == 130 and out.strip() and out.endswith("\n")
 
 

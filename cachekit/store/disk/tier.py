@@ -1,5 +1,6 @@
 """The folder as the store uses it. Whatever goes wrong here costs a miss and one warning."""
 
+import os
 import threading
 import warnings
 from collections import Counter, deque
@@ -16,7 +17,7 @@ import xxhash
 from cachekit.errors import one_line
 from cachekit.hf.contents import EMPTY, Regime, Sequence
 from cachekit.memory.held import nbytes_of
-from cachekit.model.content import content_of, devices_of
+from cachekit.model.content import Nameless, content_of, devices_of
 from cachekit.model.identity import Stamp
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
@@ -45,24 +46,36 @@ class Disk:
     def __init__(self, directory: Path, max_bytes: int, max_backlog: int) -> None:
         self.folder, self._max_backlog = Folder(directory, max_bytes), max(max_backlog, _LEAST_BACKLOG)
         self.shelf = lru_cache(_SHELVES)(self._shelf)
-        self._homes: dict[Hashable, Home] = {}
-        self._lock, self._tasks = threading.Lock(), deque[_Task]()
-        self._writer: threading.Thread | None = None
-        self._waiting: Counter[Any] = Counter()
-        self._backlog = 0
+        self._homes: dict[Hashable, Home | None] = {}
         self._said: set[str] = set()
+        self._process: int | None = None
+        self._notice_fork()
+
+    def _notice_fork(self) -> None:
+        """A child has neither the writer nor its work, and may have the lock as the writer held it."""
+        if self._process != os.getpid():
+            self._lock, self._tasks = threading.Lock(), deque[_Task]()
+            self._writer: threading.Thread | None = None
+            self._waiting: Counter[Any] = Counter()
+            self._backlog, self._process = 0, os.getpid()
 
     def home(self, profile: Profile, plan: CachePlan, stamp: Stamp, settings: Hashable) -> Home | None:
         """`settings` are those of the store's key, and tell when the model must be read again."""
         if is_sharded(profile.model):
             self._warn("ranks", "every rank must find the same prefixes")
             return None
-        if (home := self._homes.get((stamp, settings))) is None:
-            devices, code = devices_of(profile.model, profile.device), [own.what for own in profile.foreign]
+        if (key := (stamp, settings)) not in (homes := self._homes):
+            homes = self._homes = {**dict(list(homes.items())[-_SHELVES:]), key: self._new_home(profile, plan, stamp)}
+        return homes[key]
+
+    def _new_home(self, profile: Profile, plan: CachePlan, stamp: Stamp) -> Home | None:
+        devices, code = devices_of(profile.model, profile.device), [own.what for own in profile.foreign]
+        try:
             facts = content_of(profile.model, stamp, devices), code, plan.specs, plan.packing, plan.sizing.offloaded
-            home = Home(xxhash.xxh3_128_hexdigest(repr(facts).encode()), devices, plan.packing)
-            self._homes = {**dict(list(self._homes.items())[-_SHELVES:]), (stamp, settings): home}
-        return home
+        except Nameless as reason:
+            self._warn("nameless", f"another process could not tell this model from others, as {reason}")
+            return None
+        return Home(xxhash.xxh3_128_hexdigest(repr(facts).encode()), devices, plan.packing)
 
     def _shelf(self, home: Home, scope: str, long_rope: bool) -> Shelf:
         name = xxhash.xxh3_128_hexdigest(repr((home.content, scope, long_rope)).encode())
@@ -107,22 +120,27 @@ class Disk:
     def later(
         self, action: Callable[[], object], blocks: list[Any] | None = None, events: list[Any] | None = None
     ) -> None:
+        self._notice_fork()
+        task = _Task(action, blocks or [], events or [])
+        if not threading.main_thread().is_alive():  # Python is exiting, and would not wait for a new thread
+            return self._run(task)
         with self._lock:
-            task = _Task(action, blocks or [], events or [])
             self._backlog += sum(nbytes_of(block) for block in task.blocks if block not in self._waiting)
             self._waiting.update(task.blocks)
             self._tasks.append(task)
         self._wake()
+        return None
 
     def _wake(self) -> threading.Thread | None:
         """The thread ends when it has nothing to do. It is no daemon, so a process that exits waits for it."""
         with self._lock, suppress(RuntimeError):  # Python is shutting down
-            if self._tasks and not (self._writer and self._writer.is_alive()):  # nor is it after a fork
+            if self._tasks and not (self._writer and self._writer.is_alive()):
                 self._writer = threading.Thread(target=self._write_all, name="cachekit-store", daemon=False)
                 self._writer.start()
         return self._writer
 
     def flush(self) -> None:
+        self._notice_fork()
         while (writer := self._wake()) and writer.is_alive():
             writer.join()
 
