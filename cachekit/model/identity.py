@@ -6,6 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -72,8 +75,10 @@ def settings_of(model: Any) -> str:
     facts: list[Any] = [config_facts(model.config), model.config._attn_implementation]
     for module in model.modules():
         for name, value in attributes_of(module):
-            if isinstance(value, bool | int | float | str):
+            if isinstance(value, bool | int | float | str | Enum | torch.dtype):
                 facts.append((name, value))
+            elif name != "forward" and isinstance(value, FunctionType | BuiltinFunctionType | partial):
+                facts.append((name, id(value), getattr(value, "__name__", None)))  # such as an activation
             elif name in module._buffers and value is not None:
                 tensors.append(value)
         facts.append(type(module))

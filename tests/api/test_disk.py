@@ -178,6 +178,15 @@ def test_settings_that_are_objects_count(tmp_path, build, first, second):
     assert [computed(tmp_path, build(own), IDS) for own in (first, second, first)] == [150, 150, 0]
 
 
+def test_a_function_that_is_swapped_on_a_live_model_is_a_miss_there_and_later(tmp_path):
+    model, store = activated(torch.relu), PrefixCache(1e8, directory=tmp_path)
+    store.prefill(model, IDS[:, :9])
+    vars(model.model.layers[0].mlp)["act_fn"] = torch.tanh
+    assert_right(model, store.prefill(model, IDS))
+    store.flush()
+    assert computed(tmp_path, activated(torch.relu), IDS) == 150 - 9
+
+
 def test_a_model_with_an_unreadable_object_stays_out_of_the_folder(tmp_path):
     attention(model := zoo.tiny_model("llama")).handle = threading.Lock()
     with pytest.warns(UserWarning, match="could not tell this model"):
@@ -327,7 +336,7 @@ def test_what_cannot_be_written_is_said_and_holds_no_memory(tmp_path, monkeypatc
     store = PrefixCache(0, directory=tmp_path)
     with pytest.warns(UserWarning, match="faster than the disk"):
         store.prefill(tiny("llama"), tokens(5, 9))
-    assert len(store.prefixes.disk._tasks) == 1
+    assert len(store.prefixes.disk._tasks) == 3
 
 
 @pytest.mark.parametrize(

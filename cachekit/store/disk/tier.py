@@ -110,9 +110,9 @@ class Disk:
 
     def keep(self, shelf: Shelf, keys: np.ndarray, sequence: Sequence) -> None:
         blocks, devices = sequence.held.blocks_of_memory, shelf.parts.home.devices
-        if sum(map(nbytes_of, blocks)) > self.folder.max_bytes:
+        if (nbytes := sum(map(nbytes_of, blocks))) > self.folder.max_bytes:
             return self._warn("size", "a prefix is larger than max_disk_bytes")
-        if self._backlog > self._max_backlog:
+        if self._backlog > max(self._max_backlog, 2 * nbytes):  # a long prompt's checkpoints have its pages
             return self._warn("backlog", "prefixes come faster than the disk takes them")
         events = [torch.accelerator.current_stream(own).record_event() for own in devices if own.type == "cuda"]
         return self.later(partial(shelf.write, keys, sequence), blocks, events)
