@@ -171,7 +171,7 @@ def test_many_requests_leave_memory_flat(count):
         batcher.run()
         gc.collect()
         sys._clear_type_cache()  # it keeps the last few thousand attribute names
-        return tracemalloc.take_snapshot()
+        return tracemalloc.is_tracing() and tracemalloc.take_snapshot()
 
     serve(200)
     tracemalloc.start()

@@ -176,13 +176,14 @@ def test_a_failing_forward_fails_only_its_own_request():
 
 def test_a_kept_manager_follows_new_weights_and_outlives_the_patch():
     model, config = zoo.tiny_model("llama"), GenerationConfig(max_new_tokens=6, eos_token_id=-1)
+    threads = set(threading.enumerate())
     with served(prefix_cache=cachekit.PrefixCache(1e8)):
         before = model.generate_batch(PROMPTS, config, persistent_manager=True)
     model.model.layers[0].self_attn.v_proj.weight.data *= -1
     after = model.generate_batch(PROMPTS, config, persistent_manager=True)
     assert replies(before) != replies(after) == [alone(model, given, **SIX) for given in PROMPTS]
     model.destroy_cached_continuous_batching_manager()
-    assert threading.active_count() < 4
+    assert all(type(own).__module__.startswith("tqdm") for own in set(threading.enumerate()) - threads)
 
 
 def test_a_request_keeps_the_scope_that_it_was_added_in():
