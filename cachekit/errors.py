@@ -13,6 +13,10 @@ class CacheError(ValueError):
     """cachekit refused a call. The message names the cause and the way out, and nothing has changed."""
 
 
+class Compressed(CacheError):
+    """Something asked for one tensor of keys or values, and each head has kept its own number."""
+
+
 class NotDirect(CacheError):
     """A step needs a mask or gathered keys, so a graph of it serves only a range of lengths."""
 

@@ -12,7 +12,8 @@ from cachekit.api.choice import Chooser
 from cachekit.api.state import DecodeState
 from cachekit.engine.ahead import can_feed_ahead, read_back
 from cachekit.engine.live import Live
-from cachekit.engine.rules import check_generator, check_honoured, rules_for
+from cachekit.engine.rolling import check_can_roll
+from cachekit.engine.rules import allow_any_length, check_generator, check_honoured, rules_for
 from cachekit.errors import CacheError
 from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
 from cachekit.prompts.prompt import Prompt
@@ -50,6 +51,9 @@ def decode(
     history, processors, criteria = rules_for(
         runner.profile, prompt, options, logits_processor, stopping_criteria, tokenizer
     )
+    if live.cache.plan.sizing.rolls:
+        check_can_roll(live.cache.plan.sizing, prompt, options.max_length - history.shape[1])
+        allow_any_length(criteria)
     pad = 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
     if (options.compile_config, options.disable_compile) != (
         live.options.compile_config,

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from cachekit.api.state import DecodeState
 from cachekit.engine.fill import Filled, fill, first_that_fits, opened
 from cachekit.engine.live import Live
+from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.runner import state_runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
@@ -85,6 +86,7 @@ def run_prefill(
         warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
         store.count(reused=0)
         store = None
+    prompts = [rolled_prompt(cache.plan.sizing, prompt) for prompt in prompts]
     reused, key = 0, store and store.key(profile, cache, held.stamp)
     prompts = store.readings(profile, prompts, key) if store and key else prompts
 

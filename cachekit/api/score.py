@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from cachekit.engine.fill import fill
+from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.runner import Runner, state_runner
 from cachekit.engine.scoring import ROWS_AT_A_TIME, Continuation, Score, feed_continuations, takes_one_forward
 from cachekit.errors import CacheError, unknown_option
@@ -81,7 +82,7 @@ def _scores(
     key = store.key(profile, cache, stamp) if store else None
     alone = bool(profile.why_fed_as_given() or profile.why_two_way or profile.dynamic_rope)
     for window in _windows(pairs, 1 if alone else ROWS_AT_A_TIME):
-        prompt = _prompt(runner, options, [pair.context for pair in window])
+        prompt = rolled_prompt(cache.plan.sizing, _prompt(runner, options, [pair.context for pair in window]))
         contents = Contents.unfed(prompt, stamp)
         if store is not None and key is not None:
             contents = store.fill(runner, cache, prompt, key).contents

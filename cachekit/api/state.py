@@ -135,6 +135,13 @@ class DecodeState:
         live.cache.plan.sizing.check(prompt.length + tokens.shape[1])
         return score_rows(live.runner, live.cache.plan, live.fed(), tokens, mask)
 
+    def compress(self, keep: float, *, tokenizer: Any = None) -> None:
+        """Keep that share of the keys and values in layers that hold every token, and free the rest. It is lossy.
+
+        The model repeats the text, and what it then attends to most stays. With a `tokenizer` it is asked to.
+        """
+        self.live.compress(keep, tokenizer)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to one safetensors file, atomically."""
         live = self.live

@@ -24,6 +24,7 @@ from cachekit.memory.transfer import is_plain
 _ROWS = 4
 _WIDEST = 512
 _NO_BLOCKS = (0,) * 14
+_NO_SURVIVORS = (0,) * 8
 _NO_MASK = (0,) * 4
 _NOTHING_TO_STORE = (0,) * 10
 
@@ -136,12 +137,15 @@ def _prepare(
     tiles = -(-queries // _ROWS)
     causal = causal and (new > 1 or window > 0)  # else it hides nothing
     rows = -(-queries // tiles)
-    variant = AttentionVariant(DTYPES[dtype], width, value_width, rows, mask, causal, softcap, sinks, blocks)
+    variant = AttentionVariant(
+        DTYPES[dtype], width, value_width, rows, mask, causal, softcap, sinks, blocks, columns.has_survivors
+    )
     if (kernel := compiler.kernel_for(variant)) is None:
         return None
     team = compiler.thread_team()
     sizes = batch, kv_heads, heads // kv_heads, new, tiles, stretch, span.count, window
-    arguments = FORWARD_ARGUMENTS.pack(0, 0, 0, team, *sizes, *_described(columns.exact), *packed)
+    survivors = ((_described(columns.survivors) if columns.has_survivors else ()) + _NO_SURVIVORS)[: len(_NO_SURVIVORS)]
+    arguments = FORWARD_ARGUMENTS.pack(0, 0, 0, team, *sizes, *_described(columns.exact), *packed, *survivors)
     new_tokens = (batch, kv_heads, new, width), (batch, kv_heads, new, value_width), dtype, dtype
     return _Launch(call, kernel, arguments, bool(team), (batch, new, heads, value_width), new_tokens)
 

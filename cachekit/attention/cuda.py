@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring, fits_a_kernel
 from cachekit.kernels.interface import MANTISSA_BITS
@@ -37,6 +38,7 @@ class _Variant(NamedTuple):
     bias: torch.dtype | None
     sinks: torch.dtype | None
     softcap: bool
+    survivors: bool = False
 
 
 def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
@@ -50,7 +52,7 @@ def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.T
     if not all(t is None or _covers(t, query, span) for t in extras[:2]):
         return None
     mask, bias, sinks = (None if t is None else t.dtype for t in extras)
-    variant = _Variant(paging, heads, new > 1, mask, bias, sinks, bool(scoring.softcap))
+    variant = _Variant(paging, heads, new > 1, mask, bias, sinks, bool(scoring.softcap), span.columns.has_survivors)
     check = partial(_check, variant, query.device)
     return checked("attention", query.device, variant, check, partial(launch, query, span, scoring))
 
@@ -76,6 +78,11 @@ def _check(variant: _Variant, device: torch.device) -> None:
 
     group = Group((0, 1), 0, (Track.empty(Layout(paging, 2, device)),) * 2, (0, 7))
     length = paging.packing.recent + paging.packing.sinks + 2 * paging.packing.block + 21 if paging.packing else 150
+    if variant.survivors:  # in the first row only
+        pair = [noise(heads.dtype, heads.number, length, heads.width) for heads in (paging.keys, paging.values)]
+        kept = noise(torch.float32, 2, paging.keys.number, length) > 0
+        first = Track.of_survivors(group.layout, kept, lambda lane: (pair[0], pair[1]))
+        group = Group(group.layers, length, (first, group.tracks[1]), (0, length))
     span = step(step(group, length)[0].result(group.layers), new)[1]
     query = noise(paging.keys.dtype, 2, variant.heads, new, paging.keys.width)
     scoring = Scoring(paging.keys.width**-0.5, softcap=2.0 if variant.softcap else None, causal=True)
@@ -84,19 +91,26 @@ def _check(variant: _Variant, device: torch.device) -> None:
     if variant.mask:
         scoring.mask = noise(variant.mask, 2, 1, new, span.count)
         scoring.mask[..., -new:] = 1  # or a short window might hide everything
+        scoring.mask[..., : length * variant.survivors] = variant.mask == torch.bool
     given, found = span.unstored, launch(query, span, scoring)
 
-    keys, values = span.ordered()
+    keys, values = span.from_pages()
     if given and not (keys[:, :, -new:].equal(given.keys) and values[:, :, -new:].equal(given.values)):
         raise ArithmeticError("it stores wrongly")
     added, causal = scoring.additive(torch.float32), span.columns.causal_mask(new)
     reference = replace(scoring, mask=causal, bias=None if added is None else added.float(), causal=False)
-    expected = attend_exact(query.float(), keys.float(), values.float(), reference)[0]
+    if variant.survivors:
+        expected = attend_compressed(query.float(), span, scoring)
+    else:
+        expected = attend_exact(query.float(), keys.float(), values.float(), reference)[0]
     require_near(found, expected, 0.003 if query.itemsize == 4 else 0.03)
 
 
 def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
-    """Two launches, or three if packed, whose grids do not depend on the length. The last stores `span.unstored`."""
+    """Two launches, and one more each for blocks and for survivors. No grid depends on the length.
+
+    The last stores `span.unstored`.
+    """
     from cachekit.kernels import triton_attention as kernels
 
     columns, paging, (batch, heads, new, _) = span.columns, span.columns.paging, query.shape
@@ -111,7 +125,10 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
         first = {"First": columns.sinks.tensor, "first_row": columns.sinks.tensor.shape[1]}
         exact_grid = exact_grid[0], exact_grid[1] + 1, exact_grid[2]
 
-    slots, width = packed_grid[1] + exact_grid[1], paging.values.width
+    own_settings = settings.blocks or settings.exact | {"PAGE": paging.shapes["survivors"].tokens}
+    survivors_grid = _grid(query, paging, own_settings["ROWS"]) if columns.has_survivors else (0, 0, 0)
+    earlier = packed_grid[1] + survivors_grid[1]
+    slots, width = earlier + exact_grid[1], paging.values.width
     output = query.new_empty((batch, new, heads, width))
     shared = {
         **_strided("query", query),
@@ -132,23 +149,26 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
     }
     with torch.cuda.device(query.device if query.is_cuda else -1):
         if paging.packing:
-            at = _offsets(columns.blocks, span.lane)
+            table, at = columns.blocks.tensor, _offsets(columns.blocks, span.lane)
             kernels.partial_attention[packed_grid](
+                **shared, **first, **settings.blocks, **at, Blocks=table, blocks_row=table.shape[1], first_slot=0
+            )
+        if columns.has_survivors:
+            table = columns.survivors.tensor
+            kernels.partial_attention[survivors_grid](
                 **shared,
-                **first,
-                **settings.blocks,
-                Blocks=columns.blocks.tensor,
-                blocks_row=columns.blocks.tensor.shape[1],
-                first_slot=0,
-                keys=at["key_codes"],
-                key_ranges=at["key_ranges"],
-                values=at["value_codes"],
-                value_ranges=at["value_ranges"],
+                **own_settings,
+                **_offsets(columns.survivors, 0),
+                Blocks=table if paging.packing else None,
+                blocks_row=table.shape[1],
+                Survivors=table,
+                lane=span.lane,
+                first_slot=packed_grid[1],
             )
         if first:
             first |= {f"first_{name}": offset for name, offset in _offsets(columns.sinks, span.lane).items()}
         at = _offsets(columns.exact, span.lane)
-        kernels.partial_attention[exact_grid](**shared, **first, **settings.exact, **at, first_slot=packed_grid[1])
+        kernels.partial_attention[exact_grid](**shared, **first, **settings.exact, **at, first_slot=earlier)
         keys, values = span.unstored[:2] if span.unstored else (query, query)  # of which it then reads nothing
         kernels.merge[(batch * new * heads,)](
             **shared,
@@ -158,7 +178,7 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
             **_strided("values", values),
             Sinks=None if scoring.sinks is None else scoring.sinks.reshape(heads).contiguous(),
             Output=output,
-            packed_slots=packed_grid[1],
+            packed_slots=earlier if paging.packing else 0,
         )
     span.unstored = None
     return output
@@ -184,7 +204,9 @@ def _broadcast(name: str, tensor: torch.Tensor | None, query: torch.Tensor) -> A
 
 
 def _offsets(table: Table, lane: int) -> dict[str, int]:
-    return {name: lane * table.shape.layer_bytes + field.offset for name, field in table.shape.fields.items()}
+    """By the kernels' names, for which a block's codes are its `keys` and `values`."""
+    start = lane * table.shape.layer_bytes
+    return {name.replace("_codes", "s"): start + field.offset for name, field in table.shape.fields.items()}
 
 
 @cache

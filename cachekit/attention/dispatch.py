@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.cuda import attend_on_cuda
 from cachekit.attention.exact import attend_exact
@@ -26,6 +27,8 @@ def attend(
         kernel = attend_on_cuda if home.type in TRITON_DEVICES else attend_on_cpu
         if (found := kernel(query, span, scoring)) is not None:
             return found, None
+    if span.columns.has_survivors and not with_weights:
+        return attend_compressed(query, span, scoring), None
     keys, values = span.ordered()
     if scoring.causal:
         scoring = replace(scoring, mask=span.columns.causal_mask(query.shape[2]), causal=False)

@@ -13,6 +13,7 @@ from cachekit.batching.drafts import Drafter, DraftModel, drafter_for
 from cachekit.batching.job import Job
 from cachekit.batching.settings import settings_of
 from cachekit.engine.live import Live
+from cachekit.engine.rolling import check_can_roll, rolled_prompt
 from cachekit.engine.rules import check_generator, check_honoured, rules_for
 from cachekit.engine.runner import Runner
 from cachekit.engine.verify import why_no_drafts
@@ -72,17 +73,18 @@ class Intake:
         defaults = self._over(live.options) if isinstance(live, Live) else self.options
         _check_honoured(options := merge_options(state_defaults(defaults, None, own), None, own))
         contents = self._of_state(live, plan) if isinstance(live, Live) else None
-        prompt = contents.prompt if contents else self._prompt(given, options)
-        check_fits(profile, plan, prompt)
+        prompt = contents.prompt if contents else self._prompt(given, options, plan)
+        check_fits(profile, plan, kept := rolled_prompt(plan.sizing, prompt))
         criteria = self._with_stop_strings(options, stopping_criteria)
         rules = rules_for(profile, prompt, options, logits_processor, criteria, self.tokenizer)
         settings = settings_of(rules, bool(options.do_sample))
+        check_can_roll(plan.sizing, kept, settings.max_new_tokens)
         settings.generator, settings.logprobs = generator, logprobs
         settings.clocks = [
             own for own in settings.budgets if type(own) is MaxTimeCriteria and own not in (criteria or ())
         ]
         start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
-        job = Job(rows_of(prompt)[0], settings, start, store and store.scope.get())
+        job = Job(rows_of(kept)[0], settings, start, store and store.scope.get())
         job.weights = profile.watch.read().weights if contents or prompt.source else None
         job.drafter = self._drafter(options, overrides, prompt, plan)
         if store is not None and not contents and (reason := store.why_unusable(profile, rows=1)):
@@ -100,11 +102,16 @@ class Intake:
                 "This state has another kind of cache than the batcher. Give both the same cache_implementation and "
                 "cache_config, or pass the state's tokens."
             )
+        if (theirs.sizing.rolls or plan.sizing.rolls) and _rolling(theirs) != _rolling(plan):
+            raise CacheError(
+                "This state rolls otherwise than the batcher. Give both the same rolling_length and keep_first, or "
+                "pass the state's tokens."
+            )
         if live.last.prompt.rows != 1:
             raise CacheError(f"A request is one row, and this state has {live.last.prompt.rows}. Use fork and select.")
         return live.fed()
 
-    def _prompt(self, given: Any, options: GenerationConfig) -> Prompt:
+    def _prompt(self, given: Any, options: GenerationConfig, plan: CachePlan) -> Prompt:
         if isinstance(given, str | bytes):
             raise CacheError("A prompt is token ids, not text. Pass tokenizer(text).")
         inputs = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
@@ -118,7 +125,8 @@ class Intake:
             prompt = whole_prompts(self.profile, ids, mask, inputs, None)[0]
         if prompt.rows != 1:
             raise CacheError(f"A request is one row, and this prompt has {prompt.rows}. Add each by itself.")
-        if prompt.length > (context := self.profile.context or prompt.length) and self.profile.has_position_table:
+        context = self.profile.context or prompt.length
+        if plan.sizing.held(prompt.length) > context and self.profile.has_position_table:
             raise CacheError(
                 f"The prompt has {prompt.length} tokens, and the model positions for {context}. Shorten it."
             )
@@ -160,6 +168,10 @@ class Intake:
         if drafter and drafter.model and (prompt.media or prompt.embeds or prompt.source):
             raise CacheError("A draft model reads only ids, and this prompt has more. Use prompt_lookup_num_tokens.")
         return drafter
+
+
+def _rolling(plan: CachePlan) -> tuple[Any, ...]:
+    return plan.sizing.rolls, plan.sizing.limit, plan.sizing.keep_first
 
 
 def _without_assistant(overrides: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Job:
     def __init__(self, prompt: Row, settings: Settings, start: Sequence = EMPTY, scope: Hashable = None) -> None:
         self.prompt, self.settings, self.start, self.scope = prompt, settings, start, scope
         self.sequence, self._row = start, prompt
+        self._earlier = np.empty(0, np.int64)  # the new tokens from before it last rolled
         self.has_logprobs = settings.logprobs is not None
         self.steps: list[Step] = []
         self.error: BaseException | None = None
@@ -56,13 +57,17 @@ class Job:
     @property
     def row(self) -> Row:
         """The prompt and the new tokens."""
-        if new := self.steps[self._row.total - self.prompt.total :]:
+        if new := self.steps[len(self._earlier) + self._row.total - self.prompt.total :]:
             self._row = self._row.extended([step.token for step in new])
         return self._row
 
     @property
     def total(self) -> int:
-        return self.prompt.total + len(self.steps)
+        return self.prompt.total + len(self.steps) - len(self._earlier)
+
+    @property
+    def has_rolled(self) -> bool:
+        return len(self._earlier) > 0
 
     @property
     def remaining(self) -> int:
@@ -75,8 +80,16 @@ class Job:
 
     def history(self, last: int | None = None) -> np.ndarray:
         """The ids that processors and criteria see, or the `last` of them."""
-        before, new = self.settings.history, self.row.ids[self.prompt.total :]
-        return np.concatenate([before[-last:], new[-last:]])[-last:] if last else np.concatenate([before, new])
+        pieces = self.settings.history, self._earlier, self.row.ids[self.prompt.total :]
+        return np.concatenate([own[-last:] for own in pieces])[-last:] if last else np.concatenate(pieces)
+
+    def roll(self, row: Row, sequence: Sequence) -> None:
+        """The tokens that it keeps become its prompt."""
+        earlier = np.append(self._earlier, self.row.ids[self.prompt.total :])
+        if self.drafter is not None:
+            self.drafter.sequence, self.drafter.trail = EMPTY, ()
+        # One call, so that an interrupt finds all of it done or none.
+        vars(self).update(prompt=row, _row=row, _earlier=earlier, sequence=sequence, start=EMPTY, marks=[], awaited=0)
 
     def begin(self) -> None:
         """`max_time` counts from here, as the wait for a turn is no part of it."""

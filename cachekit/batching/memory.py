@@ -57,7 +57,7 @@ def _new_pages(paging: Paging, length: int, new: int) -> int:
     touched = (new + size - 2) // size + 1  # the row's last page may have to be copied
     if paging.packing:
         touched = min(touched, (PACKED_BY_LAYER + 2 * paging.packing.exact_slots) // size + 2)
-        blocks = new // size + 2 if length + new >= size else 0
+        blocks = new // paging.packing.block + 2 if length + new >= paging.packing.block else 0
         return touched * page + blocks * shapes["blocks"].layer_bytes + shapes["sinks"].layer_bytes
     return min(touched * page, 2 * paging.row_bytes(length + new))  # a window makes no page that it would drop
 
@@ -93,7 +93,8 @@ class Budget:
     def longest(self) -> int:
         """The most tokens that `check_fits` allows a request with no encoder and no draft model."""
         lengths = range(1, (self.plan.sizing.limit or _ENDLESS) + 1)
-        return bisect_right(lengths, self._room, key=lambda length: _planned(self.plan, length, 0))
+        longest = bisect_right(lengths, self._room, key=lambda length: _planned(self.plan, length, 0))
+        return _ENDLESS if self.plan.sizing.rolls and longest == len(lengths) else longest
 
     def held(self, jobs: Collection[Job], others: Iterable[Sequence]) -> int:
         drafts = [drafter.sequence for job in jobs if (drafter := job.drafter)]
@@ -101,13 +102,15 @@ class Budget:
 
     def check_fits(self, job: Job) -> None:
         """Going by the plan, as nothing may have been computed yet."""
-        length = job.prompt.total + job.settings.max_new_tokens
+        length = self.plan.sizing.held(job.prompt.total + job.settings.max_new_tokens)
         self.plan.sizing.check(length)
         plans = [self.plan, *([job.drafter.model.cache.plan] if job.drafter and job.drafter.model else [])]
         limit = self._room
         if sum(plan.nbytes_at_most(1, length) for plan in plans) < limit and self.max_bytes is None:
             return
         nbytes = sum(_planned(plan, length, _encoded(job.prompt)) for plan in plans)
+        if small := job.start.compressed:
+            nbytes -= _planned(self.plan, small.length, 0) - bytes_held([small])
         if nbytes > limit:
             room = f"{self.device} has" if self.max_bytes is None else "max_bytes is"
             raise CacheError(
@@ -179,7 +182,8 @@ class Budget:
         if job.is_prefilling:  # room for its next step too, or it might be set aside as soon as it is computed
             need, length = self._sizes.growth(job.prompt, length, max(job.total - length, 1)), job.total
         drafts = min(job.drafter.count, job.remaining, drafts) if job.drafter and not job.is_prefilling else 0
-        ahead = job.remaining if self.reserves else drafts or self.runner.stepper is not None
+        ahead = self.plan.sizing.held(job.total + job.remaining) - job.total
+        ahead = ahead if self.reserves else drafts or self.runner.stepper is not None
         need += self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))
         need += drafts * self._sizes.state  # as it was before each of them
         if job.drafter and (model := job.drafter.model):

@@ -101,4 +101,5 @@ class Prefilling:
 
 def _take(job: Job, sequence: Sequence, start: int) -> None:
     job.sequence = sequence
-    job.computed = min(job.computed + max(min(sequence.length, job.prompt_tokens) - start, 0), job.prompt_tokens)
+    if not job.has_rolled:
+        job.computed = min(job.computed + max(min(sequence.length, job.prompt_tokens) - start, 0), job.prompt_tokens)

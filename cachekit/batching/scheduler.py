@@ -14,6 +14,7 @@ from cachekit.batching.memory import Budget
 from cachekit.batching.prefilling import Prefilling
 from cachekit.batching.reuse import Reuse
 from cachekit.engine.advance import gains_from_padding
+from cachekit.engine.rolling import rolled_row
 from cachekit.engine.runner import Runner
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY
@@ -61,6 +62,7 @@ class Scheduler:
         as_given = self._must_feed_as_given()
         prefilling = Prefilling(self.runner, self.cache, self.reuse, as_given)
         with torch.inference_mode(False), torch.no_grad(), self.cache.core.running():
+            self._roll_rows()
             self._restart_rows()
             while prefilling.tokens > 0 and (goals := self._next_goals(prefilling)):
                 self._isolating(partial(prefilling.feed, goals), list(goals))
@@ -96,6 +98,15 @@ class Scheduler:
             self._warned = True
             warnings.warn(f"Each request gets forwards of its own, which is slow: {reason}.", stacklevel=1)
         return bool(reason)
+
+    def _roll_rows(self) -> None:
+        sizing = self.cache.plan.sizing
+        for job in [job for job in self.running if sizing.dropped(job.total)] if sizing.rolls else ():
+            self._roll(job)
+
+    def _roll(self, job: Job) -> None:
+        self.reuse.common.leave(job)
+        job.roll(*rolled_row(self.profile, self.cache.plan.sizing, job.row, job.sequence))
 
     def _restart_rows(self) -> None:
         """Past its threshold, a model needs all of a row's keys with other rotary frequencies."""
@@ -141,7 +152,8 @@ class Scheduler:
         spare = self._make_room()
         lacking = sum(job.total - job.sequence.length for job in self.running if job.is_prefilling and not job.awaited)
         while self.waiting and len(self.running) < self._rows and lacking < prefilling.tokens:
-            job = next(iter(self.waiting))
+            if self.cache.plan.sizing.dropped((job := next(iter(self.waiting))).total):  # it was set aside when full
+                self._roll(job)
             stored = prefilling.start(job, self.running, claims)
             self.budget.learn([job])
             if (spare := self.budget.spare_with(job, spare, self.running, self.reuse.common)) < 0 and self.running:

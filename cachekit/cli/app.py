@@ -17,6 +17,7 @@ from cachekit.cli.options import (
     Bits,
     CacheSettings,
     Compile,
+    Compress,
     Dtype,
     Json,
     Loading,
@@ -55,6 +56,7 @@ def generate(
     raw: Raw = False,
     replies: Replies,
     memory: CacheSettings,
+    compress: Compress = None,
     compile: Compile = None,
     files: StateFiles,
     folder: StoreFolder,
@@ -67,7 +69,7 @@ def generate(
 
     if not (text := "\n\n".join(filter(None, [piped_text() if document is None else document, prompt]))):
         raise CacheError("The prompt is empty. Give either a PROMPT or --prompt-file, or pipe some text in.")
-    settings = Settings(max_new_tokens, raw, replies, memory, COMPILE[compile], files, folder, as_json)
+    settings = Settings(max_new_tokens, raw, replies, memory, compress, COMPILE[compile], files, folder, as_json)
     Conversation(loading.source(model), settings).answer(text)
 
 
@@ -79,6 +81,7 @@ def chat(
     max_new_tokens: NewTokens = 512,
     replies: Replies,
     memory: CacheSettings,
+    compress: Compress = None,
     compile: Compile = None,
     files: StateFiles,
     folder: StoreFolder,
@@ -89,7 +92,7 @@ def chat(
     ends it."""
     from cachekit.cli.conversation import Conversation, Settings
 
-    settings = Settings(max_new_tokens, False, replies, memory, COMPILE[compile], files, folder, as_json)
+    settings = Settings(max_new_tokens, False, replies, memory, compress, COMPILE[compile], files, folder, as_json)
     Conversation(loading.source(model), settings).chat()
 
 
@@ -175,6 +178,8 @@ def plan(
     """Print a cache's layers and bytes without loading weights."""
     if room is not None and (length or memory.max_cache_len or memory.cache in ("static", "offloaded")):
         raise CacheError("--memory finds the length of a cache that grows. Drop --length, --max-cache-len and --cache.")
+    if room is not None and (memory.rolling_length or memory.keep_first is not None):
+        raise CacheError("--memory finds the length of a cache that grows. Drop --rolling-length and --keep-first.")
     from cachekit.cli.planning import print_longest, print_plan
 
     source = Source(model, revision, trust_remote_code, dtype)
@@ -211,5 +216,5 @@ def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _with_flags(message: str) -> str:
-    names = r"(?<![\w\"/.-])(max_cache_len|max_new_tokens|max_bytes|nbits)\b(?![\"/])"
+    names = r"(?<![\w\"/.-])(max_cache_len|rolling_length|keep_first|max_new_tokens|max_bytes|nbits)\b(?![\"/])"
     return re.sub(names, lambda found: "--" + found[1].replace("_", "-"), message)

@@ -44,7 +44,10 @@ def bench(
     background: Annotated[bool, Option("--background", help="Add cachekit compiling in the background.")] = False,
     window: Annotated[int | None, Option(min=2, help="Run Llama weights as Mistral with this window.")] = None,
     beams: Annotated[int | None, Option(min=2, help="Time a whole beam search with this many beams instead.")] = None,
-    quality: Annotated[Path | None, Option(help="Score the quantized caches on this text file instead.")] = None,
+    quality: Annotated[
+        Path | None, Option(help="Score the quantized and compressed caches on this text file instead.")
+    ] = None,
+    recall: Annotated[bool, Option(help="With --quality, also ask for facts that were planted in the text.")] = True,
     reuse: Annotated[bool, Option("--reuse", help="Time the first token after a shared prefix instead.")] = False,
     prefill: Annotated[bool, Option("--prefill", help="Time the prefill alone instead.")] = False,
     lookup: Annotated[int | None, Option(min=1, help="Time prompt lookup with drafts this long instead.")] = None,
@@ -80,6 +83,8 @@ def bench(
         raise CacheError(f"--{clash[0]} cannot go with --{mode}.")
     if (prompt_tokens or new_tokens) and not requests:
         raise CacheError("--prompt-tokens and --new-tokens go with --requests. Use --context and --tokens.")
+    if not (recall or quality):
+        raise CacheError("--no-recall goes with --quality.")
     lengths = _range("--prompt-tokens", prompt_tokens or "20-200"), _range("--new-tokens", new_tokens or "8-96")
     prompt = prompt if quality is None else read_text(quality)
     from cachekit.cli.bench import Workload, run
@@ -102,6 +107,7 @@ def bench(
         lookup=lookup,
         prompt_tokens=lengths[0],
         new_tokens=lengths[1],
+        recall=recall,
     )
     run(source, workload, mode, window, as_json)
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import Progress
@@ -23,14 +24,18 @@ from cachekit.cli.loading import load_model
 from cachekit.cli.options import STORE_BYTES, CacheSettings, Replies, StoreFolder, with_sampling
 from cachekit.cli.settings import Source, StateFiles
 from cachekit.cli.textfile import MOST_TEXT
+from cachekit.cli.turns import Messages, newest_turns
+from cachekit.engine.compression import why_not_compressed
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 from cachekit.memory.allocation import device_memory
 from cachekit.model.profile import Profile
 from cachekit.plan.planner import plan_cache
+from cachekit.prompts.row import common_length
 from cachekit.store.prefixes import prefixes_of
 
 _LONG_PREFILL = 1024
+_WORTH_COMPRESSING = 512  # tokens of a chat
 _NOT_TEXT = "That has bytes which are not text, so it was not sent. Use UTF-8."
 
 
@@ -40,6 +45,7 @@ class Settings:
     raw: bool
     replies: Replies
     memory: CacheSettings
+    compress: float | None
     compile: Any
     files: StateFiles
     folder: StoreFolder
@@ -50,6 +56,8 @@ class Settings:
             raise CacheError("--system starts a chat, so it cannot go with --raw or --resume.")
         if self.files.resume and self.memory.given:
             raise CacheError("A resumed state keeps the cache that it was saved with. Drop the cache options.")
+        if self.compress is not None and not 0 < self.compress < 1:
+            raise CacheError(f"--compress takes the share to keep, between 0 and 1, not {self.compress:g}. Try 0.3.")
 
 
 class Conversation:
@@ -58,7 +66,7 @@ class Conversation:
         self.model, self.tokenizer = load_model(source)
         resume, system, seed = settings.files.resume, settings.replies.system, settings.replies.seed
         self.state = load(resume, self.model) if resume else None
-        self.messages: list[dict[str, str]] | None = None  # None for plain text
+        self.messages: Messages | None = None  # None for plain text
         if self.state is not None:
             if self.state.tokens.shape[0] != 1:
                 raise CacheError(f"{resume} holds a batch. Save one row of it, with state.select([0]).")
@@ -70,6 +78,9 @@ class Conversation:
             raise CacheError(f"{source.name} has no chat template, so it takes no --system message.")
         self.generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
         self.profile, self._warned = Profile(self.model), False
+        self.plan = self.state.live.cache.plan if self.state else plan_cache(self.model, **settings.memory.overrides())
+        if settings.compress is not None and (reason := why_not_compressed(self.profile, self.plan)):
+            raise CacheError(f"Cannot compress: {reason}. Drop --compress.")
 
     def chat(self) -> None:
         if isinstance(sys.stdin, io.TextIOWrapper):
@@ -91,33 +102,37 @@ class Conversation:
                 elif not _is_text(line):
                     print(f"cachekit: {_NOT_TEXT}", file=sys.stderr)
                 elif line.strip():
-                    self.answer(line.rstrip("\r\n"))
+                    self.answer(line.rstrip("\r\n"), in_chat=True)
             except KeyboardInterrupt:
                 print("Stopped.", file=sys.stderr)
 
-    def answer(self, text: str) -> None:
+    def answer(self, text: str, in_chat: bool = False) -> None:
         """If the reply is interrupted or fails, what there is of it is kept and shown before that is raised."""
         started, as_json = time.perf_counter(), self.settings.as_json
-        self._check_length(len(ids := self._encode(text)))
-        state, reused = self._prefill(ids)
-        self.state = state
+        if not _is_text(text):
+            raise CacheError(_NOT_TEXT)
+        earlier = self._earlier_turns(text)
+        self._check_length(len(ids := self._encode(earlier, text)))
+        reused = self._compress(earlier, text, ids, in_chat)
+        state, found = self._prefill(ids)
+        self.state, reused, tokens = state, found if reused is None else reused, list[int]()
         first, cut_by = time.perf_counter(), None
         streamer = None if as_json else TextStreamer(self.tokenizer, skip_special_tokens=True)
         options = {"num_beams": 1, "num_return_sequences": 1, **with_sampling(self.settings.replies.options())}
         try:
             for token in decode(state, tokenizer=self.tokenizer, generator=self.generator, **options):
+                tokens.append(int(token))
                 if streamer is not None:
                     streamer.put(token.cpu())
         except (CacheError, KeyboardInterrupt) as error:
-            if state.length == len(ids):
+            if not tokens:
                 raise
             cut_by = error
-        tokens = state.tokens[0, len(ids) :].tolist()
         # The first token comes from the prefill's logits, so it takes no step.
         rate = (len(tokens) - 1) / (time.perf_counter() - first) if len(tokens) > 1 else None
         answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
-        if self.messages is not None:
-            self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+        if earlier is not None:
+            self.messages = [*earlier, {"role": "user", "content": text}, {"role": "assistant", "content": answer}]
         state.live.messages = self.messages
         report = {
             "text": answer,
@@ -144,7 +159,7 @@ class Conversation:
     def _reset(self) -> None:
         self.messages = [turn for turn in (self.messages or [])[:1] if turn["role"] == "system"]
         if self.state is not None and self.settings.files.save:
-            self.state.rewind(1)
+            self.state = self._prefill(self.state.live.last.prompt.real(0)[:1].tolist())[0]
             self.state.live.messages = self.messages
             self.state.save(self.settings.files.save)
         print("The chat starts anew.", file=sys.stderr)
@@ -156,20 +171,46 @@ class Conversation:
             if store.disk is not None:
                 store.disk.flush()  # the reply has been shown, and a chat may be ended in any way
 
-    def _encode(self, text: str) -> list[int]:
-        if not _is_text(text):
-            raise CacheError(_NOT_TEXT)
-        if self.messages is not None:
-            turns = [*self.messages, {"role": "user", "content": text}]
-            return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
-        earlier = [] if self.state is None else self.state.live.last.prompt.real(0).tolist()
-        return earlier + self.tokenizer(text, add_special_tokens=not earlier)["input_ids"]
+    def _earlier_turns(self, text: str) -> Messages | None:
+        """Those that leave room for `text` and a reply."""
+        limits = self.profile.context, self.plan.sizing.rolls and self.plan.sizing.limit
+        if not self.messages or not (limit := min(filter(None, limits), default=0)):
+            return self.messages
+        room = limit - min(self.settings.max_new_tokens, limit // 2)
+        earlier, dropped = newest_turns(self.messages, lambda some: len(self._encode(some, text)), room)
+        if dropped:
+            turns = "turn" if dropped == 1 else f"{dropped} turns"
+            print(f"The context of {limit:,} tokens is full, so the chat forgets its oldest {turns}.", file=sys.stderr)
+        return earlier
+
+    def _encode(self, earlier: Messages | None, text: str, for_a_reply: bool = True) -> list[int]:
+        if earlier is not None:
+            turns, options = [*earlier, {"role": "user", "content": text}], {"add_generation_prompt": for_a_reply}
+            return self.tokenizer.apply_chat_template(turns, **options, return_dict=True)["input_ids"]
+        before = [] if self.state is None else self.state.live.last.prompt.real(0).tolist()
+        return before + self.tokenizer(text, add_special_tokens=not before)["input_ids"]
+
+    def _compress(self, earlier: Messages | None, text: str, ids: list[int], in_chat: bool) -> int | None:
+        """Compress the prompt if that is due, and then return how many of its tokens were reused."""
+        if self.settings.compress is None:
+            return None
+        # A later turn must begin with these very tokens, and templates rewrite what opens a reply.
+        ids = ids[: common_length(np.array(ids), np.array(self._encode(earlier, text, for_a_reply=False)))]
+        held = self.state and self.state.live.last
+        done = held.compressed[0] if held else 0
+        done = done if held and held.prompt.real(0)[:done].tolist() == ids[:done] else 0
+        if in_chat and len(ids) - done < max(done, _WORTH_COMPRESSING):  # each time reads all of it again
+            return None
+        self.state, reused = self._prefill(ids)
+        with _progress("compress", len(ids), len(ids)) as progress:
+            self.state.live.compress(self.settings.compress, self.tokenizer, progress)
+        return reused
 
     def _check_length(self, count: int) -> None:
         """Now, and not after minutes of prefill."""
+        plan, count = self.plan, self.plan.sizing.held(count)
         if count > (context := self.profile.context or count) and self.profile.has_position_table:
             raise CacheError(f"The prompt has {count:,} tokens, and the model positions for {context:,}. Shorten it.")
-        plan = self.state.live.cache.plan if self.state else plan_cache(self.model, **self.settings.memory.overrides())
         room = device_memory(torch.device("cpu") if plan.sizing.offloaded else self.profile.device)
         if plan.nbytes_at_most(1, count) > room and (nbytes := replace(plan, length=count).nbytes) > room:
             raise CacheError(
@@ -187,8 +228,11 @@ class Conversation:
     def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
         settings, cache = self.settings, None if self.state is None else self.state.cache
         options = {"max_new_tokens": settings.max_new_tokens, **({} if self.state else settings.memory.overrides())}
-        with _progress(len(ids), len(ids) - (self.state.length if self.state else 0)) as progress:
-            return run_prefill(self.model, [ids], None, cache, None, settings.compile, options, self.store, progress)
+        # The store would compute anew what has been compressed.
+        store = None if self.state is not None and any(self.state.live.last.compressed) else self.store
+        total = self.plan.sizing.held(len(ids))
+        with _progress("prefill", total, total - (self.state.length if self.state else 0)) as progress:
+            return run_prefill(self.model, [ids], None, cache, None, settings.compile, options, store, progress)
 
 
 def _is_text(text: str) -> bool:
@@ -197,14 +241,14 @@ def _is_text(text: str) -> bool:
 
 
 @contextmanager
-def _progress(total: int, new: int) -> Iterator[Callable[[int], None] | None]:
+def _progress(work: str, total: int, new: int) -> Iterator[Callable[[int], None] | None]:
     if new < _LONG_PREFILL:
         yield None
     elif not sys.stderr.isatty():
-        yield lambda done: print(f"prefill {done}/{total} tokens", file=sys.stderr)
+        yield lambda done: print(f"{work} {done}/{total} tokens", file=sys.stderr)
     else:
         with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(f"Prefill of {total:,} tokens", total=total)
+            task = bar.add_task(f"{work.title()}: {total:,} tokens", total=total)
             yield lambda done: bar.update(task, completed=done)
 
 

@@ -62,6 +62,9 @@ Precision = Annotated[Dtype, Option(help="The weights' type; auto takes the chec
 Bits = Annotated[int | None, Option(help="Quantize the cache to 8, 4 or 2 bits.")]
 NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many tokens.")]
 Raw = Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")]
+Compress = Annotated[
+    float | None, Option(metavar="SHARE", help="Keep only this share of a long text's keys and values, such as 0.3.")
+]
 Compile = Annotated[Compiling | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
 
 
@@ -82,6 +85,10 @@ class CacheSettings:
     nbits: Bits = None
     backend: Annotated[str | None, Option(help="Quantize with native, quanto, hqq or fp8.")] = None
     max_cache_len: Annotated[int | None, Option(min=1, help="The most tokens that the cache may hold.")] = None
+    rolling_length: Annotated[int | None, Option(min=2, help="At this many tokens, drop the older half and go on.")] = (
+        None
+    )
+    keep_first: Annotated[int | None, Option(min=0, help="The first tokens, which rolling keeps; 4 by default.")] = None
 
     def overrides(self) -> dict[str, Any]:
         config = {name: value for name in ("nbits", "backend") if (value := getattr(self, name)) is not None}
@@ -90,6 +97,7 @@ class CacheSettings:
             raise CacheError(
                 f"--{next(iter(config))} asks for a quantized cache, so it cannot go with --cache {memory}."
             )
+        config |= {n: value for n in ("rolling_length", "keep_first") if (value := getattr(self, n)) is not None}
         return {"cache_implementation": memory, "max_cache_len": self.max_cache_len, "cache_config": config or None}
 
     @property

@@ -175,7 +175,8 @@ class Advance:
         for held, own_logits, rows in zip(batch.collect(), logits, heirs, strict=True):
             if rows and held.length:
                 index, old = rows[0], self.sequences[rows[0]]
-                new = Sequence(held, own_logits, self.regimes[index], foreign or old.foreign, old.checkpoints)
+                is_foreign = foreign or old.foreign
+                new = Sequence(held, own_logits, self.regimes[index], is_foreign, old.checkpoints, old.compressed)
                 marked = checkpoint or (self.marks and held.length in self.marks[index])
                 if self.keeps_checkpoints and (marked or self._is_due(index, held.length)):
                     new = new.checkpointed()

@@ -54,6 +54,9 @@ class Changes:
         if again - {now}:
             self._warn("This rewind computes tokens again, and the model's hooks have changed since they were fed.")
 
+    def after_roll(self, columns: int) -> None:
+        self._foreign = tuple((max(start - columns, 0), foreign) for start, foreign in self._foreign)
+
     def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True

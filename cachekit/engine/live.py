@@ -3,13 +3,16 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 from cachekit.engine.ahead import fed_ahead
 from cachekit.engine.changes import Changes
+from cachekit.engine.compression import check_share, compressed
 from cachekit.engine.feed import checkpointed, fed, needs_feeding
+from cachekit.engine.rolling import rolled
 from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
@@ -66,9 +69,11 @@ class Live:
                 before = checkpointed(self.cache, fed(self.runner, self.cache, before))
             longer = replace(before, prompt=prompt, finished=finished, after_prompt=is_prompt)
             self.cache.plan.sizing.check(prompt.length)
+            longer = rolled(self.runner.profile, self.cache.plan.sizing, longer)
             return longer if wait and self.changes.can_wait else fed(self.runner, self.cache, longer)
 
-        self.commit(compute)
+        if (length := self.commit(compute).prompt.length) < prompt.length:
+            self.changes.after_roll(prompt.length - length)
 
     def append_ahead(
         self, contents: Contents, tokens: torch.Tensor, arrival: Callable[[], tuple[Prompt, torch.Tensor]]
@@ -82,6 +87,11 @@ class Live:
 
         self.commit(compute)
         self.changes.behind = contents.sequences
+
+    def compress(self, keep: float, tokenizer: Any, progress: Callable[[int], None] | None = None) -> None:
+        check_share(keep)
+        smaller = compressed(self.runner, self.cache.plan, self.fed(), keep, tokenizer, progress)
+        self.cache.core.reserve(self.commit(lambda: smaller))
 
     def fork(self, rows: list[int]) -> "Live":
         contents, twin = self.fed(), copy.copy(self)

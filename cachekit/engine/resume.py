@@ -1,6 +1,7 @@
 """Finds what a row can go on from: after a rewind, on a warm cache, and in the store. It runs no forward."""
 
 from dataclasses import replace
+from operator import lt
 
 from cachekit.engine.regime import regimes
 from cachekit.engine.runner import Runner
@@ -15,7 +16,8 @@ WORTH_A_FORWARD = 8  # tokens that must be saved for a CPU to gain from splittin
 def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequence:
     """The longest start for `row` that can be had from `sequence`, whose first `limit` tokens are the row's."""
     best, length = EMPTY, 0
-    for candidate in (*sequence.checkpoints, sequence) if sequence.regime == regime else ():
+    earlier = (*filter(None, [sequence.compressed]), *sequence.checkpoints)
+    for candidate in (*earlier, sequence) if sequence.regime == regime else ():
         reach = candidate.length
         if reach > limit or (reach == row.total and candidate.logits is None):
             reach = max(min(limit, row.total - 1), 0)  # the last token is fed again, for its logits
@@ -29,7 +31,8 @@ def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequenc
         return best
     if length < best.length:
         best = replace(best, held=best.held.cut(length), logits=None)
-    return replace(best, checkpoints=tuple(own for own in sequence.checkpoints if own.length <= length))
+    checkpoints = tuple(own for own in sequence.checkpoints if own.length <= length)
+    return replace(best, checkpoints=checkpoints, compressed=sequence.compressed)
 
 
 def rewound(runner: Runner, contents: Contents, length: int) -> Contents:
@@ -41,6 +44,13 @@ def rewound(runner: Runner, contents: Contents, length: int) -> Contents:
             f"Rewind to {before}{media.stop} or more, or prefill the shorter prompt."
         )
     rows = rows_of(prompt := contents.prompt.cut(length))
+    if any(map(lt, prompt.totals, contents.compressed)):
+        counts = contents.prompt.mask.cumsum(1)
+        least = max(int((own < count).sum()) + 1 for own, count in zip(counts, contents.compressed, strict=True))
+        raise CacheError(
+            f"The first {least} columns are compressed, and cannot be cut. Rewind to {least} or more, or prefill the "
+            "shorter prompt."
+        )
     if not any(prompt.totals):
         raise CacheError(f"The first {length} columns are padding in every row. Rewind to a length that keeps a token.")
     given = zip(contents.sequences, rows, regimes(runner, prompt, rows), strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MaxLengthCriteria
 
 from cachekit.errors import CacheError
 from cachekit.model.profile import Profile
@@ -44,6 +44,13 @@ def check_honoured(options: GenerationConfig, loop: str, way_out: str, allowed: 
 def check_generator(generator: Any, device: torch.device) -> None:
     if generator is not None and (not isinstance(generator, torch.Generator) or generator.device.type != device.type):
         raise CacheError(f"generator must be a torch.Generator on the model's device, {device.type}.")
+
+
+def allow_any_length(criteria: Any) -> None:
+    """For a rolling context, where transformers' warning of the model's length would be false."""
+    for place, rule in enumerate(criteria):
+        if type(rule) is MaxLengthCriteria:
+            criteria[place] = MaxLengthCriteria(rule.max_length)
 
 
 def rules_for(

@@ -11,6 +11,7 @@ from cachekit.engine.advance import Advance, Goals, gains_from_padding
 from cachekit.engine.batch import Batch
 from cachekit.engine.feed import fed_alone
 from cachekit.engine.regime import needs_own_forwards
+from cachekit.engine.rolling import rolled_row
 from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
@@ -64,7 +65,9 @@ def feed_continuations(runner: Runner, cache: Cache, continuations: list[Continu
         together = []
         for own in continuations:
             count, fed = _next_count(runner, cache, own), own.row.total - own.context
-            own.row = own.row.extended(own.ids[fed : fed + count])
+            longer = own.row.extended(own.ids[fed : fed + count])
+            own.row, own.sequence = rolled_row(profile, cache.plan.sizing, longer, own.sequence)
+            own.context -= longer.total - own.row.total
             if needs_own_forwards(profile, own.row) or own.row.total - 1 == profile.threshold:
                 own.sequence = fed_alone(runner, cache, own.row, own.sequence)
                 assert own.sequence.logits is not None
@@ -100,7 +103,8 @@ def score_rows(
 def takes_one_forward(runner: Runner, cache: Cache) -> bool:
     """Foreign code gets a context and its continuation in one forward, as a caller without a cache would give them."""
     profile = runner.profile
-    return bool(profile.why_fed_as_given()) and not (cache.plan.packing or profile.threshold or profile.why_two_way)
+    stops = cache.plan.packing or cache.plan.sizing.rolls or profile.threshold or profile.why_two_way
+    return bool(profile.why_fed_as_given()) and not stops
 
 
 def _chunk(runner: Runner) -> int:
@@ -117,6 +121,8 @@ def _next_count(runner: Runner, cache: Cache, own: Continuation) -> int:
         counts.append(max(profile.threshold - length, 1))
     if needs_own_forwards(profile, own.row):
         counts.append(1)
+    if (sizing := cache.plan.sizing).rolls:
+        counts.append(max(sizing.held(length + counts[0]) - length, 1))
     counts += filter(None, (track.until_packing for track in own.sequence.held.tracks.values()))
     return min(counts)
 

@@ -23,7 +23,7 @@ def shared_beginnings(
     """One list for each level of the tree that the rows form. `is_worth` takes rows, their start and their end."""
     lengths = [own.length for own in sequences]
     going = [row.index for row, own in zip(rows, sequences, strict=True) if own.length < row.total and not own.foreign]
-    groups = _split(going, regimes.__getitem__)
+    groups = _split(going, lambda index: (regimes[index], sequences[index].compressed))
     while groups:
         level, following = [], []
         for group in groups:

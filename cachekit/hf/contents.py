@@ -31,6 +31,7 @@ class Sequence(Shared):
     regime: Regime = Regime()  # noqa: RUF009
     foreign: bool = False  # some tokens were fed beside foreign code
     checkpoints: tuple["Sequence", ...] = ()  # earlier ones, for layers that cannot be cut back
+    compressed: "Sequence | None" = None  # itself as compression left it; it cannot go back any further
 
     @property
     def length(self) -> int:
@@ -86,6 +87,11 @@ class Contents(Shared):
         return self.prompt.mask.new_zeros(self.prompt.rows) if self.finished is None else self.finished
 
     @property
+    def compressed(self) -> list[int]:
+        """How many of each row's first tokens are."""
+        return [own.compressed.length if own.compressed else 0 for own in self.sequences]
+
+    @property
     def is_empty(self) -> bool:
         return not any(own.length for own in self.sequences)
 
@@ -122,5 +128,5 @@ def trimmed(sequences: tuple[Sequence, ...], share: float = 0.5) -> tuple[Sequen
             ):
                 logits = logits.clone()
         checkpoints = tuple(map(done.__getitem__, own.checkpoints))
-        done[own] = Sequence(moved.get(own.held, own.held), logits, own.regime, own.foreign, checkpoints)
+        done[own] = replace(own, held=moved.get(own.held, own.held), logits=logits, checkpoints=checkpoints)
     return tuple(map(done.__getitem__, sequences))

@@ -185,7 +185,7 @@ class Core:
         if self.is_running:
             return
         sizing = self.plan.sizing
-        sizing.check(length + new)
+        sizing.check(length + new, can_roll=False)
         if (known := self._contents) and known.why_no_padding and min(known.prompt.totals) < length == known.columns:
             raise CacheError(
                 f"This cache holds padded rows, and {known.why_no_padding}. Go on through a state, or pass the whole "

@@ -1,6 +1,9 @@
 """Sends keys that come from our cache to our attention, and leaves every other call as it was."""
 
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -8,15 +11,31 @@ import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cachekit.attention.chunk import attend_chunk, is_causal
+from cachekit.attention.compressed import check_shows_compressed
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.hf.handle import Handle
 from cachekit.hf.masks import CausalMask, LazyMask
+from cachekit.memory.span import Span
 from cachekit.plan.packing import SHORT_STEP
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
 _UNDERSTOOD |= {"softcap", "position_bias", "sliding_window", "is_causal"}
 _BEYOND_A_MASK = ("dropout", "softcap", "position_bias", "s_aux", "output_attentions")
+
+# Takes a layer's number, its query, what that attends to, and how, if that is understood.
+Listener = Callable[[int, torch.Tensor, Span, Scoring | None], None]
+_listener: ContextVar[Listener | None] = ContextVar("cachekit_listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Show it each call of attention over a cache, in this thread's eager forwards."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def route(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +48,15 @@ def route(function: Any, *args: Any, **kwargs: Any) -> Any:
             scoring = _scoring(function, module, query, span, mask, hasattr(mask, "is_causal"), kwargs)
             return function(*args, **kwargs) if scoring is None else (span.attend(query, scoring), None)
         causal = type(mask) is CausalMask and mask.is_implied_by(span, query.shape[2])
-        if (scoring := _scoring(function, module, query, span, mask, causal, kwargs)) is not None:
+        if (listener := _listener.get()) is not None:
+            listener(key.layer.index, query, span, _scoring(function, module, query, span, mask, causal, kwargs, True))
+        if span.columns.has_survivors:
+            scoring = _scoring(function, module, query, span, mask, causal, kwargs, any_length=True)
+            if scoring is not None and scoring.bias is None:
+                if scoring.mask is not None and span.columns.exact.entries is not None:  # a graph's masks are ours
+                    check_shows_compressed(scoring.mask, span.columns)
+                return attend(query, span, scoring, _asks_for_weights(module, kwargs))
+        elif (scoring := _scoring(function, module, query, span, mask, causal, kwargs)) is not None:
             return attend(query, span, scoring, _wants_weights(function, module, kwargs))
         plain = function is sdpa_attention_forward and all(_is_off(kwargs.get(name)) for name in _BEYOND_A_MASK)
         if plain and (output := _chunk(module, query, key, value, mask, causal, kwargs)) is not None:
@@ -66,8 +93,11 @@ def _wants_weights(function: Any, module: Any, kwargs: dict[str, Any]) -> bool:
     """Eager attention always returns its weights. Our kernels do not, so they serve unless someone may be looking."""
     if function is sdpa_attention_forward:
         return False
-    asked = kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
-    return bool(asked or module._forward_hooks or _keeps_the_flag(module.__class__))
+    return bool(_asks_for_weights(module, kwargs) or module._forward_hooks or _keeps_the_flag(module.__class__))
+
+
+def _asks_for_weights(module: Any, kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False)))
 
 
 @lru_cache(maxsize=256)
@@ -77,13 +107,20 @@ def _keeps_the_flag(attention: Any) -> bool:
 
 
 def _scoring(
-    function: Any, module: Any, query: torch.Tensor, span: Any, mask: Any, causal: bool, kwargs: dict[str, Any]
+    function: Any,
+    module: Any,
+    query: torch.Tensor,
+    span: Any,
+    mask: Any,
+    causal: bool,
+    kwargs: dict[str, Any],
+    any_length: bool = False,
 ) -> Scoring | None:
     """What `function` would compute for this call, or None if we cannot be sure."""
     reads = _reads(function)
     new, width = query.shape[2:]
     # Long steps are bound by arithmetic, not by reading the cache, which is what our kernels are for.
-    if reads is None or new > SHORT_STEP or kwargs.get("dropout") or query.requires_grad:
+    if reads is None or (new > SHORT_STEP and not any_length) or kwargs.get("dropout") or query.requires_grad:
         return None
     if mask is None and new > 1:
         return None  # causal or not, as the function decides

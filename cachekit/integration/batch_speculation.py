@@ -17,11 +17,12 @@ from cachekit.batching.scheduler import Scheduler
 from cachekit.batching.settings import SCORES_ONLY, settings_of
 from cachekit.engine.fill import lined_up
 from cachekit.engine.resume import resumed
+from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.rules import Rules
 from cachekit.engine.verify import why_no_drafts
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.hf.contents import Contents
+from cachekit.hf.contents import EMPTY, Contents
 from cachekit.hf.factory import build_cache
 from cachekit.integration.generate_prefill import GeneratePrefill
 from cachekit.integration.request import Request
@@ -128,9 +129,13 @@ def _contents(filled: GeneratePrefill, jobs: list[Job], fed: torch.Tensor) -> Co
     """As `generate` leaves a cache: with all but the last column, and with the padding if the caller may see it."""
     counts = torch.tensor([len(job.steps) - 1 for job in jobs], device="cpu")
     real = (torch.arange(fed.shape[1], device="cpu") < counts[:, None]) | filled.is_seen
-    prompt, sequences = filled.prefilled.prompt.append(fed, real), []
+    sizing, whole, sequences = filled.cache.plan.sizing, filled.prefilled.prompt.append(fed, real), []
+    prompt, before = rolled_prompt(sizing, whole), filled.prefilled.prompt.totals
     for job, old, row in zip(jobs, filled.prefilled.sequences, rows_of(prompt), strict=True):
-        sequence = replace(job.sequence, checkpoints=old.checkpoints)
+        dropped = sizing.dropped(before[row.index] + len(job.steps) - 1)
+        sequence = replace(job.sequence, checkpoints=() if dropped else old.checkpoints)
+        if dropped != whole.totals[row.index] - row.total:  # its padding has made it roll once more
+            sequence = EMPTY
         is_beyond = sequence.length > row.total  # `max_time` has cut the batch short
         sequences.append(resumed(sequence, row, sequence.regime, row.total) if is_beyond else sequence)
     contents = replace(filled.prefilled, prompt=prompt, sequences=tuple(sequences))

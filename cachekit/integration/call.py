@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.fill import check_owner
+from cachekit.engine.rules import allow_any_length
 from cachekit.engine.runner import NotFilled
 from cachekit.errors import CacheError, check_rows
 from cachekit.formatting import format_bytes
@@ -83,6 +84,7 @@ class Call:
                 self.prompts = read_prompts(request, self.given, held_back=int(request.speculates))
             except LeftToStock as reason:
                 request.reason = str(reason)
+        request.check_stock_can_serve()
         ours = request.reason is None or self._leave_to_stock()
         return {name: value for name, value in request.arguments.items() if not (ours and name in request.media)}
 
@@ -168,6 +170,7 @@ class Call:
 
     def _leave_the_forwards(self, reason: str, copies: int) -> None:
         self.request.reason = reason
+        self.request.check_stock_can_serve()
         self._leave_to_stock()
         self._copy_rows(len(self.given.ids), copies)
 
@@ -222,13 +225,25 @@ class Call:
     def sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self.request.reason:
             return original(self.model, *args, **kwargs)
+        self._allow_any_length(kwargs)
         return self.stand_in.sample(original, *args, **kwargs)
 
     def beam_search(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._allow_any_length(kwargs)
         return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
 
+    def _allow_any_length(self, arguments: dict[str, Any]) -> None:
+        if self.request.reason is None and self.request.rolls:
+            allow_any_length(arguments.get("stopping_criteria", []))
+
+    def _needs_a_batcher(self, input_ids: torch.Tensor) -> bool:
+        """transformers' loop for drafts takes one row, on a cache that only grows, and feeds its last token again."""
+        held = self.request.held
+        ends_compressed = held is not None and int(self.given.tokens) in held.compressed
+        return len(input_ids) > 1 or self.request.rolls or ends_compressed
+
     def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
-        if self.cache is not None and self.request.reason is None and len(input_ids) > 1:
+        if self.cache is not None and self.request.reason is None and self._needs_a_batcher(input_ids):
             speculation = BatchSpeculation(self.request, self.cache, input_ids, kwargs)
             self._start(input_ids, kwargs["generation_config"], kwargs, held_back=0)
             if self.filled is not None:

@@ -10,6 +10,7 @@ from cachekit.engine.ahead import can_feed_ahead, fed_ahead, read_back
 from cachekit.engine.feed import checkpointed, fed
 from cachekit.engine.fill import Filled, fill, first_that_fits, lined_up, opened
 from cachekit.engine.regime import in_lockstep
+from cachekit.engine.rolling import check_can_roll, rolled, rolled_prompt
 from cachekit.engine.runner import Runner
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
@@ -43,11 +44,13 @@ class GeneratePrefill:
         compiling = compiling_of(request.compile, config, lenient=request.origin is None)
         stepper = stepper_for(self.profile, cache, compiling)  # may refuse, which must come before any forward
         held = opened(runner, cache, prompts[0], stamp_of(request.model) if self.outlives else None)
+        reply = config.max_new_tokens or config.max_length - prompts[0].length
+        check_can_roll(cache.plan.sizing, prompts[0], reply - 1)  # the last token is not fed
         self.key = self.store.key(self.profile, cache, held.stamp) if self.store else None
         prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
         runner.stepper = stepper
-        self.tokens = sum(self.prompt.totals)
+        self.tokens = sum(total - cache.plan.sizing.dropped(total) for total in self.prompt.totals)
         self.pads = [self.prompt.length - total for total in self.prompt.totals for _ in range(self.copies)]
         self.reading = self.profile.watch.read()
         self.runs_ahead = False  # whether the loop learns a step late that it should stop
@@ -64,7 +67,8 @@ class GeneratePrefill:
         return contents.select(repeated_rows(self.prompt.rows, self.copies))
 
     def _fill(self, held: Contents, whole: Prompt) -> Filled:
-        self.prompt, prompt, runner = whole, whole.cut(whole.length - self.held_back), self.runner
+        self.prompt, runner = whole, self.runner
+        prompt = rolled_prompt(self.cache.plan.sizing, whole.cut(whole.length - self.held_back))
         if self.store is not None and self.key is not None:
             return self.store.fill(runner, self.cache, prompt, self.key)
         if self.request.origin is not None and prompt.length == held.prompt.length:
@@ -114,7 +118,7 @@ class GeneratePrefill:
                 return contents  # the step too many
             real = ~self.stopped if skips and not ahead else real
             longer = replace(longer, prompt=contents.prompt.append(arrived[:, None], real[:, None]))
-            return fed(self.runner, self.cache, longer)
+            return fed(self.runner, self.cache, rolled(self.profile, self.cache.plan.sizing, longer))
 
         return self.cache.core.commit(compute).logits
 

@@ -39,6 +39,11 @@ def hand_over(request: Request, given: Given) -> bool:
             set_position_offsets(request.model, held.offsets)
     elif held.media and _keep_images(request, given, held):
         return True
+    elif request.held and any(request.held.compressed):
+        raise CacheError(
+            f"transformers must run this prompt itself, as {request.reason}. It would compute the compressed tokens "
+            "anew. Use decode, or pass only the new ids under a mask for all tokens."
+        )
     else:
         cache.core.clear()
     return False

@@ -12,7 +12,7 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import inner
 from cachekit.integration.settings import Active
 from cachekit.model.profile import Profile
-from cachekit.plan.options import GENERATION_OPTIONS, is_offloaded, is_served
+from cachekit.plan.options import GENERATION_OPTIONS, is_offloaded, is_served, rolling_keys
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.inputs import inferred_mask
@@ -105,8 +105,22 @@ class Request:
         self.defaults = open_to = {name: value for name, value in defaults.items() if not is_set(name)}
         if self.cache is not None:
             return {name: value for name, value in open_to.items() if name == "prefill_chunk_size"}
-        packs = self.option("cache_implementation") == "quantized"
-        return {name: value for name, value in open_to.items() if packs or name != "cache_config"}
+        if self.option("cache_implementation") != "quantized" and (
+            rolling := rolling_keys(open_to.pop("cache_config", None))
+        ):
+            open_to["cache_config"] = rolling
+        return open_to
+
+    @property
+    def rolls(self) -> bool:
+        return self.cache.plan.sizing.rolls if self.has_our_cache else bool(rolling_keys(self.option("cache_config")))
+
+    def check_stock_can_serve(self) -> None:
+        """transformers would ignore these keys."""
+        own = self.arguments.get("cache_config", getattr(self.arguments.get("generation_config"), "cache_config", None))
+        if (keys := rolling_keys(own)) and (self.reason or self.cache is not None):
+            why = f"it is left to transformers, as {self.reason}" if self.reason else "it brings a cache of its own"
+            raise CacheError(f"This call cannot honour {next(iter(keys))}: {why}. Drop it, or use cachekit.prefill.")
 
     @property
     def _asks_for_quantized(self) -> bool:
@@ -193,7 +207,7 @@ class Request:
         # needs it, as foreign code may also expect transformers' own cache.
         rows = self.copies * len(self.given.get("inputs_embeds", () if self.input_ids is None else self.input_ids))
         unusable = self.store.why_unusable(profile, max(rows, self.copies)) if self.store is not None else reason
-        if unusable and not (self.has_our_cache or self._asks_for_quantized or self._asks_to_compile):
+        if unusable and not (self.has_our_cache or self._asks_for_quantized or self._asks_to_compile or self.rolls):
             yield unusable
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cachekit.errors import CacheError, unknown_option
-from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
+from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options, options_of
 from cachekit.steps.settings import Compile, check_compile
 from cachekit.store.prefixes import prefixes_of
 
@@ -44,9 +44,10 @@ class Settings:
             hint = f"patch takes defaults for {', '.join(sorted(CACHE_OPTIONS))}. Pass other options to generate."
             raise unknown_option(name, [*CACHE_OPTIONS, "prefix_cache", "compile", "strict"], hint)
         options = merge_options(None, None, defaults)
-        if packing := memory_of(options)[1]:
+        sizing, packing = memory_of(options)
+        if packing:
             _ = packing.quantizer  # its library may be missing
-            options.cache_config = packing.as_config()
+        options.cache_config = options_of(sizing, packing)["cache_config"]
         self.compile, self.strict = compile, strict
         self.defaults = {name: value for name in defaults if (value := getattr(options, name)) is not None}
         self.calls: list[Report] = []

@@ -132,7 +132,8 @@ class StandIn:
         others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position", "tokenizer"}
         contents = filled.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
         # Foreign code may remove tokens, which only transformers' own steps allow.
-        if contents and (filled.profile.threshold or contents.why_no_padding or not (others or filled.profile.foreign)):
+        restarts = filled.profile.threshold or filled.cache.plan.sizing.rolls
+        if contents and (restarts or contents.why_no_padding or not (others or filled.profile.foreign)):
             stopped, pads = (self.criteria.stopped, self.criteria.pads) if self.criteria else (None, False)
             logits = filled.step(contents, tokens, stopped, pads)
             if filled.runs_ahead and filled.stopped.all():

@@ -4,8 +4,11 @@ A task is one stretch of columns, one KV head and up to `rows` of its queries. T
 results are merged in a fixed order, so the thread count never changes the output.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from math import gcd
+from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
@@ -64,10 +67,25 @@ def _arguments(code: Code) -> Any:
 def _begin(code: Code, variant: AttentionVariant, args: Any, batch: Value) -> Value:
     """Stretches count from the row's own first page, so padding and neighbours never change its result."""
     low = code.table_row(args.exact, args.exact_row, batch).low
-    if not variant.blocks:
-        return low
-    blocks = code.table_row(args.blocks, args.blocks_row, batch)
-    return (blocks.low < blocks.high).pick(blocks.base, low)
+    if variant.blocks:
+        blocks = code.table_row(args.blocks, args.blocks_row, batch)
+        low = (blocks.low < blocks.high).pick(blocks.base, low)
+    if variant.survivors:  # their pages end where the others begin
+        own, size = code.table_row(args.survivors, args.survivors_row, batch), args.survivors_tokens
+        low = (own.low < own.high).pick(own.high - (own.high - own.low + size - 1) // size * size, low)
+    return low
+
+
+def _survivors(code: Code, args: Any, batch: Value, kv_head: Value) -> Any:
+    """One head's row of the directory that `memory/survivors.py` describes, in the forward's columns."""
+    own = code.table_row(args.survivors, args.survivors_row, batch)
+    found = {name: Variable(code.constant(I64, 0)) for name in vars(own)}
+    with code.ir.if_then((own.low < own.high).raw):
+        directory = code.load(own.pages, I64)
+        row = code.table_row(directory + 8, code.load(directory, I64), args.lane * args.kv_heads + kv_head)
+        for name, value in vars(row).items():
+            found[name].set(value if name == "pages" else value + own.high)
+    return SimpleNamespace(**{name: variable.get() for name, variable in found.items()})
 
 
 def _query_of(args: Any, variant: AttentionVariant, group: Value, row: Value | int) -> tuple[Value, Value, Value]:
@@ -139,6 +157,16 @@ def _entry(code: Code, variant: AttentionVariant, worker: Any) -> None:
         code.write(address, variant.dtype, output.get() / weight.get().at_least(1e-30))
     code.call("free", VOID, args.partials)
     code.ir.ret(I64(0))
+
+
+@contextmanager
+def _each(code: Code, sources: list[list[Value]]) -> Iterator[list[Value]]:
+    """A loop over one or two, so that its body is compiled once."""
+    if len(sources) == 1:
+        yield sources[0]
+        return
+    with code.loop(0, 2) as turn:
+        yield [turn.equals(0).pick(first, second) for first, second in zip(*sources, strict=True)]
 
 
 class _Softmax:
@@ -252,14 +280,24 @@ class _Task:
             offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token
             mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
             softmax.begin(row, mask, self.exact.high - (args.new - 1 - token))
-        exact = [*vars(self.exact).values(), args.exact_tokens, args.exact_keys, args.exact_values]
+        exact = [[*vars(self.exact).values(), self.kv_head, args.exact_tokens, args.exact_keys, args.exact_values]]
+        packed = []
         if variant.blocks:
-            self._packed(variant.blocks)
-            first = [*vars(self.first).values(), args.first_tokens, args.first_keys, args.first_values]
-            with code.loop(0, 2) as turn:  # a loop, so that the code is compiled once
-                self._exact(*(turn.equals(0).pick(a, b) for a, b in zip(first, exact, strict=True)))
-        else:
-            self._exact(*exact)
+            exact.insert(
+                0, [*vars(self.first).values(), self.kv_head, args.first_tokens, args.first_keys, args.first_values]
+            )
+            fields = args.key_codes, args.key_ranges, args.value_codes, args.value_ranges
+            packed.append([*vars(self.blocks).values(), self.kv_head, *fields])
+        if variant.survivors:
+            own = [*vars(_survivors(code, args, self.batch, self.kv_head)).values(), code.constant(I64, 0)]
+            if variant.blocks:
+                packed.append([*own, args.survivors_0, args.survivors_1, args.survivors_2, args.survivors_3])
+            else:
+                exact.append([*own, args.survivors_tokens, args.survivors_0, args.survivors_1])
+        if variant.blocks:
+            self._packed(variant.blocks, packed)
+        with _each(code, exact) as source:
+            self._exact(*source)
         with code.loop(0, variant.rows) as row:
             partial = _partial(args, variant, self.group, self.stretch, row)
             code.store(partial, softmax.tops.get(row))
@@ -267,7 +305,7 @@ class _Task:
             code.store(partial + 8, softmax.outputs.get(row))
 
     def _exact(
-        self, low: Value, high: Value, base: Value, pages: Value, size: Value, keys: Value, values: Value
+        self, low: Value, high: Value, base: Value, pages: Value, head: Value, size: Value, keys: Value, values: Value
     ) -> None:
         """Columns `low` to `high`, in `pages` of `size` tokens from column `base`. `keys` and `values` are offsets."""
         code, variant = self.code, self.variant
@@ -283,7 +321,7 @@ class _Task:
             page, slot = Variable(pages + (low - base) // size * 8), Variable((low - base) % size)
             done, last = Variable(code.constant(I64, 0)), pages + (end - 1 - base) // size * 8
             with code.repeat(done, high - low + _FAR) as token:
-                start, first = code.load(page.get(), I64), self.kv_head * size + slot.get()
+                start, first = code.load(page.get(), I64), head * size + slot.get()
                 for places, offset, line in ((key_places, keys, key_line), (value_places, values, value_line)):
                     steps = code.constant(I64, [lane * line for lane in range(_PLACES)])
                     code.store(places + token * 8, steps + (start + offset + first * line))
@@ -340,22 +378,26 @@ class _Task:
             for row, total in enumerate(sums):
                 outputs.set(row, total.get(), channel)
 
-    def _packed(self, blocks: Blocks) -> None:
-        code, args, variant, table, outputs = self.code, self.args, self.variant, self.blocks, self.softmax.outputs
+    def _packed(self, blocks: Blocks, sources: list[list[Value]]) -> None:
+        """Each source is a table's row, the head in its pages, and the offsets of their four fields."""
+        code, variant, outputs = self.code, self.variant, self.softmax.outputs
         tokens, channels, parts = blocks.tokens, blocks.channels, variant.value_width // blocks.channels
         keys = Product(code, variant.rows, variant.key_width, tokens, blocks.key_bits, blocks.mantissa, self.wide)
         values = Product(code, variant.rows, tokens, channels, blocks.value_bits, blocks.mantissa, self.wide)
-        scores, stop = Matrix(code, variant.rows, tokens), (table.low < table.high).pick(table.high, self.low)
-        with code.loop(self.low, stop.at_most(self.high), tokens) as column:
-            index, last = (column - table.base) // tokens, (table.high - table.base - 1) // tokens
-            pages = [code.load(table.pages + at * 8, I64) for at in (index, (index + 1).at_most(last))]
-            keys.run(self.queries, pages, args.key_codes, args.key_ranges, self.kv_head, variant.dtype)
-            with code.loop(0, variant.rows) as row:
-                scores.set(row, keys.in_order(keys.result(row)))
-            self.softmax.weigh(scores, column, (table.low, table.high), (self.first.low, self.first.high))
-            with code.loop(0, parts) as part:
-                values.run(scores, pages, args.value_codes, args.value_ranges, self.kv_head * parts + part, "bfloat16")
+        scores = Matrix(code, variant.rows, tokens)
+        with _each(code, sources) as (low, high, base, addresses, head, key_codes, key_ranges, codes, ranges):
+            stop = (low < high).pick(high, self.low)
+            with code.loop(self.low.at_least(base), stop.at_most(self.high), tokens) as column:
+                index, last = (column - base) // tokens, (high - base - 1) // tokens
+                pages = [code.load(addresses + at * 8, I64) for at in (index, (index + 1).at_most(last))]
+                keys.run(self.queries, pages, key_codes, key_ranges, head, variant.dtype)
                 with code.loop(0, variant.rows) as row:
-                    outputs.set(row, outputs.get(row, part * channels, channels) + values.result(row), part * channels)
+                    scores.set(row, keys.in_order(keys.result(row)))
+                self.softmax.weigh(scores, column, (low, high), (self.first.low, self.first.high))
+                with code.loop(0, parts) as part:
+                    values.run(scores, pages, codes, ranges, head * parts + part, "bfloat16")
+                    with code.loop(0, variant.rows) as row:
+                        total = outputs.get(row, part * channels, channels) + values.result(row)
+                        outputs.set(row, total, part * channels)
         with code.loop(0, variant.rows) as row, code.loop(0, variant.value_width, channels) as channel:
             outputs.set(row, values.in_order(outputs.get(row, channel, channels)).rotated(), channel)

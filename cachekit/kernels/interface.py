@@ -36,6 +36,7 @@ class AttentionVariant(NamedTuple):
     softcap: bool
     sinks: bool
     blocks: Blocks | None
+    survivors: bool = False
 
 
 # Each block begins with the counter from which threads take tasks.
@@ -46,6 +47,9 @@ _FORWARD_FIELDS = (
     *"exact exact_row exact_tokens exact_layer exact_keys exact_values".split(),
     *"first first_row first_tokens first_layer first_keys first_values".split(),
     *"blocks blocks_row blocks_tokens blocks_layer key_codes key_ranges value_codes value_ranges".split(),
+    # The offsets are in a page of one layer and head. Exact pages have only the first two.
+    *"survivors survivors_row survivors_tokens survivors_layer".split(),
+    *(f"survivors_{number}" for number in range(4)),
 )
 # `target` is the table of the columns in which `keys` and `values` are to be stored first, or 0.
 _LAYER_FIELDS = (

@@ -203,7 +203,20 @@ def _any_blocks(
     return top, total
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "Blocks", "blocks_row", "First", "first_row", "first_slot"])
+@triton.jit
+def _survivors(row, place):
+    """One head's row of the directory that `memory/survivors.py` describes, and its bounds in the forward's columns."""
+    low, high, _ = bounds(row)
+    has = low < high
+    directory = page_at(row, 0, has).to(tl.pointer_type(tl.int64))
+    table = directory + 1 + place * tl.load(directory, has, 0)
+    first, base = tl.load(table, has, 0).to(tl.int32), tl.load(table + 2, has, 0).to(tl.int32)
+    return table, high + first, high, high + base
+
+
+@triton.jit(
+    do_not_specialize=[*_VARYING, "Blocks", "blocks_row", "First", "first_row", "first_slot", "Survivors", "lane"]
+)
 def partial_attention(
     Query, query_batch, query_head, query_token,
     Mask, mask_batch, mask_head, mask_token, mask_column,
@@ -216,12 +229,13 @@ def partial_attention(
     Blocks=None, blocks_row=0, key_ranges=0, value_ranges=0,
     PARTS: tl.constexpr = 0, PARTS_2: tl.constexpr = 0, CHANNELS: tl.constexpr = 0, CHANNELS_2: tl.constexpr = 0,
     KEY_BITS: tl.constexpr = 0, VALUE_BITS: tl.constexpr = 0, MANTISSA: tl.constexpr = 0,
-    NIBBLES: tl.constexpr = False, PTX: tl.constexpr = False,
+    NIBBLES: tl.constexpr = False, PTX: tl.constexpr = False, Survivors=None, lane=0,
 ):  # fmt: skip
     """Covers the table `Blocks` if it is given. Else it covers `Exact`, and in one more split `First`.
 
     `First` lists the tokens that blocks leave out. `keys` to `value_ranges` are the layer's offsets in a page, and a
     packed value is `PARTS` runs of `CHANNELS`. Each split fills one of a query's `slots`, from `first_slot` on.
+    With `Survivors`, it covers those in place of the blocks, or of the exact pages if there are no `Blocks`.
     """
     batch, kv_head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -244,9 +258,15 @@ def partial_attention(
     if First is not None:
         first_low, first_high, first_base = bounds(First + batch * first_row)
 
-    if Blocks is not None:
-        table, fields = Blocks + batch * blocks_row, (keys, key_ranges, values, value_ranges)
+    if Survivors is not None:
+        table, low, high, base = _survivors(Survivors + batch * blocks_row, lane * KV_HEADS + kv_head)
+        kv_head = 0
+    elif Blocks is not None:
+        table = Blocks + batch * blocks_row
         low, high, base = bounds(table)
+
+    if Blocks is not None:
+        fields = keys, key_ranges, values, value_ranges
         held = tl.maximum(low, oldest), high, first_low, first_high
         first, last = _share(held[0], high, base, split, splits, PAGE)
         if NIBBLES:
@@ -259,6 +279,11 @@ def partial_attention(
                 query, rule, table, held, base, first, last, kv_head, fields, lines, live,
                 WIDTH, PARTS, PARTS_2, CHANNELS, CHANNELS_2, PAGE, TILE, KEY_BITS, VALUE_BITS, MANTISSA, SEVERAL,
             )  # fmt: skip
+    elif Survivors is not None:
+        top, total = _exact_pages(
+            query, rule, table, low, high, base, split, splits, kv_head, keys, values, lines, live,
+            WIDTH, VALUE_WIDTH, VALUE_WIDTH_2, PAGE, TILE, SEVERAL,
+        )  # fmt: skip
     elif First is not None and split == splits - 1:
         top, total = _exact_pages(
             query, rule, First + batch * first_row, tl.maximum(first_low, oldest), first_high, first_base, 0, 1,

@@ -32,23 +32,26 @@ def pack(keys: torch.Tensor, values: torch.Tensor, counted: torch.Tensor | None,
     return _with_torch(keys, values, counted, paging)
 
 
-def pack_pages(pages: Sequence[Page], counted: Sequence[list[bool]], blocks: Sequence[Page], layout: Layout) -> None:
-    """Fill each of `blocks` from one of the exact `pages`, in all layers at once."""
+def pack_pages(
+    pages: Sequence[Sequence[Page]], counted: Sequence[list[bool]], blocks: Sequence[Page], layout: Layout
+) -> None:
+    """Fill each of `blocks` from some exact `pages`, in all layers at once."""
     paging, device, layers = layout.paging, layout.device, layout.layers
     if device.type == "cpu" and (kernel := _kernel(paging)):
-        for page, own, block in zip(pages, counted, blocks, strict=True):
-            mask = torch.tensor(own, device="cpu").expand(layers, -1)
-            _with_llvm(kernel, page.field("keys"), page.field("values"), mask, paging, block.data)
+        for some, own, block in zip(pages, counted, blocks, strict=True):
+            keys, values = (torch.cat([page.field(name) for page in some], 2) for name in ("keys", "values"))
+            _with_llvm(kernel, keys, values, torch.tensor(own, device="cpu").expand(layers, -1), paging, block.data)
         return
-    step = max((_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE) // pages[0].data.nbytes, 1)
-    for some in (slice(start, start + step) for start in range(0, len(pages), step)):
-        data, masks = torch.stack([page.data for page in pages[some]]), None
-        if not all(map(all, counted[some])):
-            masks = torch.tensor(counted[some], device="cpu").to(device, non_blocking=True)
+    fields, nbytes = paging.shapes["exact"].fields, len(pages[0]) * pages[0][0].data.nbytes
+    step = max((_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE) // nbytes, 1)
+    for part in (slice(start, start + step) for start in range(0, len(pages), step)):
+        data = torch.stack([page.data for own in pages[part] for page in own]).unflatten(0, (-1, len(pages[0])))
+        masks = None
+        if not all(map(all, counted[part])):
+            masks = torch.tensor(counted[part], device="cpu").to(device, non_blocking=True)
             masks = masks[:, None].expand(-1, layers, -1).flatten(0, 1)
-        keys, values = (pages[0].shape.fields[name].within(data).flatten(0, 1) for name in ("keys", "values"))
-        packed = pack(keys, values, masks, paging).split(layers)
-        torch._foreach_copy_([block.data for block in blocks[some]], packed)
+        keys, values = (fields[n].within(data).movedim(1, 3).flatten(3, 4).flatten(0, 1) for n in ("keys", "values"))
+        torch._foreach_copy_([block.data for block in blocks[part]], pack(keys, values, masks, paging).split(layers))
 
 
 def _kernel(paging: Paging) -> compiler.Kernel | None:

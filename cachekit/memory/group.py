@@ -37,6 +37,10 @@ class Group(Shared):
         return self.tracks[0].layout
 
     @property
+    def has_survivors(self) -> bool:
+        return any(track.survivors.pages for track in self.tracks)
+
+    @property
     def needed_from(self) -> int:
         """The oldest column that the next step reads."""
         return self.tracks[0].needed_from(self.length)

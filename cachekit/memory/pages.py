@@ -46,7 +46,7 @@ class Page(Shared):
 
     def __init__(self, data: torch.Tensor, shape: PageShape, used: int = 0) -> None:
         self.data, self.shape = data, shape
-        self.packed: weakref.ref[Page] | None = None  # the same tokens as a block, so that forks pack them once
+        self.packed: weakref.ref[Page] | None = None  # the block that it ends, so that forks pack that once
         self._used = {used}
         self._views: dict[str, tuple[torch.Tensor, ...]] = {}
 

@@ -1,6 +1,7 @@
 """Pages to the plain tensors of a file, and back. docs/file-format.md describes those."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,18 @@ from cachekit.memory.pager import Kind
 from cachekit.memory.pages import Layout, Run, Spare
 from cachekit.memory.parts import Record, Tensors
 from cachekit.memory.span import SIDES, Span
+from cachekit.memory.survivors import Survivors
 from cachekit.memory.track import Track, settled
 from cachekit.memory.transfer import transfer
 
+SURVIVING = "surviving_"  # begins the names of what compression has kept
 _NOWHERE = 1 << 40  # the origin of a row that has no real token in its blocks
 
 
 def stacks(group: Group) -> bool:
     """Whether one record can hold all rows: in a file, blocks begin at the same columns in each."""
-    if not group.layout.paging.packing:
-        return True
+    if group.has_survivors or not group.layout.paging.packing:
+        return not group.has_survivors
     bounds = {
         (track.blocks.base + pad, track.packed + pad) for track, pad in zip(group.tracks, group.pads, strict=True)
     }
@@ -40,7 +43,17 @@ def alone(layers: tuple[int, ...], track: Track) -> Group:
 
 
 def records_of(group: Group) -> dict[int, Record]:
-    """By layer."""
+    """By layer. A row with compressed tokens must be `alone`."""
+    records = _paged_records(group)
+    if survivors := group.tracks[0].surviving:
+        for lane, layer in enumerate(group.layers):
+            pages, own = survivors.pages(lane), records[layer].tensors
+            own[SURVIVING + "counts"] = torch.tensor([survivors.counts[lane]], device="cpu")
+            own |= {SURVIVING + n: f.within(pages).transpose(0, 1).clone() for n, f in survivors.shape.fields.items()}
+    return records
+
+
+def _paged_records(group: Group) -> dict[int, Record]:
     rows = list(zip(group.tracks, group.pads, strict=True))
     if group.layout.paging.packing:
         return {layer: Record(group.length, _packed_tensors(group, lane)) for lane, layer in enumerate(group.layers)}
@@ -74,6 +87,8 @@ def _packed_tensors(group: Group, lane: int) -> Tensors:
 def groups_from(records: dict[int, Record], kinds: dict[int, Kind], totals: tuple[int, ...]) -> list[Group]:
     """For rows of `totals` real tokens. Kernels trust what this builds, so any other shape is a `ValueError`."""
     alike: dict[Any, list[int]] = defaultdict(list)
+    surviving = {layer: _with_prefix(record.tensors, SURVIVING) for layer, record in records.items()}
+    records = {layer: Record(own.length, without_survivors(own.tensors)) for layer, own in records.items()}
     for layer, record in records.items():
         forms = tuple((name, own.shape, own.dtype, own.device) for name, own in sorted(record.tensors.items()))
         alike[kinds[layer], record.length, forms].append(layer)
@@ -90,10 +105,39 @@ def groups_from(records: dict[int, Record], kinds: dict[int, Kind], totals: tupl
         ):
             raise ValueError("the keys and values do not fit the tokens")
         build = _packed_group if layout.paging.packing else _plain_group
-        groups.append(group := build(layers, layout, record.length, pads, [records[layer].tensors for layer in layers]))
+        group = build(layers, layout, record.length, pads, [records[layer].tensors for layer in layers])
+        if any(held := [surviving[layer] for layer in layers]):
+            group = _with_survivors(group, held)
+        groups.append(group)
         if not group.can_cut(group.length):
             raise ValueError("some keys and values are missing")
     return groups
+
+
+def without_survivors(tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(SURVIVING)}
+
+
+def _with_prefix(tensors: Tensors, prefix: str) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _with_survivors(group: Group, held: list[Tensors]) -> Group:
+    """They stand for all tokens before those that the group's one row holds."""
+    (track,), paging = group.tracks, group.layout.paging
+    counts, most = torch.cat([own["counts"] for own in held]), track.oldest - min(track.sinks.size, track.oldest)
+    if paging.window or not track.oldest or counts.shape != (len(held), paging.keys.number):
+        raise ValueError("the compressed tokens do not fit the layers")
+    if counts.dtype != torch.long or counts.min() < 0 or counts.max() > most:
+        raise ValueError("more entries have survived than there were")
+    survivors = Survivors(group.layout, counts.tolist())
+    for lane, tensors in enumerate(held):
+        for name, field in survivors.shape.fields.items():
+            target = field.within(survivors.pages(lane)).transpose(0, 1)
+            if (tensors[name].shape, tensors[name].dtype) != (target.shape, target.dtype):
+                raise ValueError("the compressed tensors do not fit each other")
+            target.copy_(tensors[name])
+    return replace(group, tracks=(replace(track, survivors=Run(0, track.oldest, (survivors,))),))
 
 
 def _plain_group(
@@ -125,7 +169,8 @@ def _packed_group(
     for row, (pad, origin) in enumerate(zip(pads, held[0]["origins"].tolist(), strict=True)):
         blocks = Run(packed - count * size - pad, size).since(0)
         blocks = blocks.grown(blocks.base, packed - pad, partial(layout.new_page, "blocks"))
-        exact = Run(blocks.stop, size).grown(blocks.stop, length - pad, partial(layout.new_page, "exact"))
+        exact = Run(blocks.stop, shapes["exact"].tokens)
+        exact = exact.grown(blocks.stop, length - pad, partial(layout.new_page, "exact"))
         first = Run(origin - pad if origin < packed else 0, sinks)
         first = first.grown(first.base, min(length - pad, first.base + sinks), partial(layout.new_page, "sinks"))
         for lane, tensors in enumerate(held):

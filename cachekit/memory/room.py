@@ -45,7 +45,7 @@ class Room:
         counts: dict[tuple[Layout, str], int] = {}
         for layout in {id(track.layout): track.layout for track in tracks}.values():  # an id is quicker to hash
             own = [track for track in tracks if track.layout is layout]
-            for kind, most in layout.paging.page_counts(self.slots).items():
+            for kind, most in layout.paging.page_counts(self.slots - min(t.compressed for t in own)).items():
                 held = sum(len(getattr(track, kind).pages) for track in own)
                 counts[layout, kind] = counts.get((layout, kind), 0) + most * len(own) - held
         self.pager.spare.keep(counts)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from cachekit.errors import NotDirect
+from cachekit.errors import Compressed, NotDirect
 from cachekit.kernels.interface import Direction
 from cachekit.memory.blocks import unpack
 from cachekit.memory.cuda_blocks import unpack_on_cuda
@@ -30,7 +30,9 @@ class Columns:
         self.layout, self.rows, self.paging = tracks[0].layout, len(tracks), tracks[0].layout.paging
         self.start, self.stop, self.origin = start, stop, start if origin is None else origin
         self.count = stop - self.origin
-        self.pads, self._rows = pads, list(zip(tracks, pads, strict=True))
+        self.tracks, self.pads, self._rows = tracks, pads, list(zip(tracks, pads, strict=True))
+        self.has_survivors = any(track.survivors.pages and start < pad + track.compressed for track, pad in self._rows)
+        self.checked_mask: torch.Tensor | None = None  # one that is known to show all of those
         self.is_direct = False  # in a graph for every length, where only a kernel may read it
 
     def table(self, kind: str, bounds: Callable[[Track], tuple[int, int]] | None = None) -> Table:
@@ -55,23 +57,30 @@ class Columns:
         return self.table("sinks", lambda track: (0, track.packed))
 
     @cached_property
+    def survivors(self) -> Table:
+        """Each row's compressed columns, and the address of their directory."""
+        return self.table("survivors")
+
+    @cached_property
     def block_bytes(self) -> Table:
         return bytes_table(self.blocks)
 
     @cached_property
     def has_blocks(self) -> bool:
-        return self.paging.packing is not None and self.blocks.pages > 0
+        return self.paging.packing is not None and (self.blocks.pages > 0 or self.has_survivors)
 
     @property
     def tables(self) -> list[Table]:
-        return [self.exact, self.blocks, self.sinks, self.block_bytes] if self.paging.packing else [self.exact]
+        tables = [self.exact, self.blocks, self.sinks, self.block_bytes] if self.paging.packing else [self.exact]
+        return [*tables, self.survivors] if self.has_survivors else tables
 
     def fix(self, count: int, new: int, direct: bool = False) -> None:
         """Make it stand for any rows' columns 0 to `count`, in a graph."""
         self.is_direct = direct
         tokens = min(self.paging.window + new, count) if self.paging.window else count
         for table in self.tables:
-            table.fix(tokens // self.exact.shape.tokens + 2)
+            size = packing.block if (packing := self.paging.packing) and table is not self.exact else table.shape.tokens
+            table.fix(1 if self.has_survivors and table is self.survivors else tokens // size + 2)
         self.count, self.has_blocks = count, self.paging.packing is not None
 
     def causal_mask(self, new: int) -> torch.Tensor:
@@ -175,6 +184,15 @@ class Span:
 
     def ordered(self) -> Pair:
         """Keys and values as ordinary tensors, oldest first."""
+        if self.columns.has_survivors:
+            raise Compressed(
+                "This cache is compressed: each head has its own number of keys, so they make no tensor. Only sdpa or "
+                "eager attention can read them, under torch.no_grad() and without output_attentions."
+            )
+        return self.from_pages()
+
+    def from_pages(self) -> Pair:
+        """`ordered`, with zeros in place of compressed tokens."""
         if self.gathered is None:
             if self.columns.is_direct:
                 raise NotDirect("it reads keys outside cachekit's attention")

@@ -11,6 +11,7 @@ import torch
 from cachekit.kernels.interface import TABLE_HEADER
 from cachekit.memory.allocation import to_device
 from cachekit.memory.pages import Run
+from cachekit.memory.survivors import Survivors
 from cachekit.plan.paging import PageShape
 
 _CHECKS = os.environ.get("CACHEKIT_CHECK_ADDRESSES") == "1"
@@ -82,8 +83,9 @@ class Table:
         """Kernels take addresses on trust."""
         for (low, high, base, *addresses), entry in zip(rows.tolist(), self.entries or (), strict=True):
             pages = {page.data.data_ptr(): page.data for page in entry.run.pages}
-            assert low >= high or base <= low < base + self.shape.tokens
-            for index in range(-(-(high - base) // self.shape.tokens) if low < high else 0):
+            size = entry.run.size if isinstance(next(iter(entry.run.pages), None), Survivors) else self.shape.tokens
+            assert low >= high or base <= low < base + size
+            for index in range(-(-(high - base) // size) if low < high else 0):
                 data = pages[addresses[index]]
                 assert (data.device, data.stride()) == (self.device, (self.shape.layer_bytes, 1))
 

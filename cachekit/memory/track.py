@@ -1,20 +1,26 @@
 """One row's keys and values in one group of layers, and the rules for what is kept, dropped and packed."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
+
 from cachekit.memory.blocks import pack_pages, unpack
 from cachekit.memory.pages import Layout, Page, Run, Shared, Spare
+from cachekit.memory.survivors import Pair, Survivors
+from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.sizing import window_and_slack
+
+_NO_SURVIVORS = Run(0, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Track(Shared):
     """Tokens before `packed` are read from `blocks`, except the first few, which `sinks` keeps exact.
 
-    An exact page of a packed track holds one block's tokens. It outlives their packing by a few steps.
+    A block is packed from a few short exact pages. Those outlive it for as long as a short step could be taken back.
     """
 
     layout: Layout
@@ -23,12 +29,34 @@ class Track(Shared):
     blocks: Run
     sinks: Run  # has no page before the first real token
     padding: frozenset[int] = frozenset()  # tokens that a bare call stored and masked
+    survivors: Run = _NO_SURVIVORS  # one page for all the tokens that were compressed
 
     @classmethod
     def empty(cls, layout: Layout, length: int = 0) -> "Track":
         """One that holds none of its first `length` tokens."""
         size, packing = layout.paging.shapes["exact"].tokens, layout.paging.packing
-        return cls(layout, length, Run(length, size), Run(length, size), Run(0, packing.sinks if packing else 0))
+        block, sinks = (packing.block, packing.sinks) if packing else (size, 0)
+        return cls(layout, length, Run(length, size), Run(length, block), Run(0, sinks))
+
+    @classmethod
+    def of_survivors(cls, layout: Layout, kept: torch.Tensor, read: Callable[[int], Pair]) -> "Track":
+        """With the arguments of `Survivors.of`. A packed one keeps its sinks apart, as ever."""
+        track, length = cls.empty(layout, kept.shape[2]), kept.shape[2]
+        sinks = track.sinks.grown(0, count := min(track.sinks.size, length), partial(layout.new_page, "sinks"))
+        for lane in range(layout.layers) if count else ():
+            for name, tensor in zip(("keys", "values"), read(lane), strict=True):
+                sinks.pages[0].view(name, lane)[:, :count] = tensor[:, :count]
+        survivors = Survivors.of(layout, kept & (torch.arange(length, device=kept.device) >= count), read)
+        return replace(track, sinks=sinks, survivors=Run(0, length, (survivors,)))
+
+    @property
+    def compressed(self) -> int:
+        """How many of its first tokens are."""
+        return self.survivors.stop
+
+    @property
+    def surviving(self) -> Survivors | None:
+        return next((page for page in self.survivors.pages if isinstance(page, Survivors)), None)
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -36,7 +64,7 @@ class Track(Shared):
 
     @property
     def pages(self) -> tuple[Page, ...]:
-        return self.exact.pages + self.blocks.pages + self.sinks.pages
+        return self.exact.pages + self.blocks.pages + self.sinks.pages + self.survivors.pages
 
     @property
     def packed(self) -> int:
@@ -72,7 +100,7 @@ class Track(Shared):
         """With slots for the tokens up to `length`, which are yet to be written."""
         exact = self.exact.grown(self.length, length, partial(spare.take, self.layout, "exact"))
         if not (padding or self.fills_sinks):
-            return Track(self.layout, length, exact, self.blocks, self.sinks, self.padding)
+            return Track(self.layout, length, exact, self.blocks, self.sinks, self.padding, self.survivors)
         return replace(self._with_sinks(length, spare, padding), length=length, exact=exact)
 
     def grown_and_settled(self, length: int, undo: int, spare: Spare, padding: Sequence[int]) -> "Track":
@@ -107,13 +135,15 @@ class Track(Shared):
     def _exact_from(self, length: int, due: int, undo: int) -> int:
         window, packing = self.layout.paging.window, self.layout.paging.packing
         if packing:
-            return min(due, length - packing.exact_slots + packing.block - 1)
+            return min(due, self.blocks.page_start(length - SHORT_STEP - 1))
         return length - max(window_and_slack(window), window + undo) if window else 0
 
     # Going back.
 
     def can_cut(self, length: int) -> bool:
-        return length == 0 or self.needed_from(length) >= self.oldest
+        return length == 0 or (
+            length >= self.compressed if self.compressed else self.needed_from(length) >= self.oldest
+        )
 
     def reach(self, length: int) -> int:
         """The greatest length up to `length` that `cut` returns to with no token quantized twice."""
@@ -132,9 +162,9 @@ class Track(Shared):
             start = blocks.page_start(length)
             blocks = blocks.until(start)
             if start < exact.base:
-                exact = Run(start, exact.size, (self._unpacked(start, length),) if start < length else ())
+                exact = self._unpacked(start, length)
         padding = frozenset(token for token in self.padding if token < length)
-        return Track(self.layout, length, exact, blocks, self.sinks.until(length), padding)
+        return Track(self.layout, length, exact, blocks, self.sinks.until(length), padding, self.survivors)
 
     def taken_back(self, count: int) -> "Track":
         """Without its last tokens, which nobody else may hold. Their slots are free again, so no page is copied."""
@@ -144,23 +174,29 @@ class Track(Shared):
             run.pages[-1].claim(min(self.length - start, run.size), shorter.length - start)
         return shorter
 
-    def _unpacked(self, start: int, length: int) -> Page:
-        (page := self.layout.new_page("exact")).claim(0, length - start)
+    def _unpacked(self, start: int, length: int) -> Run:
+        """Exact pages with the tokens up to `length` of the block at `start`."""
+        run = Run(start, self.exact.size).grown(start, length, partial(self.layout.new_page, "exact"))
+        if not run.pages:
+            return run
         block, sinks = self.blocks.since(start).pages[0], self.sinks
         low, high = max(sinks.base, start), min(sinks.stop, length)
         for name, data in zip(("keys", "values"), unpack(block.data[:, None], self.layout.paging), strict=True):
-            page.field(name).copy_(data)
             if low < high:
                 first = sinks.pages[0].field(name)[:, :, low - sinks.base : high - sinks.base]
-                page.field(name)[:, :, low - start : high - start] = first
-        return page
+                data = data.to(first.dtype)
+                data[:, :, low - start : high - start] = first
+            for page, piece in zip(run.pages, data.split(run.size, 2), strict=False):
+                page.field(name).copy_(piece)
+        return run
 
     # Regrouping and sharing.
 
     def of_lanes(self, lanes: list[int]) -> "Track":
         """A copy with only these of the group's layers."""
         exact, blocks, sinks = (run.of_lanes(lanes, self.length) for run in self.runs.values())
-        return Track(replace(self.layout, layers=len(lanes)), self.length, exact, blocks, sinks, self.padding)
+        layout, survivors = replace(self.layout, layers=len(lanes)), self.survivors.of_lanes(lanes, self.length)
+        return Track(layout, self.length, exact, blocks, sinks, self.padding, survivors)
 
     def without_first(self, count: int) -> "Track":
         """With its tokens numbered from `count` on."""
@@ -183,30 +219,31 @@ def settled(tracks: Sequence[Track], undo: int, spare: Spare) -> tuple[Track, ..
     if not (paging.window or paging.packing):
         return tuple(tracks)
     dues = [track._due(track.length, undo) for track in tracks]
-    packed = _packed({page: (t, at) for t, due in zip(tracks, dues, strict=True) for at, page in _pages(t, due)}, spare)
+    packed = _packed({own: (t, at) for t, due in zip(tracks, dues, strict=True) for at, own in _pages(t, due)}, spare)
     result = []
     for track, due in zip(tracks, dues, strict=True):
         exact, blocks = track.exact.since(track._exact_from(track.length, due, undo)), track.blocks
         if due > track.packed:
-            pages = (*blocks.pages, *(packed[page] for _, page in _pages(track, due)))
+            pages = (*blocks.pages, *(packed[own] for _, own in _pages(track, due)))
             blocks = replace(blocks, pages=pages).since(track._blocks_from(due, undo))
         same = exact is track.exact and blocks is track.blocks
-        result.append(track if same else Track(track.layout, track.length, exact, blocks, track.sinks, track.padding))
+        result.append(track if same else replace(track, exact=exact, blocks=blocks))
     return tuple(result)
 
 
-def _pages(track: Track, due: int) -> Iterator[tuple[int, Page]]:
-    """The exact pages that are to be packed, each with its first token."""
-    for start in range(track.packed, due, track.exact.size):
-        yield start, track.exact.pages[(start - track.exact.base) // track.exact.size]
+def _pages(track: Track, due: int) -> Iterator[tuple[int, tuple[Page, ...]]]:
+    """The exact pages of each block that is to be packed, with its first token."""
+    for start in range(track.packed, due, track.blocks.size):
+        yield start, track.exact.since(start).until(start + track.blocks.size).pages
 
 
-def _packed(due: dict[Page, tuple[Track, int]], spare: Spare) -> dict[Page, Page]:
-    done = {page: twin for page in due if (twin := page.packed and page.packed())}
-    if left := [page for page in due if page not in done]:
+def _packed(due: dict[tuple[Page, ...], tuple[Track, int]], spare: Spare) -> dict[tuple[Page, ...], Page]:
+    """A block's last page stands for all of them, as whoever holds it holds the same tokens before it."""
+    done = {pages: twin for pages in due if (twin := pages[-1].packed and pages[-1].packed())}
+    if left := [pages for pages in due if pages not in done]:
         layout = due[left[0]][0].layout
         twins = [spare.take(layout, "blocks") for _ in left]
         pack_pages(left, [track.counted(start) for track, start in map(due.__getitem__, left)], twins, layout)
-        for page, twin in zip(left, twins, strict=True):
-            done[page], page.packed = twin, weakref.ref(twin)
+        for pages, twin in zip(left, twins, strict=True):
+            done[pages], pages[-1].packed = twin, weakref.ref(twin)
     return done

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from transformers import GenerationConfig
 
 from cachekit.errors import CacheError, unknown_option, whole_number
-from cachekit.plan.packing import Packing, packing_of
+from cachekit.plan.packing import ROLLING_KEYS, Packing, config_keys, packing_of
 from cachekit.plan.sizing import Sizing
 from cachekit.plan.values import check_values
 
@@ -18,6 +19,7 @@ _STATIC: tuple[str, ...] = ("static", "sliding_window", "hybrid", "hybrid_chunke
 _STATIC += ("offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked")
 _GROWING = (None, "dynamic", "offloaded")
 _COUNTS = ("max_cache_len", "prefill_chunk_size", "max_new_tokens", "max_length", "num_beams", "num_return_sequences")
+_KEEP_FIRST = 4
 _NEVER_OFF = frozenset({"max_length", "min_length", "num_beams", "num_return_sequences", "use_cache"})
 
 CACHE_OPTIONS = frozenset({"cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"})
@@ -90,31 +92,51 @@ def memory_of(options: GenerationConfig) -> Memory:
         )
     if not is_served(name):
         raise CacheError(f"Unknown cache_implementation {name!r}. Use 'dynamic', 'static', 'quantized' or 'offloaded'.")
-    if options.cache_config and name != "quantized":
+    if config_keys(options.cache_config).keys() - set(ROLLING_KEYS) and name != "quantized":
         raise CacheError("cache_config sets up a quantized cache. Add cache_implementation='quantized', or drop it.")
     limit, offloaded = options.max_cache_len, is_offloaded(name)
     if name not in _STATIC:
         packing = packing_of(options.cache_config) if name == "quantized" else None
-        return Sizing(reserved=bool(packing and limit), limit=limit, offloaded=offloaded), packing
+        return _rolling(Sizing(reserved=bool(packing and limit), limit=limit, offloaded=offloaded), options), packing
     floor = 0 if options.max_new_tokens else options.max_length or 0
-    return Sizing(True, limit, floor, options.max_new_tokens or 0, offloaded), None
+    return _rolling(Sizing(True, limit, floor, options.max_new_tokens or 0, offloaded), options), None
 
 
 def generate_memory(options: GenerationConfig, tokens: int) -> Memory:
     """For a cache that `generate` builds, where `max_cache_len` is a floor and `tokens` is all that the call needs."""
-    name = options.cache_implementation
+    name, sizing = options.cache_implementation, Sizing(offloaded=is_offloaded(options.cache_implementation))
     packing = packing_of(options.cache_config) if name == "quantized" else None
     if name in _STATIC or (packing and options.max_cache_len):
-        return Sizing(
-            reserved=True, floor=max(tokens, options.max_cache_len or 0), offloaded=is_offloaded(name)
-        ), packing
-    return Sizing(offloaded=is_offloaded(name)), packing
+        sizing = replace(sizing, reserved=True, floor=max(tokens, options.max_cache_len or 0))
+    return _rolling(sizing, options), packing
+
+
+def rolling_keys(cache_config: Any) -> dict[str, Any]:
+    """Unchecked, as transformers' own caches take other keys."""
+    given = cache_config if isinstance(cache_config, Mapping) else {}
+    return {key: given[key] for key in ROLLING_KEYS if given.get(key) is not None}
+
+
+def _rolling(sizing: Sizing, options: GenerationConfig) -> Sizing:
+    if not (given := rolling_keys(options.cache_config)):
+        return sizing
+    config_keys(options.cache_config)  # a misspelt one must not be ignored
+    if "rolling_length" not in given:
+        raise CacheError("keep_first says what a rolling context keeps. Add rolling_length, or drop it.")
+    length = whole_number("rolling_length", given["rolling_length"])
+    first = whole_number("keep_first", given.get("keep_first", _KEEP_FIRST), 0)
+    if length < first + 2:
+        raise CacheError(f"rolling_length={length} leaves no room after keep_first={first}. Use {first + 2} or more.")
+    if length > (sizing.limit or length):
+        raise CacheError(f"rolling_length={length} is more than max_cache_len={sizing.limit}. Lower it, or drop that.")
+    return replace(sizing, limit=length, rolls=True, keep_first=first)
 
 
 def options_of(sizing: Sizing, packing: Packing | None) -> dict[str, Any]:
     """The options from which `memory_of` builds a cache of this kind."""
+    rolling = {"rolling_length": sizing.limit, "keep_first": sizing.keep_first} if sizing.rolls else {}
     return {
         "cache_implementation": "quantized" if packing else sizing.name,
-        "max_cache_len": sizing.limit,
-        "cache_config": packing and packing.as_config(),
+        "max_cache_len": None if sizing.rolls and not sizing.reserved else sizing.limit,
+        "cache_config": ((packing.as_config() if packing else {}) | rolling) or None,
     }

@@ -16,6 +16,7 @@ from cachekit.plan.sizing import window_and_slack
 WIDTHS = (8, 4, 2)
 SHORT_STEP = 16  # tokens that a step may add without the history being unpacked
 _KEYS = ("backend", "nbits", "key_bits", "value_bits", "q_group_size", "residual_length", "sink_length")
+ROLLING_KEYS = ("rolling_length", "keep_first")  # for any cache
 _AXES = ("axis_key", "axis_value", "axis-key", "axis-value")
 
 
@@ -70,12 +71,18 @@ class Packing:
         return {key: value for key, value in zip(_KEYS, values, strict=True) if value is not None}
 
 
-def packing_of(cache_config: Any) -> Packing:
+def config_keys(cache_config: Any) -> dict[str, Any]:
+    """Those that are set."""
     if not isinstance(cache_config, Mapping | None):
         raise CacheError(f"cache_config must be a dict, not {type(cache_config).__name__}.")
     given = {key: value for key, value in (cache_config or {}).items() if value is not None}
-    if unknown := [key for key in given if key not in _KEYS + _AXES]:
-        raise CacheError(f"Unknown cache_config key {unknown[0]!r}. The keys are {', '.join(_KEYS)}.")
+    if unknown := [key for key in given if key not in _KEYS + _AXES + ROLLING_KEYS]:
+        raise CacheError(f"Unknown cache_config key {unknown[0]!r}. The keys are {', '.join(_KEYS + ROLLING_KEYS)}.")
+    return given
+
+
+def packing_of(cache_config: Any) -> Packing:
+    given = config_keys(cache_config)
     if (backend := str(given.get("backend", "native")).lower()) not in BACKENDS:
         raise CacheError(f"Unknown backend {given['backend']!r}. The backends are {', '.join(BACKENDS)}.")
     for key in ("nbits", "key_bits", "value_bits"):

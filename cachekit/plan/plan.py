@@ -48,7 +48,7 @@ class CachePlan:
 
     def unreserved(self) -> "CachePlan":
         """For rows that come and go, so that nothing can be allocated ahead."""
-        return replace(self, sizing=Sizing(limit=self.sizing.limit, offloaded=self.sizing.offloaded))
+        return replace(self, sizing=replace(self.sizing, reserved=False, floor=0, headroom=0))
 
     @cached_property
     def layers(self) -> tuple[LayerPlan, ...]:
@@ -64,7 +64,7 @@ class CachePlan:
     def nbytes_at_most(self, rows: int, length: int) -> int:
         """Exact sizes take a run on the meta device, so this generous bound settles the usual case."""
         token = len(self.specs) * 16 * (self.hidden_size or 1 << 20) * self.dtype.itemsize
-        return rows * self.sizing.slots(length) * token
+        return rows * self.sizing.slots(self.sizing.held(length)) * token
 
     @cached_property
     def widest_window(self) -> int:
@@ -136,6 +136,7 @@ class CachePlan:
 
     def __repr__(self) -> str:
         title = "{model_type}: {memory} cache, {batch_size} x {length:,} tokens, {dtype}".format(**self.summary())
+        title += f", rolling at {self.sizing.limit:,}" if self.sizing.rolls else ""
         rows = [("layers", "kind", "window", "each", "total", "")]
         ordered = sorted(range(len(self.layers)), key=lambda index: self.layers.index(self.layers[index]))
         for layer, group in groupby(ordered, key=self.layers.__getitem__):

@@ -49,7 +49,7 @@ def make_plan(
     sizing, packing = memory
     if length is None:
         length = sizing.limit or context_of(config) or _DEFAULT_CONTEXT
-    sizing.check(length := whole_number("length", length))
+    sizing.check(length := sizing.held(whole_number("length", length)))
     if mask_ignores_window(config, specs):
         warnings.warn(
             f"This {config.model_type} config names a window that the model's own mask ignores. The cache slides, as "

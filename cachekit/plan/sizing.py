@@ -22,6 +22,8 @@ class Sizing:
     floor: int = 0  # when reserving, take at least this many slots
     headroom: int = 0  # when reserving, expect this many tokens after the prompt
     offloaded: bool = False  # keys and values rest in host memory
+    rolls: bool = False  # a row that would pass `limit` drops older tokens, but not its first `keep_first`
+    keep_first: int = 0
 
     @property
     def name(self) -> str:
@@ -36,9 +38,26 @@ class Sizing:
             return max(tokens, self.limit)
         return round_up(max(tokens + self.headroom * fresh, self.floor), 256, 2)
 
-    def check(self, tokens: int) -> None:
-        if self.limit is not None and tokens > self.limit:
+    def dropped(self, tokens: int) -> int:
+        """How many of a row's `tokens` have rolled out, after its first. It is the same however they were fed."""
+        if not self.rolls or self.limit is None or tokens <= self.limit:
+            return 0
+        older_half = -(-(self.limit - self.keep_first) // 2)
+        return -(-(tokens - self.limit) // older_half) * older_half
+
+    def held(self, tokens: int) -> int:
+        """The most that a row holds on its way to `tokens`."""
+        return min(tokens, self.limit or tokens) if self.rolls else tokens
+
+    def check(self, tokens: int, can_roll: bool = True) -> None:
+        if self.limit is None or tokens <= self.limit or (self.rolls and can_roll):
+            return
+        if self.rolls:
             raise CacheError(
-                f"The cache holds {self.limit} tokens and this call needs {tokens}. "
-                "Raise max_cache_len, or leave it unset to let the cache grow."
+                f"The cache rolls at {self.limit} tokens and this call needs {tokens}. Rolling reads the kept tokens "
+                "again, and this call does not show them to cachekit. Use a state or patched generate."
             )
+        raise CacheError(
+            f"The cache holds {self.limit} tokens and this call needs {tokens}. "
+            "Raise max_cache_len, or leave it unset to let the cache grow."
+        )

@@ -1,5 +1,7 @@
 """Which prompts a model and a cache can take."""
 
+from math import inf
+
 from cachekit.errors import CacheError
 from cachekit.model.profile import Profile
 from cachekit.plan.plan import CachePlan
@@ -8,6 +10,10 @@ from cachekit.prompts.prompt import Prompt
 
 def check_fits(profile: Profile, plan: CachePlan, prompt: Prompt) -> None:
     plan.sizing.check(prompt.length)
+    if plan.sizing.rolls and (plan.sizing.limit or 0) > (profile.context or inf) and profile.has_position_table:
+        raise CacheError(
+            f"rolling_length is {plan.sizing.limit}, and the model has positions for {profile.context}. Lower it."
+        )
     for media in prompt.media:
         if not media.mask.all() and (reason := profile.why_no_padding(media.stop)):
             raise CacheError(

@@ -43,7 +43,7 @@ class StepCall:
     @property
     def shapes(self) -> tuple[Any, ...]:
         """All that a graph of it fixes, besides the model and the width."""
-        groups = sorted((group.layers, group.layout) for group in self.core.pager.distinct())
+        groups = sorted((own.layers, own.layout, own.has_survivors) for own in self.core.pager.distinct())
         state, constants = held_tensors(self.core, self.encoded)
         return *groups, *[(name, t.shape, t.dtype) for name, t in (self.given | state | constants).items()]
 

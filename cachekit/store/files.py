@@ -24,11 +24,11 @@ from cachekit.prompts.prompt import Media, Prompt, Source
 from cachekit.prompts.row import rows_of
 from cachekit.steps.settings import compiling_of
 from cachekit.store.atomic import write_atomically
-from cachekit.store.indexed import from_file, holds_unpacked
-from cachekit.store.pieces import held_from, pieces_of
+from cachekit.store.indexed import Records, from_file, holds_unpacked
+from cachekit.store.pieces import compressed_from, compressed_length, compressed_records, held_from, pieces_of
 from cachekit.store.plumbing import checksum, open_tensors
 
-VERSION = 2
+VERSION = 3
 
 
 class Saved(NamedTuple):
@@ -54,6 +54,12 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         folder = "cache" if len(found) == 1 else f"cache{row}"
         tensors |= {f"{folder}/{part}/{name}": t for part, own in records.items() for name, t in own.tensors.items()}
         pieces.append({"lengths": {part: own.length for part, own in records.items()}, "long": long_rope})
+        own = contents.sequences[row]
+        if (old := own.compressed) and old.logits is not None and old.length < own.length:
+            records, folder = compressed_records(cache.core, old.held), f"compressed{row}"
+            tensors |= {f"{folder}/{part}/{n}": t for part, own in records.items() for n, t in own.tensors.items()}
+            tensors[f"{folder}/logits"] = old.logits
+            pieces[-1]["compressed"] = {part: own.length for part, own in records.items()}
     header: dict[str, Any] = {
         "config": config_facts(model.config),
         "dtype": str(model.dtype),
@@ -63,7 +69,9 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         **(pieces[0] if len(pieces) == 1 else {"rows": pieces}),
         "messages": messages,
     }
-    version = _describe_prompt(runner, prompt, header, tensors)
+    version = _describe_prompt(
+        runner, prompt, header, tensors, 3 if plan.sizing.rolls or any(contents.compressed) else 1
+    )
     # safetensors takes neither views nor tensors that share memory. The cache's are copies already.
     tensors = {name: (t if name.startswith("cache") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
     text = json.dumps(header)
@@ -71,7 +79,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     write_atomically(Path(path), tensors, metadata)
 
 
-def _describe_prompt(runner: Runner, prompt: Prompt, header: dict[str, Any], tensors: Tensors) -> int:
+def _describe_prompt(runner: Runner, prompt: Prompt, header: dict[str, Any], tensors: Tensors, least: int) -> int:
     """Add the media, and return the oldest format version that can say all that there is to say."""
     described = []
     for index, media in enumerate(prompt.media):
@@ -88,10 +96,11 @@ def _describe_prompt(runner: Runner, prompt: Prompt, header: dict[str, Any], ten
     header["media"] = described[0] if described else None
     shift = runner.first_position if runner.profile.traits.first_position else 0
     lengths = set(header.get("lengths", {}).values()) - {0}
-    if lengths == {prompt.length} and not (prompt.two_way or shift or any(media.start for media in prompt.media)):
+    needs_more = least > 1 or prompt.two_way or shift or any(media.start for media in prompt.media)
+    if lengths == {prompt.length} and not needs_more:
         return 1
     header |= {"more_media": described[1:], "two_way": prompt.two_way, "first_position": runner.first_position}
-    return 2
+    return max(least, 2)
 
 
 def _media_folder(index: int) -> str:
@@ -196,15 +205,20 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
     batched = [tensors["finished"], tensors["logits"], *source.values()]
     if prompt.mask.shape != prompt.tokens.shape or any(len(tensor) != prompt.rows for tensor in batched):
         raise ValueError("the tensors do not fit the tokens")
-    held, long_rope = [], []
-    for row, piece in enumerate(pieces):
-        home, totals = (f"cache{row}", prompt.totals[row : row + 1]) if "rows" in header else ("cache", prompt.totals)
-        records = {part: Record(length, folder(f"{home}/{part}/")) for part, length in piece["lengths"].items()}
+
+    def records_in(home: str, lengths: dict[str, int], totals: tuple[int, ...]) -> Records:
+        records = {part: Record(length, folder(f"{home}/{part}/")) for part, length in lengths.items()}
         runner.add_layers(cache, 1 + max(int(part.partition(".")[0]) for part in records), prompt.source)
-        records = {
+        return {
             part: Record(found.length, {n: t.to(homes.get(part, runner.device)) for n, t in found.tensors.items()})
             for part, found in from_file(cache.core, records, totals).items()
         }
+
+    held, long_rope = [], []
+    for index, piece in enumerate(pieces):
+        by_row = "rows" in header
+        home, totals = (f"cache{index}", prompt.totals[index : index + 1]) if by_row else ("cache", prompt.totals)
+        records = records_in(home, piece["lengths"], totals)
         held += held_from(cache.core, records, totals, None if "more_media" in header else prompt.length)
         long_rope += [bool(piece["long"])] * len(totals)
     runner.compile_for(cache, compiling_of(None, options))
@@ -212,6 +226,14 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
     sequences = [
         Sequence(h, logits, Regime(long, row.two_way)) if row.total else EMPTY for row, h, logits, long in rows
     ]
+    for index, sequence in enumerate(sequences):
+        if 0 < (length := compressed_length(sequence.held)) < sequence.length:
+            records = records_in(home := f"compressed{index}", pieces[index]["compressed"], (length,))
+            logits = own(f"{home}/logits").to(runner.device)
+            then = replace(sequence, held=compressed_from(cache.core, records, sequence.held), logits=logits)
+            sequences[index] = replace(sequence, compressed=then)
+        elif length:
+            sequences[index] = replace(sequence, compressed=sequence)
     why_no_padding = runner.profile.why_no_padding(prompt.length)
     contents = Contents(prompt, tuple(sequences), stamp_of(runner.model), why_no_padding, finished=own("finished"))
     return Saved(runner, cache, contents, options, header["messages"])

@@ -1,11 +1,13 @@
 """A cache's rows as the named records of a file, and back."""
 
+from dataclasses import replace
+
 from cachekit.hf.contents import Contents
 from cachekit.hf.core import Core
 from cachekit.memory.group import Group
 from cachekit.memory.held import Held, groups_of
 from cachekit.memory.parts import Bundle, Record, Rows, Slice
-from cachekit.memory.records import alone, groups_from, records_of, stacks
+from cachekit.memory.records import alone, groups_from, records_of, stacks, without_survivors
 from cachekit.store.indexed import Records, to_file
 
 
@@ -19,10 +21,36 @@ def pieces_of(core: Core, contents: Contents) -> list[tuple[Records, bool]]:
     by_column = by_column and any(spec.streams for spec in core.plan.specs)
     if len(set(long_rope)) == 1 and not by_column and core.can_show(contents) and all(map(stacks, groups)):
         return [(_records(core, groups, rows, length), long_rope[0])]
-    return [
-        (_records(core, [alone(*item) for item in row.tracks.items()], [row], row.columns), own)
-        for row, own in zip(rows, long_rope, strict=True)
-    ]
+    return [(_records_alone(core, row), own) for row, own in zip(rows, long_rope, strict=True)]
+
+
+def _records_alone(core: Core, row: Held) -> Records:
+    return _records(core, [alone(*item) for item in row.tracks.items()], [row], row.columns)
+
+
+def compressed_records(core: Core, held: Held) -> Records:
+    """Of a row as compression left it, to go beside those of the row as it is now, which have the survivors."""
+    return {
+        part: Record(own.length, without_survivors(own.tensors)) for part, own in _records_alone(core, held).items()
+    }
+
+
+def compressed_from(core: Core, records: Records, now: Held) -> Held:
+    """The other way."""
+    length = compressed_length(now)
+    cut = {layers: track.cut(length) for layers, track in now.tracks.items() if track.compressed}
+    gone = {f"{layer}.tokens" for layers in cut for layer in layers}
+    others = {part: Record(0, {}) if part in gone else own for part, own in records.items()}
+    if not any(own.length for own in others.values()):
+        return replace(now, length=length, tracks=cut)
+    (held,) = held_from(core, others, (length,), None)
+    return replace(held, tracks=held.tracks | cut)
+
+
+def compressed_length(held: Held) -> int:
+    if len(lengths := {track.compressed for track in held.tracks.values()} - {0}) > 1:
+        raise ValueError("the layers have compressed different tokens")
+    return max(lengths, default=0)
 
 
 def _records(core: Core, groups: list[Group], rows: list[Held], length: int) -> Records:

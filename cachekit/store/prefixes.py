@@ -174,7 +174,7 @@ class Prefixes:
             self.keep_row(profile, row, sequence, key)
 
     def keep_row(self, profile: Profile, row: Row, sequence: Sequence, key: Key) -> None:
-        if sequence.length and not (sequence.regime.long_rope and profile.dynamic_rope):
+        if sequence.length and not (sequence.compressed or (sequence.regime.long_rope and profile.dynamic_rope)):
             (sequence,) = trimmed((sequence,), share=1)
             for own in (*sequence.checkpoints, replace(sequence, checkpoints=())):
                 self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own))

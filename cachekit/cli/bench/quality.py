@@ -1,5 +1,6 @@
-"""How far each quantized cache's predictions lie from the exact cache's, on a text."""
+"""How far each quantized cache's predictions lie from the exact cache's, on a text, and what each recalls."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import torch
 from transformers import QuantizedCache
 
+from cachekit.cli.bench import recall
 from cachekit.cli.bench.meters import cache_bytes
 from cachekit.cli.bench.workload import Workload
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import table
 from cachekit.hf.factory import prepare_cache
 
-_TOKENS, _STEP, _FEWEST = 1024, 16, 64
+_TOKENS, _FEWEST = 1024, 64
+_STEP = 15  # odd, so that the lengths at which bytes are counted fill pages and blocks to every degree
 
 
 def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
@@ -23,30 +26,40 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
         raise CacheError(f"The text has {ids.shape[1]} tokens. Give at least {_FEWEST}, and better {_TOKENS}.")
     prefilled = ids.shape[1] // 4
 
-    def predictions(cache: Any) -> torch.Tensor:
+    def predictions(cache: Any) -> tuple[torch.Tensor, float]:
+        """With the mean bytes a token over the last quarter."""
         model(ids[:, :prefilled], cache=cache, use_cache=True)
-        steps = [model(step, cache=cache, use_cache=True).logits[0] for step in ids[:, prefilled:].split(_STEP, 1)]
-        return torch.cat(steps).float().log_softmax(-1)
+        logits, sizes = [], []
+        for step in ids[:, prefilled:].split(_STEP, 1):
+            logits.append(model(step, cache=cache, use_cache=True).logits[0])
+            sizes.append(cache_bytes(cache) / cache.get_seq_length())
+        return torch.cat(logits).float().log_softmax(-1), statistics.mean(sizes[-len(sizes) // 3 :])
 
-    def scores(found: torch.Tensor, cache: Any) -> dict[str, float]:
+    def scores(found: torch.Tensor, token_bytes: float) -> dict[str, float]:
         return {
             "mean_kl": float((exact.exp() * (exact - found)).sum(-1).mean()),
             "top1_agreement": float((found.argmax(-1) == exact.argmax(-1)).float().mean()),
             "perplexity": float(torch.nn.functional.nll_loss(found[:-1], ids[0, prefilled + 1 :]).exp()),
-            "bits_per_value": 8 * cache_bytes(cache) / values,
+            "bits_per_value": 8 * token_bytes * ids.shape[1] / values,
         }
 
-    makers = workload.chosen(_caches(model))
-    exact = predictions(cache := prepare_cache(model, cache_implementation="dynamic"))
+    makers = _caches(model)
+    fillers = recall.contenders(model, tokenizer, makers)
+    chosen = {"exact", *workload.chosen(dict.fromkeys([*makers, *fillers]))}
+    exact, token_bytes = predictions(cache := prepare_cache(model, cache_implementation="dynamic"))
     if not (values := sum(t.numel() for keys, values, _ in cache for t in (keys, values) if t is not None)):
         raise CacheError("This model has no keys and values to quantize.")
-    results: dict[str, Any] = {"exact": scores(exact, cache)}
-    for name, make in makers.items():
+    results: dict[str, Any] = {"exact": scores(exact, token_bytes)}
+    for name in filter(chosen.__contains__, makers):
         try:
-            results[name] = scores(predictions(cache := make()), cache)
+            results[name] = scores(*predictions(makers[name]()))
         except Exception as error:
             results[name] = {"failed": one_line(error)[:200]}
-    return {"workload": {"tokens": ids.shape[1], "prefilled": prefilled, "step": _STEP}, "contenders": results}
+    report = {"workload": {"tokens": ids.shape[1], "prefilled": prefilled, "step": _STEP}, "contenders": results}
+    if workload.recall:
+        fillers = {name: own for name, own in fillers.items() if name in chosen}
+        report["recall"] = recall.measure(model, tokenizer, workload.prompt, workload.context, fillers)
+    return report
 
 
 def _caches(model: Any) -> dict[str, Callable[[], Any]]:
@@ -72,4 +85,6 @@ def render(report: dict[str, Any]) -> str:
             forms = "{mean_kl:.5f} {top1_agreement:.1%} {perplexity:.3f} {bits_per_value:.2f}"
             rows.append([name, *forms.format(**result).split()])
     title = "{tokens} tokens: {prefilled} prefilled, the rest fed {step} at a time".format(**report["workload"])
-    return "\n".join([title, table(rows), *failures])
+    return "\n".join(
+        [title, table(rows), *failures, *([recall.render(report["recall"])] if "recall" in report else [])]
+    )

@@ -28,6 +28,7 @@ class Workload:
     lookup: int | None
     prompt_tokens: tuple[int, int]  # the least and the most, for requests
     new_tokens: tuple[int, int]
+    recall: bool = True  # of planted facts, beside the KL
 
     def ids(self, tokenizer: Any, device: torch.device, length: int | None) -> torch.Tensor:
         """The prompt, repeated or cut to `length`: `[batch, length]`. Rows begin differently, so none is shared."""

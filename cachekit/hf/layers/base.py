@@ -94,6 +94,12 @@ def crop_layers(layers: Sequence[Layer], tokens_to_remove: int) -> None:
     if count > (held := min((layer.length for layer in filled), default=0)):
         raise CacheError(f"Cannot crop {count} tokens from a cache that holds {held}. To empty it, call reset().")
     groups = {pager.groups[index] for index in _paged(filled) if index in pager.groups}
+    if any(
+        0 < group.length - count - pad < t.compressed
+        for group in groups
+        for t, pad in zip(group.tracks, group.pads, strict=True)
+    ):
+        raise CacheError(f"Cannot crop {count} tokens, as some of those are compressed. Crop fewer, or call reset().")
     if not all(own.can_cut(own.length - count) for own in [*groups, *_parts(filled)]):
         raise CacheError(
             f"Cannot crop {count} tokens exactly: a sliding or recurrent layer, or an index that pools tokens, no "

@@ -18,6 +18,7 @@ from cachekit.integration.settings import Active, Report
 from cachekit.model.kinds import layer_specs
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
+from cachekit.plan.options import rolling_keys
 
 
 def manager_for(
@@ -48,6 +49,8 @@ def manager_for(
         reason = "a batcher refuses it: " + one_line(error).rstrip(".")
         if not patches.strict:
             warnings.warn(f"transformers runs this batch, and may ignore options, as {reason}.", stacklevel=1)
+    if keys := rolling_keys(config.cache_config):
+        raise CacheError(f"transformers must run this batch, as {reason}, and it has no {next(iter(keys))}. Drop that.")
     if patches.strict:
         patches.tell(Report(False, f"refused continuous batching, as {reason}", 0, 0, 0))
         raise CacheError(

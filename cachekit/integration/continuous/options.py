@@ -12,7 +12,7 @@ from cachekit.batching.job import Job
 from cachekit.batching.prefilling import round_tokens
 from cachekit.errors import CacheError, unknown_option
 from cachekit.integration.settings import Active
-from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, rolling_keys
 from cachekit.steps.settings import Compile, compiling_of
 
 SAMPLING = {"temperature": float, "top_k": int, "top_p": float}
@@ -57,7 +57,7 @@ def cache_options(model: Any, config: GenerationConfig, patches: Active) -> dict
     if options["cache_implementation"] in ("paged", "hybrid"):
         options["cache_implementation"] = None
     if options["cache_implementation"] != "quantized" and config.cache_config is None:
-        options["cache_config"] = None
+        options["cache_config"] = rolling_keys(options["cache_config"]) or None
     return options
 
 

@@ -1,0 +1,102 @@
+"""How many facts that were planted in a text the model still finds, once its cache has been made smaller."""
+
+import copy
+import random
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from cachekit.api.prefill import prefill
+from cachekit.cli.bench.meters import cache_bytes, seconds_each
+from cachekit.errors import CacheError, one_line
+from cachekit.formatting import format_bytes, table
+from cachekit.model.kinds import context_of
+
+_TOKENS, _FACTS, _TOKENS_A_FACT = 4000, 20, 60
+_ROOM = 96  # positions that the text leaves for a question, the timed steps, or being repeated
+_STEPS = 24
+_THINGS = """lighthouse violin glacier falcon lantern orchard submarine volcano bicycle telescope windmill dragon canyon
+piano tractor pyramid dolphin castle rocket bakery""".split()
+
+Filler = Callable[[torch.Tensor], Any]  # from a text's ids to the cache that holds them
+
+
+def contenders(model: Any, tokenizer: Any, caches: dict[str, Callable[[], Any]]) -> dict[str, Filler]:
+    """`caches` make empty ones."""
+
+    def filled(make: Callable[[], Any], ids: torch.Tensor) -> Any:
+        model(ids, cache=(cache := make()), use_cache=True, logits_to_keep=1)
+        return cache
+
+    def state(ids: torch.Tensor, keep: float | None = None, bits: int | None = None) -> Any:
+        packed = {"cache_implementation": "quantized", "cache_config": {"nbits": bits}}
+        found = prefill(model, ids, torch.ones_like(ids), **packed if bits else {})
+        if keep:
+            found.compress(keep, tokenizer=tokenizer)
+        return found.cache
+
+    found: dict[str, Filler] = {"exact": state, **{f"cachekit-{n}bit": partial(state, bits=n) for n in (4, 2)}}
+    found |= {f"cachekit-keep{share}": partial(state, keep=share / 100) for share in (50, 30, 20, 10)}
+    found["cachekit-keep30-4bit"] = partial(state, keep=0.3, bits=4)
+    return found | {name: partial(filled, make) for name, make in caches.items() if name.startswith("stock")}
+
+
+def measure(model: Any, tokenizer: Any, text: str, length: int | None, fillers: dict[str, Filler]) -> dict[str, Any]:
+    """The caches know nothing of the questions, and each question gets a copy of its own."""
+    length = min(length or _TOKENS, (context_of(model.config) or _TOKENS + _ROOM) - _ROOM)
+    ids, facts = _planted(tokenizer, text, max(length, _TOKENS_A_FACT))
+    results, caches = dict[str, Any](), {}
+    for name, fill in fillers.items():
+        try:
+            cache = fill(torch.tensor([ids], device=model.device))
+            results[name] = {"recalled": sum(_recalls(model, cache, *fact) for fact in facts)}
+            results[name]["cache_bytes"], caches[name] = cache_bytes(cache), cache
+        except Exception as error:
+            results[name] = {"failed": one_line(error)[:200]}
+    token, seconds = torch.tensor([ids[-1:]], device=model.device), {name: list[float]() for name in caches}
+    for _ in range(_STEPS):
+        for name, cache in caches.items():
+            seconds[name].append(seconds_each(partial(model, token, cache=cache, use_cache=True), model.device, 1))
+    for name, own in seconds.items():
+        results[name]["step_ms"] = 1000 * statistics.median(own)
+    return {"tokens": len(ids), "facts": len(facts), "contenders": results}
+
+
+def _planted(tokenizer: Any, text: str, length: int) -> tuple[list[int], list[tuple[list[int], list[int]]]]:
+    """`length` tokens with facts at even distances, and for each fact the ids of its question and its answer."""
+
+    def encode(piece: str) -> list[int]:
+        return tokenizer.encode(piece, add_special_tokens=False)
+
+    ids, numbers = tokenizer(text)["input_ids"][:length], random.Random(text[:1000]).sample(range(1000, 10000), _FACTS)
+    if not (count := min(len(ids) // _TOKENS_A_FACT, _FACTS)):
+        raise CacheError(f"The text has {len(ids)} tokens, too few to plant a fact in. Give {_TOKENS}.")
+    asks = [f"\nThe secret number of the {thing} is" for thing in _THINGS[:count]]
+    lines = [encode(f"{ask} {number}.\n") for ask, number in zip(asks, numbers, strict=False)]
+    ids = ids[: length - sum(map(len, lines))]
+    for place, line in reversed(list(enumerate(lines, 1))):
+        at = place * (len(ids) - sum(map(len, lines[place:]))) // (count + 1)
+        ids[at:at] = line
+    return ids, [(encode(f"\n{ask}"), encode(f" {number}")) for ask, number in zip(asks, numbers, strict=False)]
+
+
+def _recalls(model: Any, cache: Any, question: list[int], answer: list[int]) -> bool:
+    """Whether greedy decoding would give the answer."""
+    ids = torch.tensor([question + answer[:-1]], device=model.device)
+    return model(ids, cache=copy.deepcopy(cache), use_cache=True).logits[0, -len(answer) :].argmax(1).tolist() == answer
+
+
+def render(report: dict[str, Any]) -> str:
+    rows, failures = [["", "recalled", "cache", "ms a step"]], []
+    for name, result in report["contenders"].items():
+        if "failed" in result:
+            rows.append([name, "failed"])
+            failures.append(f"{name} failed: {result['failed']}")
+        else:
+            rows.append(
+                [name, str(result["recalled"]), format_bytes(result["cache_bytes"]), f"{result['step_ms']:.1f}"]
+            )
+    return "\n".join(["{tokens} tokens with {facts} facts planted".format(**report), table(rows), *failures])

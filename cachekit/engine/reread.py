@@ -1,0 +1,116 @@
+"""Scores a text's keys and values by the attention that they get when the model repeats it. This is KVzip's method."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from cachekit.attention.scoring import Scoring
+from cachekit.engine.feed import fed_alone
+from cachekit.engine.runner import Runner
+from cachekit.errors import CacheError
+from cachekit.hf.cache import Cache
+from cachekit.hf.contents import Sequence
+from cachekit.hf.routing import listening
+from cachekit.memory.span import Span
+from cachekit.prompts.row import Row
+
+FIRST = 4  # tokens on which heads rest the attention that they have no use for
+CHUNK = 1024
+_LEAST_CHUNK, _CUE = 16, 8
+_WEIGHTS = 1 << 24  # computed at a time
+_ASKS = (
+    "\n\nRepeat the previous context exactly.",
+    "\n\nRepeat the part of the previous context exactly, starting with ",
+)
+
+Scores = dict[int, torch.Tensor]  # by layer, `[heads, tokens]`
+
+
+def reread(
+    runner: Runner,
+    cache: Cache,
+    row: Row,
+    sequence: Sequence,
+    tokenizer: Any = None,
+    progress: Callable[[int], None] | None = None,
+) -> Scores:
+    """For the layers that keep every token. Each chunk is repeated after the whole text, and then forgotten."""
+    asks = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [] for text in _ASKS]
+    size, scores = _chunk_size(runner, row.total, max(map(len, asks)) + _CUE), dict[int, list[torch.Tensor]]()
+    for start in range(0, row.total, size):
+        stop = min(start + size, row.total)
+        ids = np.append(asks[bool(start)], row.ids[max(start - _CUE, 0) : stop])
+        with listening(listener := _Listener(start, stop, row.total)):
+            fed_alone(runner, cache, row.extended(ids), sequence)
+        for layer, own in listener.scores.items():
+            scores.setdefault(layer, []).append(own.cpu())
+        if progress is not None:
+            progress(stop)
+    return {layer: torch.cat(own, 1) for layer, own in scores.items()}
+
+
+def why_unreadable(runner: Runner, cache: Cache, row: Row, sequence: Sequence, layers: list[int]) -> str | None:
+    """Against scoring these layers, and against their attending to entries that have no columns. It costs one step."""
+    _chunk_size(runner, row.total, _CUE)
+    heard: dict[int, bool] = {}
+
+    def note(layer: int, query: torch.Tensor, span: Span, scoring: Scoring | None) -> None:
+        heard[layer] = heard.get(layer, True) and scoring is not None and _is_plain(scoring, query.shape[2], span.count)
+
+    with listening(note):
+        fed_alone(runner, cache, row.extended(row.ids[[-1, -1]]), sequence)
+    if missed := [layer for layer in layers if layer not in heard]:
+        return f"layer {missed[0]} alters its cached keys, as latent attention does, or has attention code of its own"
+    if odd := [layer for layer in layers if not heard[layer]]:
+        return f"the attention of layer {odd[0]} has a bias or a mask by position, or is neither sdpa nor eager"
+    return None
+
+
+def _is_plain(scoring: Scoring, new: int, count: int) -> bool:
+    if scoring.bias is not None or (mask := scoring.mask) is None:
+        return scoring.bias is None
+    causal = torch.ones(new, count, dtype=torch.bool, device=mask.device).tril(count - new)
+    return bool((mask == causal if mask.dtype == torch.bool else torch.where(causal, mask == 0, mask < -1e4)).all())
+
+
+def _chunk_size(runner: Runner, length: int, lead: int) -> int:
+    """A chunk and the `lead` tokens before it should stay within the model's context."""
+    profile = runner.profile
+    if (room := (profile.context or length + lead + CHUNK) - length - lead) >= _LEAST_CHUNK:
+        return min(room, CHUNK)
+    if profile.has_position_table:
+        raise CacheError(
+            f"Compressing has the model repeat the text, and after {length} tokens it has too few of its "
+            f"{profile.context} positions left for that. Shorten the text by {_LEAST_CHUNK - room} tokens."
+        )
+    return CHUNK
+
+
+class _Listener:
+    """While tokens `start` to `stop` are repeated after all `length`: the most attention that each of them gets."""
+
+    def __init__(self, start: int, stop: int, length: int) -> None:
+        self.start, self.stop, self.length = start, stop, length
+        self.scores: Scores = {}
+
+    def __call__(self, layer: int, query: torch.Tensor, span: Span, scoring: Scoring | None) -> None:
+        if span.columns.paging.window or scoring is None:
+            return
+        # The rest of the text is left out of the softmax, so that the work does not grow with it.
+        held, first = span.ordered()[0][0].to(query.device), min(FIRST, self.start)
+        keys = torch.cat([held[:, :first], held[:, self.start : self.stop], held[:, self.length :]], 1).float()
+        (heads, new, _), count = query.shape[1:], keys.shape[1]
+        queries = query[0].float().unflatten(0, (len(keys), -1)) * scoring.scale
+        places, step = torch.arange(count, device=query.device), max(_WEIGHTS // (heads * count), 1)
+        for some, own in zip(queries.split(step, 2), places[-new:].split(step), strict=True):
+            logits = (some.flatten(1, 2) @ keys.mT).unflatten(1, (-1, len(own)))
+            if scoring.softcap:
+                logits = (logits / scoring.softcap).tanh_() * scoring.softcap
+            logits[..., -new:].masked_fill_(places[-new:] > own[:, None], -torch.inf)
+            total = logits.logsumexp(3, keepdim=True)
+            if scoring.sinks is not None:
+                total = total.logaddexp(scoring.sinks.float().view(len(keys), -1, 1, 1))
+            most = (logits[..., first : first + self.stop - self.start] - total).amax((1, 2))
+            self.scores[layer] = most.maximum(self.scores.get(layer, most))

@@ -1,0 +1,60 @@
+"""The oracle for compressed states: a forward with no cache, in which later tokens do not see what was dropped."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import torch
+from transformers.modeling_utils import AttentionInterface
+
+from cachekit.engine import compression
+
+
+@contextmanager
+def choices():
+    """Collects, for each row that is compressed, the entries that stay: by layer, bool `[heads, tokens]`."""
+    seen, highest = [], compression.highest
+    with mock.patch.object(compression, "highest", lambda *args: seen.append(highest(*args)) or seen[-1]):
+        yield seen
+
+
+def masked_logits(model, ids, kept, rounded=None):
+    """`[tokens, vocab]` for one row. `rounded` has, by layer, the keys and values that later tokens are to see."""
+    find, owners = AttentionInterface.get_interface, []
+
+    def attend(function, module, query, keys, values, mask, **kwargs):
+        # A layer that shares another's keys gets the same tensor.
+        layer = next((layer for own, layer in owners if own is keys), getattr(module, "layer_idx", None))
+        owners.append((keys, layer))
+        if layer not in kept:
+            return function(module, query, keys, values, mask, **kwargs)
+        count, length = keys.shape[2], kept[layer].shape[1]
+        seen = torch.ones(count, count, dtype=torch.bool).tril().repeat(1, query.shape[1], 1, 1)
+        seen[:, :, length:, :length] &= kept[layer].repeat_interleave(query.shape[1] // keys.shape[1], 0)[:, None]
+        mask = torch.zeros(seen.shape, dtype=query.dtype).masked_fill(~seen, -1e30)
+        output = function(module, query, keys, values, mask, **kwargs)[0]
+        if rounded:
+            pairs = zip(rounded[layer], (keys, values), strict=True)
+            pair = [torch.cat([old[None], own[:, :, length:]], 2) for old, own in pairs]
+            output[:, length:] = function(module, query, *pair, mask, **kwargs)[0][:, length:]
+        return output, None
+
+    def masking(*args, **kwargs):
+        return partial(attend, find(*args, **kwargs))
+
+    with mock.patch.object(AttentionInterface, "get_interface", masking):
+        return model(torch.as_tensor(ids).view(1, -1), use_cache=False).logits[0].float()
+
+
+def stored(state, kept):
+    """What the first row of a quantized state holds of its compressed tokens, each entry in its column."""
+    found = {}
+    for layers, track in state.live.last.sequences[0].held.tracks.items():
+        for lane, layer in enumerate(layers) if track.compressed else ():
+            paging, first = track.layout.paging, track.sinks.size
+            found[layer] = [torch.zeros(*kept[layer].shape, own.width) for own in (paging.keys, paging.values)]
+            for side, (name, dense) in enumerate(zip(("keys", "values"), found[layer], strict=True)):
+                dense[:, :first] = track.sinks.pages[0].view(name, lane)
+                for head, own in enumerate(kept[layer]):
+                    dense[head, first:][own[first:]] = track.surviving.read(lane, head)[side]
+    return found
