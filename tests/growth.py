@@ -17,9 +17,29 @@ CASES = {
     "sliding": ("mistral", {}),
     "recurrent": ("mamba2", {}),
 }
+ROLLING, TURNS = 1024, 20
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+
+def rolling():
+    """A state at each of three ages, which then take turns to decode through two rolls."""
+    model = zoo.tiny_model("gpt2", max_position_embeddings=ROLLING, num_hidden_layers=2)
+    state, states = cachekit.prefill(model, tokens(1, ROLLING), cache_config={"rolling_length": ROLLING}), {}
+    for age in range(1, TURNS + 1):
+        if age in (1, TURNS // 2, TURNS):
+            states[age * ROLLING] = state.fork()
+        list(cachekit.decode(state, max_new_tokens=ROLLING, eos_token_id=None))
+    seconds, sizes = ({age: [] for age in states} for _ in range(2))
+    for token in tokens(ROLLING - 4, 1):
+        for age, own in states.items():
+            started = time.perf_counter()
+            own.step(token)
+            seconds[age].append(time.perf_counter() - started)
+            sizes[age].append(own.cache.nbytes)
+    for age in states:
+        print(f"rolling, after {age:,}: {statistics.mean(seconds[age]) * 1000:.2f} ms, {format_bytes(max(sizes[age]))}")
+
+
+def growing():
     print("| layers |", " | ".join(f"{length:,} tokens" for length in LENGTHS), "|\n" + "|---" * 4 + "|")
     for label, (name, options) in CASES.items():
         model, states = zoo.tiny_model(name, window=512, num_hidden_layers=2), []
@@ -38,3 +58,9 @@ if __name__ == "__main__":
             for s, own in zip(states, seconds, strict=True)
         ]
         print(f"| {label} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    growing()
+    rolling()

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
     ("page", "expected"),
     [
         ("README.md", ["Paris"]),
+        ("docs/long-context.md", ["4172", "14, 15,"]),
         (
             "docs/recipes.md",
             [

@@ -37,7 +37,7 @@ def reread(
     progress: Callable[[int], None] | None = None,
 ) -> Scores:
     """For the layers that keep every token. Each chunk is repeated after the whole text, and then forgotten."""
-    asks = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [] for text in _ASKS]
+    asks: list[list[int]] = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [] for text in _ASKS]
     size, scores = _chunk_size(runner, row.total, max(map(len, asks)) + _CUE), dict[int, list[torch.Tensor]]()
     for start in range(0, row.total, size):
         stop = min(start + size, row.total)

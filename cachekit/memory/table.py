@@ -11,7 +11,6 @@ import torch
 from cachekit.kernels.interface import TABLE_HEADER
 from cachekit.memory.allocation import to_device
 from cachekit.memory.pages import Run
-from cachekit.memory.survivors import Survivors
 from cachekit.plan.paging import PageShape
 
 _CHECKS = os.environ.get("CACHEKIT_CHECK_ADDRESSES") == "1"
@@ -83,7 +82,7 @@ class Table:
         """Kernels take addresses on trust."""
         for (low, high, base, *addresses), entry in zip(rows.tolist(), self.entries or (), strict=True):
             pages = {page.data.data_ptr(): page.data for page in entry.run.pages}
-            size = entry.run.size if isinstance(next(iter(entry.run.pages), None), Survivors) else self.shape.tokens
+            size = entry.run.size  # not the shape's, as one page stands for all compressed tokens
             assert low >= high or base <= low < base + size
             for index in range(-(-(high - base) // size) if low < high else 0):
                 data = pages[addresses[index]]

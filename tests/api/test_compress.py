@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+from random import Random
 
 import pytest
 import torch
@@ -86,6 +87,28 @@ def test_every_operation_matches_a_forward_that_masks_the_same_entries(kind, tmp
             each.rewind(119)
         each.step([5, 6, 7])
         assert_masked(model, each, kept, tolerance)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_mix_of_operations_does_too(seed, tmp_path):
+    random = Random(seed)
+    model, length = tiny(random.choice(["llama", "gemma2", "falcon_h1"])), random.randint(21, 140)
+    pad, keep = random.randrange(length), random.uniform(0.05, 0.95)
+    state, kept = compressed(model, tokens(2, length, seed), left_padded(length, 0, pad), keep=keep)
+    for turn in range(10):
+        count, rows = random.choice([1, 1, 2, 16, 17, 70]), [random.randrange(2), random.randrange(2)]
+        match random.choice(["extend", "extend", "select", "rewind", "save"]):
+            case "extend":
+                state.extend(tokens(2, count, turn), left_padded(count, 0, random.randrange(count)))
+            case "select":
+                (state := state.fork()).select(rows)
+                kept = [kept[row] for row in rows]
+            case "rewind":
+                state.rewind(random.randint(length, state.length))
+            case "save":
+                state.save(tmp_path / "state")
+                state = cachekit.load(tmp_path / "state", model)
+        assert_masked(model, state, kept)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[0] in REFUSED], ids="-".join)
@@ -268,7 +291,7 @@ def hooked():
     [
         (lambda: tiny("llama"), {"cache_config": {"rolling_length": 99}}, "rolling"),
         (lambda: tiny("bloom"), {}, "attention code of its own"),
-        (lambda: zoo.tiny_model("t5"), {}, "encoder"),
+        (lambda: zoo.tiny_special_model("t5"), {}, "encoder"),
         (lambda: zoo.tiny_model("gpt2", max_position_embeddings=64), {}, "positions left"),
         (lambda: longrope(100), {}, "passes 100 tokens"),
         (hooked, {}, "hook"),

@@ -164,6 +164,8 @@ def test_a_state_is_saved_in_the_oldest_format_that_describes_it(saved):
 
     assert version() == 1
     states.with_a_later_image(states.model_for("later-image")).save(saved)
+    assert version() == 2
+    states.compressed(states.model_for("compressed")).save(saved)
     assert version() == files.VERSION == max(version for version, _ in states.CASES)
 
 

@@ -175,14 +175,14 @@ def test_rotary_regimes_hooks_embeddings_and_an_encoder():
     state = cachekit.prefill(model, inputs_embeds=model.get_input_embeddings()(torch.tensor([ids(22)])), **ROLLING)
     state.extend([ids(5, 1)])
     close(state.logits, oracle(model, torch.tensor([kept(ids(22) + ids(5, 1))])))
-    state = cachekit.prefill(model := zoo.tiny_model("t5"), tokens(1, 40), **ROLLING)
+    state = cachekit.prefill(model := zoo.tiny_special_model("t5"), tokens(1, 40), **ROLLING)
     state.extend([ids(30)])
     expected = model(tokens(1, 40), decoder_input_ids=torch.tensor([kept([0, *ids(30)])])).logits[:, -1]
     close(state.logits, expected)
 
 
 def test_images_stay_among_the_first_tokens_or_it_is_refused():
-    inputs = zoo.sample_inputs(model := zoo.tiny_model("llava"), 1, 12)
+    inputs = zoo.sample_inputs(model := zoo.tiny_special_model("llava"), 1, 12)
     state = cachekit.prefill(model, **inputs, **ROLLING)
     with pytest.raises(CacheError, match=r"hold images.*keep_first to \d+"):
         cachekit.decode(state, max_new_tokens=30)

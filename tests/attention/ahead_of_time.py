@@ -40,10 +40,14 @@ def aim_at(architecture):
     triton.runtime.driver.set_active(driver)
 
 
-def attend(packing=None, window=None, batch=1, length=200, new=1, width=128, dtype=torch.bfloat16, extras=False):
+def attend(
+    packing=None, window=None, batch=1, length=200, new=1, width=128, dtype=torch.bfloat16, extras=False, keep=None
+):
     """A step of Llama's shape. With an odd `length` the query is not aligned, and the new tokens are stored already."""
     odd, stored = length % 2, Stored(window, packing)
-    stored.add(*torch.zeros(2, batch, 2, length, width, dtype=dtype))
+    stored.add(*(pair := torch.zeros(2, batch, 2, length, width, dtype=dtype)))
+    if keep:
+        stored.compress(torch.rand(2, length) < keep, *pair[:, 0])
     pair = torch.zeros(2, batch, 2, new, width, dtype=dtype)
     span = stored.write(*pair).add(odd, *pair, later=not odd)
     query, scoring = torch.zeros(batch, 8, new, width + odd, dtype=dtype)[..., odd:], Scoring(0.1, causal=not odd)
@@ -79,6 +83,9 @@ def defaults(built):
         code = found[0].asm["ptx"]
         assert "cp.async.cg" in code and "ldmatrix" in code, "pages are not read 16 bytes at a time, ahead of their use"
         assert ("lop3.b32 a, a, 0x000f000f" in code) == bool(packing)
+        for length, keep in [(200, 0.3), (832, 0.5)]:
+            attend(packing, length=length, keep=keep)
+        assert len(variants(built)) == count + 1
     for new, length in [(2, 200), (7, 15), (16, 64)]:
         attend(new=new, length=length, extras=True)
     assert len(variants(built)) == 2

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cachekit
 from cachekit.attention import cuda
+from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.kernels import triton_checks
@@ -20,7 +21,8 @@ from cachekit.memory.span import Span, Unstored
 from cachekit.plan.packing import Packing
 from tests.attention.interpreter import quick_interpreter  # noqa: F401
 from tests.attention.test_attention import written_out
-from tests.helpers import MEMORY, assert_right, left_padded, tiny, tokens
+from tests.helpers import MEMORY, assert_right, close, left_padded, tiny, tokens
+from tests.masked import choices, masked_logits
 from tests.memory.stored import Stored
 
 pytest.importorskip("triton")
@@ -196,6 +198,32 @@ def test_a_model_decodes_through_the_kernel(launches, name, memory):
     state.step([4, 5])
     assert len(launches) > 4 and all(triton_checks.verdicts.values()) and all(transfer._verdicts.values())
     assert_right(tiny(name), state, 0.3 if memory == "packed" else 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("packing", "width", "new"),
+    [(None, 24, 1), (None, 64, 3), (Packing(), 64, 1), (Packing("native", 8, 2, 12), 24, 2)],
+)
+def test_survivors_match_the_reference(packing, width, new):
+    """In the first row, one head has kept nothing and one nearly all. The second row is not compressed."""
+    torch.manual_seed(0)
+    stored = Stored(None, packing, pads=(0, 40))
+    stored.add(*(pair := torch.randn(2, 2, 3, 150, width, device=DEVICE)))
+    stored.compress(torch.rand(3, 150, device=DEVICE) < torch.tensor([[0], [0.3], [0.95]], device=DEVICE), *pair[:, 0])
+    stored.add(*torch.randn(2, 2, 3, 110, width, device=DEVICE))
+    pair, query = torch.randn(2, 2, 3, new, width, device=DEVICE), torch.randn(2, 6, new, width, device=DEVICE)
+    span, scoring = stored.write(*pair).add(1, *pair, later=True), Scoring(width**-0.5, causal=True)
+    found = cuda.launch(query, span, scoring)
+    torch.testing.assert_close(found, attend_compressed(query, span, scoring), atol=5e-5, rtol=0)
+
+
+def test_a_compressed_state_decodes_through_the_kernel(launches):
+    state = cachekit.prefill(model := tiny("llama"), tokens(1, 60))
+    with choices() as kept:
+        state.compress(0.5)
+    state.step([4])
+    assert any(variant.survivors for *_, variant in triton_checks.verdicts) and all(triton_checks.verdicts.values())
+    close(state.logits[0], masked_logits(model, state.tokens, kept[0])[-1])
 
 
 @pytest.mark.parametrize("fault", [lambda query, *args: query.transpose(1, 2), lambda *args: 1 / 0])

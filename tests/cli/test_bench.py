@@ -28,9 +28,19 @@ def test_a_contender_that_fails_or_differs_is_reported(run, folder, monkeypatch)
 
 def test_quality_falls_with_the_width(run, folder):
     only = "cachekit-8bit,cachekit-4bit,cachekit-2bit"
-    report = json.loads(run("bench", folder, "--quality", "LICENSE", "--context", 256, "--only", only, "--json")[1])
+    report = json.loads(
+        run("bench", folder, "--quality", "LICENSE", "--context", 256, "--only", only, "--no-recall", "--json")[1]
+    )
     exact, *others = (result["mean_kl"] for result in report["contenders"].values())
     assert exact == 0 < others[0] < others[1] < others[2]
+
+
+def test_planted_facts_are_recalled_from_a_whole_cache_and_lost_with_the_entries(run):
+    options = ["--quality", "LICENSE", "--context", 190, "--only", "cachekit-keep10", "--dtype", "fp32", "--json"]
+    report = json.loads(run("bench", SMOL, *options)[1])["recall"]
+    exact, small = report["contenders"].values()
+    assert (report["tokens"], report["facts"]) == (190, 3) and exact["recalled"] > small["recalled"]
+    assert small["cache_bytes"] < exact["cache_bytes"] / 4
 
 
 def test_beams_and_a_window(run, folder):

@@ -11,8 +11,9 @@ import transformers
 import cachekit
 from cachekit.cli import textfile
 from cachekit.cli.textfile import read_text
+from tests.api.test_rolling import predicted
 from tests.batching.helpers import alone
-from tests.helpers import SMOL, tiny
+from tests.helpers import SMOL, assert_right, tiny
 
 
 def test_generate_answers(run):
@@ -59,6 +60,9 @@ def test_plan_reads_a_name_a_folder_or_a_file(run, folder, tmp_path):
         ("plan MODEL --backend fp8 --nbits 2", "packs 8 bits"),
         ("generate MODEL hi --store-dir=", "--store-dir is empty"),
         ("generate MODEL caf\udce9", "Use UTF-8"),
+        ("generate MODEL hi --compress 30", "between 0 and 1"),
+        ("generate MODEL hi --compress 0.3 --rolling-length 50", "Drop --compress"),
+        ("generate MODEL hi --keep-first 3", "Add --rolling-length"),
         ("plan LICENSE", "not valid JSON"),
         ("plan MODEL --revision v2", "on this disk"),
         ("plan MODEL --colour", "--colour"),
@@ -196,10 +200,55 @@ def test_a_full_cache_ends_the_line_names_the_flag_and_keeps_the_reply(run, fold
     assert err.splitlines()[-1].startswith("cachekit: The cache holds 5") and "Raise --max-cache-len" in err
 
 
+def with_context(folder, path, length):
+    config = shutil.copytree(folder, path / "short") / "config.json"
+    config.write_text(config.read_text().replace("2048", str(length)))
+    return config.parent
+
+
+def test_a_full_chat_forgets_whole_turns_but_not_its_system_message(run, folder, tmp_path):
+    short, common = with_context(folder, tmp_path, 100), ("--json", "--max-new-tokens", 4, "--system", "Be brief.")
+    lines = [f"Question {number}?\n" for number in range(9)]
+    status, out, err = run("chat", short, *common, "--save", tmp_path / "chat", stdin="".join(lines))
+    assert status == 0 and "forgets its oldest" in err and "past the model's context" not in err
+    assert max(json.loads(line)["prompt_tokens"] for line in out.splitlines()) <= 96
+    model = transformers.AutoModelForCausalLM.from_pretrained(short)
+    system, *turns = (state := cachekit.load(tmp_path / "chat", model)).live.messages
+    assert system["content"] == "Be brief." and 0 < len(turns) < 18
+    assert [turn["content"] + "\n" for turn in turns[::2]] == lines[-len(turns) // 2 :]
+    assert_right(model, state)
+
+
+def test_a_rolling_reply_is_whole(run, folder):
+    found = reply(run, folder, "a b " * 9, "--raw", "--rolling-length", 8, "--keep-first", 1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    prompt = transformers.AutoTokenizer.from_pretrained(folder)("a b " * 9)["input_ids"]
+    assert predicted(model, prompt, found["tokens"], length=8, first=1).argmax(1).tolist() == found["tokens"]
+    assert len(found["tokens"]) == 6
+
+
+def test_a_compressed_document_is_small_and_is_not_read_again(run, folder, tmp_path):
+    for name, options in [("whole", []), ("small", ["--compress", 0.3])]:
+        first = reply(run, folder, "a b " * 200, *options, "--save", tmp_path / name)
+    whole, small = ((tmp_path / name).stat().st_size for name in ("whole", "small"))
+    later = reply(run, folder, "Why?", "--resume", tmp_path / "small", "--store-dir", tmp_path / "store")
+    assert small < whole and first["prompt_tokens"] - 9 < later["reused_tokens"] < later["prompt_tokens"]
+    assert later["cache_bytes"] < 0.6 * reply(run, folder, "Why?", "--resume", tmp_path / "whole")["cache_bytes"]
+
+
+def test_a_chat_is_compressed_once_it_is_long(run, folder, tmp_path):
+    lines, common = ["Hi\n", "a b " * 280 + "\n", "Why?\n"], ("chat", folder, "--json", "--max-new-tokens", 2)
+    whole, small = (
+        [json.loads(line) for line in run(*common, *options, stdin="".join(lines))[1].splitlines()]
+        for options in ([], ["--compress", 0.3])
+    )
+    assert small[0]["cache_bytes"] == whole[0]["cache_bytes"] and small[2]["cache_bytes"] < whole[2]["cache_bytes"] / 2
+    assert small[2]["reused_tokens"] >= small[1]["prompt_tokens"] - 1
+
+
 def test_text_past_the_context_gets_one_warning_and_past_the_memory_a_refusal(run, folder, tmp_path, monkeypatch):
-    config = shutil.copytree(folder, tmp_path / "short") / "config.json"
-    config.write_text(config.read_text().replace("2048", "40"))
-    status, _, err = run("chat", config.parent, "--max-new-tokens", 4, stdin="Hi\nAnd?\nSo?\n")
+    lines = "a b " * 20 + "\n"
+    status, _, err = run("chat", with_context(folder, tmp_path, 40), "--max-new-tokens", 4, stdin=lines * 2)
     assert status == 0 and err.count("past the model's context of 40") == 1
     monkeypatch.setattr("cachekit.cli.conversation.device_memory", lambda device: 1e5)
     assert "Shorten it, or pass --nbits 4" in run("generate", folder, "a b " * 900)[2]

@@ -1,5 +1,7 @@
 """One group of layers, without a model."""
 
+from dataclasses import replace
+
 import torch
 
 from cachekit.memory.group import Group, Write
@@ -29,6 +31,11 @@ class Stored:
         span = write.add(1, keys, values)
         self.group = write.result((0, 1))
         return span
+
+    def compress(self, kept, keys, values):
+        """The first row, whose tokens these are. The other layer keeps the other entries."""
+        track = Track.of_survivors(self.group.layout, torch.stack([~kept, kept]), lambda lane: (keys, values))
+        self.group = replace(self.group, tracks=(track, *self.group.tracks[1:]))
 
     def read(self):
         return torch.stack(Span(self.group.columns(), 1).ordered())

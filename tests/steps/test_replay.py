@@ -11,10 +11,12 @@ import cachekit
 from cachekit.integration.stand_in import StandIn
 from cachekit.steps import capture, replay
 from tests import zoo
+from tests.api.test_rolling import predicted
 from tests.helpers import (
     FIVE,
     GROWING,
     KINDS,
+    LOGITS,
     MEMORY,
     Counting,
     assert_right,
@@ -29,6 +31,7 @@ from tests.helpers import (
     tokens,
     watching,
 )
+from tests.masked import choices, masked_logits
 from tests.steps.attributes import ATTRIBUTE_CHANGES, with_attributes
 from tests.steps.stand_in import capturable
 
@@ -54,6 +57,31 @@ def test_one_capture_replays_across_windows_blocks_and_rewinds(device, kind):
     steps(state, 3)
     assert_right(model, state, tolerance)
     assert device.replays >= 26
+
+
+@pytest.mark.parametrize("memory", ["growing", "packed"])
+def test_compressed_states_share_a_graph_of_their_own(device, memory):
+    model = capturable(tiny("gemma2"))
+    steps(cachekit.prefill(model, tokens(1, 9), **MEMORY[memory]), 3)
+    for length in (60, 90):
+        state = cachekit.prefill(model, tokens(1, length), **MEMORY[memory])
+        with choices() as kept:
+            state.compress(0.5)
+        before = device.replays
+        steps(state, 20)
+        assert device.captures == 2 and device.replays - before >= 19
+        close(state.logits[0], masked_logits(model, state.tokens, kept[0])[-1], 0.4 if memory == "packed" else 1e-3)
+
+
+def test_a_rolling_context_keeps_its_graph_and_its_tokens(device):
+    model, options = capturable(tiny("llama")), {"max_new_tokens": 40, "eos_token_id": None}
+    state = cachekit.prefill(model, tokens(1, 9), cache_config={"rolling_length": 16})
+    new = [int(token) for token in cachekit.decode(state, **options)]
+    with served():
+        result = model.generate(tokens(1, 9), cache_config={"rolling_length": 16}, **options, **LOGITS)
+    assert device.captures == 1 and device.replays > 60 and result.sequences[0, 9:].tolist() == new
+    close(torch.cat(result.logits), predicted(model, tokens(1, 9)[0].tolist(), new, length=16))
+    assert_right(model, state)
 
 
 def test_logits_that_a_replay_gave_outlast_the_next(device):

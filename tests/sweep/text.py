@@ -14,10 +14,18 @@ from cachekit.steps.programs import _programs
 from cachekit.steps.replay import replays_of
 from tests import zoo
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
+from tests.masked import choices, masked_logits
 from tests.steps.stand_in import Device, capturable
 from tests.sweep.verdicts import LOGITS, agree, generated, last_step, near, patched, verdict, worst
 
 IDS, MASK = tokens(2, 21), left_padded(21, 0, 6)
+REASONS = {
+    "bounded already": "bounded",
+    "indexer": "indexed",
+    "attention code": "gathers",
+    "a bias or a mask": "bias",
+    "own layers": "stock layers",
+}
 names, build = zoo.architectures, zoo.tiny_model
 
 
@@ -109,6 +117,25 @@ def score(name, model, notes):
     return verdict(torch.stack([own.logprobs[-1] for own in cachekit.score(model, pairs)]), torch.stack(expected))
 
 
+def rolling(name, model, notes):
+    state = decoded(model, MASK, cache_config={"rolling_length": 22})
+    return judged(model, state) if state.length <= 22 else "GROWS"
+
+
+def compress(name, model, notes):
+    state = cachekit.prefill(model, tokens(1, 50))
+    try:
+        with choices() as kept:
+            state.compress(0.6)
+    except cachekit.CacheError as error:
+        return next((f"refused ({word})" for text, word in REASONS.items() if text in str(error)), "refused")
+    verdicts = set()
+    for count in (1, 20, 3):
+        state.extend(tokens(1, count, count))
+        verdicts.add(verdict(state.logits[0], masked_logits(model, state.tokens, kept[0])[-1]))
+    return worst(verdicts)
+
+
 def patch(name, model, notes):
     def call(**options):
         return lambda: generated(copy.deepcopy(model), inputs=IDS, max_new_tokens=12, **options)
@@ -172,6 +199,8 @@ CHECKS = {
     "batcher": lambda name, model, notes: batched(model),
     "drafts": drafts,
     "score": score,
+    "rolling": rolling,
+    "compress": compress,
     "patch": patch,
     "compiled": compiled,
     "replayed": replayed,

@@ -32,7 +32,7 @@ def contenders(model: Any, tokenizer: Any, caches: dict[str, Callable[[], Any]])
         return cache
 
     def state(ids: torch.Tensor, keep: float | None = None, bits: int | None = None) -> Any:
-        packed = {"cache_implementation": "quantized", "cache_config": {"nbits": bits}}
+        packed: Any = {"cache_implementation": "quantized", "cache_config": {"nbits": bits}}
         found = prefill(model, ids, torch.ones_like(ids), **packed if bits else {})
         if keep:
             found.compress(keep, tokenizer=tokenizer)
