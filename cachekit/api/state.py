@@ -10,6 +10,7 @@ import torch
 from cachekit.engine.feed import fed
 from cachekit.engine.fill import check_shown, lined_up
 from cachekit.engine.live import Live
+from cachekit.engine.reread import Rereading
 from cachekit.engine.resume import rewound
 from cachekit.engine.scoring import score_rows
 from cachekit.errors import CacheError, whole_number
@@ -140,7 +141,7 @@ class DecodeState:
 
         The model repeats the text, and what it then attends to most stays. With a `tokenizer` it is asked to.
         """
-        self.live.compress(keep, tokenizer)
+        self.live.compress(keep, Rereading(tokenizer))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to one safetensors file, atomically."""

@@ -26,6 +26,7 @@ from cachekit.cli.settings import Source, StateFiles
 from cachekit.cli.textfile import MOST_TEXT
 from cachekit.cli.turns import Messages, newest_turns
 from cachekit.engine.compression import why_not_compressed
+from cachekit.engine.reread import Rereading
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 from cachekit.memory.allocation import device_memory
@@ -203,7 +204,7 @@ class Conversation:
             return None
         self.state, reused = self._prefill(ids)
         with _progress("compress", len(ids), len(ids)) as progress:
-            self.state.live.compress(self.settings.compress, self.tokenizer, progress)
+            self.state.live.compress(self.settings.compress, Rereading(self.tokenizer, progress))
         return reused
 
     def _check_length(self, count: int) -> None:

@@ -1,7 +1,6 @@
 """Keeps the keys and values that score highest, over all heads, and frees the rest."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from cachekit.engine.feed import fed_alone
-from cachekit.engine.reread import FIRST, Scores, reread, why_unreadable
+from cachekit.engine.reread import FIRST, Rereading, Scores, why_unreadable
 from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError, Compressed
 from cachekit.hf.cache import Cache
@@ -32,21 +31,12 @@ def check_share(keep: Any) -> None:
         raise CacheError(f"keep is the share of keys and values to keep, above 0 and up to 1, not {keep!r}. Try 0.3.")
 
 
-def compressed(
-    runner: Runner,
-    plan: CachePlan,
-    contents: Contents,
-    keep: float,
-    tokenizer: Any = None,
-    progress: Callable[[int], None] | None = None,
-) -> Contents:
+def compressed(runner: Runner, plan: CachePlan, contents: Contents, keep: float, rereading: Rereading) -> Contents:
     """For contents that lack nothing. Each row is compressed by itself, and rows that were one stay so."""
-    if tokenizer is not None and not hasattr(tokenizer, "encode"):
-        raise CacheError(f"tokenizer must be the model's tokenizer, not a {type(tokenizer).__name__}.")
     if not (contents.stamp and contents.stamp.allows(stamp_of(runner.model))):
         raise CacheError("The model's weights, adapter or autocast changed after this state was made. Prefill again.")
     _refuse(why_not_compressed(runner.profile, plan) or _why_not_these(runner.profile, contents))
-    work, done = _Compression(runner, plan, keep, tokenizer, progress), dict[Sequence, Sequence]()
+    work, done = _Compression(runner, plan, keep, rereading), dict[Sequence, Sequence]()
     with torch.inference_mode(False), torch.no_grad():
         for row, sequence in zip(rows_of(contents.prompt), contents.sequences, strict=True):
             if row.total and sequence not in done:
@@ -86,10 +76,8 @@ def _refuse(reason: str | None) -> None:
 
 
 class _Compression:
-    def __init__(
-        self, runner: Runner, plan: CachePlan, keep: float, tokenizer: Any, progress: Callable[[int], None] | None
-    ) -> None:
-        self.runner, self.keep, self.tokenizer, self.progress = copy.copy(runner), keep, tokenizer, progress
+    def __init__(self, runner: Runner, plan: CachePlan, keep: float, rereading: Rereading) -> None:
+        self.runner, self.keep, self.rereading = copy.copy(runner), keep, rereading
         self.runner.stepper = None
         plan = replace(plan, sizing=Sizing(offloaded=plan.sizing.offloaded))  # a repeated chunk may pass any limit
         self.cache, self.exact_cache = (build_cache(runner.model, own) for own in (plan, replace(plan, packing=None)))
@@ -105,7 +93,7 @@ class _Compression:
             return sequence
         exact = self._fed(self.exact_cache, row, EMPTY) if self.cache.plan.packing else sequence
         with self.exact_cache.core.running():
-            kept = highest(reread(self.runner, self.exact_cache, row, exact, self.tokenizer, self.progress), self.keep)
+            kept = highest(self.rereading.scores(self.runner, self.exact_cache, row, exact), self.keep)
         tracks = {layers: _compressed_track(track, layers, kept, exact.held) for layers, track in full.items()}
         held = replace(sequence.held, tracks=sequence.held.tracks | tracks)
         (result,) = trimmed((replace(sequence, held=held),), share=1)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from transformers import GenerationConfig
@@ -12,6 +11,7 @@ from cachekit.engine.ahead import fed_ahead
 from cachekit.engine.changes import Changes
 from cachekit.engine.compression import check_share, compressed
 from cachekit.engine.feed import checkpointed, fed, needs_feeding
+from cachekit.engine.reread import Rereading
 from cachekit.engine.rolling import rolled
 from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
@@ -88,9 +88,9 @@ class Live:
         self.commit(compute)
         self.changes.behind = contents.sequences
 
-    def compress(self, keep: float, tokenizer: Any, progress: Callable[[int], None] | None = None) -> None:
+    def compress(self, keep: float, rereading: Rereading) -> None:
         check_share(keep)
-        smaller = compressed(self.runner, self.cache.plan, self.fed(), keep, tokenizer, progress)
+        smaller = compressed(self.runner, self.cache.plan, self.fed(), keep, rereading)
         self.cache.core.reserve(self.commit(lambda: smaller))
 
     def fork(self, rows: list[int]) -> "Live":

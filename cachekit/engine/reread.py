@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from cachekit.attention.scoring import Scoring
@@ -28,27 +27,29 @@ _ASKS = (
 Scores = dict[int, torch.Tensor]  # by layer, `[heads, tokens]`
 
 
-def reread(
-    runner: Runner,
-    cache: Cache,
-    row: Row,
-    sequence: Sequence,
-    tokenizer: Any = None,
-    progress: Callable[[int], None] | None = None,
-) -> Scores:
-    """For the layers that keep every token. Each chunk is repeated after the whole text, and then forgotten."""
-    asks: list[list[int]] = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [] for text in _ASKS]
-    size, scores = _chunk_size(runner, row.total, max(map(len, asks)) + _CUE), dict[int, list[torch.Tensor]]()
-    for start in range(0, row.total, size):
-        stop = min(start + size, row.total)
-        ids = np.append(asks[bool(start)], row.ids[max(start - _CUE, 0) : stop])
-        with listening(listener := _Listener(start, stop, row.total)):
-            fed_alone(runner, cache, row.extended(ids), sequence)
-        for layer, own in listener.scores.items():
-            scores.setdefault(layer, []).append(own.cpu())
-        if progress is not None:
-            progress(stop)
-    return {layer: torch.cat(own, 1) for layer, own in scores.items()}
+class Rereading:
+    """With a `tokenizer` the model is asked to repeat the text. `progress` gets the count of tokens scored."""
+
+    def __init__(self, tokenizer: Any = None, progress: Callable[[int], None] | None = None) -> None:
+        if tokenizer is not None and not hasattr(tokenizer, "encode"):
+            raise CacheError(f"tokenizer must be the model's tokenizer, not a {type(tokenizer).__name__}.")
+        self.asks = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else list[int]() for text in _ASKS]
+        self.progress = progress
+
+    def scores(self, runner: Runner, cache: Cache, row: Row, sequence: Sequence) -> Scores:
+        """For the layers that keep every token. Each chunk is repeated after the whole text, and then forgotten."""
+        size = _chunk_size(runner, row.total, max(map(len, self.asks)) + _CUE)
+        scores: dict[int, list[torch.Tensor]] = {}
+        for start in range(0, row.total, size):
+            stop = min(start + size, row.total)
+            ids = [*self.asks[bool(start)], *row.ids[max(start - _CUE, 0) : stop].tolist()]
+            with listening(listener := _Listener(start, stop, row.total)):
+                fed_alone(runner, cache, row.extended(ids), sequence)
+            for layer, own in listener.scores.items():
+                scores.setdefault(layer, []).append(own.cpu())
+            if self.progress is not None:
+                self.progress(stop)
+        return {layer: torch.cat(own, 1) for layer, own in scores.items()}
 
 
 def why_unreadable(runner: Runner, cache: Cache, row: Row, sequence: Sequence, layers: list[int]) -> str | None:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from cachekit.api.prefill import prefill
+from cachekit.api.state import DecodeState
 from cachekit.cli.bench.meters import cache_bytes, seconds_each
+from cachekit.engine.reread import Rereading, Scores
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import format_bytes, table
 from cachekit.model.kinds import context_of
@@ -24,18 +26,31 @@ piano tractor pyramid dolphin castle rocket bakery""".split()
 Filler = Callable[[torch.Tensor], Any]  # from a text's ids to the cache that holds them
 
 
+class _Once(Rereading):
+    """Scores depend on the text alone, so all shares can use the same."""
+
+    known: Scores | None = None
+
+    def scores(self, *args: Any) -> Scores:
+        self.known = self.known or super().scores(*args)
+        return self.known
+
+
 def contenders(model: Any, tokenizer: Any, caches: dict[str, Callable[[], Any]]) -> dict[str, Filler]:
-    """`caches` make empty ones."""
+    """For one text. `caches` make empty ones."""
+    rereading, whole = _Once(tokenizer), dict[int | None, DecodeState]()
 
     def filled(make: Callable[[], Any], ids: torch.Tensor) -> Any:
         model(ids, cache=(cache := make()), use_cache=True, logits_to_keep=1)
         return cache
 
     def state(ids: torch.Tensor, keep: float | None = None, bits: int | None = None) -> Any:
-        packed: Any = {"cache_implementation": "quantized", "cache_config": {"nbits": bits}}
-        found = prefill(model, ids, torch.ones_like(ids), **packed if bits else {})
+        if bits not in whole:
+            packed: Any = {"cache_implementation": "quantized", "cache_config": {"nbits": bits}}
+            whole[bits] = prefill(model, ids, torch.ones_like(ids), **packed if bits else {})
+        found = whole[bits].fork()
         if keep:
-            found.compress(keep, tokenizer=tokenizer)
+            found.live.compress(keep, rereading)
         return found.cache
 
     found: dict[str, Filler] = {"exact": state, **{f"cachekit-{n}bit": partial(state, bits=n) for n in (4, 2)}}
