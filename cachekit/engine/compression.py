@@ -93,8 +93,9 @@ class _Compression:
             return sequence
         exact = self._fed(self.exact_cache, row, EMPTY) if self.cache.plan.packing else sequence
         with self.exact_cache.core.running():
-            kept = highest(self.rereading.scores(self.runner, self.exact_cache, row, exact), self.keep)
-        tracks = {layers: _compressed_track(track, layers, kept, exact.held) for layers, track in full.items()}
+            scores, queries = self.rereading.run(self.runner, self.exact_cache, row, exact)
+        kept = highest(scores, self.keep)
+        tracks = {layers: _compressed_track(own, layers, kept, queries, exact.held) for layers, own in full.items()}
         held = replace(sequence.held, tracks=sequence.held.tracks | tracks)
         (result,) = trimmed((replace(sequence, held=held),), share=1)
         result = replace(result, compressed=result)
@@ -120,10 +121,13 @@ def highest(scores: Scores, keep: float) -> Scores:
     return dict(zip(scores, kept.split([len(own) for own in scores.values()]), strict=True))
 
 
-def _compressed_track(track: Track, layers: tuple[int, ...], kept: Scores, exact: Held) -> Track:
+def _compressed_track(
+    track: Track, layers: tuple[int, ...], kept: Scores, queries: dict[int, torch.Tensor], exact: Held
+) -> Track:
     def read(lane: int) -> Pair:
         group, own = next((group, own) for group, own in exact.tracks.items() if layers[lane] in group)
         keys, values = Span(Columns([own], [0], 0, own.length), group.index(layers[lane])).ordered()
         return keys[0], values[0]
 
-    return Track.of_survivors(track.layout, torch.stack([kept[layer] for layer in layers]), read)
+    chosen, moments = (torch.stack([own[layer] for layer in layers]) for own in (kept, queries))
+    return Track.of_survivors(track.layout, chosen, read, moments)

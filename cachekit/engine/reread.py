@@ -1,7 +1,7 @@
 """Scores a text's keys and values by the attention that they get when the model repeats it. This is KVzip's method."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,11 @@ _ASKS = (
 Scores = dict[int, torch.Tensor]  # by layer, `[heads, tokens]`
 
 
+class Heard(NamedTuple):
+    scores: Scores
+    queries: dict[int, torch.Tensor]  # by layer, the sum of each head's queries' outer products
+
+
 class Rereading:
     """With a `tokenizer` the model is asked to repeat the text. `progress` gets the count of tokens scored."""
 
@@ -36,20 +41,20 @@ class Rereading:
         self.asks = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else list[int]() for text in _ASKS]
         self.progress = progress
 
-    def scores(self, runner: Runner, cache: Cache, row: Row, sequence: Sequence) -> Scores:
+    def run(self, runner: Runner, cache: Cache, row: Row, sequence: Sequence) -> Heard:
         """For the layers that keep every token. Each chunk is repeated after the whole text, and then forgotten."""
         size = _chunk_size(runner, row.total, max(map(len, self.asks)) + _CUE)
-        scores: dict[int, list[torch.Tensor]] = {}
+        scores, queries = dict[int, list[torch.Tensor]](), dict[int, torch.Tensor]()
         for start in range(0, row.total, size):
             stop = min(start + size, row.total)
             ids = [*self.asks[bool(start)], *row.ids[max(start - _CUE, 0) : stop].tolist()]
-            with listening(listener := _Listener(start, stop, row.total)):
+            with listening(listener := _Listener(start, stop, row.total, queries)):
                 fed_alone(runner, cache, row.extended(ids), sequence)
             for layer, own in listener.scores.items():
                 scores.setdefault(layer, []).append(own.cpu())
             if self.progress is not None:
                 self.progress(stop)
-        return {layer: torch.cat(own, 1) for layer, own in scores.items()}
+        return Heard({layer: torch.cat(own, 1) for layer, own in scores.items()}, queries)
 
 
 def why_unreadable(runner: Runner, cache: Cache, row: Row, sequence: Sequence, layers: list[int]) -> str | None:
@@ -92,18 +97,22 @@ def _chunk_size(runner: Runner, length: int, lead: int) -> int:
 class _Listener:
     """While tokens `start` to `stop` are repeated after all `length`: the most attention that each of them gets."""
 
-    def __init__(self, start: int, stop: int, length: int) -> None:
-        self.start, self.stop, self.length = start, stop, length
+    def __init__(self, start: int, stop: int, length: int, queries: dict[int, torch.Tensor]) -> None:
+        self.start, self.stop, self.length, self.queries = start, stop, length, queries
         self.scores: Scores = {}
 
     def __call__(self, layer: int, query: torch.Tensor, span: Span, scoring: Scoring | None) -> None:
-        if span.columns.paging.window or scoring is None:
-            return
+        if scoring is not None and not span.columns.paging.window:
+            with torch.autocast(query.device.type, enabled=False):
+                self._hear(layer, query, span, scoring)
+
+    def _hear(self, layer: int, query: torch.Tensor, span: Span, scoring: Scoring) -> None:
         # The rest of the text is left out of the softmax, so that the work does not grow with it.
         held, first = span.ordered()[0][0].to(query.device), min(FIRST, self.start)
         keys = torch.cat([held[:, :first], held[:, self.start : self.stop], held[:, self.length :]], 1).float()
         (heads, new, _), count = query.shape[1:], keys.shape[1]
         queries = query[0].float().unflatten(0, (len(keys), -1)) * scoring.scale
+        self.queries[layer] = (queries.mT @ queries).sum(1).cpu() + self.queries.get(layer, 0)
         places, step = torch.arange(count, device=query.device), max(_WEIGHTS // (heads * count), 1)
         for some, own in zip(queries.split(step, 2), places[-new:].split(step), strict=True):
             logits = (some.flatten(1, 2) @ keys.mT).unflatten(1, (-1, len(own)))

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 from cachekit.backends import Backend
 
+_DAMPING = 0.05  # the weight of queries in any other direction
+
 
 def encode(matrix: torch.Tensor, bits: int, backend: Backend, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """float32 `[..., lines, width]` -> uint8 codes `[..., lines, bytes]` and ranges `[..., 2, lines]` in `dtype`.
@@ -22,12 +24,33 @@ def encode(matrix: torch.Tensor, bits: int, backend: Backend, dtype: torch.dtype
     if floating := backend.floating:
         codes = steps.clamp_(torch.finfo(floating).min, torch.finfo(floating).max).to(floating).view(torch.uint8)
     else:
-        planes = 8 // bits
-        levels = F.pad(steps.round_().clamp_(0, 2**bits - 1).to(torch.uint8), (0, -lines.shape[1] % planes))
-        codes, *higher = levels.chunk(planes, 1)
-        for plane, level in enumerate(higher, 1):
-            codes = codes | level << bits * plane
+        codes = _in_bytes(steps.round_().clamp_(0, 2**bits - 1), bits)
     return codes.reshape(*matrix.shape[:-1], codes.shape[1]), ranges.reshape(*matrix.shape[:-1], 2).mT
+
+
+def encode_for(queries: torch.Tensor, keys: torch.Tensor, ranges: torch.Tensor, bits: int) -> torch.Tensor:
+    """Codes for float32 keys `[blocks, width, tokens]` whose errors cancel in products with the likely queries.
+
+    `queries` is their second moment, `[width, width]`. As in GPTQ, later channels make up for each one's error.
+    """
+    queries = queries.cpu().double()
+    queries = queries + (_DAMPING * queries.diagonal().mean() + 1e-30) * torch.eye(len(queries), device="cpu")
+    shares = torch.linalg.cholesky(queries.inverse(), upper=True)
+    shares = (shares / shares.diagonal()[:, None]).float().to(keys.device)
+    keys, levels = keys.clone(), torch.empty_like(keys)
+    for channel, (scale, zero) in enumerate(ranges.float().permute(2, 1, 0)[..., None]):
+        line = keys[:, channel] - zero
+        levels[:, channel] = (line / torch.where(scale > 0, scale, torch.inf)).round_().clamp_(0, 2**bits - 1)
+        keys[:, channel + 1 :] -= shares[channel, channel + 1 :, None] * (line - levels[:, channel] * scale)[:, None]
+    return _in_bytes(levels, bits)
+
+
+def _in_bytes(levels: torch.Tensor, bits: int) -> torch.Tensor:
+    planes = 8 // bits
+    codes, *higher = F.pad(levels.to(torch.uint8), (0, -levels.shape[-1] % planes)).chunk(planes, -1)
+    for plane, level in enumerate(higher, 1):
+        codes = codes | level << bits * plane
+    return codes
 
 
 def decode(

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from cachekit.kernels.interface import TABLE_HEADER
 from cachekit.memory.allocation import allocate
 from cachekit.memory.blocks import pack, unpack
+from cachekit.memory.codes import encode_for
 from cachekit.memory.pages import Layout, Page
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -44,8 +45,11 @@ class Survivors(Page):
         return Survivors, (self.layout, self.counts, self.data[self._starts[0] :].clone())  # without the addresses
 
     @classmethod
-    def of(cls, layout: Layout, kept: torch.Tensor, read: Callable[[int], Pair]) -> Self:
-        """`kept` is bool `[lanes, heads, tokens]`. `read` gives a lane's exact keys and values for those tokens."""
+    def of(cls, layout: Layout, kept: torch.Tensor, read: Callable[[int], Pair], queries: torch.Tensor | None) -> Self:
+        """`kept` is bool `[lanes, heads, tokens]`. `read` gives a lane's exact keys and values for those tokens.
+
+        Packed keys are rounded to suit `queries`: the second moment of each head's, `[lanes, heads, width, width]`.
+        """
         survivors, paging = cls(layout, kept.sum(2).tolist()), layout.paging.of_one_head
         size = survivors.shape.tokens
         for lane, chosen in enumerate(kept.to(layout.device)):
@@ -57,10 +61,19 @@ class Survivors(Page):
             )
             if paging.packing:
                 pages.copy_(pack(keys, values, real[:, 0, :, 0], paging))
+                if queries is not None and not paging.packing.floating:
+                    survivors._round_keys(lane, keys, queries[lane], paging.packing.key_bits)
             else:
                 for name, tensor in (("keys", keys), ("values", values)):
                     survivors.shape.fields[name].within(pages).copy_(tensor)
         return survivors
+
+    def _round_keys(self, lane: int, keys: torch.Tensor, queries: torch.Tensor, bits: int) -> None:
+        sizes = [-(-count // self.shape.tokens) for count in self.counts[lane]]
+        for pages, own, moment in zip(self.pages(lane).split(sizes), keys.split(sizes), queries, strict=True):
+            if len(pages):
+                codes, ranges = (self.shape.fields[name].within(pages)[:, 0] for name in ("key_codes", "key_ranges"))
+                codes.copy_(encode_for(moment, own[:, 0].float().mT, ranges, bits))
 
     def pages(self, lane: int) -> torch.Tensor:
         """uint8 `[pages, bytes]`, head after head."""
@@ -77,9 +90,8 @@ class Survivors(Page):
             found = [self.shape.fields[name].within(pages).flatten(0, 2) for name in ("keys", "values")]
         else:
             found = [pages.new_empty(0, heads.width) for heads in (paging.keys, paging.values)]
-        return found[0][len(found[0]) - count :].to(paging.keys.dtype), found[1][len(found[1]) - count :].to(
-            paging.values.dtype
-        )
+        keys, values = (own[len(own) - count :] for own in found)
+        return keys.to(paging.keys.dtype), values.to(paging.values.dtype)
 
     def of_lanes(self, lanes: list[int], used: int) -> "Survivors":
         layout = Layout(self.layout.paging, len(lanes), self.layout.device)

@@ -39,14 +39,16 @@ class Track(Shared):
         return cls(layout, length, Run(length, size), Run(length, block), Run(0, sinks))
 
     @classmethod
-    def of_survivors(cls, layout: Layout, kept: torch.Tensor, read: Callable[[int], Pair]) -> "Track":
+    def of_survivors(
+        cls, layout: Layout, kept: torch.Tensor, read: Callable[[int], Pair], queries: torch.Tensor | None = None
+    ) -> "Track":
         """With the arguments of `Survivors.of`. A packed one keeps its sinks apart, as ever."""
         track, length = cls.empty(layout, kept.shape[2]), kept.shape[2]
         sinks = track.sinks.grown(0, count := min(track.sinks.size, length), partial(layout.new_page, "sinks"))
         for lane in range(layout.layers) if count else ():
             for name, tensor in zip(("keys", "values"), read(lane), strict=True):
                 sinks.pages[0].view(name, lane)[:, :count] = tensor[:, :count]
-        survivors = Survivors.of(layout, kept & (torch.arange(length, device=kept.device) >= count), read)
+        survivors = Survivors.of(layout, kept & (torch.arange(length, device=kept.device) >= count), read, queries)
         return replace(track, sinks=sinks, survivors=Run(0, length, (survivors,)))
 
     @property

@@ -28,7 +28,7 @@ class Packing:
     key_bits: int = 4
     value_bits: int = 4
     block: int = 64
-    recent: int = 32  # newest tokens kept exact
+    recent: int = 80  # newest tokens kept exact
     sinks: int = 4  # each row's first tokens, kept exact
 
     def __getstate__(self) -> dict[str, Any]:

@@ -134,7 +134,7 @@ def test_survivors_are_packed_once_from_exact_keys(bits, kernels, monkeypatch):
     for layer, (keys, _) in rounded.items():
         expected = exact.layers[layer].keys[0]
         step = (expected.amax(1, True) - expected.amin(1, True)) / (2**bits - 1)
-        assert 0 < ((keys - expected).abs() / step)[kept[layer]].max() <= 1
+        assert 0.1 < ((keys - expected).abs() / step)[kept[layer]].mean() < 0.4
     for count in (1, 3, 20):
         state.extend(tokens(1, count, count))
         close(state.logits[0], masked_logits(model, state.tokens, kept, rounded)[-1], 4e-3)

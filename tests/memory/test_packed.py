@@ -7,6 +7,8 @@ import torch
 
 import cachekit
 from cachekit import CacheError
+from cachekit.backends.native import Native
+from cachekit.memory import codes
 from cachekit.plan.packing import Packing
 from tests import zoo
 from tests.helpers import PACKED, assert_right, left_padded, tiny, tokens
@@ -168,3 +170,16 @@ for backend in ("quanto", "hqq"):
 """
     output = subprocess.run([sys.executable, "-S", "-c", script], capture_output=True, text=True, check=True).stdout
     assert "pip install optimum-quanto" in output and "pip install hqq" in output
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_keys_rounded_for_their_queries_err_less_in_products_with_them(bits):
+    torch.manual_seed(0)
+    keys, queries = torch.randn(3, 32, 64), torch.randn(200, 4) @ torch.randn(4, 32)
+    nearest, ranges = codes.encode(keys, bits, Native(bits, bits), torch.float32)
+    plain, suited = (
+        (queries @ (codes.decode(own, ranges, bits, 64, None) - keys)).norm()
+        for own in (nearest, codes.encode_for(queries.T @ queries, keys, ranges, bits))
+    )
+    assert suited < 0.6 * plain
+    assert codes.encode_for(torch.zeros(32, 32), keys, ranges, bits).equal(nearest)

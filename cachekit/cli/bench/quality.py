@@ -10,6 +10,7 @@ from transformers import QuantizedCache
 
 from cachekit.cli.bench import recall
 from cachekit.cli.bench.meters import cache_bytes
+from cachekit.cli.bench.recall import forward
 from cachekit.cli.bench.workload import Workload
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import table
@@ -21,17 +22,19 @@ _STEP = 15  # odd, so that the lengths at which bytes are counted fill pages and
 
 def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
     """The first quarter of the text is prefilled. The rest is fed `_STEP` tokens at a time, and scored."""
-    ids = torch.tensor([tokenizer(workload.prompt)["input_ids"][: workload.context or _TOKENS]], device=model.device)
+    ids = torch.tensor(
+        [tokenizer(workload.prompt, verbose=False)["input_ids"][: workload.context or _TOKENS]], device=model.device
+    )
     if ids.shape[1] < _FEWEST:
         raise CacheError(f"The text has {ids.shape[1]} tokens. Give at least {_FEWEST}, and better {_TOKENS}.")
     prefilled = ids.shape[1] // 4
 
     def predictions(cache: Any) -> tuple[torch.Tensor, float]:
         """With the mean bytes a token over the last quarter."""
-        model(ids[:, :prefilled], cache=cache, use_cache=True)
+        forward(model, ids[:, :prefilled], cache, keep=1)
         logits, sizes = [], []
         for step in ids[:, prefilled:].split(_STEP, 1):
-            logits.append(model(step, cache=cache, use_cache=True).logits[0])
+            logits.append(forward(model, step, cache))
             sizes.append(cache_bytes(cache) / cache.get_seq_length())
         return torch.cat(logits).float().log_softmax(-1), statistics.mean(sizes[-len(sizes) // 3 :])
 

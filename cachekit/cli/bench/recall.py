@@ -12,9 +12,10 @@ import torch
 from cachekit.api.prefill import prefill
 from cachekit.api.state import DecodeState
 from cachekit.cli.bench.meters import cache_bytes, seconds_each
-from cachekit.engine.reread import Rereading, Scores
+from cachekit.engine.reread import Heard, Rereading
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import format_bytes, table
+from cachekit.kernels.products import fast_products
 from cachekit.model.kinds import context_of
 
 _TOKENS, _FACTS, _TOKENS_A_FACT = 4000, 20, 60
@@ -26,13 +27,19 @@ piano tractor pyramid dolphin castle rocket bakery""".split()
 Filler = Callable[[torch.Tensor], Any]  # from a text's ids to the cache that holds them
 
 
+def forward(model: Any, ids: torch.Tensor, cache: Any, keep: int = 0) -> torch.Tensor:
+    """One row's logits, or its last `keep`. Every cache gets cachekit's linear layers, which only saves waiting."""
+    with fast_products(model.device, model.dtype, ids.shape[1]):
+        return model(ids, cache=cache, use_cache=True, logits_to_keep=keep).logits[0]
+
+
 class _Once(Rereading):
     """Scores depend on the text alone, so all shares can use the same."""
 
-    known: Scores | None = None
+    known: Heard | None = None
 
-    def scores(self, *args: Any) -> Scores:
-        self.known = self.known or super().scores(*args)
+    def run(self, *args: Any) -> Heard:
+        self.known = self.known or super().run(*args)
         return self.known
 
 
@@ -41,7 +48,7 @@ def contenders(model: Any, tokenizer: Any, caches: dict[str, Callable[[], Any]])
     rereading, whole = _Once(tokenizer), dict[int | None, DecodeState]()
 
     def filled(make: Callable[[], Any], ids: torch.Tensor) -> Any:
-        model(ids, cache=(cache := make()), use_cache=True, logits_to_keep=1)
+        forward(model, ids, cache := make(), keep=1)
         return cache
 
     def state(ids: torch.Tensor, keep: float | None = None, bits: int | None = None) -> Any:
@@ -74,7 +81,7 @@ def measure(model: Any, tokenizer: Any, text: str, length: int | None, fillers: 
     token, seconds = torch.tensor([ids[-1:]], device=model.device), {name: list[float]() for name in caches}
     for _ in range(_STEPS):
         for name, cache in caches.items():
-            seconds[name].append(seconds_each(partial(model, token, cache=cache, use_cache=True), model.device, 1))
+            seconds[name].append(seconds_each(partial(forward, model, token, cache), model.device, 1))
     for name, own in seconds.items():
         results[name]["step_ms"] = 1000 * statistics.median(own)
     return {"tokens": len(ids), "facts": len(facts), "contenders": results}
@@ -86,7 +93,10 @@ def _planted(tokenizer: Any, text: str, length: int) -> tuple[list[int], list[tu
     def encode(piece: str) -> list[int]:
         return tokenizer.encode(piece, add_special_tokens=False)
 
-    ids, numbers = tokenizer(text)["input_ids"][:length], random.Random(text[:1000]).sample(range(1000, 10000), _FACTS)
+    ids, numbers = (
+        tokenizer(text, verbose=False)["input_ids"][:length],
+        random.Random(text[:1000]).sample(range(1000, 10000), _FACTS),
+    )
     if not (count := min(len(ids) // _TOKENS_A_FACT, _FACTS)):
         raise CacheError(f"The text has {len(ids)} tokens, too few to plant a fact in. Give {_TOKENS}.")
     asks = [f"\nThe secret number of the {thing} is" for thing in _THINGS[:count]]
@@ -101,7 +111,7 @@ def _planted(tokenizer: Any, text: str, length: int) -> tuple[list[int], list[tu
 def _recalls(model: Any, cache: Any, question: list[int], answer: list[int]) -> bool:
     """Whether greedy decoding would give the answer."""
     ids = torch.tensor([question + answer[:-1]], device=model.device)
-    return model(ids, cache=copy.deepcopy(cache), use_cache=True).logits[0, -len(answer) :].argmax(1).tolist() == answer
+    return forward(model, ids, copy.deepcopy(cache))[-len(answer) :].argmax(1).tolist() == answer
 
 
 def render(report: dict[str, Any]) -> str:
