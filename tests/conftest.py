@@ -1,6 +1,7 @@
 import os
 from collections import Counter
 from functools import cache
+from zlib import crc32
 
 os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
 
@@ -54,10 +55,12 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    seen, kept, left = Counter(), [], []
+    cases, seen, kept, left = Counter(item.originalname for item in items), Counter(), [], []
     for item in items:
-        stride = 1 if config.getoption("--all") else STRIDES.get(item.originalname, 1)
-        (kept if stride and seen[item.originalname] % stride == 0 else left).append(item)
-        seen[item.originalname] += 1
+        name = item.originalname
+        stride = 1 if config.getoption("--all") else min(STRIDES.get(name, 1), cases[name])
+        # Each test starts at another case, so that together they cover every kind of cache.
+        (kept if stride and (seen[name] - crc32(name.encode())) % stride == 0 else left).append(item)
+        seen[name] += 1
     items[:] = kept
     config.hook.pytest_deselected(items=left)

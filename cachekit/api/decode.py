@@ -15,7 +15,7 @@ from cachekit.engine.live import Live
 from cachekit.engine.rolling import check_can_roll
 from cachekit.engine.rules import allow_any_length, check_generator, check_honoured, rules_for
 from cachekit.errors import CacheError
-from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
+from cachekit.plan.options import CACHE_OPTIONS, check_rolls_as, merge_options, state_defaults
 from cachekit.prompts.prompt import Prompt
 from cachekit.steps.settings import compiling_of
 
@@ -52,7 +52,7 @@ def decode(
         runner.profile, prompt, options, logits_processor, stopping_criteria, tokenizer
     )
     if live.cache.plan.sizing.rolls:
-        check_can_roll(live.cache.plan.sizing, prompt, options.max_length - history.shape[1])
+        check_can_roll(live.cache.plan.sizing, prompt, options.max_length - history.shape[1], options)
         allow_any_length(criteria)
     pad = 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
     if (options.compile_config, options.disable_compile) != (
@@ -73,6 +73,7 @@ def _options(live: Live, given: GenerationConfig | None, overrides: dict[str, An
         raise CacheError(f"{late[0]} sets up the cache, which this state already has. Pass it to prefill.")
     for name in overrides.keys() & _ELSEWHERE.keys():
         raise CacheError(f"decode does not take {name}. {_ELSEWHERE[name]}")
+    check_rolls_as(live.cache.plan.sizing, given)
     options = merge_options(state_defaults(live.options, given, overrides), given, overrides)
     check_honoured(options, "decode yields one token a row", "state.generate(...)")
     return options

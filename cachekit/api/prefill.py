@@ -18,7 +18,7 @@ from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import inner
 from cachekit.hf.factory import build_cache
 from cachekit.model.identity import stamp_of
-from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, memory_of, merge_options
+from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, check_rolls_as, memory_of, merge_options
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.inputs import inferred_mask, whole_prompts
 from cachekit.prompts.prompt import Prompt
@@ -76,11 +76,14 @@ def run_prefill(
     prompt = prompts[0]
     if runner.chunk is not None and runner.chunk < prompt.two_way:
         raise CacheError(f"The prompt cannot go in chunks: {profile.why_two_way}. Pass prefill_chunk_size=None.")
+    was_built = cache is not None
     if cache is None:
         cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
     elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
     held = opened(runner, cache, prompt, stamp_of(runner.model))
+    if was_built:
+        check_rolls_as(cache.plan.sizing, generation_config)
     stepper = stepper_for(profile, cache, compiling)  # may refuse, which must come before any forward
     if store is not None and (reason := store.why_unusable(profile, prompt.rows)):
         warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)

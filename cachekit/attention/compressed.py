@@ -24,7 +24,7 @@ def attend_compressed(query: torch.Tensor, span: Span, scoring: Scoring) -> torc
         alike[track.survivors.pages].append(row)
     output = query.new_empty(len(query), query.shape[2], query.shape[1], columns.paging.values.width)
     for rows in alike.values():
-        output[rows] = _attend_rows(query[rows], span, scoring, rows)
+        output[rows] = _attend_rows(query[rows], span, scoring, rows).to(query.dtype)  # whatever autocast made it
     return output
 
 

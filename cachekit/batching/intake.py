@@ -78,7 +78,7 @@ class Intake:
         criteria = self._with_stop_strings(options, stopping_criteria)
         rules = rules_for(profile, prompt, options, logits_processor, criteria, self.tokenizer)
         settings = settings_of(rules, bool(options.do_sample))
-        check_can_roll(plan.sizing, kept, settings.max_new_tokens)
+        check_can_roll(plan.sizing, kept, settings.max_new_tokens, options)
         settings.generator, settings.logprobs = generator, logprobs
         settings.clocks = [
             own for own in settings.budgets if type(own) is MaxTimeCriteria and own not in (criteria or ())

@@ -31,6 +31,7 @@ from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 from cachekit.memory.allocation import device_memory
 from cachekit.model.profile import Profile
+from cachekit.plan.options import options_of
 from cachekit.plan.planner import plan_cache
 from cachekit.prompts.row import common_length
 from cachekit.store.prefixes import prefixes_of
@@ -79,9 +80,19 @@ class Conversation:
             raise CacheError(f"{source.name} has no chat template, so it takes no --system message.")
         self.generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
         self.profile, self._warned = Profile(self.model), False
-        self.plan = self.state.live.cache.plan if self.state else plan_cache(self.model, **settings.memory.overrides())
+        self.memory = self._cache_options()
+        self.plan = self.state.live.cache.plan if self.state else plan_cache(self.model, **self.memory)
         if settings.compress is not None and (reason := why_not_compressed(self.profile, self.plan)):
             raise CacheError(f"Cannot compress: {reason}. Drop --compress.")
+
+    def _cache_options(self) -> dict[str, Any]:
+        if self.state is not None:
+            return options_of(self.state.live.cache.plan.sizing, self.state.live.cache.plan.packing)
+        memory = self.settings.memory
+        if self.messages and memory.rolling_length and memory.keep_first is None:  # the system message must stay
+            first = common_length(*(np.array(self._encode(self.messages, text)) for text in "ab"))
+            memory = replace(memory, keep_first=first)
+        return memory.overrides()
 
     def chat(self) -> None:
         if isinstance(sys.stdin, io.TextIOWrapper):
@@ -112,7 +123,7 @@ class Conversation:
         started, as_json = time.perf_counter(), self.settings.as_json
         if not _is_text(text):
             raise CacheError(_NOT_TEXT)
-        earlier = self._earlier_turns(text)
+        earlier = self._earlier_turns(text) if in_chat else self.messages
         self._check_length(len(ids := self._encode(earlier, text)))
         reused = self._compress(earlier, text, ids, in_chat)
         state, found = self._prefill(ids)
@@ -159,11 +170,18 @@ class Conversation:
 
     def _reset(self) -> None:
         self.messages = [turn for turn in (self.messages or [])[:1] if turn["role"] == "system"]
-        if self.state is not None and self.settings.files.save:
-            self.state = self._prefill(self.state.live.last.prompt.real(0)[:1].tolist())[0]
+        first = self.state and self.state.live.last.prompt.real(0)[:1].tolist()
+        self._drop_compressed()
+        if first and self.settings.files.save:
+            self.state = self._prefill(first)[0]
             self.state.live.messages = self.messages
             self.state.save(self.settings.files.save)
         print("The chat starts anew.", file=sys.stderr)
+
+    def _drop_compressed(self) -> None:
+        """A compressed state is of no use once its beginning has changed."""
+        if self.state is not None and any(self.state.live.last.compressed):
+            self.state = None
 
     def _store(self, state: DecodeState) -> None:
         live, store = state.live, self.store
@@ -180,6 +198,7 @@ class Conversation:
         room = limit - min(self.settings.max_new_tokens, limit // 2)
         earlier, dropped = newest_turns(self.messages, lambda some: len(self._encode(some, text)), room)
         if dropped:
+            self._drop_compressed()
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             print(f"The context of {limit:,} tokens is full, so the chat forgets its oldest {turns}.", file=sys.stderr)
         return earlier
@@ -203,8 +222,13 @@ class Conversation:
         if in_chat and len(ids) - done < max(done, _WORTH_COMPRESSING):  # each time reads all of it again
             return None
         self.state, reused = self._prefill(ids)
-        with _progress("compress", len(ids), len(ids)) as progress:
-            self.state.live.compress(self.settings.compress, Rereading(self.tokenizer, progress))
+        try:
+            with _progress("compress", len(ids), len(ids)) as progress:
+                self.state.live.compress(self.settings.compress, Rereading(self.tokenizer, progress))
+        except CacheError as refusal:
+            if not in_chat:
+                raise
+            warnings.warn(f"The chat goes on as it is. {refusal}", stacklevel=1)
         return reused
 
     def _check_length(self, count: int) -> None:
@@ -228,7 +252,7 @@ class Conversation:
 
     def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
         settings, cache = self.settings, None if self.state is None else self.state.cache
-        options = {"max_new_tokens": settings.max_new_tokens, **({} if self.state else settings.memory.overrides())}
+        options = {"max_new_tokens": settings.max_new_tokens, **({} if self.state else self.memory)}
         # The store would compute anew what has been compressed.
         store = None if self.state is not None and any(self.state.live.last.compressed) else self.store
         total = self.plan.sizing.held(len(ids))

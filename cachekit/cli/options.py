@@ -88,7 +88,9 @@ class CacheSettings:
     rolling_length: Annotated[int | None, Option(min=2, help="At this many tokens, drop the older half and go on.")] = (
         None
     )
-    keep_first: Annotated[int | None, Option(min=0, help="The first tokens, which rolling keeps; 4 by default.")] = None
+    keep_first: Annotated[int | None, Option(min=0, help="Tokens that never roll out: 4, or the system message.")] = (
+        None
+    )
 
     def overrides(self) -> dict[str, Any]:
         config = {name: value for name in ("nbits", "backend") if (value := getattr(self, name)) is not None}

@@ -54,8 +54,11 @@ class Changes:
         if again - {now}:
             self._warn("This rewind computes tokens again, and the model's hooks have changed since they were fed.")
 
-    def after_roll(self, columns: int) -> None:
-        self._foreign = tuple((max(start - columns, 0), foreign) for start, foreign in self._foreign)
+    def after_roll(self) -> None:
+        now = self._seen.reading.foreign
+        if any(foreign != now for _, foreign in self._foreign):
+            self._warn("Rolling computes tokens again, and the model's hooks have changed since some were fed.")
+        self._foreign = ((0, now),)
 
     def _warn(self, message: str) -> None:
         if not self._warned:

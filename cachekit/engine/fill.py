@@ -1,7 +1,9 @@
 """Fills a cache with a whole prompt, from whatever it or a store already holds of it."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from cachekit.engine.feed import Feed, fed
@@ -23,7 +25,14 @@ class Filled(NamedTuple):
 
 def fill(runner: Runner, cache: Cache, held: Contents, prompt: Prompt) -> Filled:
     """Call it inside `Core.commit`."""
-    return fill_from(runner, cache, *matched(runner, held, prompt))
+    start, marks = matched(runner, held, prompt)
+    if any(old > new for old, new in zip(cycle(held.compressed), start.compressed)):
+        warnings.warn(
+            "This prompt cannot go on from the cache's compressed tokens, so it is computed anew and held whole. To "
+            "keep them, add the new ids to the old ones, and do not tokenize the whole text again.",
+            stacklevel=1,
+        )
+    return fill_from(runner, cache, start, marks)
 
 
 def fill_from(runner: Runner, cache: Cache, start: Contents, marks: list[list[int]]) -> Filled:

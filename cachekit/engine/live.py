@@ -72,8 +72,8 @@ class Live:
             longer = rolled(self.runner.profile, self.cache.plan.sizing, longer)
             return longer if wait and self.changes.can_wait else fed(self.runner, self.cache, longer)
 
-        if (length := self.commit(compute).prompt.length) < prompt.length:
-            self.changes.after_roll(prompt.length - length)
+        if self.commit(compute).prompt.length < prompt.length:
+            self.changes.after_roll()
 
     def append_ahead(
         self, contents: Contents, tokens: torch.Tensor, arrival: Callable[[], tuple[Prompt, torch.Tensor]]

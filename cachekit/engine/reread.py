@@ -1,6 +1,7 @@
 """Scores a text's keys and values by the attention that they get when the model repeats it. This is KVzip's method."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -36,13 +37,15 @@ class Rereading:
     """With a `tokenizer` the model is asked to repeat the text. `progress` gets the count of tokens scored."""
 
     def __init__(self, tokenizer: Any = None, progress: Callable[[int], None] | None = None) -> None:
-        if tokenizer is not None and not hasattr(tokenizer, "encode"):
+        if isinstance(tokenizer, str) or not (tokenizer is None or hasattr(tokenizer, "encode")):
             raise CacheError(f"tokenizer must be the model's tokenizer, not a {type(tokenizer).__name__}.")
         self.asks = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else list[int]() for text in _ASKS]
         self.progress = progress
 
     def run(self, runner: Runner, cache: Cache, row: Row, sequence: Sequence) -> Heard:
         """For the layers that keep every token. Each chunk is repeated after the whole text, and then forgotten."""
+        if max(chain([0], *self.asks)) >= runner.profile.vocab:
+            raise CacheError("The tokenizer gives ids that the model does not have. Pass the model's own, or none.")
         size = _chunk_size(runner, row.total, max(map(len, self.asks)) + _CUE)
         scores, queries = dict[int, list[torch.Tensor]](), dict[int, torch.Tensor]()
         for start in range(0, row.total, size):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 from cachekit.engine.regime import regime_of
 from cachekit.engine.resume import resumed
@@ -15,8 +16,10 @@ from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.row import Row, rows_of
 
 
-def check_can_roll(sizing: Sizing, prompt: Prompt, new: int = 0) -> None:
+def check_can_roll(sizing: Sizing, prompt: Prompt, new: int = 0, options: GenerationConfig | None = None) -> None:
     """For a prompt that may grow by `new` tokens."""
+    if options is not None and options.guidance_scale not in (None, 1) and sizing.dropped(prompt.length + new):
+        raise CacheError("guidance_scale keeps a second context, which cannot roll. Drop it, or raise rolling_length.")
     if not (stop := _read_whole(prompt)):
         return
     for total, needed in zip(prompt.totals, prompt.counts(stop), strict=True):

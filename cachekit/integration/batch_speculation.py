@@ -50,8 +50,8 @@ class BatchSpeculation:
         for rule in [*self.processors, *self.criteria]:
             if type(rule) not in _BY_ROW:
                 raise CacheError(
-                    f"With drafts the rows of a batch advance unevenly, and {type(rule).__name__} may need them in "
-                    "step. Drop it or the drafts, or use cachekit.Batcher, where each request has its own."
+                    f"With drafts on a batch, or on a rolling or compressed cache, {type(rule).__name__} would not be "
+                    "called in step. Drop it or the drafts, or use cachekit.Batcher, where each request has its own."
                 )
         self.pad = self.config._pad_token_tensor
         if self.pad is None and self.config.stop_strings:

@@ -11,7 +11,14 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.integration.request import CACHE_NAMES
 from cachekit.model.convention import encoder_outputs
-from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, merge_options, state_defaults, switched_off
+from cachekit.plan.options import (
+    CACHE_OPTIONS,
+    GENERATION_OPTIONS,
+    check_rolls_as,
+    merge_options,
+    state_defaults,
+    switched_off,
+)
 from cachekit.prompts.media import TOKEN_TYPES, content_names, is_media
 from cachekit.prompts.prompt import EMBEDDED
 
@@ -31,6 +38,7 @@ def state_arguments(runner: Runner, cache: Cache, options: GenerationConfig, kwa
     }
     if clash := sorted(kwargs.keys() & taken | media - set(TOKEN_TYPES) | content_names(kwargs)):
         raise CacheError(f"state.generate takes its prompt and cache from the state, so it cannot take {clash[0]}.")
+    check_rolls_as(cache.plan.sizing, kwargs.get("generation_config"))
     assert cache.core.contents
     prompt, model, device = cache.core.contents.prompt, runner.model, runner.device
     overrides = {name: value for name, value in kwargs.items() if name in GENERATION_OPTIONS and name != "use_cache"}

@@ -45,7 +45,7 @@ class GeneratePrefill:
         stepper = stepper_for(self.profile, cache, compiling)  # may refuse, which must come before any forward
         held = opened(runner, cache, prompts[0], stamp_of(request.model) if self.outlives else None)
         reply = config.max_new_tokens or config.max_length - prompts[0].length
-        check_can_roll(cache.plan.sizing, prompts[0], reply - 1)  # the last token is not fed
+        check_can_roll(cache.plan.sizing, prompts[0], reply - 1, config)  # the last token is not fed
         self.key = self.store.key(self.profile, cache, held.stamp) if self.store else None
         prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))

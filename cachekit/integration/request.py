@@ -12,7 +12,7 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import inner
 from cachekit.integration.settings import Active
 from cachekit.model.profile import Profile
-from cachekit.plan.options import GENERATION_OPTIONS, is_offloaded, is_served, rolling_keys
+from cachekit.plan.options import GENERATION_OPTIONS, check_rolls_as, is_offloaded, is_served, rolling_keys
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.inputs import inferred_mask
@@ -117,8 +117,10 @@ class Request:
 
     def check_stock_can_serve(self) -> None:
         """transformers would ignore these keys."""
-        own = self.arguments.get("cache_config", getattr(self.arguments.get("generation_config"), "cache_config", None))
-        if (keys := rolling_keys(own)) and (self.reason or self.cache is not None):
+        if self.has_our_cache and not self.reason and "cache_config" not in self.arguments:
+            return check_rolls_as(self.cache.plan.sizing, self.arguments.get("generation_config"))
+        keys = {} if "cache_config" in self.defaults else rolling_keys(self.option("cache_config"))  # a default warns
+        if keys and (self.reason or self.cache is not None):
             why = f"it is left to transformers, as {self.reason}" if self.reason else "it brings a cache of its own"
             raise CacheError(f"This call cannot honour {next(iter(keys))}: {why}. Drop it, or use cachekit.prefill.")
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 from transformers import GenerationConfig
@@ -92,8 +93,7 @@ def memory_of(options: GenerationConfig) -> Memory:
         )
     if not is_served(name):
         raise CacheError(f"Unknown cache_implementation {name!r}. Use 'dynamic', 'static', 'quantized' or 'offloaded'.")
-    if config_keys(options.cache_config).keys() - set(ROLLING_KEYS) and name != "quantized":
-        raise CacheError("cache_config sets up a quantized cache. Add cache_implementation='quantized', or drop it.")
+    _check_keys(options)
     limit, offloaded = options.max_cache_len, is_offloaded(name)
     if name not in _STATIC:
         packing = packing_of(options.cache_config) if name == "quantized" else None
@@ -112,15 +112,33 @@ def generate_memory(options: GenerationConfig, tokens: int) -> Memory:
 
 
 def rolling_keys(cache_config: Any) -> dict[str, Any]:
-    """Unchecked, as transformers' own caches take other keys."""
+    """Any other key may be for transformers' own caches, unless it looks like one of these misspelt."""
     given = cache_config if isinstance(cache_config, Mapping) else {}
+    for key in given.keys() - set(ROLLING_KEYS):
+        if meant := get_close_matches(str(key), ROLLING_KEYS, cutoff=0.8):
+            raise CacheError(f"Unknown cache_config key {key!r}. Did you mean {meant[0]}?")
     return {key: given[key] for key in ROLLING_KEYS if given.get(key) is not None}
+
+
+def check_rolls_as(sizing: Sizing, given: Any) -> None:
+    """For a `GenerationConfig` that comes with a cache which is already built."""
+    asked = rolling_keys(getattr(given, "cache_config", None))
+    if asked and not asked.items() <= rolling_keys(options_of(sizing, None)["cache_config"]).items():
+        raise CacheError(
+            f"This call cannot honour {next(iter(asked))}, as its cache was built otherwise. Pass it to "
+            "prepare_cache, or to the prefill that builds the cache."
+        )
+
+
+def _check_keys(options: GenerationConfig) -> None:
+    if config_keys(options.cache_config).keys() - set(ROLLING_KEYS) and options.cache_implementation != "quantized":
+        raise CacheError("cache_config sets up a quantized cache. Add cache_implementation='quantized', or drop it.")
 
 
 def _rolling(sizing: Sizing, options: GenerationConfig) -> Sizing:
     if not (given := rolling_keys(options.cache_config)):
         return sizing
-    config_keys(options.cache_config)  # a misspelt one must not be ignored
+    _check_keys(options)
     if "rolling_length" not in given:
         raise CacheError("keep_first says what a rolling context keeps. Add rolling_length, or drop it.")
     length = whole_number("rolling_length", given["rolling_length"])

@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -228,7 +229,8 @@ def test_it_never_answers_an_ordinary_lookup():
     )
     assert_right(model, store.prefill(model, state.tokens))
     assert store.tokens_reused == 0
-    assert_right(model, cachekit.prefill(model, state.tokens[:, :100], cache=state.cache))
+    with pytest.warns(UserWarning, match="computed anew and held whole"):
+        assert_right(model, cachekit.prefill(model, state.tokens[:, :100], cache=state.cache))
 
 
 def test_a_second_time_keeps_that_share_of_all_tokens():
@@ -270,6 +272,19 @@ def test_a_short_text_keeps_everything(length, memory, tmp_path):
         state.save(tmp_path / "state")
         (state := cachekit.load(tmp_path / "state", model)).extend(tokens(1, count, 1))
         assert_right(model, state, 0.4 if memory == "packed" else 1e-3)
+
+
+def test_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        state, kept = compressed(model := tiny("llama"), tokens(1, 60))
+        state.extend(tokens(1, 20, 1))
+        assert_masked(model, state, kept, 0.3)
+
+
+@pytest.mark.parametrize("tokenizer", ["gpt2", 5, SimpleNamespace(encode=lambda text, **options: [10**6])])
+def test_the_tokenizer_must_be_the_models(tokenizer):
+    with pytest.raises(CacheError, match="tokenizer"):
+        cachekit.prefill(tiny("llama"), tokens(1, 9)).compress(0.5, tokenizer=tokenizer)
 
 
 def test_a_failure_loses_nothing():

@@ -212,6 +212,37 @@ def test_a_call_that_hides_its_tokens_is_refused_at_the_limit():
                 model.generate(tokens(1, 5), max_new_tokens=2, **ROLLING, **options)
 
 
+def test_it_is_never_asked_for_in_vain():
+    model, config = zoo.tiny_model("llama"), transformers.GenerationConfig(max_new_tokens=2, **ROLLING)
+    plain, same = cachekit.prefill(model, tokens(1, 5)), cachekit.prefill(model, tokens(1, 5), **ROLLING)
+    for call in (
+        lambda state: list(cachekit.decode(state.fork(), config)),
+        lambda state: state.generate(generation_config=config),
+        lambda state: cachekit.prefill(model, tokens(1, 9), cache=state.fork().cache, generation_config=config),
+        lambda state: model.generate(tokens(1, 9), config, cache=state.fork().cache),
+    ):
+        with cachekit.patch():
+            call(same)
+            with pytest.raises(CacheError, match="cannot honour rolling_length"):
+                call(plain)
+    model.generation_config.update(**ROLLING, max_new_tokens=30)
+    for options, message in [
+        ({"output_hidden_states": True}, "cannot honour rolling_length"),
+        ({"cache_config": {"roling_length": 24}}, "Did you mean"),
+        ({"cache_config": {"rolling_length": 24, "nbits": 4}}, "Add cache_implementation"),
+        ({"guidance_scale": 1.5}, "second context"),
+    ]:
+        with cachekit.patch(), pytest.raises(CacheError, match=message):
+            model.generate(tokens(1, 5), **options)
+
+
+def test_a_roll_after_the_hooks_have_changed_warns():
+    with (model := zoo.tiny_model("llama")).model.layers[0].register_forward_hook(steer):
+        state = cachekit.prefill(model, tokens(1, 24), **ROLLING)
+    with pytest.warns(UserWarning, match="hooks have changed"):
+        state.step([5])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

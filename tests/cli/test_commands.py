@@ -219,6 +219,30 @@ def test_a_full_chat_forgets_whole_turns_but_not_its_system_message(run, folder,
     assert_right(model, state)
 
 
+def test_generate_never_forgets_a_resumed_document(run, folder, tmp_path):
+    short = with_context(folder, tmp_path, 100)
+    first = reply(run, short, "a b " * 20, "--save", tmp_path / "state")
+    later = reply(run, short, "Why?", "--resume", tmp_path / "state", "--max-new-tokens", 30)
+    assert later["prompt_tokens"] > first["prompt_tokens"]
+
+
+def test_a_rolling_chat_keeps_its_system_message(run, folder, tmp_path):
+    options = [
+        "--rolling-length",
+        48,
+        "--system",
+        "Answer in French.",
+        "--max-new-tokens",
+        2,
+        "--save",
+        tmp_path / "chat",
+    ]
+    assert run("chat", folder, *options, stdin="a b " * 30)[0] == 0
+    state = cachekit.load(tmp_path / "chat", transformers.AutoModelForCausalLM.from_pretrained(folder))
+    assert state.length <= 48
+    assert "Answer in French." in transformers.AutoTokenizer.from_pretrained(folder).decode(state.tokens[0])
+
+
 def test_a_rolling_reply_is_whole(run, folder):
     found = reply(run, folder, "a b " * 9, "--raw", "--rolling-length", 8, "--keep-first", 1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -232,7 +256,8 @@ def test_a_compressed_document_is_small_and_is_not_read_again(run, folder, tmp_p
         first = reply(run, folder, "a b " * 200, *options, "--save", tmp_path / name)
     whole, small = ((tmp_path / name).stat().st_size for name in ("whole", "small"))
     later = reply(run, folder, "Why?", "--resume", tmp_path / "small", "--store-dir", tmp_path / "store")
-    assert small < whole and first["prompt_tokens"] - 9 < later["reused_tokens"] < later["prompt_tokens"]
+    assert small - 4 * 49152 < 0.75 * whole  # less a second row of logits, which is large beside a tiny cache
+    assert first["prompt_tokens"] - 9 < later["reused_tokens"] < later["prompt_tokens"]
     assert later["cache_bytes"] < 0.6 * reply(run, folder, "Why?", "--resume", tmp_path / "whole")["cache_bytes"]
 
 

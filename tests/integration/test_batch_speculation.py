@@ -98,7 +98,7 @@ def test_samples_follow_the_models_distribution():
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("full", {"logits_processor": [lambda ids, scores: scores]}, "function may need them in step"),
+        ("full", {"logits_processor": [lambda ids, scores: scores]}, "function would not be called in step"),
         ("full", {"prefix_allowed_tokens_fn": lambda row, ids: [4]}, "PrefixConstrained"),
         ("full", {"output_hidden_states": True}, "left to it: .*hidden"),
         ("stock", {}, "cannot speculate"),

@@ -47,10 +47,13 @@ def test_the_kernel_packs_as_torch_does(packing, widths, dtype):
 def test_a_step_packs_all_layers_of_a_page_at_once(kernels, monkeypatch):
     paging, calls = paging_of(Packing("native", 8, 2, 12, 0), (7, 10), torch.float32), []
     tracks = [Track.empty(Layout(paging, 5, torch.device("cpu"))).grown(24, Spare()) for _ in range(3)]
-    pairs = [[page.field(name).normal_() for name in ("keys", "values")] for t in tracks for page in t.exact.pages]
+    pages = [track.exact.pages[start : start + 3] for track in tracks for start in (0, 3)]  # of four tokens each
+    pairs = [
+        [torch.cat([page.field(name).normal_() for page in own], 2) for name in ("keys", "values")] for own in pages
+    ]
     if not kernels:
         monkeypatch.setattr(compiler, "kernel_for", lambda variant: None)
-        monkeypatch.setattr(blocks, "_PIECE", 5 * tracks[0].exact.pages[0].data.nbytes)
+        monkeypatch.setattr(blocks, "_PIECE", 15 * tracks[0].exact.pages[0].data.nbytes)
     counted = [(torch.arange(12) >= sinks).expand(5, -1) for sinks in (4, 0)] * 3
     expected = [blocks.pack(*pair, own, paging) for pair, own in zip(pairs, counted, strict=True)]
     own = getattr(blocks, name := "_with_llvm" if kernels else "_with_torch")

@@ -15,6 +15,7 @@ from cachekit.cli.bench.meters import cache_bytes, seconds_each
 from cachekit.engine.reread import Heard, Rereading
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import format_bytes, table
+from cachekit.hf.cache import Cache
 from cachekit.kernels.products import fast_products
 from cachekit.model.kinds import context_of
 
@@ -111,7 +112,15 @@ def _planted(tokenizer: Any, text: str, length: int) -> tuple[list[int], list[tu
 def _recalls(model: Any, cache: Any, question: list[int], answer: list[int]) -> bool:
     """Whether greedy decoding would give the answer."""
     ids = torch.tensor([question + answer[:-1]], device=model.device)
-    return forward(model, ids, copy.deepcopy(cache))[-len(answer) :].argmax(1).tolist() == answer
+    return forward(model, ids, _fork(cache))[-len(answer) :].argmax(1).tolist() == answer
+
+
+def _fork(cache: Any) -> Any:
+    """quanto's tensors refuse a deep copy, and transformers' layers never write to theirs."""
+    twin = copy.copy(cache)
+    if not isinstance(cache, Cache):
+        twin.layers = list(map(copy.copy, cache.layers))
+    return twin
 
 
 def render(report: dict[str, Any]) -> str:
