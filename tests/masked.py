@@ -7,7 +7,9 @@ from unittest import mock
 import torch
 from transformers.modeling_utils import AttentionInterface
 
+import cachekit
 from cachekit.engine import compression
+from cachekit.hf.routing import listening
 
 
 @contextmanager
@@ -20,12 +22,13 @@ def choices():
 
 def masked_logits(model, ids, kept, rounded=None):
     """`[tokens, vocab]` for one row. `rounded` has, by layer, the keys and values that later tokens are to see."""
-    find, owners = AttentionInterface.get_interface, []
+    find, order = AttentionInterface.get_interface, []
+    state = cachekit.prefill(model, [[5]])
+    with listening(lambda layer, *_: order.append(layer)):  # a module may serve several layers, or use another's keys
+        model(torch.tensor([[5]]), cache=state.cache, use_cache=True)
 
-    def attend(function, module, query, keys, values, mask, **kwargs):
-        # A layer that shares another's keys gets the same tensor.
-        layer = next((layer for own, layer in owners if own is keys), getattr(module, "layer_idx", None))
-        owners.append((keys, layer))
+    def attend(function, module, query, keys, values, mask=None, attention_mask=None, **kwargs):
+        layer, mask = order.pop(0), attention_mask if mask is None else mask
         if layer not in kept:
             return function(module, query, keys, values, mask, **kwargs)
         count, length = keys.shape[2], kept[layer].shape[1]

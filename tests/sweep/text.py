@@ -23,8 +23,8 @@ REASONS = {
     "bounded already": "bounded",
     "indexer": "indexed",
     "attention code": "gathers",
+    "outside its attention": "gathers",
     "a bias or a mask": "bias",
-    "own layers": "stock layers",
 }
 names, build = zoo.architectures, zoo.tiny_model
 
