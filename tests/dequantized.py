@@ -15,7 +15,7 @@ from transformers import DynamicCache
 import cachekit
 from tests.helpers import close
 
-DEFAULTS = {"backend": "native", "nbits": 4, "q_group_size": 64, "residual_length": 32, "sink_length": 4}
+DEFAULTS = {"backend": "native", "nbits": 4, "q_group_size": 64, "residual_length": 80, "sink_length": 4}
 _NOISE = 1e-3  # between two exact runs
 _INTEGER_NOISE = 4e-3  # the CPU kernel rounds its factors to 16 bits to multiply them by codes of 4 bits or fewer
 

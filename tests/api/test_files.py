@@ -66,7 +66,7 @@ def test_a_file_holds_live_tokens_only_and_packed_data_stays_packed(tmp_path):
     for options in ({"cache_implementation": "static"}, {"cache_implementation": "quantized"}):
         cachekit.prefill(tiny("llama"), tokens(1, 500), max_cache_len=50_000, **options).save(tmp_path / "state")
         sizes.append((tmp_path / "state").stat().st_size)
-    assert 500 * 1024 < sizes[0] < 520 * 1024 and sizes[1] < sizes[0] / 3
+    assert 500 * 1024 < sizes[0] < 520 * 1024 and sizes[1] < 0.4 * sizes[0]
 
 
 def test_other_weights_configs_and_types_are_told_apart(saved):

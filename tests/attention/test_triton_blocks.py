@@ -86,9 +86,9 @@ def test_a_step_packs_all_rows_and_layers_in_one_launch_and_a_layer_unpacks_in_o
     for name in ("pack", "unpack"):
         monkeypatch.setattr(f"cachekit.kernels.triton_blocks.{name}", recording)
     monkeypatch.setattr(cuda_blocks, "checked", lambda *args: args[-1]())
-    stored, pair = Stored(None, Packing()), torch.randn(2, 3, 2, 96, 64, device=DEVICE)
-    stored.add(*pair[..., :95, :])
-    through(True, stored.add, *pair[..., 95:, :])
+    stored, pair = Stored(None, Packing()), torch.randn(2, 3, 2, 144, 64, device=DEVICE)
+    stored.add(*pair[..., :143, :])
+    through(True, stored.add, *pair[..., 143:, :])
     assert recording.grids == [(3 * 2, 2, 2)]
     through(True, stored.read)
     assert recording.grids[1:] == [(1, 3 * 2, 2)]

@@ -38,7 +38,7 @@ class Run:
         config, (name, window) = SETTINGS[setting], MODELS[layer]
         self.block, self.recent = ((DEFAULTS | config)[key] for key in ("q_group_size", "residual_length"))
         # Large blocks gain only in a wider window.
-        window = 192 if window > 8 and self.block == 64 else window
+        window = 256 if window > 8 and self.block == 64 else window
         self.model = shallow(name, window)
         self.options = {"cache_implementation": "quantized", "cache_config": config, **options}
         self.trail, self.logits = Trail(self.model, config), {}
@@ -189,4 +189,4 @@ def test_the_newest_tokens_are_exact_after_a_rewind():
     state = cachekit.prefill(model, ids, cache_implementation="quantized")
     state.rewind(130)
     exact = cachekit.prefill(model, ids[:, :130])
-    close(*(each.cache.layers[0].keys[:, :, -32:] for each in (state, exact)))
+    close(*(each.cache.layers[0].keys[:, :, -80:] for each in (state, exact)))

@@ -47,9 +47,9 @@ def test_the_error_fits_the_width_and_the_ends_stay_exact(layout, width):
 @every_layout
 def test_a_token_is_quantized_once(layout):
     store, pair = Stored(packing=layout), data(600)
-    store.add(*pair[..., :200, :])
+    store.add(*pair[..., :208, :])
     before = store.read()[..., :128, :]
-    for keys, values in pair[..., 200:, :].split(7, 3):
+    for keys, values in pair[..., 208:, :].split(7, 3):
         store.add(keys, values)
     assert torch.equal(store.read()[..., :128, :], before)
 
