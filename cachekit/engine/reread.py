@@ -98,7 +98,7 @@ def _chunk_size(runner: Runner, length: int, lead: int) -> int:
 
 
 class _Listener:
-    """While tokens `start` to `stop` are repeated after all `length`: the most attention that each of them gets."""
+    """While tokens `start` to `stop` are repeated after all `length`: the attention that each of them gets."""
 
     def __init__(self, start: int, stop: int, length: int, queries: dict[int, torch.Tensor]) -> None:
         self.start, self.stop, self.length, self.queries = start, stop, length, queries
@@ -125,5 +125,6 @@ class _Listener:
             total = logits.logsumexp(3, keepdim=True)
             if scoring.sinks is not None:
                 total = total.logaddexp(scoring.sinks.float().view(len(keys), -1, 1, 1))
-            most = (logits[..., first : first + self.stop - self.start] - total).amax((1, 2))
-            self.scores[layer] = most.maximum(self.scores.get(layer, most))
+            # KVzip takes the largest weight. The sum of squares also counts many smaller ones, and loses less.
+            squares = (logits[..., first : first + self.stop - self.start] - total).mul_(2).exp_().sum((1, 2))
+            self.scores[layer] = squares + self.scores.get(layer, 0)

@@ -142,14 +142,16 @@ def test_survivors_are_packed_once_from_exact_keys(bits, kernels, monkeypatch):
     assert state.cache.nbytes < plain.cache.nbytes
 
 
-def test_scores_are_the_most_attention_that_an_entry_gets_when_the_text_is_repeated():
+def test_scores_are_the_squared_attention_that_an_entry_gets_when_the_text_is_repeated():
     model, text = zoo.tiny_model("llama"), ids(100)
     model.set_attn_implementation("eager")
     state = cachekit.prefill(model, [text])
     with choices() as seen:
         state.compress(0.5)
     weights = model(torch.tensor([text + text]), output_attentions=True).attentions
-    scores = torch.stack([own[0, :, 100:, :100].unflatten(0, (2, -1)).amax((1, 2)) for own in weights])[..., 4:-16]
+    scores = torch.stack([own[0, :, 100:, :100].unflatten(0, (2, -1)).square().sum((1, 2)) for own in weights])[
+        ..., 4:-16
+    ]
     kept = torch.stack(list(seen[0].values()))
     assert kept[..., :4].all() and kept[..., -16:].all() and int(kept.sum()) == kept.numel() // 2
     assert scores[kept[..., 4:-16]].min() >= scores[~kept[..., 4:-16]].max() - 1e-5

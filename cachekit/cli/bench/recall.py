@@ -19,11 +19,30 @@ from cachekit.hf.cache import Cache
 from cachekit.kernels.products import fast_products
 from cachekit.model.kinds import context_of
 
-_TOKENS, _FACTS, _TOKENS_A_FACT = 4000, 20, 60
+_TOKENS, _TOKENS_A_FACT = 4000, 60
 _ROOM = 96  # positions that the text leaves for a question, the timed steps, or being repeated
 _STEPS = 24
-_THINGS = """lighthouse violin glacier falcon lantern orchard submarine volcano bicycle telescope windmill dragon canyon
-piano tractor pyramid dolphin castle rocket bakery""".split()
+# Each ends in its own words. With one pattern for all, small models mix them up even with a whole cache.
+_ASKS = """The lighthouse at Kelmar stands on plot
+Ingrid's violin bears the serial
+The Torvik glacier was surveyed from station
+Our falcon Pip wears ring
+The brass lantern was sold as lot
+Old Mabry's orchard lies along route
+The submarine Narwhal docks at berth
+The volcano Umbra is watched by sensor
+Theo's bicycle opens with the combination
+The Halden telescope has found comet
+The red windmill is insured under policy
+The dragon Ashwing sleeps in cave
+The mule trail into Dry Canyon starts at marker
+The piano tuner can be reached on extension
+Farmer Quill's tractor has the plate
+The pyramid of Sef was drawn on sheet
+The dolphin Juno carries tag
+The ghost of Brack Castle haunts room
+The rocket to Ceres leaves as flight
+Rosa's bakery gets its mail at box""".splitlines()
 
 Filler = Callable[[torch.Tensor], Any]  # from a text's ids to the cache that holds them
 
@@ -96,11 +115,11 @@ def _planted(tokenizer: Any, text: str, length: int) -> tuple[list[int], list[tu
 
     ids, numbers = (
         tokenizer(text, verbose=False)["input_ids"][:length],
-        random.Random(text[:1000]).sample(range(1000, 10000), _FACTS),
+        random.Random(text[:1000]).sample(range(1000, 10000), len(_ASKS)),
     )
-    if not (count := min(len(ids) // _TOKENS_A_FACT, _FACTS)):
+    if not (count := min(len(ids) // _TOKENS_A_FACT, len(_ASKS))):
         raise CacheError(f"The text has {len(ids)} tokens, too few to plant a fact in. Give {_TOKENS}.")
-    asks = [f"\nThe secret number of the {thing} is" for thing in _THINGS[:count]]
+    asks = [f"\n{ask}" for ask in _ASKS[:count]]
     lines = [encode(f"{ask} {number}.\n") for ask, number in zip(asks, numbers, strict=False)]
     ids = ids[: length - sum(map(len, lines))]
     for place, line in reversed(list(enumerate(lines, 1))):
