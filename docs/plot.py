@@ -19,7 +19,7 @@ KL_SERIES = {
 }
 RECALL_SERIES = {
     "compressed": ([*(f"cachekit-keep{share}" for share in (10, 20, 30, 50)), "exact"], "o-"),
-    "stock quanto": (["stock-quanto-4bit"], "s"),
+    "stock quanto, 4 bits": (["stock-quanto-4bit"], "s"),
     "4 bits": (["cachekit-4bit"], "^"),
     "compressed, 4 bits": (["cachekit-keep30-4bit"], "D"),
 }
@@ -28,8 +28,8 @@ RECALL_SERIES = {
 def draw(axes: Any, series: dict[str, Any], points: dict[str, tuple[float, float]], **labels: Any) -> None:
     for label, (names, style) in series.items():
         axes.plot(*zip(*map(points.get, names), strict=True), style, label=label)
-        for name in names:
-            axes.annotate(name.rpartition("-")[2], points[name], xytext=(5, -9), textcoords="offset points", fontsize=7)
+        for name in names if len(names) > 1 else ():  # the legend names a single point
+            axes.annotate(name.rpartition("-")[2], points[name], xytext=(0, 6), textcoords="offset points", fontsize=7)
     axes.set(**labels)
     axes.margins(0.12)
     axes.spines[["top", "right"]].set_visible(False)
@@ -54,8 +54,11 @@ def recall(reports: list[dict[str, Any]]) -> Any:
         for name in texts[0]["contenders"]:
             nbytes, count = (sum(own["contenders"][name][key] for own in texts) for key in ("cache_bytes", "recalled"))
             points[name] = nbytes / len(texts) / 2**20, count
-        draw(axes, RECALL_SERIES, points, title=model, xlabel="MiB held")
-    grid[0, 0].set(ylabel=f"facts recalled, of {sum(own['facts'] for own in texts)}", ylim=(0, None))
+        draw(axes, RECALL_SERIES, points, title=model, xlabel="MiB held", xscale="log")
+        axes.set_xticks(ticks := [10, 20, 40, 80, 160], map(str, ticks))
+        axes.minorticks_off()
+    facts = sum(own["facts"] for own in texts)
+    grid[0, 0].set(ylabel=f"facts recalled, of {facts}", ylim=(0, 1.15 * facts))
     grid[0, -1].legend(frameon=False, loc="lower right")
     return figure
 
