@@ -83,7 +83,8 @@ def test_a_new_store_goes_on_as_the_one_that_wrote_it_would(kind, tmp_path):
             store.flush()
         close(*(state.logits for state in states), 1e-5)
         assert_right(model, states[1], tolerance)
-    assert counts[::2] == counts[1::2] and counts[1] == 0 and counts[3] <= 10 and counts[5] <= 136 - 118
+    probe = kind[0] == "stock"  # a token that has the model add its own cache layers
+    assert counts[::2] == counts[1::2] and counts[1] == 0 and counts[3] <= 10 and counts[5] <= 136 - 118 + probe
 
 
 def test_pages_are_stored_once_stay_packed_and_are_read_only_as_needed(tmp_path, monkeypatch):
