@@ -31,15 +31,17 @@ class Ask(NamedTuple):
 Replies = tuple[list[list[int]], list[float]]  # each request's tokens, and the time at which its first came
 
 
-def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
+def random_asks(vocab: int, count: int, prompt_tokens: tuple[int, int], new_tokens: tuple[int, int]) -> list[Ask]:
+    """The same in every run. Random prompts share nothing."""
     random = Random(0)
-    asks = [
-        Ask(
-            random.choices(range(len(tokenizer)), k=random.randint(*workload.prompt_tokens)),  # so they share nothing
-            random.randint(*workload.new_tokens),
-        )
-        for _ in range(workload.batch)
+    return [
+        Ask(random.choices(range(vocab), k=random.randint(*prompt_tokens)), random.randint(*new_tokens))
+        for _ in range(count)
     ]
+
+
+def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
+    asks = random_asks(len(tokenizer), workload.batch, workload.prompt_tokens, workload.new_tokens)
     ways: dict[str, Callable[[Any, list[Ask]], Replies]] = {
         "stock-padded": _padded,
         "stock-continuous": _continuous,

@@ -13,7 +13,7 @@ from cachekit.cli.bench.workload import Workload
 from cachekit.integration.patch import patch
 
 _PREFIX, _QUESTION, _BEAMS = 2000, 20, 4
-_PEERS = {"cachekit-store": "stock", "cachekit-file": "stock", "cachekit-beams": "stock-beams"}
+_PEERS = {"cachekit": "stock", "cachekit-store": "stock", "cachekit-file": "stock", "cachekit-beams": "stock-beams"}
 
 
 def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
 
     ways: dict[str, Way] = {
         "stock": stock,
+        "cachekit": lambda question: patched(question, None),
         "cachekit-store": lambda question: patched(question, store),
         "cachekit-file": from_file,
         "stock-beams": lambda question: stock(question, _BEAMS),

@@ -1,4 +1,4 @@
-"""A new process's first token after 2,000 tokens, from the store's folder and without: python -m tests.restart"""
+"""A new process's first token after 2,000 tokens, from the store's folder and without: python -m tests.benchmarks.restart"""
 
 import statistics
 import subprocess
@@ -26,7 +26,7 @@ def first_token(seed, folder):
 
 
 def in_a_process(seed, folder):
-    command = [sys.executable, "-m", "tests.restart", str(seed), folder]
+    command = [sys.executable, "-m", "tests.benchmarks.restart", str(seed), folder]
     token, seconds = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     return token, float(seconds)
 

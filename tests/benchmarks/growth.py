@@ -1,4 +1,4 @@
-"""How a step's time and the cache grow with length, on tiny models: `python -m tests.growth`."""
+"""How a step's time and the cache grow with length, on tiny models: `python -m tests.benchmarks.growth`."""
 
 import statistics
 import time

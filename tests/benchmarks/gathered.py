@@ -2,7 +2,7 @@
 
 Each has four random layers of a small real model's size. At the zoo's own size a step is all Python.
 
-python -m tests.gathered [NAME...]
+python -m tests.benchmarks.gathered [NAME...]
 """
 
 import dataclasses
@@ -57,7 +57,7 @@ def speedups(name):
         sizes |= {"num_key_value_heads": 8, "head_dim": 32}
     model = zoo.tiny_model(name, window=256, **sizes)
     options = {"prompt": "", "batch": 1, "tokens": 32, "warmup": 8, "only": "stock-generate,cachekit"}
-    options |= {"reserve": None, "compile": False, "quantized": False, "background": False, "beams": None}
+    options = dict.fromkeys(field.name for field in dataclasses.fields(Workload)) | options  # the rest are off
     for threads, context in itertools.product(THREADS, CONTEXTS):
         torch.set_num_threads(threads)
         report = speed.measure(model, Numbers(), Workload(context=context, threads=threads, **options))

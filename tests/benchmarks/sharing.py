@@ -1,4 +1,4 @@
-"""What forks, stored prefixes and unequal prompts cost, each as a ratio: `python -m tests.sharing`."""
+"""What forks, stored prefixes and unequal prompts cost, each as a ratio: `python -m tests.benchmarks.sharing`."""
 
 import statistics
 import time
