@@ -1,4 +1,8 @@
-"""The cache layer for text generation with Hugging Face transformers."""
+"""The cache layer for text generation with Hugging Face transformers.
+
+`patch` speeds up existing `generate` calls. `prefill` and `decode` are for a loop of your own, `Batcher` for many
+requests, `score` for log-probabilities, and `prepare_cache` for a plain cache. `PrefixCache` reuses prompts.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

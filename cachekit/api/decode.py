@@ -11,9 +11,9 @@ from transformers import GenerationConfig
 from cachekit.api.choice import Chooser
 from cachekit.api.state import DecodeState
 from cachekit.engine.ahead import can_feed_ahead, read_back
-from cachekit.engine.live import Live
 from cachekit.engine.rolling import check_can_roll
 from cachekit.engine.rules import allow_any_length, check_generator, check_honoured, rules_for
+from cachekit.engine.state import StateEngine
 from cachekit.errors import CacheError
 from cachekit.plan.options import CACHE_OPTIONS, check_rolls_as, merge_options, state_defaults
 from cachekit.prompts.prompt import Prompt
@@ -37,72 +37,82 @@ def decode(
     generator: torch.Generator | None = None,
     **overrides: Any,
 ) -> Iterator[torch.Tensor]:
-    """Yield one `[batch]` tensor of tokens a step, chosen and stopped as `generate` would, and add it to `state`."""
+    """Generate from `state`, yielding one `[batch]` tensor of tokens a step. Each is added to the state.
+
+    >>> tokens = list(cachekit.decode(state, max_new_tokens=20, do_sample=True, temperature=0.7))
+
+    Tokens are chosen and stopped as in `model.generate`. The options come from `overrides`, then `generation_config`,
+    then the state's prefill and the model. One that is given as None is off. A row that has stopped yields the pad
+    token. `generator` seeds this call alone, and `stop_strings` needs `tokenizer`.
+
+    You may `break` at any token and go on later. For beams or speculation, use `state.generate`.
+    """
     if not isinstance(state, DecodeState):
         raise CacheError(f"decode takes a DecodeState, not {type(state).__name__}. Get one from cachekit.prefill.")
-    live = state.live
-    prompt, runner = live.contents().prompt, live.runner
+    engine = state.engine
+    prompt, runner = engine.contents().prompt, engine.runner
     if 0 in prompt.totals:
         raise CacheError(
             f"Row {prompt.totals.index(0)} has no tokens to go on from. Extend it, or drop it with select."
         )
-    options = _options(live, generation_config, overrides)
+    options = _options(engine, generation_config, overrides)
     check_generator(generator, runner.device)
     history, processors, criteria = rules_for(
         runner.profile, prompt, options, logits_processor, stopping_criteria, tokenizer
     )
-    if live.cache.plan.sizing.rolls:
-        check_can_roll(live.cache.plan.sizing, prompt, options.max_length - history.shape[1], options)
+    if engine.cache.plan.sizing.rolls:
+        check_can_roll(engine.cache.plan.sizing, prompt, options.max_length - history.shape[1], options)
         allow_any_length(criteria)
     pad = 0 if options._pad_token_tensor is None else int(options._pad_token_tensor)
     if (options.compile_config, options.disable_compile) != (
-        live.options.compile_config,
-        live.options.disable_compile,
+        engine.options.compile_config,
+        engine.options.disable_compile,
     ):
         runner = copy.copy(runner)  # forks share the old one
-        runner.compile_for(live.cache, compiling_of(runner.compiling.mode or None, options))
+        runner.compile_for(engine.cache, compiling_of(runner.compiling.mode or None, options))
     choose = Chooser(processors, criteria, bool(options.do_sample), pad, generator, runner.compiling)
-    if runner is not live.runner:
-        live.runner, live.options = runner, copy.copy(live.options)
-        live.options.compile_config, live.options.disable_compile = options.compile_config, options.disable_compile
-    return _loop(live, prompt, history, choose)
+    if runner is not engine.runner:
+        engine.runner, engine.options = runner, copy.copy(engine.options)
+        engine.options.compile_config, engine.options.disable_compile = options.compile_config, options.disable_compile
+    return _loop(engine, prompt, history, choose)
 
 
-def _options(live: Live, given: GenerationConfig | None, overrides: dict[str, Any]) -> GenerationConfig:
+def _options(engine: StateEngine, given: GenerationConfig | None, overrides: dict[str, Any]) -> GenerationConfig:
     if late := sorted(CACHE_OPTIONS.intersection(overrides)):
         raise CacheError(f"{late[0]} sets up the cache, which this state already has. Pass it to prefill.")
     for name in overrides.keys() & _ELSEWHERE.keys():
         raise CacheError(f"decode does not take {name}. {_ELSEWHERE[name]}")
-    check_rolls_as(live.cache.plan.sizing, given)
-    options = merge_options(state_defaults(live.options, given, overrides), given, overrides)
+    check_rolls_as(engine.cache.plan.sizing, given)
+    options = merge_options(state_defaults(engine.options, given, overrides), given, overrides)
     check_honoured(options, "decode yields one token a row", "state.generate(...)")
     return options
 
 
-def _loop(live: Live, prompt: Prompt, history: torch.Tensor, choose: Chooser) -> Iterator[torch.Tensor]:
-    out_of_budget, finished = False, live.last.stopped.to(history.device)
-    while not (out_of_budget or live.last.stopped.all()):
-        if live.last.prompt is not prompt:
+def _loop(engine: StateEngine, prompt: Prompt, history: torch.Tensor, choose: Chooser) -> Iterator[torch.Tensor]:
+    """Each turn feeds the last token if that is still due, chooses the next, and adds it to the state."""
+    out_of_budget, finished = False, engine.last.stopped.to(history.device)
+    while not (out_of_budget or engine.last.stopped.all()):
+        if engine.last.prompt is not prompt:
             raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
-        live.cache.plan.sizing.check(prompt.length + 1)
-        contents = live.fed(sample_weights=False)  # sampling would wait for the device
-        history, finished, sound, out_of_budget = choose(history, contents.logits, finished)
-        if live.last is not contents:  # a processor has used the state
-            contents = live.contents(sample_weights=False)
+        engine.cache.plan.sizing.check(prompt.length + 1)
+        contents = engine.fed(sample_weights=False)  # sampling would wait for the device
+        history, finished, valid, out_of_budget = choose(history, contents.logits, finished)
+        if engine.last is not contents:  # a processor has used the state
+            contents = engine.contents(sample_weights=False)
         tokens = history[:, -1].clone()
-        arrival = partial(_arrived, prompt, ~contents.stopped, read_back(tokens, finished, sound))
-        if not (out_of_budget or contents.after_prompt) and can_feed_ahead(live.runner, live.cache, contents):
-            live.append_ahead(contents, tokens, arrival)
+        arrival = partial(_arrived, prompt, ~contents.stopped, read_back(tokens, finished, valid))
+        if not (out_of_budget or contents.after_prompt) and can_feed_ahead(engine.runner, engine.cache, contents):
+            engine.append_ahead(contents, tokens, arrival)  # on a GPU
         else:
-            live.append(contents, *arrival(), is_prompt=False, wait=True)  # so the last token costs no forward
-        prompt = live.last.prompt
+            engine.append(contents, *arrival(), is_prompt=False, lazy=True)  # so the last token costs no forward
+        prompt = engine.last.prompt
         del contents  # or its recurrent state would outlive it
         yield tokens
 
 
 def _arrived(prompt: Prompt, real: torch.Tensor, wait: Callable[[], torch.Tensor]) -> tuple[Prompt, torch.Tensor]:
     """The prompt with the step's tokens, and the rows that have finished."""
-    tokens, finished, sound = wait()
-    if not sound.all():
+    tokens, finished, valid = wait()
+    if not valid.all():
         raise CacheError("The scores to sample from are NaN or all -inf. Ban fewer tokens, or raise the temperature.")
     return prompt.append(tokens[:, None], real[:, None]), finished.bool()

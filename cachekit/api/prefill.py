@@ -8,10 +8,10 @@ import torch
 from transformers import GenerationConfig
 
 from cachekit.api.state import DecodeState
-from cachekit.engine.fill import Filled, fill, first_that_fits, opened
-from cachekit.engine.live import Live
+from cachekit.engine.fill import Filled, fill, first_that_fits, usable_contents
 from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.runner import state_runner
+from cachekit.engine.state import StateEngine
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
@@ -23,7 +23,7 @@ from cachekit.plan.planner import make_plan
 from cachekit.prompts.inputs import inferred_mask, whole_prompts
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.source import encoded_prompt
-from cachekit.steps.settings import Compile, compiling_of
+from cachekit.steps.settings import Compile
 from cachekit.steps.stepper import stepper_for
 from cachekit.store.prefixes import Prefixes
 
@@ -38,9 +38,20 @@ def prefill(
     compile: Compile = None,
     **model_inputs: Any,
 ) -> DecodeState:
-    """Run the prompt `[batch, length]` in chunks, keeping only the last logits.
+    """Run a prompt through `model` once, and return a `DecodeState` to go on from.
 
-    `model_inputs` are `inputs_embeds`, a processor's images or audio, and fields of `GenerationConfig`.
+    >>> state = cachekit.prefill(model, **tokenizer("Once upon", return_tensors="pt"))
+
+    `input_ids` and `attention_mask` are `[batch, length]`, padded on either side. With no mask, every id is a token.
+    With an encoder they are the encoder's, and the decoder starts from `decoder_input_ids` or its start token.
+
+    - `model_inputs`: `inputs_embeds`, a processor's images or audio, and fields of `GenerationConfig`. Those choose the
+      cache, as for `prepare_cache`, and are the state's defaults for `decode`.
+    - `cache`: an empty cachekit cache, or one that cachekit has filled. What it holds of this prompt is kept.
+    - `compile`: True compiles the decode step at its first use, "background" does so in a child process, and False
+      turns off CUDA graphs too.
+
+    A model that cachekit cannot serve raises `CacheError` with the reason.
     """
     return run_prefill(model, input_ids, attention_mask, cache, generation_config, compile, model_inputs)[0]
 
@@ -60,13 +71,13 @@ def run_prefill(
     inputs = dict(model_inputs)
     cache = inner(inputs.pop("past_key_values", None) if cache is None else cache)
     overrides = {name: inputs.pop(name) for name in list(inputs) if name in GENERATION_OPTIONS}
-    extras = {name: overrides.pop(name) for name in overrides.keys() & {"output_attentions", "output_hidden_states"}}
+    output_flags = {
+        name: overrides.pop(name) for name in overrides.keys() & {"output_attentions", "output_hidden_states"}
+    }
     runner = state_runner(model)
     profile, options = runner.profile, merge_options(runner.model.generation_config, generation_config, overrides)
-    # Whoever compiled the model wants a compiled step, and only ours is one graph over this cache.
-    implied = compile is None and runner.call is not model
-    runner.chunk, compiling = options.prefill_chunk_size, compiling_of(implied or compile, options, lenient=implied)
-    if profile.convention.side:
+    runner.chunk, compiling = options.prefill_chunk_size, runner.compiling_for(model, compile, options)
+    if profile.has_encoder:
         prompts = [encoded_prompt(profile, options, input_ids, attention_mask, inputs)]
     else:
         known = cache.core.contents if isinstance(cache, Cache) else None
@@ -81,12 +92,11 @@ def run_prefill(
         cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
     elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
-    held = opened(runner, cache, prompt, stamp_of(runner.model))
+    held = usable_contents(runner, cache, prompt, stamp_of(runner.model))
     if was_built:
         check_rolls_as(cache.plan.sizing, generation_config)
     stepper = stepper_for(profile, cache, compiling)  # may refuse, which must come before any forward
-    if store is not None and (reason := store.why_unusable(profile, prompt.rows)):
-        warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+    if store is not None and store.warn_if_unusable(profile, prompt.rows):
         store.count(reused=0)
         store = None
     prompts = [rolled_prompt(cache.plan.sizing, prompt) for prompt in prompts]
@@ -98,12 +108,12 @@ def run_prefill(
 
     def compute() -> Contents:
         nonlocal reused
-        runner.extras, runner.progress = extras, progress
+        runner.output_flags, runner.progress = output_flags, progress
         contents, reused = first_that_fits(prompts, held, attempt)
-        runner.extras, runner.progress, runner.compiling, runner.stepper = {}, None, compiling, stepper
+        runner.output_flags, runner.progress, runner.compiling, runner.stepper = {}, None, compiling, stepper
         return contents
 
-    return DecodeState(Live(runner, cache, options, compute)), reused
+    return DecodeState(StateEngine(runner, cache, options, compute)), reused
 
 
 def _warn_of_padding(prompt: Prompt, options: GenerationConfig) -> None:

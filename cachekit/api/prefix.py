@@ -19,17 +19,27 @@ from cachekit.store.prefixes import Prefixes
 _DISK_BYTES = 16 << 30
 
 
-def _count(name: str) -> Any:
-    return property(lambda self: getattr(self.prefixes, name), lambda self, value: setattr(self.prefixes, name, value))
+def _count(name: str, doc: str) -> Any:
+    def set_count(store: "PrefixCache", value: int) -> None:
+        setattr(store.prefixes, name, value)
+
+    return property(lambda store: getattr(store.prefixes, name), set_count, doc=doc)
 
 
 class PrefixCache:
-    """Holds at most `max_bytes` and drops what was used longest ago. Threads may share one.
+    """A store of computed prompts, so that a later prompt computes only what follows its longest stored prefix.
 
-    With a `directory`, it also keeps up to `max_disk_bytes` of prefixes there, for later and concurrent processes.
+    Give it as `prefix_cache=` to `patch`, `Batcher` or `score`, or call its `prefill`. Each row of a batch, padded or
+    not, is looked up by itself. A prefix serves only the same model, weights, adapter and kind of cache.
+
+    It holds at most `max_bytes`, and drops what was used longest ago. With a `directory` it also keeps up to
+    `max_disk_bytes` there, 16 GiB by default, for other processes. Those files reveal the prompts. Threads may share
+    one store.
     """
 
-    hits, misses, tokens_reused = _count("hits"), _count("misses"), _count("tokens_reused")
+    hits = _count("hits", "How many calls or requests have reused a stored prefix, in any of their rows.")
+    misses = _count("misses", "How many calls or requests have reused none.")
+    tokens_reused = _count("tokens_reused", "How many tokens the store has saved from being computed.")
 
     def __init__(
         self, max_bytes: float, *, directory: str | os.PathLike[str] | None = None, max_disk_bytes: float | None = None
@@ -49,7 +59,7 @@ class PrefixCache:
 
     @property
     def nbytes(self) -> int:
-        """What prefixes have in common counts once."""
+        """The memory that the stored prefixes hold. What they have in common counts once."""
         return self.prefixes.nbytes
 
     def clear(self) -> None:
@@ -57,7 +67,7 @@ class PrefixCache:
         self.prefixes.clear()
 
     def flush(self) -> None:
-        """Wait until all that has been stored is in the folder."""
+        """Wait until all that has been stored is in the `directory`. Without one it does nothing."""
         if self.prefixes.disk is not None:
             self.prefixes.disk.flush()
 

@@ -1,6 +1,5 @@
 """The log-probabilities of continuations, for many contexts at once."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -36,9 +35,15 @@ class _Pair(NamedTuple):
 
 
 def score(model: Any, pairs: Iterable[tuple[Any, Any]], *, prefix_cache: Any = None, **overrides: Any) -> list[Score]:
-    """For each pair of context ids and continuation ids, in order, its `.logprobs` and whether it is `.greedy`.
+    """Return how likely `model` finds each continuation after its context.
 
-    `overrides` are the cache options. With an encoder, the context is the encoder's input.
+    >>> (result,) = cachekit.score(model, [(tokenizer.encode("Roses are"), tokenizer.encode(" red"))])
+
+    `pairs` are the ids of a context and of a continuation. Each result, in the same order, has `.logprobs`, a tensor
+    with a value for each token of the continuation, and `.greedy`, which is whether each was the likeliest. Contexts
+    that begin alike are computed once, and with a `PrefixCache` as `prefix_cache` across calls too.
+
+    `overrides` choose the cache, as for `prepare_cache`. With an encoder, the context is the encoder's input.
     """
     runner, store = state_runner(model), prefixes_of(prefix_cache)
     profile, known = runner.profile, {*CACHE_OPTIONS, "decoder_start_token_id"}
@@ -48,8 +53,7 @@ def score(model: Any, pairs: Iterable[tuple[Any, Any]], *, prefix_cache: Any = N
     runner.chunk, runner.resets_rotary = options.prefill_chunk_size, True
     cache = build_cache(runner.model, make_plan(runner.model, memory_of(options)).unreserved())
     checked = [_checked(runner, cache, place, pair) for place, pair in enumerate(pairs)]
-    if store is not None and (reason := store.why_unusable(profile, rows=1)):
-        warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+    if store is not None and store.warn_if_unusable(profile, rows=1):
         store = None
     with torch.no_grad(), cache.core.running():
         scores = dict(_scores(runner, cache, options, store, checked))
@@ -61,13 +65,11 @@ def _checked(runner: Runner, cache: Cache, place: int, pair: Any) -> _Pair:
     try:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise CacheError("It must be a pair of the context's ids and the continuation's.")
-        context = token_row(
-            "The context", pair[0], encoder_vocab(profile) if profile.convention.side else profile.vocab
-        )
+        context = token_row("The context", pair[0], encoder_vocab(profile) if profile.has_encoder else profile.vocab)
         continuation = np.empty(0, np.int64)
         if as_tensor("The continuation", pair[1]).numel():
             continuation = token_row("The continuation", pair[1], profile.vocab).numpy()
-        cache.plan.sizing.check((1 if profile.convention.side else len(context)) + len(continuation))
+        cache.plan.sizing.check((1 if profile.has_encoder else len(context)) + len(continuation))
     except CacheError as error:
         raise CacheError(f"pairs[{place}]: {error}") from None
     return _Pair(place, context.numpy(), continuation)
@@ -114,7 +116,7 @@ def _windows(pairs: list[_Pair], size: int) -> Iterator[list[_Pair]]:
 
 def _prompt(runner: Runner, options: GenerationConfig, contexts: list[np.ndarray]) -> Prompt:
     distinct = {context.tobytes(): torch.from_numpy(context) for context in contexts}
-    has_encoder, rows = bool(runner.profile.convention.side), list(distinct.values())
+    has_encoder, rows = runner.profile.has_encoder, list(distinct.values())
     side = "right" if has_encoder else "left"
     ids, mask = (pad_sequence(own, True, padding_side=side) for own in (rows, list(map(torch.ones_like, rows))))
     if has_encoder:

@@ -9,10 +9,10 @@ import torch
 
 from cachekit.engine.feed import fed
 from cachekit.engine.fill import check_shown, lined_up
-from cachekit.engine.live import Live
 from cachekit.engine.reread import Rereading
 from cachekit.engine.resume import rewound
 from cachekit.engine.scoring import score_rows
+from cachekit.engine.state import StateEngine
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents, trimmed
@@ -26,132 +26,152 @@ from cachekit.store import files
 
 
 class DecodeState:
-    """Tokens, their cache, and the prediction after them. Made by `prefill` or `load`.
+    """A batch of token sequences, their cache, and the model's prediction after them. Get one from `prefill` or `load`.
 
-    A call that fails or is interrupted leaves the state as it was.
+    Go on with `step`, `extend` or `cachekit.decode`, branch with `fork`, and go back with `rewind`. The state keeps the
+    mask and the positions, so each row comes out as if it ran alone. The tensors that it returns are copies, and a call
+    that fails or is interrupted leaves it as it was. It serves one thread at a time.
     """
 
-    def __init__(self, live: Live) -> None:
-        self.live = live
+    def __init__(self, engine: StateEngine) -> None:
+        self.engine = engine
 
     def __repr__(self) -> str:
-        return f"DecodeState({self.live.last.prompt.rows} x {self.length} tokens)"
+        return f"DecodeState({self.engine.last.prompt.rows} x {self.length} tokens)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DecodeState":
         return self.fork()
 
     @property
     def tokens(self) -> torch.Tensor:
-        """`[batch, length]`. Positions given as embeddings hold -1."""
-        return self.live.last.prompt.tokens.to(self.live.runner.device, copy=True)
+        """All ids so far, `[batch, length]`, with their padding. Positions that were given as embeddings hold -1."""
+        return self.engine.last.prompt.tokens.to(self.engine.runner.device, copy=True)
 
     @property
     def attention_mask(self) -> torch.Tensor:
         """`[batch, length]`: 1 for a token, 0 for padding."""
-        return self.live.last.prompt.mask.to(self.live.runner.device, torch.long)
+        return self.engine.last.prompt.mask.to(self.engine.runner.device, torch.long)
 
     @property
     def finished(self) -> torch.Tensor:
-        """`[batch]`: the rows that `decode` has stopped, other than for length or time."""
-        return self.live.last.stopped.to(self.live.runner.device, copy=True)
+        """`[batch]` booleans: the rows that `decode` has stopped, other than for length or time."""
+        return self.engine.last.stopped.to(self.engine.runner.device, copy=True)
 
     @property
     def length(self) -> int:
-        return self.live.last.prompt.length
+        """The number of columns in `tokens`, padding included."""
+        return self.engine.last.prompt.length
 
     @property
     def logits(self) -> torch.Tensor:
         """`[batch, vocab]`: each row's prediction after its last real token, or NaN if it has none."""
-        return self.live.fed().logits
+        return self.engine.fed().logits
 
     @property
     def cache(self) -> Cache | EncoderDecoderCache:
-        """Holds all of `tokens`, with each row's padding moved to its left."""
-        live = self.live
-        if not live.cache.core.can_show(contents := live.fed()):
-            live.commit(lambda: lined_up(live.runner, live.cache, contents))
-            check_shown(live.cache)
-        return outer(live.cache)
+        """The cache, for `model(...)` calls. It holds all of `tokens`, with each row's padding moved to its left.
+
+        Writing to it ends this state, so lend out `state.fork().cache`.
+        """
+        engine = self.engine
+        if not engine.cache.core.can_show(contents := engine.fed()):
+            engine.commit(lambda: lined_up(engine.runner, engine.cache, contents))
+            check_shown(engine.cache)
+        return outer(engine.cache)
 
     def step(self, tokens: torch.Tensor) -> None:
-        """Feed one token, `[batch]`, to each row."""
+        """Add one token to each row, finished or not, and update `logits`. `tokens` is `[batch]`."""
         tokens = as_tensor("tokens", tokens)
         if tokens.ndim != 1:
             raise CacheError(f"step takes one token a row, [batch], not {list(tokens.shape)}. For more, use extend.")
-        contents = self.live.contents()
-        new = checked_tokens(tokens[:, None], None, self.live.runner.profile.vocab, contents.prompt.rows)
+        contents = self.engine.contents()
+        new = checked_tokens(tokens[:, None], None, self.engine.runner.profile.vocab, contents.prompt.rows)
         self._append(contents, contents.prompt.append(*new), is_prompt=False)
 
     def extend(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **media: Any) -> None:
-        """Feed `[batch, new]`, padded on either side. The mask and any images or audio are those of the new tokens."""
-        contents = self.live.contents()
-        prompt = longer_prompt(self.live.runner.profile, contents.prompt, input_ids, attention_mask, media)
+        """Add `[batch, new]` ids, padded on either side, and update `logits`.
+
+        `attention_mask`, and a processor's images or audio in `media`, cover the new tokens only.
+        """
+        contents = self.engine.contents()
+        prompt = longer_prompt(self.engine.runner.profile, contents.prompt, input_ids, attention_mask, media)
         with refusing_mismatch(warm=True) if len(prompt.media) > len(contents.prompt.media) else nullcontext():
             self._append(contents, prompt, is_prompt=True)
 
     def _append(self, contents: Contents, prompt: Prompt, is_prompt: bool) -> None:
         finished = contents.stopped & ~prompt.mask[:, contents.prompt.length :].any(1)
-        self.live.append(contents, prompt, finished, is_prompt, wait=False)
+        self.engine.append(contents, prompt, finished, is_prompt, lazy=False)
 
     def rewind(self, length: int) -> None:
-        """Go back to the first `length` columns."""
-        live, length = self.live, whole_number("length", length)
-        contents = live.contents()
+        """Go back to the first `length` columns: at least 1, and all that are compressed.
+
+        It works on every kind of layer. What a sliding or recurrent one has dropped is computed again when needed.
+        """
+        engine, length = self.engine, whole_number("length", length)
+        contents = engine.contents()
         if length > self.length:
             raise CacheError(f"Cannot rewind to {length} tokens: the state has {self.length}.")
         finished = contents.stopped & ~contents.prompt.mask[:, length:].any(1)
-        shorter = replace(rewound(live.runner, contents, length), finished=finished, after_prompt=True)
-        live.commit(lambda: shorter if live.changes.can_wait else fed(live.runner, live.cache, shorter))
-        live.changes.after_rewind(shorter)
+        shorter = replace(rewound(engine.runner, contents, length), finished=finished, after_prompt=True)
+        engine.commit(lambda: shorter if engine.changes.can_wait else fed(engine.runner, engine.cache, shorter))
+        engine.changes.after_rewind(shorter)
 
     def select(self, rows: Rows) -> None:
-        """Keep these rows, in this order. A row may be named more than once."""
-        chosen = row_list(rows, self.live.last.prompt.rows)
-        contents = self.live.contents().select(chosen)
+        """Keep the rows with these indices, in this order. A row may be named more than once."""
+        chosen = row_list(rows, self.engine.last.prompt.rows)
+        contents = self.engine.contents().select(chosen)
         if not any(contents.prompt.totals):
             raise CacheError("None of these rows has a token. Keep one that does, or extend them first.")
-        self.live.cache.core.check_rows(len(chosen))
-        fewer = len(chosen) < self.live.last.prompt.rows
-        contents = self.live.commit(lambda: replace(contents, sequences=trimmed(contents.sequences)))
-        if fewer and self.live.cache.core.pager.spare.pages:  # give back what the others had reserved
-            self.live.cache.core.reserve(contents)
+        self.engine.cache.core.check_rows(len(chosen))
+        fewer = len(chosen) < self.engine.last.prompt.rows
+        contents = self.engine.commit(lambda: replace(contents, sequences=trimmed(contents.sequences)))
+        if fewer and self.engine.cache.core.pager.spare.pages:  # give back what the others had reserved
+            self.engine.cache.core.reserve(contents)
 
     def fork(self, n: int = 1) -> "DecodeState":
-        """An independent state in which each row stands `n` times in a row. It shares their pages."""
-        return DecodeState(self.live.fork(repeated_rows(self.live.last.prompt.rows, n)))
+        """Return an independent state that has each row `n` times in a row. It copies no keys."""
+        return DecodeState(self.engine.fork(repeated_rows(self.engine.last.prompt.rows, n)))
 
     def generate(self, **kwargs: Any) -> Any:
-        """Run `model.generate`, with any of its strategies, on a fork."""
-        twin = self.fork().live
+        """Run `model.generate` from here, with any of its options and strategies, and return its result.
+
+        The sequences begin with `tokens`. This state does not change, and the patch need not be on.
+        """
+        twin = self.fork().engine
         return generate_from(twin.runner, twin.cache, twin.options, kwargs)
 
     def score(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> torch.Tensor:
-        """The log-probabilities of the continuations `[batch, new]`, with 0 at padding. The state does not change.
+        """Return the log-probability of each token of the continuations `[batch, new]`, with 0 at padding.
 
-        A state of one row takes any number of them.
+        A state of one row takes any number of continuations, and any other one for each row. It does not change.
         """
-        live, prompt = self.live, self.live.last.prompt
+        engine, prompt = self.engine, self.engine.last.prompt
         rows = prompt.rows if prompt.rows > 1 else None
-        tokens, mask = checked_tokens(input_ids, attention_mask, live.runner.profile.vocab, rows)
-        live.cache.plan.sizing.check(prompt.length + tokens.shape[1])
-        return score_rows(live.runner, live.cache.plan, live.fed(), tokens, mask)
+        tokens, mask = checked_tokens(input_ids, attention_mask, engine.runner.profile.vocab, rows)
+        engine.cache.plan.sizing.check(prompt.length + tokens.shape[1])
+        return score_rows(engine.runner, engine.cache.plan, engine.fed(), tokens, mask)
 
     def compress(self, keep: float, *, tokenizer: Any = None) -> None:
-        """Keep that share of the keys and values in layers that hold every token, and free the rest. It is lossy.
+        """Keep the share `keep` of the keys and values, above 0 and up to 1, and free the rest. This is lossy.
 
-        The model repeats the text, and what it then attends to most stays. With a `tokenizer` it is asked to.
+        The model repeats the text, and what it then attends to most stays. With a `tokenizer` it is asked in words to
+        do so. That takes about two prefills. Sliding and recurrent layers stay as they are, and the state can no longer
+        rewind into these tokens.
         """
-        self.live.compress(keep, Rereading(tokenizer))
+        self.engine.compress(keep, Rereading(tokenizer))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state to one safetensors file, atomically."""
-        live = self.live
-        files.write(path, files.Saved(live.runner, live.cache, live.fed(), live.options, live.messages))
+        """Write the state to one safetensors file, atomically. `cachekit.load` reads it back, in any process."""
+        engine = self.engine
+        files.write(path, files.Saved(engine.runner, engine.cache, engine.fed(), engine.options, engine.messages))
 
 
 def load(path: str | os.PathLike[str], model: Any) -> DecodeState:
-    """Read a state that `DecodeState.save` wrote with the same model and weights."""
+    """Return the state that `DecodeState.save` wrote to `path`.
+
+    `model` must have the same weights, config and dtype. If not, or if the file is damaged, this raises `CacheError`.
+    """
     saved = files.read(path, model)
-    live = Live(saved.runner, saved.cache, saved.options, lambda: saved.contents)
-    live.messages = saved.messages
-    return DecodeState(live)
+    engine = StateEngine(saved.runner, saved.cache, saved.options, lambda: saved.contents)
+    engine.messages = saved.messages
+    return DecodeState(engine)

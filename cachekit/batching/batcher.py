@@ -17,15 +17,22 @@ from cachekit.hf.factory import build_cache
 from cachekit.model.wrappers import is_sharded
 from cachekit.plan.options import memory_of
 from cachekit.plan.planner import make_plan
-from cachekit.steps.settings import Compile, compiling_of
+from cachekit.steps.settings import Compile
 from cachekit.store.prefixes import prefixes_of
 
 
 class Batcher:
-    """Runs many requests on one model. They join and leave between steps, and each gives what it would give alone.
+    """Continuous batching: requests join and leave between steps, and each gives what it would give alone.
 
-    `max_bytes` bounds their keys, values and recurrent state. By default the device's free memory does.
-    `generation_config` and `overrides` set up the cache, and are each request's defaults.
+    >>> batcher = cachekit.Batcher(model, max_new_tokens=64)
+    >>> requests = [batcher.add(tokenizer(text)) for text in texts]
+    >>> batcher.run()
+
+    - `generation_config`, and `overrides` of its fields: they choose the cache, and are each request's defaults.
+    - `max_bytes`: the most memory for keys, values and recurrent state. By default a share of what is free.
+    - `max_rows`: the most requests that run at a time. By default 64 on a CPU and 256 elsewhere.
+    - `prefix_cache`: a `PrefixCache`, to reuse the prompts and replies of requests that have ended.
+    - `compile`: as for `prefill`. `tokenizer`: needed for `stop_strings`.
     """
 
     def __init__(
@@ -48,9 +55,8 @@ class Batcher:
         self.intake = Intake(runner, generation_config, overrides, tokenizer)
         plan = make_plan(runner.model, memory_of(options := self.intake.options))
         cache = build_cache(runner.model, plan.unreserved())
-        implied = compile is None and runner.call is not model  # as in `prefill`
         runner.chunk, runner.resets_rotary = options.prefill_chunk_size, True
-        runner.compile_for(cache, compiling_of(implied or compile, options, lenient=implied))
+        runner.compile_for(cache, runner.compiling_for(model, compile, options))
         budget = Budget(runner, cache.plan, max_bytes, reserves=plan.sizing.reserved)
         self.scheduler = Scheduler(runner, cache, budget, max_rows, store)
         self._turn, self._news = threading.RLock(), threading.Condition()
@@ -70,23 +76,30 @@ class Batcher:
         logprobs: int | None = None,
         **overrides: Any,
     ) -> "Request":
-        """Queue one row: its ids, a tokenizer's or a processor's output, or a state, which stays as it is.
+        """Queue one prompt and return its `Request`. Any thread may call this. Nothing runs until the batcher steps.
 
-        Any thread may call it. With `logprobs=k`, the request also reports the k likeliest tokens of each step.
+        `prompt` is a list of ids, a tokenizer's or a processor's output, or a `DecodeState` of one row, which stays as
+        it is. `overrides` are fields of `GenerationConfig`, such as `max_new_tokens`, or an `assistant_model`. A
+        `generator` makes its samples repeatable. With `logprobs=k` it also reports each step's k likeliest tokens.
         """
         rules = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
         return self.submit(self.job(prompt, generator=generator, logprobs=logprobs, **rules, **overrides))
 
     def job(self, prompt: Any, **options: Any) -> Job:
+        """For cachekit's own use: the first half of `add`, which checks a request and queues nothing."""
         return self.intake.job(prompt, self.scheduler.cache.plan, self.scheduler.reuse.store, **options)
 
     def submit(self, job: Job) -> "Request":
+        """For cachekit's own use: the second half of `add`."""
         self.scheduler.budget.check_fits(job)
         self.scheduler.arrivals.append(job)
         return Request(self, job)
 
     def step(self) -> bool:
-        """Run one round, and return whether work is left. If another thread is running one, this follows it."""
+        """Run one round, and return whether work is left. Threads take turns.
+
+        A round admits waiting requests, computes a chunk of their prompts, and gives each ready request a token.
+        """
         with self._turn:
             if self._is_stepping:
                 raise CacheError("A logits processor or a criterion cannot step the batcher that is calling it.")
@@ -100,7 +113,7 @@ class Batcher:
             return self.scheduler.has_work
 
     def run(self) -> None:
-        """Step until no work is left."""
+        """Step until every request has ended. One that fails has its `error` set, and the others go on."""
         while self.step():
             pass
 
@@ -122,13 +135,16 @@ class Batcher:
         job.end("cancelled")
         self.scheduler.cancelled.append(job)
         if not self._is_stepping:  # or the round that is running will
-            self._if_idle(self.scheduler.sweep)
+            self._if_idle(self.scheduler.release_ended)
         with self._news:
             self._news.notify_all()
 
 
 class Request:
-    """Made by `Batcher.add`. Iterating it yields its tokens as they come, and steps the batcher if nobody else does."""
+    """One prompt in a `Batcher`, from its `add`.
+
+    Iterating it yields its tokens as they come, and steps the batcher if no other thread does.
+    """
 
     def __init__(self, batcher: Batcher, job: Job) -> None:
         self._batcher, self.job = batcher, job
@@ -138,25 +154,27 @@ class Request:
 
     @property
     def tokens(self) -> list[int]:
-        """The new ones so far, with the stop token."""
+        """The ids that it has generated so far, with the stop token."""
         return [step.token for step in self.job.steps]
 
     @property
     def logprobs(self) -> list[float] | None:
-        """Of each token, before any processor. None unless `add` was given `logprobs`."""
+        """The log-probability of each of `tokens`, before any processor. None unless `add` was given `logprobs`."""
         return [step.logprob for step in self.job.steps] if self.job.has_logprobs else None
 
     @property
     def top_logprobs(self) -> list[list[tuple[int, float]]] | None:
-        """For each step, the likeliest ids with their log-probabilities, best first."""
+        """For each step, the likeliest pairs of id and log-probability, best first. None as for `logprobs`."""
         return [list(step.top) for step in self.job.steps] if self.job.has_logprobs else None
 
     @property
     def finish_reason(self) -> Reason | None:
+        """None until it ends, and then "stop", "length", "cancelled" or "error"."""
         return self.job.reason
 
     @property
     def error(self) -> BaseException | None:
+        """The exception that ended it, or None."""
         return self.job.error
 
     def cancel(self) -> None:

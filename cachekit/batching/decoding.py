@@ -33,11 +33,11 @@ class Decoding:
         self.as_given, self.isolating, self.longest_draft = as_given, isolating, longest_draft
         self._moved: set[Job] = set()  # by a draft
 
-    def is_alone(self, job: Job) -> bool:
+    def _is_alone(self, job: Job) -> bool:
         return self.as_given or needs_own_forwards(self.profile, job.row)
 
     def run(self, jobs: list[Job]) -> None:
-        """None of them is prefilling."""
+        """Check drafts, feed the other jobs their last token, and choose the next. None of them is prefilling."""
         self.isolating(self._speculate, [job for job in jobs if self._room_for_drafts(job)])
         jobs = [job for job in jobs if job not in self._moved]
         self.isolating(self._feed, [job for job in jobs if job.sequence.length < job.total])
@@ -50,16 +50,16 @@ class Decoding:
                 job.sequence = sequence
 
     def _feed(self, jobs: list[Job]) -> None:
-        if together := [job for job in jobs if not self.is_alone(job)]:
+        if together := [job for job in jobs if not self._is_alone(job)]:
             rows, sequences = [job.row for job in together], [job.sequence for job in together]
             for job, new in zip(together, Advance(self.runner, self.cache, rows, sequences).to_the_end(), strict=True):
                 job.sequence = new
-        for job in filter(self.is_alone, jobs):
+        for job in filter(self._is_alone, jobs):
             job.sequence = fed_alone(self.runner, self.cache, job.row, job.sequence)
 
     def _room(self, job: Job) -> float:
         """How many tokens may follow the job's in one forward."""
-        threshold = self.profile.threshold if not self.profile.is_long(job.total) else None
+        threshold = self.profile.rope_threshold if not self.profile.is_long(job.total) else None
         return (
             min(limit or inf for limit in (self.profile.context, threshold, self.cache.plan.sizing.limit)) - job.total
         )
@@ -69,7 +69,7 @@ class Decoding:
     def _fed_ahead(self, choice: Choice) -> dict[Job, Sequence]:
         """Where the next step is a replay, launch it before its tokens reach the host. The device then never waits."""
         stepper = self.runner.stepper
-        if not (stepper and stepper.has_replayed) or self.profile.threshold or self.profile.watch.latest.hooked:
+        if not (stepper and stepper.has_replayed) or self.profile.rope_threshold or self.profile.watch.latest.hooked:
             return {}
         places = [place for place, job in enumerate(choice.jobs) if self._can_go_ahead(job)]
         if not (jobs := [choice.jobs[place] for place in places]):
@@ -87,12 +87,12 @@ class Decoding:
         return {}
 
     def _can_go_ahead(self, job: Job) -> bool:
-        return job.remaining > 1 and job.drafter is None and not self.is_alone(job) and self._room(job) > 0
+        return job.remaining > 1 and job.drafter is None and not self._is_alone(job) and self._room(job) > 0
 
     # Drafts.
 
     def _room_for_drafts(self, job: Job) -> int:
-        if job.drafter is None or job.sequence.length == job.total or self.is_alone(job):
+        if job.drafter is None or job.sequence.length == job.total or self._is_alone(job):
             return 0
         return int(max(min(job.drafter.count, self.longest_draft, job.remaining - 1, self._room(job)), 0))
 

@@ -29,7 +29,7 @@ from cachekit.steps.settings import Compiling
 class DraftModel:
     def __init__(self, model: Any, target: Profile) -> None:
         self.runner = runner = state_runner(model)
-        if runner.profile.convention.side or runner.profile.why_two_way:
+        if runner.profile.has_encoder or runner.profile.why_two_way:
             raise CacheError("assistant_model must be a causal model with no encoder. Use prompt_lookup_num_tokens.")
         if runner.profile.vocab != target.vocab:
             raise CacheError(

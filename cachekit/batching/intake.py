@@ -1,6 +1,5 @@
 """From the arguments of `Batcher.add` to a checked job."""
 
-import warnings
 import weakref
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -12,10 +11,10 @@ from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 from cachekit.batching.drafts import Drafter, DraftModel, drafter_for
 from cachekit.batching.job import Job
 from cachekit.batching.settings import settings_of
-from cachekit.engine.live import Live
 from cachekit.engine.rolling import check_can_roll, rolled_prompt
 from cachekit.engine.rules import check_generator, check_honoured, rules_for
 from cachekit.engine.runner import Runner
+from cachekit.engine.state import StateEngine
 from cachekit.engine.verify import why_no_drafts
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.contents import EMPTY, Contents, trimmed
@@ -61,7 +60,7 @@ class Intake:
         logprobs: int | None = None,
         **overrides: Any,
     ) -> Job:
-        profile, live = self.profile, getattr(given, "live", None)
+        profile, engine = self.profile, getattr(given, "engine", None)
         for name in sorted(overrides.keys() & _FOR_ALL):
             raise CacheError(f"{name} is the same for all requests. Pass it to Batcher.")
         check_generator(generator, self.runner.device)
@@ -70,9 +69,9 @@ class Intake:
         _check_switches(own := _without_assistant(overrides))
         if overrides.get("assistant_model") is not None:
             own.setdefault("prompt_lookup_num_tokens", None)  # the batcher's would come first
-        defaults = self._over(live.options) if isinstance(live, Live) else self.options
+        defaults = self._over(engine.options) if isinstance(engine, StateEngine) else self.options
         _check_honoured(options := merge_options(state_defaults(defaults, None, own), None, own))
-        contents = self._of_state(live, plan) if isinstance(live, Live) else None
+        contents = self._of_state(engine, plan) if isinstance(engine, StateEngine) else None
         prompt = contents.prompt if contents else self._prompt(given, options, plan)
         check_fits(profile, plan, kept := rolled_prompt(plan.sizing, prompt))
         criteria = self._with_stop_strings(options, stopping_criteria)
@@ -87,15 +86,15 @@ class Intake:
         job = Job(rows_of(kept)[0], settings, start, store and store.scope.get())
         job.weights = profile.watch.read().weights if contents or prompt.source else None
         job.drafter = self._drafter(options, overrides, prompt, plan)
-        if store is not None and not contents and (reason := store.why_unusable(profile, rows=1)):
-            warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+        if store is not None and not contents:
+            store.warn_if_unusable(profile, rows=1)
         if contents and contents.stopped.all():
             job.end("stop")
         return job
 
-    def _of_state(self, live: Live, plan: CachePlan) -> Contents:
-        theirs = live.cache.plan
-        if live.runner.model is not self.runner.model or live.runner.first_position != self.runner.first_position:
+    def _of_state(self, engine: StateEngine, plan: CachePlan) -> Contents:
+        theirs = engine.cache.plan
+        if engine.runner.model is not self.runner.model or engine.runner.first_position != self.runner.first_position:
             raise CacheError("This state is of another model, or numbers positions otherwise. Pass its tokens instead.")
         if (theirs.packing, theirs.sizing.offloaded) != (plan.packing, plan.sizing.offloaded):
             raise CacheError(
@@ -107,9 +106,11 @@ class Intake:
                 "This state rolls otherwise than the batcher. Give both the same rolling_length and keep_first, or "
                 "pass the state's tokens."
             )
-        if live.last.prompt.rows != 1:
-            raise CacheError(f"A request is one row, and this state has {live.last.prompt.rows}. Use fork and select.")
-        return live.fed()
+        if engine.last.prompt.rows != 1:
+            raise CacheError(
+                f"A request is one row, and this state has {engine.last.prompt.rows}. Use fork and select."
+            )
+        return engine.fed()
 
     def _prompt(self, given: Any, options: GenerationConfig, plan: CachePlan) -> Prompt:
         if isinstance(given, str | bytes):
@@ -119,7 +120,7 @@ class Intake:
             if inputs.get(name) is not None:
                 inputs[name] = torch.atleast_2d(as_tensor(name, inputs[name]))
         ids, mask = inputs.pop("input_ids", None), inputs.pop("attention_mask", None)
-        if self.profile.convention.side:
+        if self.profile.has_encoder:
             prompt = padded_source(encoded_prompt(self.profile, options, ids, mask, inputs))
         else:
             prompt = whole_prompts(self.profile, ids, mask, inputs, None)[0]

@@ -1,4 +1,4 @@
-"""The inside of a request."""
+"""The inside of a batcher's request."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from cachekit.batching.settings import Settings
+from cachekit.batching.settings import JobSettings
 from cachekit.hf.contents import EMPTY, Sequence
 from cachekit.prompts.row import Row
 
@@ -17,7 +17,9 @@ Reason = Literal["stop", "length", "cancelled", "error"]
 _ending = threading.Lock()  # any thread may cancel, and no token may follow that
 
 
-class Step(NamedTuple):
+class NewToken(NamedTuple):
+    """One token that a job has generated."""
+
     token: int
     logprob: float
     top: list[tuple[int, float]]
@@ -30,12 +32,12 @@ class Job:
     `start` is the sequence of the state that it continues, if any.
     """
 
-    def __init__(self, prompt: Row, settings: Settings, start: Sequence = EMPTY, scope: Hashable = None) -> None:
+    def __init__(self, prompt: Row, settings: JobSettings, start: Sequence = EMPTY, scope: Hashable = None) -> None:
         self.prompt, self.settings, self.start, self.scope = prompt, settings, start, scope
         self.sequence, self._row = start, prompt
         self._earlier = np.empty(0, np.int64)  # the new tokens from before it last rolled
         self.has_logprobs = settings.logprobs is not None
-        self.steps: list[Step] = []
+        self.steps: list[NewToken] = []
         self.error: BaseException | None = None
         self._cut_short: Reason | None = None
         self.is_private = start is not EMPTY  # whether its keys may be other than the model would compute now
@@ -97,7 +99,7 @@ class Job:
         for clock in self.settings.clocks:
             clock.initial_timestamp = time.time()
 
-    def record(self, step: Step) -> None:
+    def record(self, step: NewToken) -> None:
         with _ending:
             if not self.reason:
                 self.steps.append(step)

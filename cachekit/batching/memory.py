@@ -30,16 +30,16 @@ _ENDLESS = 1 << 24  # tokens
 class Sizes:
     """Bytes of a row, going by one that the model has really made. `row` is the one that `held` is of."""
 
-    def __init__(self, held: Held, row: Row, is_opaque: bool) -> None:
+    def __init__(self, held: Held, row: Row, is_stock: bool) -> None:
         self.layouts = [track.layout for track in held.tracks.values()]
         state, cross = (own.bundle.nbytes / own.bundle.rows if own else 0 for own in (held.state, held.cross))
-        self.state: float = 0 if is_opaque else state
-        self.opaque_token: float = state / held.columns if is_opaque else 0
+        self.state: float = 0 if is_stock else state
+        self.stock_token: float = state / held.columns if is_stock else 0
         self.cross_token = cross / max(_encoded(row), 1)
 
     def parts(self, row: Row, length: int) -> float:
         """What is not paged, and so is made anew by a forward."""
-        return self.state + self.opaque_token * length + self.cross_token * _encoded(row)
+        return self.state + self.stock_token * length + self.cross_token * _encoded(row)
 
     def growth(self, row: Row, length: int, new: int) -> float:
         """The most that feeding `new` tokens adds. What the row held stays until that has worked."""

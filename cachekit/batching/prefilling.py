@@ -8,6 +8,7 @@ import torch
 from cachekit.batching.job import Job
 from cachekit.batching.reuse import Reuse
 from cachekit.engine.advance import Advance, gains_from_padding
+from cachekit.engine.chunks import chunk_size
 from cachekit.engine.feed import fed_alone
 from cachekit.engine.regime import can_stop, needs_own_forwards, regime_of
 from cachekit.engine.runner import Runner
@@ -29,15 +30,16 @@ class Prefilling:
         self.tokens = self.chunk = runner.chunk or round_tokens(runner.device)
 
     def _is_alone(self, job: Job) -> bool:
+        """Whether it shares no forward with other jobs."""
         return self.as_given or needs_own_forwards(self.profile, job.row)
 
     def start(self, job: Job, running: Collection[Job], claims: set[bytes]) -> int | None:
         """For a job that may be about to run. Returns what `Reuse.count` takes."""
         stored = None if self._is_alone(job) else self.reuse.start(job, running)
-        self.line_up(job, claims)
+        self.claim_prefix(job, claims)
         return stored
 
-    def line_up(self, job: Job, claims: set[bytes]) -> None:
+    def claim_prefix(self, job: Job, claims: set[bytes]) -> None:
         """Of the jobs that lack the same prefix, the first claims it and the others await it."""
         job.awaited = 0
         if job.keys is None or not job.is_prefilling or job.is_private or self._is_alone(job):
@@ -59,9 +61,9 @@ class Prefilling:
     def _goal(self, job: Job, chunk: int) -> int:
         row, length, regime = job.row, job.sequence.length, regime_of(self.profile, job.row)
         stops = [*self.common.forks(job), *job.marks]
-        splits = self.runner.chunk_size(self.cache, 1) is not None and self.profile.traits.cold_scan != "refuse"
+        splits = chunk_size(self.runner, self.cache, 1) is not None and self.profile.traits.cold_scan != "refuse"
         if splits and row.total - length > chunk:  # a shorter one is not worth a second forward
-            later = [*(stop for _, stop, _ in row.media), (self.profile.threshold or 0) + 1]
+            later = [*(stop for _, stop, _ in row.media), (self.profile.rope_threshold or 0) + 1]
             end = length + min(self.tokens, chunk)
             stops += [stop for stop in (end, *later) if stop >= end]
         return min(
@@ -71,7 +73,7 @@ class Prefilling:
     def _goal_alone(self, job: Job) -> int:
         """The forwards that it first had: one for the prompt, and one for each token after that."""
         profile = self.profile
-        restart = profile.threshold + 1 if profile.threshold and profile.is_long(job.total) else 0
+        restart = profile.rope_threshold + 1 if profile.rope_threshold and profile.is_long(job.total) else 0
         return max(job.prompt.total, 0 if profile.dynamic_rope else restart, job.sequence.length + 1)
 
     def feed(self, goals: dict[Job, int], jobs: list[Job]) -> None:

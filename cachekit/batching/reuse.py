@@ -39,7 +39,7 @@ class Reuse:
         other_weights = now.weights != old.weights
         changed = other_weights or (now.structure, now.training) != (old.structure, old.training)
         # Rotary frequencies that follow the length are among a module's numbers.
-        changed |= self.profile.threshold is None and (now.numbers, now.objects) != (old.numbers, old.objects)
+        changed |= self.profile.rope_threshold is None and (now.numbers, now.objects) != (old.numbers, old.objects)
         stamp, settings = self._stamp, self._settings
         if self._must_read or (changed and stamp is not None):
             stamp, settings = stamp_of(self.runner.model), settings_of(self.runner.model)

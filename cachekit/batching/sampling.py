@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cachekit.batching.job import Job, Reason, Step
+from cachekit.batching.job import Job, NewToken, Reason
 from cachekit.engine.ahead import read_back
 from cachekit.errors import CacheError
 from cachekit.memory.allocation import to_device
@@ -80,7 +80,7 @@ class Choice:
                 job.end("error", error)
                 continue
             likeliest = list(zip(map(int, top[: job.settings.logprobs or 0]), top[self._top :], strict=False))
-            job.record(Step(int(token), logprob, likeliest, reason))
+            job.record(NewToken(int(token), logprob, likeliest, reason))
 
     def _why_last(self, job: Job, token: int, matched: bool) -> Reason | None:
         settings = job.settings

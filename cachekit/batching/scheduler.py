@@ -36,7 +36,7 @@ class Scheduler:
         self.limit_rows(max_rows or (_ACCELERATOR_ROWS if gains_from_padding(runner.device) else _CPU_ROWS))
         self.reuse = Reuse(runner, cache, store)
         self.arrivals, self.cancelled = deque[Job](), deque[Job]()
-        self.waiting: OrderedDict[Job, None] = OrderedDict()
+        self.waiting: OrderedDict[Job, None] = OrderedDict()  # these two are ordered sets, oldest first
         self.running: dict[Job, None] = {}
         self.max_tokens: int | None = None  # in a forward that checks drafts
         self._warned = False
@@ -50,30 +50,37 @@ class Scheduler:
         return bool(self.arrivals or self.waiting or self.running)
 
     def round(self) -> None:
-        while self.arrivals:
-            if not (job := self.arrivals[0]).reason and job not in self.waiting:
-                self.reuse.arrive(job, is_idle=not (self.waiting or self.running))
-                self.waiting[job] = None
-            self.arrivals.popleft()
-        self.sweep()
+        """Take in what has arrived, compute about one chunk of prompts, and then make a token for each ready job."""
+        self._queue_arrivals()
+        self.release_ended()
         if not self.has_work:
             return
         self.reuse.check_model(self.running)
         as_given = self._must_feed_as_given()
-        prefilling = Prefilling(self.runner, self.cache, self.reuse, as_given)
         with torch.inference_mode(False), torch.no_grad(), self.cache.core.running():
             self._roll_rows()
             self._restart_rows()
-            while prefilling.tokens > 0 and (goals := self._next_goals(prefilling)):
-                self._isolating(partial(prefilling.feed, goals), list(goals))
-                self.budget.learn(goals)
-                self.sweep()
+            self._prefill(Prefilling(self.runner, self.cache, self.reuse, as_given))
             self._make_room()
             ready = [job for job in self.running if not job.is_prefilling]
             Decoding(self.runner, self.cache, as_given, self._isolating, self._longest_draft(ready)).run(ready)
-        self.sweep()
+        self.release_ended()
 
-    def sweep(self) -> None:
+    def _queue_arrivals(self) -> None:
+        while self.arrivals:
+            if not (job := self.arrivals[0]).reason and job not in self.waiting:
+                self.reuse.arrive(job, is_idle=not (self.waiting or self.running))
+                self.waiting[job] = None
+            self.arrivals.popleft()  # last, so that an interrupt loses no job
+
+    def _prefill(self, prefilling: Prefilling) -> None:
+        """`_next_goals` also admits waiting jobs."""
+        while prefilling.tokens > 0 and (goals := self._next_goals(prefilling)):
+            self._isolating(partial(prefilling.feed, goals), list(goals))
+            self.budget.learn(goals)
+            self.release_ended()
+
+    def release_ended(self) -> None:
         """Free what requests that have ended hold."""
         ended = [job for job in self.running if job.reason]
         if any(job.reason in ("stop", "length") and self.reuse.key(job) for job in ended):
@@ -94,6 +101,7 @@ class Scheduler:
         job.release()
 
     def _must_feed_as_given(self) -> bool:
+        """Whether each job needs the very forwards that it would have alone, as beside a hook."""
         if (reason := self.profile.why_fed_as_given()) and len(self.running) > 1 and not self._warned:
             self._warned = True
             warnings.warn(f"Each request gets forwards of its own, which is slow: {reason}.", stacklevel=1)
@@ -110,7 +118,7 @@ class Scheduler:
 
     def _restart_rows(self) -> None:
         """Past its threshold, a model needs all of a row's keys with other rotary frequencies."""
-        for job in self.running if self.profile.threshold is not None else ():
+        for job in self.running if self.profile.rope_threshold is not None else ():
             if self.profile.is_long(job.total) != self.profile.is_long(job.prompt.total):
                 self.reuse.common.leave(job)
             if not self.profile.dynamic_rope and job.sequence.regime.long_rope != self.profile.is_long(job.total):
@@ -148,7 +156,7 @@ class Scheduler:
         """The running jobs that lack tokens which no other is about to compute. Admits more while there is room."""
         claims: set[bytes] = set()
         for job in self.running:
-            prefilling.line_up(job, claims)
+            prefilling.claim_prefix(job, claims)
         spare = self._make_room()
         lacking = sum(job.total - job.sequence.length for job in self.running if job.is_prefilling and not job.awaited)
         while self.waiting and len(self.running) < self._rows and lacking < prefilling.tokens:

@@ -22,7 +22,9 @@ SCORES_ONLY = {
 
 
 @dataclass
-class Settings:
+class JobSettings:
+    """How one job's tokens are chosen, and when it stops."""
+
     history: np.ndarray  # the prompt, as processors and criteria see it
     samples: bool
     own: LogitsProcessorList  # the processors that are called for this request alone
@@ -45,7 +47,7 @@ class Settings:
         return any(type(rule) is RepetitionPenalty for rule in self.shared)
 
 
-def settings_of(rules: Rules, samples: bool) -> Settings:
+def settings_of(rules: Rules, samples: bool) -> JobSettings:
     """For the rules of one row."""
     history = rules.history[0].cpu().numpy()
     processors = [_without_padding(rule) if len(history) else rule for rule in rules.processors]
@@ -54,7 +56,7 @@ def settings_of(rules: Rules, samples: bool) -> Settings:
     lengths, ends, strings = ([rule for rule in rules.criteria if type(rule) is kind] for kind in kinds)
     others = [rule for rule in rules.criteria if type(rule) not in kinds]
     budgets = [rule for rule in others if isinstance(rule, MaxLengthCriteria | MaxTimeCriteria)]
-    return Settings(
+    return JobSettings(
         history=history,
         samples=samples,
         own=LogitsProcessorList(processors[:split]),

@@ -32,7 +32,7 @@ from cachekit.cli.options import (
     grouped,
     size_option,
 )
-from cachekit.cli.settings import Source, StateFiles
+from cachekit.cli.settings import ModelSource, StateFiles
 from cachekit.cli.textfile import piped_text, read_text
 from cachekit.errors import CacheError, one_line
 from cachekit.launcher.parent import Launch, run_command
@@ -65,11 +65,11 @@ def generate(
 ) -> None:
     """Stream a reply to one prompt. Text that is piped in comes before it."""
     document = None if prompt_file is None else read_text(prompt_file)
-    from cachekit.cli.conversation import Conversation, Settings  # meanwhile, whatever feeds a pipe gets going
+    from cachekit.cli.conversation import ChatSettings, Conversation  # meanwhile, whatever feeds a pipe gets going
 
     if not (text := "\n\n".join(filter(None, [piped_text() if document is None else document, prompt]))):
         raise CacheError("The prompt is empty. Give either a PROMPT or --prompt-file, or pipe some text in.")
-    settings = Settings(max_new_tokens, raw, replies, memory, compress, COMPILE[compile], files, folder, as_json)
+    settings = ChatSettings(max_new_tokens, raw, replies, memory, compress, COMPILE[compile], files, folder, as_json)
     Conversation(loading.source(model), settings).answer(text)
 
 
@@ -90,9 +90,9 @@ def chat(
 ) -> None:
     """Talk to a model, one line a turn, feeding only what is new. Ctrl-C stops a reply, /reset starts anew, and Ctrl-D
     ends it."""
-    from cachekit.cli.conversation import Conversation, Settings
+    from cachekit.cli.conversation import ChatSettings, Conversation
 
-    settings = Settings(max_new_tokens, False, replies, memory, compress, COMPILE[compile], files, folder, as_json)
+    settings = ChatSettings(max_new_tokens, False, replies, memory, compress, COMPILE[compile], files, folder, as_json)
     Conversation(loading.source(model), settings).chat()
 
 
@@ -182,7 +182,7 @@ def plan(
         raise CacheError("--memory finds the length of a cache that grows. Drop --rolling-length and --keep-first.")
     from cachekit.cli.planning import print_longest, print_plan
 
-    source = Source(model, revision, trust_remote_code, dtype)
+    source = ModelSource(model, revision, trust_remote_code, dtype)
     if room is None:
         print_plan(source, memory, batch, length, as_json)
     else:

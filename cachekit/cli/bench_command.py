@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from cachekit.cli.options import Dtype, Json, Model, Precision, Revision, Trust
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.cli.shapes import SHAPES
 from cachekit.cli.textfile import read_text
 from cachekit.errors import CacheError
@@ -89,7 +89,7 @@ def bench(
     prompt = prompt if quality is None else read_text(quality)
     from cachekit.cli.bench import Workload, run
 
-    source = Source(model, revision, trust_remote_code, dtype, device, attention, random_weights)
+    source = ModelSource(model, revision, trust_remote_code, dtype, device, attention, random_weights)
     workload = Workload(
         prompt=prompt,
         context=context,

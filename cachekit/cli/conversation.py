@@ -22,7 +22,7 @@ from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState, load
 from cachekit.cli.loading import load_model
 from cachekit.cli.options import STORE_BYTES, CacheSettings, Replies, StoreFolder, with_sampling
-from cachekit.cli.settings import Source, StateFiles
+from cachekit.cli.settings import ModelSource, StateFiles
 from cachekit.cli.textfile import MOST_TEXT
 from cachekit.cli.turns import Messages, newest_turns
 from cachekit.engine.compression import why_not_compressed
@@ -42,7 +42,7 @@ _NOT_TEXT = "That has bytes which are not text, so it was not sent. Use UTF-8."
 
 
 @dataclass(frozen=True)
-class Settings:
+class ChatSettings:
     max_new_tokens: int
     raw: bool
     replies: Replies
@@ -63,7 +63,7 @@ class Settings:
 
 
 class Conversation:
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: ModelSource, settings: ChatSettings) -> None:
         self.settings, self.store = settings, prefixes_of(settings.folder.store(STORE_BYTES))
         self.model, self.tokenizer = load_model(source)
         resume, system, seed = settings.files.resume, settings.replies.system, settings.replies.seed
@@ -72,7 +72,7 @@ class Conversation:
         if self.state is not None:
             if self.state.tokens.shape[0] != 1:
                 raise CacheError(f"{resume} holds a batch. Save one row of it, with state.select([0]).")
-            self.messages = None if settings.raw else self.state.live.messages
+            self.messages = None if settings.raw else self.state.engine.messages
             self._store(self.state)
         elif self.tokenizer.chat_template and not settings.raw:
             self.messages = [] if system is None else [{"role": "system", "content": system}]
@@ -81,13 +81,13 @@ class Conversation:
         self.generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
         self.profile, self._warned = Profile(self.model), False
         self.memory = self._cache_options()
-        self.plan = self.state.live.cache.plan if self.state else plan_cache(self.model, **self.memory)
+        self.plan = self.state.engine.cache.plan if self.state else plan_cache(self.model, **self.memory)
         if settings.compress is not None and (reason := why_not_compressed(self.profile, self.plan)):
             raise CacheError(f"Cannot compress: {reason}. Drop --compress.")
 
     def _cache_options(self) -> dict[str, Any]:
         if self.state is not None:
-            return options_of(self.state.live.cache.plan.sizing, self.state.live.cache.plan.packing)
+            return options_of(self.state.engine.cache.plan.sizing, self.state.engine.cache.plan.packing)
         memory = self.settings.memory
         if self.messages and memory.rolling_length and memory.keep_first is None:  # the system message must stay
             first = common_length(*(np.array(self._encode(self.messages, text)) for text in "ab"))
@@ -145,7 +145,7 @@ class Conversation:
         answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
         if earlier is not None:
             self.messages = [*earlier, {"role": "user", "content": text}, {"role": "assistant", "content": answer}]
-        state.live.messages = self.messages
+        state.engine.messages = self.messages
         report = {
             "text": answer,
             "tokens": tokens,
@@ -154,7 +154,7 @@ class Conversation:
             "reused_tokens": reused,
             "prefill_seconds": first - started,
             "tokens_per_second": rate,
-            "cache_bytes": state.live.cache.nbytes,
+            "cache_bytes": state.engine.cache.nbytes,
         }
         if streamer is None:
             print(json.dumps(report), flush=True)
@@ -170,23 +170,25 @@ class Conversation:
 
     def _reset(self) -> None:
         self.messages = [turn for turn in (self.messages or [])[:1] if turn["role"] == "system"]
-        first = self.state and self.state.live.last.prompt.real(0)[:1].tolist()
+        first = self.state and self.state.engine.last.prompt.real(0)[:1].tolist()
         self._drop_compressed()
         if first and self.settings.files.save:
             self.state = self._prefill(first)[0]
-            self.state.live.messages = self.messages
+            self.state.engine.messages = self.messages
             self.state.save(self.settings.files.save)
         print("The chat starts anew.", file=sys.stderr)
 
     def _drop_compressed(self) -> None:
         """A compressed state is of no use once its beginning has changed."""
-        if self.state is not None and any(self.state.live.last.compressed):
+        if self.state is not None and any(self.state.engine.last.compressed):
             self.state = None
 
     def _store(self, state: DecodeState) -> None:
-        live, store = state.live, self.store
-        if store is not None and not store.why_unusable(live.runner.profile, rows=1):
-            store.keep(live.runner.profile, live.last, store.key(live.runner.profile, live.cache, live.last.stamp))
+        engine, store = state.engine, self.store
+        if store is not None and not store.why_unusable(engine.runner.profile, rows=1):
+            store.keep(
+                engine.runner.profile, engine.last, store.key(engine.runner.profile, engine.cache, engine.last.stamp)
+            )
             if store.disk is not None:
                 store.disk.flush()  # the reply has been shown, and a chat may be ended in any way
 
@@ -207,7 +209,7 @@ class Conversation:
         if earlier is not None:
             turns, options = [*earlier, {"role": "user", "content": text}], {"add_generation_prompt": for_a_reply}
             return self.tokenizer.apply_chat_template(turns, **options, return_dict=True)["input_ids"]
-        before = [] if self.state is None else self.state.live.last.prompt.real(0).tolist()
+        before = [] if self.state is None else self.state.engine.last.prompt.real(0).tolist()
         return before + self.tokenizer(text, add_special_tokens=not before)["input_ids"]
 
     def _compress(self, earlier: Messages | None, text: str, ids: list[int], in_chat: bool) -> int | None:
@@ -216,7 +218,7 @@ class Conversation:
             return None
         # A later turn must begin with these very tokens, and templates rewrite what opens a reply.
         ids = ids[: common_length(np.array(ids), np.array(self._encode(earlier, text, for_a_reply=False)))]
-        held = self.state and self.state.live.last
+        held = self.state and self.state.engine.last
         done = held.compressed[0] if held else 0
         done = done if held and held.prompt.real(0)[:done].tolist() == ids[:done] else 0
         if in_chat and len(ids) - done < max(done, _WORTH_COMPRESSING):  # each time reads all of it again
@@ -224,7 +226,7 @@ class Conversation:
         self.state, reused = self._prefill(ids)
         try:
             with _progress("compress", len(ids), len(ids)) as progress:
-                self.state.live.compress(self.settings.compress, Rereading(self.tokenizer, progress))
+                self.state.engine.compress(self.settings.compress, Rereading(self.tokenizer, progress))
         except CacheError as refusal:
             if not in_chat:
                 raise
@@ -254,7 +256,7 @@ class Conversation:
         settings, cache = self.settings, None if self.state is None else self.state.cache
         options = {"max_new_tokens": settings.max_new_tokens, **({} if self.state else self.memory)}
         # The store would compute anew what has been compressed.
-        store = None if self.state is not None and any(self.state.live.last.compressed) else self.store
+        store = None if self.state is not None and any(self.state.engine.last.compressed) else self.store
         total = self.plan.sizing.held(len(ids))
         with _progress("prefill", total, total - (self.state.length if self.state else 0)) as progress:
             return run_prefill(self.model, [ids], None, cache, None, settings.compile, options, store, progress)

@@ -12,12 +12,12 @@ import huggingface_hub
 import torch
 import transformers
 
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.cli.textfile import read_text
 from cachekit.errors import CacheError, check_layers
 
 
-def load_config(source: Source) -> Any:
+def load_config(source: ModelSource) -> Any:
     transformers.logging.set_verbosity_error()
     huggingface_hub.logging.set_verbosity_error()
     if not sys.stderr.isatty():
@@ -57,7 +57,7 @@ def _check_sizes(values: dict[str, Any]) -> None:
             check_layers(value)
 
 
-def load_model(source: Source) -> tuple[Any, Any]:
+def load_model(source: ModelSource) -> tuple[Any, Any]:
     """The model, on its device, and its tokenizer."""
     device = usable_device(source.device)
     if Path(source.name).is_file():
@@ -72,12 +72,12 @@ def load_model(source: Source) -> tuple[Any, Any]:
     return model.to(device), tokenizer
 
 
-def check_decoder_only(source: Source, config: Any) -> None:
+def check_decoder_only(source: ModelSource, config: Any) -> None:
     if config.is_encoder_decoder:
         raise CacheError(f"{source.name} is an encoder-decoder model, and this command runs decoder-only ones.")
 
 
-def _hub(source: Source) -> dict[str, Any]:
+def _hub(source: ModelSource) -> dict[str, Any]:
     return {"revision": source.revision or "main", "trust_remote_code": source.trust_remote_code}
 
 
@@ -91,7 +91,7 @@ def usable_device(name: str | None) -> torch.device:
 
 
 @contextmanager
-def explained(source: Source) -> Iterator[None]:
+def explained(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except CacheError:

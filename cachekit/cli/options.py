@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.errors import CacheError
 
 
@@ -33,7 +33,7 @@ class Memory(StrEnum):
     offloaded = "offloaded"
 
 
-class Compiling(StrEnum):
+class CompileMode(StrEnum):
     off = "off"
     wait = "wait"
     background = "background"
@@ -65,7 +65,7 @@ Raw = Annotated[bool, Option("--raw", help="Do not apply the model's chat templa
 Compress = Annotated[
     float | None, Option(metavar="SHARE", help="Keep only this share of a long text's keys and values, such as 0.3.")
 ]
-Compile = Annotated[Compiling | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
+Compile = Annotated[CompileMode | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Loading:
     revision: Revision = None
     trust_remote_code: Trust = False
 
-    def source(self, name: str) -> Source:
-        return Source(name, self.revision, self.trust_remote_code, self.dtype, self.device)
+    def source(self, name: str) -> ModelSource:
+        return ModelSource(name, self.revision, self.trust_remote_code, self.dtype, self.device)
 
 
 @dataclass(frozen=True)

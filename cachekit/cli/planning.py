@@ -13,7 +13,7 @@ import transformers
 
 from cachekit.cli.loading import explained, load_config
 from cachekit.cli.options import CacheSettings
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes, table
 from cachekit.hf.cache import Cache
@@ -30,7 +30,7 @@ def _generates(config: Any) -> bool:
     return any(type(part) in mapping for part in (config, decoder_of(config)) for mapping in mappings)
 
 
-def _subject(source: Source) -> tuple[Any, Any]:
+def _subject(source: ModelSource) -> tuple[Any, Any]:
     """The config, and what to plan for."""
     subject = config = load_config(source)
     if type(config).__module__.startswith("transformers.") and not (config.is_encoder_decoder or _generates(config)):
@@ -41,14 +41,16 @@ def _subject(source: Source) -> tuple[Any, Any]:
     return config, subject
 
 
-def _without_weights(source: Source, config: Any, **options: Any) -> Any:
+def _without_weights(source: ModelSource, config: Any, **options: Any) -> Any:
     if source.trust_remote_code and getattr(config, "auto_map", None):
         options |= {"trust_remote_code": True, "code_revision": source.revision}
     with explained(source), torch.device("meta"):
         return model_from_config(copy.deepcopy(config), **options)
 
 
-def _plan(source: Source, config: Any, subject: Any, cache: CacheSettings, batch: int, length: int | None) -> CachePlan:
+def _plan(
+    source: ModelSource, config: Any, subject: Any, cache: CacheSettings, batch: int, length: int | None
+) -> CachePlan:
     dtype = config.dtype if source.dtype == "auto" else source.dtype
     plan = plan_cache(subject, batch_size=batch, length=length, dtype=dtype, **cache.overrides())
     with suppress(ImportError):  # a backend's library need not be here, but its options must make sense
@@ -56,7 +58,7 @@ def _plan(source: Source, config: Any, subject: Any, cache: CacheSettings, batch
     return plan
 
 
-def print_longest(source: Source, cache: CacheSettings, batch: int, room: int, as_json: bool) -> None:
+def print_longest(source: ModelSource, cache: CacheSettings, batch: int, room: int, as_json: bool) -> None:
     config, subject = _subject(source)
     exact, widths = _plan(source, config, subject, CacheSettings(), batch, None), (8, 4, 2)
     asked = [cache] if cache.nbits or cache.backend else [CacheSettings(nbits=width) for width in widths]
@@ -90,7 +92,7 @@ def _longest(plan: CachePlan, room: int) -> int | None:
     return count if count < _ENDLESS else None
 
 
-def print_plan(source: Source, cache: CacheSettings, batch: int, length: int | None, as_json: bool) -> None:
+def print_plan(source: ModelSource, cache: CacheSettings, batch: int, length: int | None, as_json: bool) -> None:
     config, subject = _subject(source)
     plan = _plan(source, config, subject, cache, batch, length)
     if plan.length > (context := context_of(config) or plan.length):

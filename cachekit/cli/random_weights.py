@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from cachekit.cli.loading import check_decoder_only, explained, load_config, usable_device
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.cli.shapes import SHAPES
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
@@ -31,7 +31,7 @@ class ByteTokenizer:
         return self.vocabulary
 
 
-def random_model(source: Source) -> tuple[Any, ByteTokenizer]:
+def random_model(source: ModelSource) -> tuple[Any, ByteTokenizer]:
     """The weights are made on the device, in their final type, and are the same in every run."""
     device, config = usable_device(source.device), random_config(source)
     check_decoder_only(source, config)
@@ -51,7 +51,7 @@ def random_model(source: Source) -> tuple[Any, ByteTokenizer]:
     return model, ByteTokenizer(model.get_input_embeddings().weight.shape[0])
 
 
-def random_config(source: Source) -> Any:
+def random_config(source: ModelSource) -> Any:
     if source.revision is not None:
         raise CacheError("--revision picks a version on the hub, and --random-weights downloads nothing.")
     if source.name and Path(source.name).expanduser().exists():
@@ -64,7 +64,7 @@ def random_config(source: Source) -> Any:
     return transformers.AutoConfig.for_model(**copy.deepcopy(shape))
 
 
-def _check_room(source: Source, outline: Any, device: torch.device) -> None:
+def _check_room(source: ModelSource, outline: Any, device: torch.device) -> None:
     """On a CPU, the system would kill the process without a word."""
     needed = sum(weight.nbytes for weight in outline.parameters())
     if device.type not in ("cpu", "cuda"):

@@ -13,7 +13,7 @@ _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     name: str
     revision: str | None
     trust_remote_code: bool

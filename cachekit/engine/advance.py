@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from cachekit.engine.batch import Batch
+from cachekit.engine.chunks import chunk_ends
 from cachekit.engine.regime import can_stop, regime_of
 from cachekit.engine.resume import WORTH_A_FORWARD
 from cachekit.engine.runner import Runner
@@ -20,6 +21,7 @@ UNPADDED_DEVICES = {"cpu"}
 # An accelerator computes this many tokens in the time that it takes to start a forward, so it gains from padding.
 ACCELERATOR_FORWARD = 1024
 
+Owners = list[list[int]]  # for each row of a forward, the rows that get its result: none for a filler
 Goals = dict[int, int]  # a row's place among the rows -> the length that it is to reach
 
 
@@ -33,12 +35,15 @@ def tokens_worth_a_forward(device: torch.device) -> int:
 
 
 class Advance:
-    """Use it while the cache's core is running. Each row comes out as if it ran alone.
+    """Extends each row's sequence to a goal, in as few forwards as it can. Each row comes out as if it ran alone.
 
-    Rows that `in_lockstep` names are for `Feed`.
+    `advance` is the loop: it finds where each row must stop next, groups the rows into `batches`, and feeds each batch.
+    Use it inside `Core.commit` or `Core.running`. Rows that `in_lockstep` names are for the subclass, `Feed`.
     """
 
-    lockstep = keeps_checkpoints = False
+    # `Feed` sets these.
+    lockstep = False  # whether every forward must have all rows
+    keeps_checkpoints = False
     padded_length = 0  # where transformers' own layers are to store a prompt's padding too
     marks: list[list[int]] | None = None  # each row's lengths at which to keep a checkpoint
 
@@ -46,8 +51,8 @@ class Advance:
         self.runner, self.profile, self.cache, self.rows = runner, runner.profile, cache, rows
         self.regimes = [regime_of(self.profile, row) for row in rows]
         self.sequences = [s if s.regime == regime else EMPTY for s, regime in zip(sequences, self.regimes, strict=True)]
-        self.is_opaque = cache.plan.has_stock_layers
-        self.takes_padding = not (self.is_opaque or self.profile.why_no_padding(max(row.total for row in rows)))
+        self.has_stock_layers = cache.plan.has_stock_layers
+        self.takes_padding = not (self.has_stock_layers or self.profile.why_no_padding(max(row.total for row in rows)))
         self.computed = self.forwards = 0  # real tokens, and batches
 
     def to_the_end(self) -> list[Sequence]:
@@ -90,7 +95,7 @@ class Advance:
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, key in keys.items():
             held, row = self.sequences[index].held, self.rows[index]
-            stored = (held.state.bundle.length, held.state.cropped) if self.is_opaque and held.state else None
+            stored = (held.state.bundle.length, held.state.cropped) if self.has_stock_layers and held.state else None
             length = bool(held.length) if self.takes_padding else held.length
             source = row.prompt.source and row.prompt.source.form
             groups[key, length, stored, source, self.regimes[index].long_rope, held.length < row.embedded].append(index)
@@ -98,7 +103,7 @@ class Advance:
 
     def batches(self, stops: Goals) -> Iterator[Goals]:
         counts = {index: stop - self.sequences[index].length for index, stop in stops.items()}
-        pads_freely = self.takes_padding and (self.lockstep or self.is_opaque)
+        pads_freely = self.takes_padding and (self.lockstep or self.has_stock_layers)
         pads = pads_freely or (self.takes_padding and gains_from_padding(self.runner.device))
         # Only a row that holds nothing yet can be padded, as padding must come first.
         padded = {index for index in stops if pads and not self.sequences[index].length}
@@ -120,59 +125,59 @@ class Advance:
 
     # The forwards.
 
-    def _slots(self, stops: Goals, is_step: bool) -> list[int | None]:
-        """The rows of a forward. A graph serves one batch size, so fillers bring a step up to one of a few."""
+    def _forward_rows(self, stops: Goals, is_step: bool) -> list[int | None]:
+        """A graph serves one batch size, so fillers, which are None, bring a step up to one of a few."""
         stepper = self.runner.stepper
         size = padded_rows(len(stops), bool(stepper.compiling.mode)) if stepper and is_step else len(stops)
         return [*stops, *[None] * (size - len(stops))]
 
-    def open(self, stops: Goals, is_draft: bool = False) -> tuple[Batch, int, list[list[int]]]:
-        """One of `batches`, ready for its forwards, with the column at which they end and the row in each slot."""
+    def open(self, stops: Goals, is_draft: bool = False) -> tuple[Batch, int, Owners]:
+        """One of `batches`, ready for its forwards, with the column at which they end."""
         held = {index: self.sequences[index].held for index in stops}
-        start = max(own.columns if self.is_opaque else own.length for own in held.values())
+        start = max(own.columns if self.has_stock_layers else own.length for own in held.values())
         stop = start + max(stops[index] - own.length for index, own in held.items())
         if self.padded_length and not start and all(stops[index] == self.rows[index].total for index in stops):
             stop = self.padded_length
-        lead, given = next(iter(stops)), self._slots(stops, is_step=is_draft or (start > 0 and stop == start + 1))
+        lead = next(iter(stops))  # fillers copy it
+        given = self._forward_rows(stops, is_step=is_draft or (start > 0 and stop == start + 1))
         rows = [self.rows[lead if index is None else index] for index in given]
-        slots = [[index] if index in stops else [] for index in given]
-        pads = [stop - stops[own[0] if own else lead] for own in slots]
-        return (
-            Batch(self.runner, self.cache, rows, [held[s[0]] if s else None for s in slots], start, pads),
-            stop,
-            slots,
-        )
+        owners = [[index] if index in stops else [] for index in given]
+        pads = [stop - stops[own[0] if own else lead] for own in owners]
+        batch = Batch(self.runner, self.cache, rows, [held[own[0]] if own else None for own in owners], start, pads)
+        return batch, stop, owners
 
     def _feed_text(self, stops: Goals) -> None:
-        (batch, stop, slots), lead = self.open(stops), next(iter(stops))
-        ends = self.runner.chunks(self.cache, batch.start, stop, batch.pads, self.regimes[lead].long_rope)
+        (batch, stop, owners), lead = self.open(stops), next(iter(stops))
+        ends = chunk_ends(self.runner, self.cache, batch.start, stop, batch.pads, self.regimes[lead].long_rope)
         for end in [stop] if self.rows[lead].two_way else ends:
-            logits = self._forward(batch, end, slots)
+            logits = self._forward(batch, end, owners)
             if end == stop or (self.keeps_checkpoints and self._is_due(lead, end - stop + stops[lead])):
-                self._take(batch, logits, slots)
+                self._take(batch, logits, owners)
         self.forwards += 1
 
-    def _forward(self, batch: Batch, stop: int, slots: list[list[int]]) -> torch.Tensor:
+    def _forward(self, batch: Batch, stop: int, owners: Owners) -> torch.Tensor:
+        """The last logits. Scoring overrides this, to see all of them."""
         return batch.feed(stop)[:, -1]
 
     def _feed_media(self, media: Media, rows: list[int]) -> None:
         """In its original batch. Each of those rows stands for all present rows that came from it."""
         origins = {index: media.rows[self.rows[index].index] for index in rows}
-        heirs = [[index for index in rows if origins[index] == original] for original in range(len(media.tokens))]
-        slots = [(own or rows)[0] for own in heirs]
-        held = [self.sequences[index].held for index in slots]
-        start = max(own.columns if self.is_opaque else own.length for own in held)
+        owners = [[index for index in rows if origins[index] == original] for original in range(len(media.tokens))]
+        leads = [(own or rows)[0] for own in owners]
+        held = [self.sequences[index].held for index in leads]
+        start = max(own.columns if self.has_stock_layers else own.length for own in held)
         pads = [
             start - own.length + media.tokens.shape[1] - total for own, total in zip(held, media.totals, strict=True)
         ]
-        live = [own if present else None for own, present in zip(held, heirs, strict=True)]
-        batch = Batch(self.runner, self.cache, [self.rows[index] for index in slots], live, start, pads)
-        self._take(batch, batch.feed_media(media)[:, -1], heirs, checkpoint=True)
+        live = [own if present else None for own, present in zip(held, owners, strict=True)]
+        batch = Batch(self.runner, self.cache, [self.rows[index] for index in leads], live, start, pads)
+        self._take(batch, batch.feed_media(media)[:, -1], owners, checkpoint=True)
         self.forwards += 2  # so that what the fillers left is trimmed
 
-    def _take(self, batch: Batch, logits: torch.Tensor, heirs: list[list[int]], checkpoint: bool = False) -> None:
+    def _take(self, batch: Batch, logits: torch.Tensor, owners: Owners, checkpoint: bool = False) -> None:
+        """Make what the batch has computed its owners' new sequences."""
         foreign = bool(self.profile.foreign)
-        for held, own_logits, rows in zip(batch.collect(), logits, heirs, strict=True):
+        for held, own_logits, rows in zip(batch.collect(), logits, owners, strict=True):
             if rows and held.length:
                 index, old = rows[0], self.sequences[rows[0]]
                 is_foreign = foreign or old.foreign
@@ -181,8 +186,8 @@ class Advance:
                 if self.keeps_checkpoints and (marked or self._is_due(index, held.length)):
                     new = new.checkpointed()
                 self.computed += held.length - old.length
-                for heir in rows:
-                    self.sequences[heir] = new
+                for owner in rows:
+                    self.sequences[owner] = new
 
     def _is_due(self, index: int, length: int) -> bool:
         # A checkpoint costs a window, so at this spacing they take a quarter of what full layers would, at most.

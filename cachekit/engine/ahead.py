@@ -33,7 +33,7 @@ def can_feed_ahead(runner: Runner, cache: Cache, contents: Contents) -> bool:
     return (
         runner.stepper is not None
         and runner.stepper.has_replayed
-        and not (profile.foreign or profile.watch.latest.hooked or profile.threshold or prompt.two_way)
+        and not (profile.foreign or profile.watch.latest.hooked or profile.rope_threshold or prompt.two_way)
         and not any(contents.missing)
         and all(own.length for own in contents.sequences)
         # A token that ends the text may lie past the model's positions or the cache's limit, and is then never fed.

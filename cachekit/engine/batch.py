@@ -74,15 +74,15 @@ class Batch:
 
     def _tokens(self, start: int, stop: int) -> torch.Tensor:
         """`[rows, stop - start]`. Padding is the caller's where that is a token, as foreign code may look at it."""
-        slots = [slot if live else self.lead for slot, live in enumerate(self.is_live)]
-        rows, pads = [self.rows[slot] for slot in slots], [self.pads[slot] for slot in slots]
-        prompt, places = rows[0].prompt, list(zip(rows, pads, strict=True))
-        if all(row.prompt is prompt and stop - pad == row.total and not row.is_extended for row, pad in places):
+        sources = [place if live else self.lead for place, live in enumerate(self.is_live)]
+        rows, pads = [self.rows[place] for place in sources], [self.pads[place] for place in sources]
+        prompt, padded = rows[0].prompt, list(zip(rows, pads, strict=True))
+        if all(row.prompt is prompt and stop - pad == row.total and not row.is_extended for row, pad in padded):
             tokens, real = (t[[row.index for row in rows], start - stop :] for t in (prompt.tokens, prompt.mask))
             if real.shape[1] == stop - start and real.all():  # the usual step of a state
                 return tokens
         lines = np.zeros((len(rows), stop - start), np.int64)
-        for line, (row, pad) in zip(lines, places, strict=True):
+        for line, (row, pad) in zip(lines, padded, strict=True):
             own = row.ids[max(start - pad, 0) : max(stop - pad, 0)]
             line[max(pad - start, 0) :][: len(own)] = own
             if start < pad:
@@ -93,10 +93,10 @@ class Batch:
     def _embeds(self, tokens: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():
             embeds = self.runner.model.get_input_embeddings()(tokens.clamp(min=0).to(self.runner.device))
-        for slot, (row, pad) in enumerate(zip(self.rows, self.pads, strict=True)):
-            if self.is_live[slot] and row.prompt.embeds:
-                columns = (tokens[slot] == EMBEDDED).nonzero()[:, 0]
-                embeds[slot, columns] = row.prompt.embeds[row.index][columns + self.start - pad].to(embeds)
+        for place, (row, pad) in enumerate(zip(self.rows, self.pads, strict=True)):
+            if self.is_live[place] and row.prompt.embeds:
+                columns = (tokens[place] == EMBEDDED).nonzero()[:, 0]
+                embeds[place, columns] = row.prompt.embeds[row.index][columns + self.start - pad].to(embeds)
         return embeds
 
     def _positions(self, stop: int) -> torch.Tensor:

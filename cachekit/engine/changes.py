@@ -12,6 +12,8 @@ from cachekit.model.watch import Frozen, Watch
 
 
 class Changes:
+    """Compares the model with how the state last saw it."""
+
     def __init__(self, watch: Watch) -> None:
         watch.read()
         self._seen = Frozen(watch)

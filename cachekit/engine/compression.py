@@ -47,7 +47,7 @@ def compressed(runner: Runner, plan: CachePlan, contents: Contents, keep: float,
 def why_not_compressed(profile: Profile, plan: CachePlan) -> str | None:
     if plan.sizing.rolls:
         return "a rolling context computes its tokens again, which would undo it"
-    if profile.convention.side:
+    if profile.has_encoder:
         return "the text that an encoder has read is not in the decoder's keys and values"
     if plan.why_stock_layers:
         return plan.why_stock_layers
@@ -65,8 +65,8 @@ def _why_not_these(profile: Profile, contents: Contents) -> str | None:
         return "it has images, audio or embeddings, which the model cannot repeat"
     if any(own.foreign for own in contents.sequences):
         return "some tokens were fed beside hooks or other foreign code"
-    if profile.threshold is not None and not all(map(profile.is_long, filter(None, contents.prompt.totals))):
-        return f"once a row passes {profile.threshold} tokens, this model must read all of it again"
+    if profile.rope_threshold is not None and not all(map(profile.is_long, filter(None, contents.prompt.totals))):
+        return f"once a row passes {profile.rope_threshold} tokens, this model must read all of it again"
     return None
 
 

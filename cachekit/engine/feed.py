@@ -14,7 +14,7 @@ from cachekit.prompts.row import Row, rows_of
 
 
 class Feed(Advance):
-    """Call `run` inside `Core.commit`."""
+    """`Advance` for the rows of one prompt, which may share prefixes and checkpoints. `run` it in `Core.commit`."""
 
     def __init__(self, runner: Runner, cache: Cache, contents: Contents, marks: list[list[int]] | None = None) -> None:
         super().__init__(runner, cache, rows_of(contents.prompt), list(contents.sequences))
@@ -23,7 +23,7 @@ class Feed(Advance):
         self.keeps_checkpoints = contents.stamp is not None and cache.plan.forgets
         self.why_no_padding = self.profile.why_no_padding(self.prompt.length)
         self.takes_padding = not self.why_no_padding
-        if self.is_opaque and self.takes_padding and min(self.prompt.totals) < self.prompt.length:
+        if self.has_stock_layers and self.takes_padding and min(self.prompt.totals) < self.prompt.length:
             self.padded_length = self.prompt.length
         self.marks = marks if self.keeps_checkpoints and not (self.lockstep or self.padded_length) else None
 
@@ -53,12 +53,12 @@ class Feed(Advance):
                 self.sequences = [EMPTY] * len(lengths)
             if not (profile.is_long(min(self.prompt.totals)) or any(own.regime.long_rope for own in self.sequences)):
                 warnings.warn(
-                    f"This batch has rows on both sides of {profile.threshold} tokens, where the model changes its "
-                    "rotary frequencies for the whole batch. Short rows will differ from running alone; "
+                    f"This batch has rows on both sides of {profile.rope_threshold} tokens, where the model changes "
+                    "its rotary frequencies for the whole batch. Short rows will differ from running alone; "
                     "batch them apart.",
                     stacklevel=1,
                 )
-        if self.is_opaque and self.takes_padding and not self.prompt.media:
+        if self.has_stock_layers and self.takes_padding and not self.prompt.media:
             # Rows of other lengths could never share a step again, which would cost more than starting anew.
             going = {
                 row.index: own for row, own in zip(self.rows, self.sequences, strict=True) if own.length < row.total
@@ -97,7 +97,7 @@ class Feed(Advance):
             return False
         return (length - start) * (len(rows) - 1) >= worth * len(totals)
 
-    def _slots(self, stops: Goals, is_step: bool) -> list[int | None]:
+    def _forward_rows(self, stops: Goals, is_step: bool) -> list[int | None]:
         # A graph serves one batch size, so finished rows keep their places.
         return list(range(self.prompt.rows) if self.lockstep or (self.runner.stepper and is_step) else stops)
 
@@ -113,9 +113,10 @@ def fed_alone(runner: Runner, cache: Cache, row: Row, sequence: Sequence) -> Seq
 
 
 def needs_feeding(runner: Runner, contents: Contents) -> bool:
+    """Whether a row lacks tokens, or holds keys of another regime than its prompt now needs."""
     if any(contents.missing):
         return True
-    if runner.profile.threshold is None and not contents.prompt.two_way:
+    if runner.profile.rope_threshold is None and not contents.prompt.two_way:
         return False
     wanted = regimes(runner, contents.prompt, rows_of(contents.prompt))
     return any(own.length and own.regime != regime for own, regime in zip(contents.sequences, wanted, strict=True))

@@ -54,7 +54,7 @@ def first_that_fits(prompts: list[Prompt], held: Contents, attempt: Callable[[Pr
 
 
 def lined_up(runner: Runner, cache: Cache, contents: Contents) -> Contents:
-    """With nothing missing, and if possible as one rectangle, for which opaque layers must be computed again."""
+    """With nothing missing, and if possible as one rectangle, for which stock layers are computed again."""
     contents = fed(runner, cache, contents)
     prompt = contents.prompt
     if cache.core.can_show(contents) or prompt.media or runner.profile.why_no_padding(prompt.length):
@@ -70,7 +70,7 @@ def check_shown(cache: Cache) -> None:
         )
 
 
-def opened(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | None) -> Contents:
+def usable_contents(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | None) -> Contents:
     """What a cache holds, if it is empty or its tokens are known. Without a stamp it is for one use."""
     check_owner(runner.model, cache)
     if (contents := cache.core.contents) is None and (cache.get_seq_length() or cache.batch_size > 0):

@@ -10,14 +10,14 @@ from cachekit.prompts.row import Row
 def in_lockstep(runner: Runner, prompt: Prompt) -> bool:
     """Whether every forward must have all rows, in their places, as transformers would feed them."""
     profile = runner.profile
-    if profile.threshold is not None and (profile.dynamic_rope or prompt.media):
+    if profile.rope_threshold is not None and (profile.dynamic_rope or prompt.media):
         return True  # the model picks its frequencies for the batch, and these forwards cannot be split
     # Some models attend both ways only in a batch without padding.
-    return bool(prompt.two_way or profile.why_fed_as_given() or any(runner.extras.values()))
+    return bool(prompt.two_way or profile.why_fed_as_given() or any(runner.output_flags.values()))
 
 
 def regimes(runner: Runner, prompt: Prompt, rows: list[Row]) -> list[Regime]:
-    if runner.profile.threshold is not None and in_lockstep(runner, prompt):
+    if runner.profile.rope_threshold is not None and in_lockstep(runner, prompt):
         return [Regime(runner.profile.is_long(max(prompt.totals)), row.two_way) for row in rows]
     return [regime_of(runner.profile, row) for row in rows]
 
@@ -28,7 +28,9 @@ def regime_of(profile: Profile, row: Row) -> Regime:
 
 def needs_own_forwards(profile: Profile, row: Row) -> bool:
     """Whether its prompt or its length keeps a row from sharing a forward with the rows of other prompts."""
-    if profile.threshold is not None and (row.media or (profile.dynamic_rope and row.total > profile.threshold)):
+    if profile.rope_threshold is not None and (
+        row.media or (profile.dynamic_rope and row.total > profile.rope_threshold)
+    ):
         return True
     return bool(row.two_way)
 

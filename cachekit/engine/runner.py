@@ -1,7 +1,7 @@
-"""One forward of a model over a cache, and the rules for splitting a prompt into such forwards."""
+"""One forward of a model over a cache."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,21 +14,16 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded
 from cachekit.kernels.products import fast_products
-from cachekit.model.kinds import context_of, mask_ignores_window
+from cachekit.model.kinds import context_of
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Source
 from cachekit.steps.prepared import run_prepared
-from cachekit.steps.settings import Compiling
+from cachekit.steps.settings import Compile, Compiling, compiling_of
 from cachekit.steps.stepper import Stepper, stepper_for
 
-# Tokens in one forward, over all rows. A CPU gains nothing from more, and masked attention wastes half a chunk squared.
-_CPU_CHUNK = 512
-_ACCELERATOR_CHUNK = 4096
-_FLASH_CHUNK = 16384  # where memory does not grow with the chunk times the length
-_SMALLEST_CHUNK = 128
 # Any other input is part of a prompt, which `generate` passes in its first iteration only.
 _STEP_INPUTS = frozenset(
     "attention_mask cache cache_position decoder_attention_mask decoder_position_ids encoder_outputs logits_to_keep "
@@ -41,15 +36,22 @@ class NotFilled(CacheError):
 
 
 class Runner:
+    """Calls the model, eagerly or through the graph that its `stepper` has."""
+
     def __init__(self, profile: Profile, chunk: int | None = None) -> None:
         self.profile, self.model, self.call, self.chunk = profile, profile.model, profile.call, chunk
         self.first_position = profile.first_position
-        self.extras: dict[str, Any] = {}
-        self.progress: Callable[[int], None] | None = None
+        self.output_flags: dict[str, Any] = {}  # output_hidden_states and output_attentions, during a prefill
+        self.progress: Callable[[int], None] | None = None  # is told how many columns have been fed
         self.compiling = Compiling(False)
         self.stepper: Stepper | None = None
         self.resets_rotary = False  # for unrelated rows that take turns
         self.arriving: torch.Tensor | None = None  # the next step's tokens, `[rows, 1]`, while only the device has them
+
+    def compiling_for(self, given: Any, compile: Compile, options: Any) -> Compiling:
+        """Whoever compiled the `given` model wants a compiled step, and only ours is one graph over this cache."""
+        implied = compile is None and self.call is not given
+        return compiling_of(implied or compile, options, lenient=implied)
 
     def compile_for(self, cache: Cache, compiling: Compiling) -> None:
         self.stepper, self.compiling = stepper_for(self.profile, cache, compiling), compiling
@@ -62,48 +64,11 @@ class Runner:
     def prepares_inputs(self) -> bool:
         return self.call is self.profile.call and self.profile.prepares_inputs
 
-    def chunks(self, cache: Cache, start: int, stop: int, pads: list[int], long_rope: bool) -> Iterator[int]:
-        """Where each forward over columns `start` to `stop` ends."""
-        size = self.chunk_size(cache, len(pads)) if stop - start > 1 else 1
-        while start < stop:
-            end = start + (size or stop)
-            if self.profile.traits.cold_scan == "refuse":
-                end = start + 1 if start else stop
-            elif long_rope:
-                assert self.profile.threshold is not None
-                # The model picks frequencies by the last position in the forward.
-                end = stop if self.profile.dynamic_rope else max(end, min(pads) + self.profile.threshold + 1)
-            if start < max(pads):
-                end = max(end, start + 2)  # recurrent layers take a single token to be real, whatever the mask says
-            yield (start := min(end, stop))
-
-    def chunk_size(self, cache: Cache, rows: int) -> int | None:
-        """In columns. None where a prompt must go in one forward."""
-        if any(self.extras.values()):
-            return None
-        if self.chunk is not None:
-            return self.chunk
-        if self.profile.why_fed_as_given() or mask_ignores_window(self.model.config, cache.plan.specs):
-            return None  # chunks could change the result
-        if self.profile.traits.cold_scan and self.device.type != "cpu":
-            return None  # chunks would trade a fused scan for a Python loop
-        size = _CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK
-        return max((_FLASH_CHUNK if self._has_flash(cache) else size) // rows, _SMALLEST_CHUNK)
-
-    def _has_flash(self, cache: Cache) -> bool:
-        return (
-            self.device.type == "cuda"
-            and self.model.dtype.itemsize == 2
-            and self.model.config._attn_implementation != "eager"
-            and "logits_to_keep" in self.profile.convention.parameters
-            and {spec.kind for spec in cache.plan.specs} <= {"full", "sliding", "none"}
-        )
-
     @property
     def _defers_masks(self) -> bool:
         """Other code than the model's own may keep a mask or trace it, so it gets an ordinary tensor."""
         reading = self.profile.watch.latest
-        return not (reading.hooked or reading.foreign or reading.compiled or self.extras)
+        return not (reading.hooked or reading.foreign or reading.compiled or self.output_flags)
 
     def forward(
         self,
@@ -135,12 +100,12 @@ class Runner:
             given = given or arguments()
             # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
             # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
-            keeps_tensors = stop - start > 1 or not start or self.profile.threshold or cache.plan.has_stock_layers
+            keeps_tensors = stop - start > 1 or not start or self.profile.rope_threshold or cache.plan.has_stock_layers
             with (
                 torch.no_grad() if keeps_tensors else torch.inference_mode(),
                 fast_products(device, self.model.dtype, len(pads) * (stop - start)),
             ):
-                return self.call(**given, **self.extras).logits
+                return self.call(**given, **self.output_flags).logits
 
         cache.core.before_forward()
         if self.resets_rotary:
@@ -172,8 +137,8 @@ class Runner:
         return logits[:, -keep:].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 
     def _prepared(self, given: dict[str, Any], history: torch.Tensor, start: int, stop: int) -> dict[str, Any]:
-        side = self.profile.convention.side
-        names = given.keys() - {side + "input_ids", "return_dict"}
+        prefix = self.profile.convention.prefix
+        names = given.keys() - {prefix + "input_ids", "return_dict"}
         prepared = self.model.prepare_inputs_for_generation(
             history,
             next_sequence_length=stop - start,
@@ -212,6 +177,7 @@ class Runner:
 
 
 def state_runner(model: Any) -> Runner:
+    """Refuses a model that only its own `generate` can run."""
     if reason := (profile := Profile(model)).why_no_state():
         raise CacheError(f"{reason}.")
     return Runner(profile)

@@ -29,7 +29,7 @@ ROWS_AT_A_TIME = 128  # each holds a page and a recurrent state of its own
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """Of one continuation."""
+    """What `cachekit.score` returns for one continuation: its `logprobs`, and whether it is `greedy`."""
 
     logprobs: torch.Tensor  # one for each token
     greedy: bool  # whether each token was the likeliest
@@ -68,7 +68,7 @@ def feed_continuations(runner: Runner, cache: Cache, continuations: list[Continu
             longer = own.row.extended(own.ids[fed : fed + count])
             own.row, own.sequence = rolled_row(profile, cache.plan.sizing, longer, own.sequence)
             own.context -= longer.total - own.row.total
-            if needs_own_forwards(profile, own.row) or own.row.total - 1 == profile.threshold:
+            if needs_own_forwards(profile, own.row) or own.row.total - 1 == profile.rope_threshold:
                 own.sequence = fed_alone(runner, cache, own.row, own.sequence)
                 assert own.sequence.logits is not None
                 own.note(own.sequence.logits[None])
@@ -103,7 +103,7 @@ def score_rows(
 def takes_one_forward(runner: Runner, cache: Cache) -> bool:
     """Foreign code gets a context and its continuation in one forward, as a caller without a cache would give them."""
     profile = runner.profile
-    stops = cache.plan.packing or cache.plan.sizing.rolls or profile.threshold or profile.why_two_way
+    stops = cache.plan.packing or cache.plan.sizing.rolls or profile.rope_threshold or profile.why_two_way
     return bool(profile.why_fed_as_given()) and not stops
 
 
@@ -117,8 +117,8 @@ def _next_count(runner: Runner, cache: Cache, own: Continuation) -> int:
     counts = [own.context + len(own.ids) - 1 - length]
     if not takes_one_forward(runner, cache):
         counts.append(_chunk(runner))
-    if profile.threshold is not None and length <= profile.threshold:
-        counts.append(max(profile.threshold - length, 1))
+    if profile.rope_threshold is not None and length <= profile.rope_threshold:
+        counts.append(max(profile.rope_threshold - length, 1))
     if needs_own_forwards(profile, own.row):
         counts.append(1)
     if (sizing := cache.plan.sizing).rolls:
@@ -139,8 +139,8 @@ class _Scoring(Advance):
             for first in range(0, len(rows), size):
                 yield {index: batch[index] for index in rows[first : first + size]}
 
-    def _forward(self, batch: Batch, stop: int, slots: list[list[int]]) -> torch.Tensor:
-        rows = [self.continuations[index] for (index,) in slots]
+    def _forward(self, batch: Batch, stop: int, owners: list[list[int]]) -> torch.Tensor:
+        rows = [self.continuations[index] for (index,) in owners]
         due = [stop - pad - (own.context - 1) - own.scored for own, pad in zip(rows, batch.pads, strict=True)]
         logits = batch.feed(stop, keep=max(*due, 1))
         for own, count, line in zip(rows, due, logits, strict=True):

@@ -26,8 +26,8 @@ class Verification:
 
     def __init__(self, advance: Advance, stops: Goals) -> None:
         self._advance, self.places = advance, list(stops)
-        self._batch, stop, slots = advance.open(stops, is_draft=True)
-        self._count, self._fillers = stop - self._batch.start, len(slots) - len(stops)
+        self._batch, stop, owners = advance.open(stops, is_draft=True)
+        self._count, self._fillers = stop - self._batch.start, len(owners) - len(stops)
         advance.cache.activate_past_recording(recurrent_states_to_keep=self._count - 1)
         self.logits = self._batch.feed(stop, keep=self._count)[: len(stops)]
 

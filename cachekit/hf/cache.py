@@ -19,7 +19,11 @@ from cachekit.plan.plan import CachePlan
 
 
 class Cache(transformers.Cache):
-    """A `transformers.Cache` built from a plan. Each layer allocates on its first update."""
+    """A `transformers.Cache` whose rows share the memory of what they have in common. Get one from `prepare_cache`.
+
+    It has the methods of transformers' caches, on every kind of layer. Copies are independent and cheap. `.plan` is its
+    `CachePlan`. `.layers[i].keys` and `.values` are copies, and the next forward takes over any edit to them.
+    """
 
     cachekit_padding: Padding | None = None  # while a forward of ours runs that can do without masks
 
@@ -82,6 +86,7 @@ class Cache(transformers.Cache):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kw: Any
     ) -> Pair:
+        """Store a layer's new keys and values, `[batch, heads, new, width]`, and return all that they may attend to."""
         if torch.compiler.is_compiling():  # a compiler can follow neither addresses nor handles
             return torch.compiler.disable(self._update_for_a_compiler)(key_states, value_states, layer_idx)
         core = self.core
@@ -134,20 +139,28 @@ class Cache(transformers.Cache):
         return super().get_recurrent_states_to_keep(layer_idx)
 
     def reset(self) -> None:
+        """Empty the cache. The next batch may be of any size."""
         self.core.reset()
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Remove the last `-tokens_to_remove` tokens exactly, or refuse and change nothing."""
+        """Remove the last `n` tokens, given as `crop(-n)`.
+
+        If a sliding or recurrent layer no longer has what it would need, this raises `CacheError` and changes nothing.
+        `DecodeState.rewind` can always go back.
+        """
         crop_layers(self.core.own_layers, tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Rows) -> None:
+        """Keep these rows, in this order. A row may be named more than once, and no keys are copied."""
         if rows := self.core.rows:
             select_rows(self.core.own_layers, row_list(beam_idx, rows))
 
     def batch_select_indices(self, indices: Rows) -> None:
+        """Keep these rows, in this order, as `reorder_cache` does."""
         self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        """Have each row `repeats` times in a row. The copies share their memory."""
         if rows := self.core.rows:
             self.core.check_rows(rows * repeats)
             select_rows(self.core.own_layers, repeated_rows(rows, repeats))

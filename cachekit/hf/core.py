@@ -1,108 +1,72 @@
-"""The inside of a cache. Its layers show rows as the rectangle that a model expects, for as long as that is needed."""
+"""The inside of a cache: what is known of its rows, and how that changes. `Core.commit` is the way in."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from cachekit.errors import CacheError
 from cachekit.hf.contents import Contents
-from cachekit.hf.layers.base import LAYERS, Layer, reset_layers
-from cachekit.hf.layers.cross import CrossLayer
-from cachekit.hf.layers.stock import StockLayer
-from cachekit.memory.group import Group
-from cachekit.memory.held import Held, groups_of, nbytes_of
-from cachekit.memory.lending import LendingPager
-from cachekit.memory.parts import Bundle, Part, Rows, Slice
+from cachekit.hf.layers.base import reset_layers
+from cachekit.hf.rectangle import Rectangle
+from cachekit.memory.held import nbytes_of
+from cachekit.memory.parts import Bundle
 from cachekit.memory.room import Room
 from cachekit.plan.plan import CachePlan
 
-Slices = list[Slice | None]
 
-
-class Snapshot(NamedTuple):
-    """What the layers hold. It costs no copy, as pages and bundles never change."""
-
-    groups: list[Group]
-    pads: tuple[int, ...] | None
-    state: Slices
-    cross: Slices
-    length: int
-
-
-class Core:
+class Core(Rectangle):
     """While `contents` are known, they are the truth, and the layers can be rebuilt from them at any time.
 
     A caller who writes to the cache makes the layers the truth, and the contents unknown.
     """
 
     def __init__(self, plan: CachePlan) -> None:
-        self.pager, self.plan = LendingPager(plan), plan
+        super().__init__(plan)
         self.room = Room(self.pager)
-        self.layers = [LAYERS[spec.kind](spec, self.pager, index) for index, spec in enumerate(plan.specs)]
-        self.cross = [CrossLayer(spec, self.pager, index) for index, spec in enumerate(plan.specs) if plan.has_encoder]
         self.is_running = False  # whether the layers are in use for cachekit's own forwards
         self.note: Any = None  # about a call that transformers ran; good until the next write
         self._contents: Contents | None = None
-        self._shown: dict[bool, Slices | None] = {}  # the slices that state and cross-attention hold unchanged
-        self._scanned: list[Any] = []
-        self._own: list[Layer] = []
-        self._scan()
 
-    # Its layers.
+    # cachekit's own forwards.
 
-    @property
-    def own_layers(self) -> list[Layer]:
-        if self._scanned != self.layers:  # callers move layers, and a model that loops over them adds copies
-            self._scan()
-        return self._own
+    def commit(self, compute: Callable[[], Contents]) -> Contents:
+        """Take the result as the contents. `compute` may use the layers, and if it fails nothing has changed."""
+        try:
+            self.is_running = True
+            self._contents = contents = compute()
+            self._show_contents()
+        except BaseException:
+            self._show_contents()
+            raise
+        return contents
 
-    def _scan(self) -> None:
-        if self.layers[: len(self._scanned)] != self._scanned:
-            paged = (layer for layer in self._own if layer.is_paged and layer.pager is self.pager)
-            moved = [layer for layer in paged if layer not in self.layers[layer.index : layer.index + 1]]
-            for layer, pager in zip(moved, self.pager.release([layer.index for layer in moved]), strict=True):
-                layer.pager = pager
-        self._own = [
-            layer if isinstance(layer, Layer) else StockLayer(layer, self.pager, index)
-            for index, layer in enumerate(self.layers)
-        ]
-        for index, layer in enumerate(self._own):
-            if layer.is_paged and layer.pager is not self.pager:
-                self.pager.adopt(index, layer.pager, layer.index)
-            layer.pager, layer.index = self.pager, index
-        self._parts = {
-            is_cross: {f"{layer.index}.{name}": part for layer in layers for name, part in layer.parts.items()}
-            for is_cross, layers in ((False, self._own), (True, self.cross))
-        }
-        self._scanned = list(self.layers)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For forwards over sequences that the caller keeps. Afterwards the layers hold none of them."""
+        try:
+            self.is_running = True
+            yield
+        finally:
+            self._show_contents()
 
-    def parts(self, cross: bool = False) -> dict[str, Part]:
-        return self._parts[cross] if self.own_layers else {}
-
-    @property
-    def length(self) -> int:
-        return max(layer.length for layer in self.own_layers)
-
-    @property
-    def rows(self) -> int | None:
-        return next((layer.rows for layer in self.own_layers if layer.rows), None)
+    # Memory.
 
     @property
     def nbytes(self) -> int:
         if not self.is_running and self._contents and not self._is_touched:
             blocks = {block for own in self._contents.sequences for block in own.held.blocks_of_memory}
-            return sum(map(nbytes_of, blocks)) + self.pager.spare.nbytes + self._opaque_copies(blocks)
+            return sum(map(nbytes_of, blocks)) + self.pager.spare.nbytes + self._stock_copies(blocks)
         parts = [*self.parts().values(), *self.parts(cross=True).values()]
         pages = {page for track in self.pager.tracks for page in track.pages}
         return sum(map(nbytes_of, pages)) + sum(part.nbytes for part in parts) + self.pager.spare.nbytes
 
-    def _opaque_copies(self, blocks: set[Any]) -> int:
+    def _stock_copies(self, blocks: set[Any]) -> int:
         """The bytes that transformers' own layers hold beside the bundles, as they write in place."""
         records = [record for block in blocks if isinstance(block, Bundle) for record in block.records.values()]
         counted = {tensor.data_ptr() for record in records for tensor in record.tensors.values()}
-        held = [tensor for part in self.parts().values() if part.is_opaque for tensor in part.samples]
+        held = [tensor for part in self.parts().values() if part.is_stock for tensor in part.samples]
         return sum(tensor.nbytes for tensor in held if tensor.data_ptr() not in counted)
 
     def clear(self) -> None:
@@ -114,71 +78,11 @@ class Core:
         self._contents, self.note, self.room = None, None, Room(self.pager)
         reset_layers(self.own_layers)
 
-    def stop_recording(self) -> None:
-        for layer in self.own_layers:
-            layer.stop_recording()
-
-    # From rows to the rectangle, and back.
-
-    def show(self, rows: Sequence[Held], length: int, pads: tuple[int, ...] | None = None) -> None:
-        """Have the layers hold `rows` as `length` columns. No tensor is copied until a forward asks for it."""
-        pads = pads or tuple(length - row.length for row in rows)
-        state, cross = [row.state for row in rows], [row.cross for row in rows]
-        self._restore(Snapshot(groups_of(rows, length, pads), pads, state, cross, length))
-
-    def collect(self, pads: Sequence[int]) -> list[Held]:
-        """What the layers hold, row by row."""
-        if len({own.bundle for own in self._shown.get(True) or () if own}) > 1:
-            del self._shown[True]  # so that they stay gathered for the next step
-        groups, _, state, cross, length = self.snapshot()
-        tracks = [{group.layers: group.track_from(row, pad) for group in groups} for row, pad in enumerate(pads)]
-        return [
-            Held(max(length - pad, 0), tracks[row], state[row], cross[row], len(self.layers))
-            for row, pad in enumerate(pads)
-        ]
-
-    def snapshot(self) -> Snapshot:
-        self.pager.flush()
-        rows, length = self.rows or 0, self.length
-        if self.pager.edited:
-            self._shown = {}
-        state, cross = self._bundled(False, rows), self._shown.get(True) or self._bundled(True, rows)
-        return Snapshot(self.pager.distinct(), self.pager.pads, state, cross, length)
-
-    def _bundled(self, cross: bool, rows: int) -> Slices:
-        parts = {name: part for name, part in self.parts(cross).items() if part.rows}
-        if not parts:
-            return [None] * rows
-        bundle = Bundle({name: part.record() for name, part in parts.items()}, next(iter(parts.values())).rows or 0)
-        slices: Slices = [Slice(bundle, row) for row in range(bundle.rows)]
-        for name, part in parts.items():
-            if not part.is_opaque:
-                part.restore(Rows(slices, name), part.length)  # so that it copies them before it writes again
-        self._shown[cross] = slices
-        return slices
-
-    def _restore(self, snapshot: Snapshot) -> None:
-        if self.pager.edited:
-            self._shown = {}
-        for cross, slices in ((False, snapshot.state), (True, snapshot.cross)):
-            same, first = self._shown.pop(cross, None) == slices, next(filter(None, slices), None)
-            for name, part in self.parts(cross).items():
-                if first is None or name not in first.bundle.records:
-                    part.reset()
-                elif not (same and (cross or part.is_opaque)):
-                    part.restore(Rows(slices, name), snapshot.length)
-            self._shown[cross] = slices if first else None
-        self.pager.show(snapshot.groups, snapshot.pads)
+    # Forwards from outside.
 
     def before_forward(self) -> None:
         """Call before the layers are written."""
         self._shown[False], self.note, self.pager.written = None, None, True
-
-    def why_not_filled(self, length: int) -> str | None:
-        """Call after a forward that should have left `length` columns in each layer that it uses."""
-        self.pager.flush()
-        lengths = {self.length, *(group.length for group in self.pager.distinct())} - {length}
-        return f"left {min(lengths)} tokens in the cache, not {length}" if lengths else None
 
     def admit(self, layer: int, length: int, new: int, given: torch.Tensor | None) -> None:
         """Call before a forward from outside adds `new` columns to a layer of `length`."""
@@ -249,28 +153,8 @@ class Core:
         lengths = {layer.length for layer in self.own_layers if layer.is_paged or layer.parts}
         return contents.columns in lengths | {group.length for group in self.pager.distinct()}
 
-    def commit(self, compute: Callable[[], Contents]) -> Contents:
-        """Take the result as the contents. `compute` may use the layers, and if it fails nothing has changed."""
-        try:
-            self.is_running = True
-            self._contents = contents = compute()
-            self._show_contents()
-        except BaseException:
-            self._show_contents()
-            raise
-        return contents
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """For forwards over sequences that the caller keeps. Afterwards the layers hold none of them."""
-        try:
-            self.is_running = True
-            yield
-        finally:
-            self._show_contents()
-
     def can_show(self, contents: Contents) -> bool:
-        """Opaque parts store their padding, so their rows must all be as long as the cache is."""
+        """transformers' own layers store their padding, so their rows must all be as long as the cache is."""
         if not self.plan.has_stock_layers or contents.is_empty:
             return True
         rows = [own.held for own in contents.sequences if own.length]

@@ -22,6 +22,8 @@ class Crossed(transformers.EncoderDecoderCache):
 
 
 class EncoderDecoderCache(Crossed):
+    """What `prepare_cache` returns for a model with an encoder: a `Cache` for self-attention, and cross-attention."""
+
     @property
     def plan(self) -> CachePlan:
         """Describes self-attention. Cross-attention is sized by the encoder's output when that arrives."""

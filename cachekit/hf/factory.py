@@ -14,9 +14,18 @@ from cachekit.plan.planner import plan_cache
 def prepare_cache(
     model: Any, generation_config: GenerationConfig | None = None, *, batch_size: int | None = None, **overrides: Any
 ) -> Cache | EncoderDecoderCache:
-    """Build an empty cache for `model`. `overrides` are `GenerationConfig` fields, as in `generate`.
+    """Build an empty cache for `model`, to pass as `cache=` to `model(...)` or to `model.generate`.
 
-    `batch_size` sizes `.plan` and the check that a reservation fits. The real batch comes from the first update.
+    The model's config decides each layer's kind: full, sliding, recurrent or hybrid. `generation_config`, and
+    `overrides` of its fields, decide how memory is held:
+
+    - `cache_implementation`: None grows as needed, "static" reserves its memory, "quantized" packs older tokens, and
+      "offloaded" rests in host memory.
+    - `cache_config`: a dict, such as `{"nbits": 8}` for a quantized cache, or `{"rolling_length": 4096}`.
+    - `max_cache_len`: a hard limit. A call that would pass it raises `CacheError` and changes nothing.
+
+    The cache takes its batch size, dtype and device from the first forward. `batch_size` only sizes `.plan` and the
+    check that a static cache fits. Call `reset()` before you use it for another prompt, unless the patch is on.
     """
     model = unwrap(model)
     plan = plan_cache(model, generation_config, batch_size=1 if batch_size is None else batch_size, **overrides)

@@ -24,8 +24,8 @@ from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, Contents
 from cachekit.hf.factory import build_cache
-from cachekit.integration.generate_prefill import GeneratePrefill
-from cachekit.integration.request import Request
+from cachekit.integration.request import GenerateRequest
+from cachekit.integration.served import ServedCall
 from cachekit.prompts.row import rows_of
 
 # These treat each row by itself and keep nothing between calls, so rows need not be equally far.
@@ -42,7 +42,7 @@ _BY_ROW = SCORES_ONLY | {
 class BatchSpeculation:
     """Making one checks the call. `arguments` are those of transformers' assisted loop."""
 
-    def __init__(self, request: Request, cache: Cache, ids: torch.Tensor, arguments: dict[str, Any]) -> None:
+    def __init__(self, request: GenerateRequest, cache: Cache, ids: torch.Tensor, arguments: dict[str, Any]) -> None:
         self.ids, self.config, self.streamer = ids, arguments["generation_config"], arguments.get("streamer")
         self.processors, self.criteria = arguments["logits_processor"], arguments["stopping_criteria"]
         if reason := why_no_drafts(request.profile, cache.plan):
@@ -63,12 +63,12 @@ class BatchSpeculation:
         wanted = ("scores", "logits") if self.config.return_dict_in_generate else ()
         self.kept = [name for name in wanted if getattr(self.config, f"output_{name}")]
 
-    def run(self, filled: GeneratePrefill, shown: Any) -> Any:
+    def run(self, served: ServedCall, shown: Any) -> Any:
         """`shown` is the cache as the caller is to see it."""
-        cache = build_cache(filled.runner.model, filled.cache.plan.unreserved())
-        filled.runner.resets_rotary = True
-        scheduler = Scheduler(filled.runner, cache, Budget(filled.runner, cache.plan, inf), len(self.ids), None)
-        jobs, streamed = self._jobs(filled.prefilled), 0
+        cache = build_cache(served.runner.model, served.cache.plan.unreserved())
+        served.runner.resets_rotary = True
+        scheduler = Scheduler(served.runner, cache, Budget(served.runner, cache.plan, inf), len(self.ids), None)
+        jobs, streamed = self._jobs(served.prefilled), 0
         scheduler.arrivals += jobs
         while scheduler.has_work:
             scheduler.round()
@@ -79,12 +79,12 @@ class BatchSpeculation:
                 for column in self._columns(jobs, streamed).T:
                     self.streamer.put(column)
                     streamed += 1
-            filled.check_model()
+            served.check_model()
         if self.streamer is not None:
             self.streamer.end()
         new = self._columns(jobs)
-        if filled.outlives:
-            filled.cache.core.commit(lambda: _contents(filled, jobs, new[:, :-1]))
+        if served.outlives:
+            served.cache.core.commit(lambda: _contents(served, jobs, new[:, :-1]))
         sequences = torch.cat([self.ids, new.to(self.ids.device)], 1)
         if not self.config.return_dict_in_generate:
             return sequences
@@ -125,18 +125,18 @@ def _steps(rows: list[list[torch.Tensor]], count: int) -> tuple[torch.Tensor, ..
     return tuple(torch.stack([row[step] if step < len(row) else blank for row in rows]) for step in range(count))
 
 
-def _contents(filled: GeneratePrefill, jobs: list[Job], fed: torch.Tensor) -> Contents:
+def _contents(served: ServedCall, jobs: list[Job], fed: torch.Tensor) -> Contents:
     """As `generate` leaves a cache: with all but the last column, and with the padding if the caller may see it."""
     counts = torch.tensor([len(job.steps) - 1 for job in jobs], device="cpu")
-    real = (torch.arange(fed.shape[1], device="cpu") < counts[:, None]) | filled.is_seen
-    sizing, whole, sequences = filled.cache.plan.sizing, filled.prefilled.prompt.append(fed, real), []
-    prompt, before = rolled_prompt(sizing, whole), filled.prefilled.prompt.totals
-    for job, old, row in zip(jobs, filled.prefilled.sequences, rows_of(prompt), strict=True):
+    real = (torch.arange(fed.shape[1], device="cpu") < counts[:, None]) | served.is_seen
+    sizing, whole, sequences = served.cache.plan.sizing, served.prefilled.prompt.append(fed, real), []
+    prompt, before = rolled_prompt(sizing, whole), served.prefilled.prompt.totals
+    for job, old, row in zip(jobs, served.prefilled.sequences, rows_of(prompt), strict=True):
         dropped = sizing.dropped(before[row.index] + len(job.steps) - 1)
         sequence = replace(job.sequence, checkpoints=() if dropped else old.checkpoints)
         if dropped != whole.totals[row.index] - row.total:  # its padding has made it roll once more
             sequence = EMPTY
         is_beyond = sequence.length > row.total  # `max_time` has cut the batch short
         sequences.append(resumed(sequence, row, sequence.regime, row.total) if is_beyond else sequence)
-    contents = replace(filled.prefilled, prompt=prompt, sequences=tuple(sequences))
-    return lined_up(filled.runner, filled.cache, contents)
+    contents = replace(served.prefilled, prompt=prompt, sequences=tuple(sequences))
+    return lined_up(served.runner, served.cache, contents)

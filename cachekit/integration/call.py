@@ -5,42 +5,41 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.fill import check_owner
-from cachekit.engine.rules import allow_any_length
 from cachekit.engine.runner import NotFilled
 from cachekit.errors import CacheError, check_rows
 from cachekit.formatting import format_bytes
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
-from cachekit.hf.factory import build_cache
 from cachekit.integration import stock_calls
-from cachekit.integration.batch_speculation import BatchSpeculation
-from cachekit.integration.generate_prefill import GeneratePrefill
-from cachekit.integration.generate_prompt import Given, LeftToStock, read_prompts
+from cachekit.integration.generate_prompt import DecoderInputs, LeftToStock, read_prompts
 from cachekit.integration.handover import hand_over
-from cachekit.integration.request import Request
-from cachekit.integration.settings import Active, Report
+from cachekit.integration.request import GenerateRequest
+from cachekit.integration.served import ServedCall
+from cachekit.integration.settings import ActivePatches, CallReport
 from cachekit.integration.stand_in import StandIn
 from cachekit.memory.allocation import device_memory
-from cachekit.plan.options import generate_memory
-from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Prompt, Source
 
 Original = Callable[..., Any]
 
 
 class Call:
-    def __init__(self, request: Request, patches: Active) -> None:
+    """`run` calls transformers' `generate`, which calls back into `overrides.py` for the cache, prefill and loop.
+
+    The prefill comes to `start`. From there on either `served` takes the steps, or `request.reason` says why not.
+    """
+
+    def __init__(self, request: GenerateRequest, patches: ActivePatches) -> None:
         self.request, self.model, self.patches = request, request.model, patches
         self.cache: Cache | None = request.cache if request.has_our_cache else None
         self.stand_in = StandIn(self.model)
-        embeds, mask = None if request.side else request.given.get("inputs_embeds"), request.mask
-        self.given = Given(request.input_ids, embeds, mask, mask.shape[-1] if torch.is_tensor(mask) else None)
-        self.prompts: list[Prompt] | None = None
-        self.filled: GeneratePrefill | None = None
-        self.before: stock_calls.StockCall | None = None
+        embeds, mask = None if request.has_encoder else request.passed.get("inputs_embeds"), request.mask
+        self.given = DecoderInputs(request.input_ids, embeds, mask, mask.shape[-1] if torch.is_tensor(mask) else None)
+        self.prompts: list[Prompt] | None = None  # read early, where the call has images or audio
+        self.served: ServedCall | None = None
+        self.before: stock_calls.StockCall | None = None  # what the cache held, if transformers goes on from it
         self.reused = 0
 
     def run(self, generate: Original) -> Any:
@@ -54,22 +53,23 @@ class Call:
                 undo()
             raise
         finally:
-            self._tell()
+            self._report()
         return result
 
     def _finish(self, sequences: Any) -> None:
+        """Have the cache know its tokens, for the next call that brings it."""
         self._stop_recording()
-        if self.filled is not None and self.filled.outlives:
-            self.filled.record(sequences[:, self.given.ids.shape[1] :])
-        elif self.filled is None and self.cache is not None:
+        if self.served is not None and self.served.outlives:
+            self.served.record(sequences[:, self.given.ids.shape[1] :])
+        elif self.served is None and self.cache is not None:
             stock_calls.note(self.request, self.cache, self.given, self.before, sequences)
 
     def _stop_recording(self) -> None:
-        if self.cache is not None and (self.request.speculates or self.filled is not None):
+        if self.cache is not None and (self.request.speculates or self.served is not None):
             self.cache.core.stop_recording()
 
     def _arguments(self) -> dict[str, Any]:
-        """Without the images or audio, if cachekit reads those."""
+        """Check the call, and return what transformers gets: not the images or audio, if cachekit reads those."""
         request = self.request
         self._check_copies()
         if self.cache is not None:
@@ -123,26 +123,26 @@ class Call:
             self.reused = self.given.tokens // (self.given.length + self.given.earlier) * held
         return has_images
 
-    def _tell(self) -> None:
+    def _report(self) -> None:
         tokens, reason = self.given.tokens, self.request.reason
-        if self.filled is not None:
-            tokens, self.reused = self.filled.tokens, self.filled.reused
+        if self.served is not None:
+            tokens, self.reused = self.served.tokens, self.served.reused
         if reason is not None and self.patches.strict:
             reason, tokens = f"refused the call, as {reason}", 0
         elif reason is not None:
             left = "the call" if self.cache is None else "the forwards, over cachekit's cache,"
             reason = f"left {left} to transformers, as {reason}"
-        elif self.filled is None:
+        elif self.served is None:
             reason = "the call failed before the end of its prefill"
-        self.patches.tell(Report(self.filled is not None, reason, tokens, self.reused, tokens - self.reused))
+        self.patches.report(CallReport(self.served is not None, reason, tokens, self.reused, tokens - self.reused))
 
-    def _start(
+    def start(
         self, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], held_back: int
     ) -> None:
         """Run the prefill, or find a reason to leave it to transformers."""
         request, copies = self.request, max(config.num_beams, config.num_return_sequences)
-        passed, self.given = self.given, _given(request, input_ids, config, model_kwargs, copies)
-        if self.cache is not None and request.side and passed.earlier and self.given.length > passed.length:
+        first, self.given = self.given, _given(request, input_ids, config, model_kwargs, copies)
+        if self.cache is not None and request.has_encoder and first.earlier and self.given.length > first.length:
             raise CacheError(
                 "The mask asks to continue, and generate has put the decoder's start token before the new ids. "
                 "Pass all of decoder_input_ids."
@@ -161,118 +161,37 @@ class Call:
             else:
                 config.prefill_chunk_size = chunk
         try:
-            self.filled = self.stand_in.filled = GeneratePrefill(request, self.cache, prompts, config, held_back)
+            self.served = self.stand_in.served = ServedCall(request, self.cache, prompts, config, held_back)
         except NotFilled:
             if not request.profile.foreign or self.prompts:  # transformers no longer has the images
                 raise
             return self._leave_the_forwards("foreign code removes tokens from the cache", copies)
-        return self.filled.lay_out(model_kwargs, input_ids.device)
+        return self.served.lay_out(model_kwargs, input_ids.device)
 
     def _leave_the_forwards(self, reason: str, copies: int) -> None:
         self.request.reason = reason
         self.request.check_stock_can_serve()
         self._leave_to_stock()
-        self._copy_rows(len(self.given.ids), copies)
+        self.copy_rows(len(self.given.ids), copies)
 
-    def _copy_rows(self, rows: int, copies: int) -> None:
+    def copy_rows(self, rows: int, copies: int) -> None:
         """transformers copies the rows of its inputs for beams or samples, but not those of a cache."""
         if self.cache is not None and copies > 1 and self.cache.batch_size == rows:
             outer(self.cache).batch_repeat_interleave(copies)
 
-    # The hooks. Each stands in for the GenerationMixin method of its name.
-
-    def prepare_cache_for_generation(
-        self,
-        original: Original,
-        generation_config: GenerationConfig,
-        model_kwargs: dict[str, Any],
-        generation_mode: Any,
-        batch_size: int,
-        max_cache_length: int,
-    ) -> None:
-        request, config = self.request, generation_config
-        copies = max(config.num_beams, config.num_return_sequences)
-        if request.builds_cache:
-            for name in request.defaults.keys() - {"prefill_chunk_size"}:
-                setattr(config, name, request.defaults[name])
-            drafts = config.prompt_lookup_num_tokens or config.num_assistant_tokens
-            memory = generate_memory(config, max_cache_length + (drafts if request.speculates else 0))
-            self.cache = build_cache(self.model, make_plan(self.model, memory, batch_size * copies))
-            model_kwargs["cache"] = outer(self.cache)
-        elif request.has_our_cache:
-            config.cache_implementation = None  # the cache wins over the checkpoint's choice
-            if request.reason is not None:
-                self._copy_rows(batch_size, copies)
-        if not request.builds_cache:
-            original(self.model, config, model_kwargs, generation_mode, batch_size, max_cache_length)
-        if self.cache is not None and request.profile.traits.replaces_cross_cache:
-            del model_kwargs["cache"]  # until the prefill
-
-    def prefill(
-        self,
-        original: Original,
-        input_ids: torch.Tensor,
-        generation_config: GenerationConfig,
-        model_kwargs: dict[str, Any],
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        self._start(input_ids, generation_config, model_kwargs, held_back=0)
-        if self.filled is None:
-            return original(self.model, input_ids, generation_config, model_kwargs, *args, **kwargs)
-        return CausalLMOutputWithPast(logits=self.filled.prefilled.logits[:, None], cache=model_kwargs["cache"])
-
-    def sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if self.request.reason:
-            return original(self.model, *args, **kwargs)
-        self._allow_any_length(kwargs)
-        return self.stand_in.sample(original, *args, **kwargs)
-
-    def beam_search(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._allow_any_length(kwargs)
-        return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
-
-    def _allow_any_length(self, arguments: dict[str, Any]) -> None:
-        if self.request.reason is None and self.request.rolls:
-            allow_any_length(arguments.get("stopping_criteria", []))
-
-    def _needs_a_batcher(self, input_ids: torch.Tensor) -> bool:
-        """transformers' loop for drafts takes one row, on a cache that only grows, and feeds its last token again."""
-        held = self.request.held
-        ends_compressed = held is not None and int(self.given.tokens) in held.compressed
-        return len(input_ids) > 1 or self.request.rolls or ends_compressed
-
-    def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
-        if self.cache is not None and self.request.reason is None and self._needs_a_batcher(input_ids):
-            speculation = BatchSpeculation(self.request, self.cache, input_ids, kwargs)
-            self._start(input_ids, kwargs["generation_config"], kwargs, held_back=0)
-            if self.filled is not None:
-                return speculation.run(self.filled, kwargs["cache"])
-        if len(input_ids) > 1:
-            raise CacheError(
-                f"transformers speculates only with batch_size = 1, and this call is left to it: "
-                f"{self.request.reason}. Drop the draft model or the lookup, or pass one row."
-            )
-        if self.cache is None:
-            return original(self.model, input_ids, **kwargs)
-        # The first forward checks a draft too, and must have the prompt's last token to do so.
-        self._start(input_ids, kwargs["generation_config"], kwargs, held_back=1)
-        self.stand_in.speculate(self.cache, self.given.earlier)
-        return original(self.stand_in, input_ids, **kwargs)
-
 
 def _given(
-    request: Request, ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], copies: int
-) -> Given:
+    request: GenerateRequest, ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], copies: int
+) -> DecoderInputs:
     """The inputs as `generate` has completed them, without the copies of each row that it made."""
 
     def once(tensor: Any) -> Any:
         return tensor[::copies] if isinstance(tensor, torch.Tensor) else None
 
-    side = request.side
-    mask, source = once(model_kwargs.get(side + "attention_mask")), None
-    if side and (encoded := model_kwargs.get("encoder_outputs")) is not None:
+    prefix = request.prefix
+    mask, source = once(model_kwargs.get(prefix + "attention_mask")), None
+    if prefix and (encoded := model_kwargs.get("encoder_outputs")) is not None:
         source = Source(*map(once, request.profile.encoded(encoded, model_kwargs.get("attention_mask"))))
     # generate drops a mask of ones and notes its length.
     columns = getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
-    return Given(once(ids), None if side else once(model_kwargs.get("inputs_embeds")), mask, columns, source)
+    return DecoderInputs(once(ids), None if prefix else once(model_kwargs.get("inputs_embeds")), mask, columns, source)

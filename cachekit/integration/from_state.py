@@ -34,7 +34,7 @@ def state_arguments(runner: Runner, cache: Cache, options: GenerationConfig, kwa
         *_FROM_THE_STATE,
         *CACHE_NAMES,
         *CACHE_OPTIONS,
-        *(profile.encoder_inputs if profile.convention.side else ()),
+        *(profile.encoder_inputs if profile.has_encoder else ()),
     }
     if clash := sorted(kwargs.keys() & taken | media - set(TOKEN_TYPES) | content_names(kwargs)):
         raise CacheError(f"state.generate takes its prompt and cache from the state, so it cannot take {clash[0]}.")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cachekit.errors import CacheError
-from cachekit.integration.request import Request
+from cachekit.integration.request import GenerateRequest
 from cachekit.prompts.inputs import longer_prompt, whole_prompts
 from cachekit.prompts.limits import outgrows_its_regime
 from cachekit.prompts.media import WrongMedia, has_media
@@ -21,7 +21,7 @@ class LeftToStock(Exception):
 
 
 @dataclass(frozen=True)
-class Given:
+class DecoderInputs:
     """The decoder's inputs, each row once."""
 
     ids: Any
@@ -49,7 +49,7 @@ class Given:
         return len(tensor) * (self.length + self.earlier) if isinstance(tensor, torch.Tensor) else 0
 
 
-def read_prompts(request: Request, given: Given, held_back: int) -> list[Prompt]:
+def read_prompts(request: GenerateRequest, given: DecoderInputs, held_back: int) -> list[Prompt]:
     """What the call may mean, for a prefill of all but the last `held_back` tokens."""
     if request.has_our_cache and request.held is None and request.cache.get_seq_length():
         raise LeftToStock("the cache holds tokens that cachekit did not see")
@@ -80,7 +80,7 @@ def _check_continues(held: Prompt | None, rows: int, earlier: int) -> None:
         )
 
 
-def _prompts(request: Request, given: Given) -> list[Prompt]:
+def _prompts(request: GenerateRequest, given: DecoderInputs) -> list[Prompt]:
     profile, held = request.profile, request.held.prompt if request.held else None
     # generate puts the start token before a decoder's prompt that lacks it.
     if request.origin and request.held and given.length == request.held.prompt.length:
@@ -99,7 +99,7 @@ def _prompts(request: Request, given: Given) -> list[Prompt]:
     return [prompt]
 
 
-def _continued(request: Request, held: Prompt, given: Given) -> Prompt:
+def _continued(request: GenerateRequest, held: Prompt, given: DecoderInputs) -> Prompt:
     """The prompt of a call that passes new ids under a mask for everything."""
     rows, earlier = len(given.ids), given.earlier
     whole = checked_mask(given.mask, torch.Size((rows, earlier + given.length)))
@@ -109,18 +109,18 @@ def _continued(request: Request, held: Prompt, given: Given) -> Prompt:
     return replace(prompt, two_way=held.two_way) if given.length == 1 else prompt
 
 
-def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
+def _why_not(request: GenerateRequest, prompt: Prompt, held_back: int) -> str | None:
     profile = request.profile
     if profile.traits.positions_after_pad:
         return f"generate numbers positions otherwise than the forward of {profile.name}"
     if min(prompt.totals) < prompt.length:
-        if request.side:
+        if request.has_encoder:
             return "the decoder's prompt is padded"
         if (reason := profile.why_no_padding(prompt.length)) and _sees_padding(request, prompt, held_back):
             return reason
         if prompt.has_gaps and profile.foreign and request.origin is None:
             return f"the prompt has padding after a token, and {profile.why_foreign()}"
-    if held_back and profile.threshold:
+    if held_back and profile.rope_threshold:
         return "a draft may cross the length at which the rotary frequencies change"
     if held_back and (
         min(prompt.totals) == 1 or not prompt.mask[:, -1].all() or prompt.media_around(prompt.length - 1)
@@ -129,13 +129,13 @@ def _why_not(request: Request, prompt: Prompt, held_back: int) -> str | None:
     longest = max(prompt.totals) + (request.option("max_new_tokens") or request.option("max_length") or _DEFAULT_REPLY)
     if outgrows_its_regime(profile, prompt, longest):
         return "the reply may cross the length at which the rotary frequencies change"
-    is_opaque = request.has_our_cache and request.origin is None and request.cache.plan.has_stock_layers
-    if is_opaque and any(media.start and prompt.cut(media.start).has_gaps for media in prompt.media):
+    has_stock_layers = request.has_our_cache and request.origin is None and request.cache.plan.has_stock_layers
+    if has_stock_layers and any(media.start and prompt.cut(media.start).has_gaps for media in prompt.media):
         return "the rows ended at different columns, and the model's own cache layers cannot line them up"
     return None
 
 
-def _sees_padding(request: Request, prompt: Prompt, held_back: int) -> bool:
+def _sees_padding(request: GenerateRequest, prompt: Prompt, held_back: int) -> bool:
     """Whether some forward would have to take the rows with their padding."""
     foreign = any(code.input_step or request.origin is None for code in request.profile.foreign)
     return bool(held_back) or foreign or not all(media.mask.all() for media in prompt.media)

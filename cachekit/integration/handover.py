@@ -1,10 +1,10 @@
 """Gets a caller's cachekit cache ready for a prefill that transformers runs."""
 
-from cachekit.engine.fill import Filled, check_shown, fill, first_that_fits, lined_up, opened
+from cachekit.engine.fill import Filled, check_shown, fill, first_that_fits, lined_up, usable_contents
 from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
-from cachekit.integration.generate_prompt import Given
-from cachekit.integration.request import Request
+from cachekit.integration.generate_prompt import DecoderInputs
+from cachekit.integration.request import GenerateRequest
 from cachekit.model.identity import stamp_of
 from cachekit.prompts.inputs import whole_prompts
 from cachekit.prompts.media import has_media
@@ -12,7 +12,7 @@ from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.upstream import set_position_offsets
 
 
-def hand_over(request: Request, given: Given) -> bool:
+def hand_over(request: GenerateRequest, given: DecoderInputs) -> bool:
     """Returns whether the cache has read the call's images, so that transformers must not be given them.
 
     transformers cannot tell which tokens match. So a whole prompt starts anew, unless only the cache has its images.
@@ -49,14 +49,14 @@ def hand_over(request: Request, given: Given) -> bool:
     return False
 
 
-def _keep_images(request: Request, given: Given, held: Prompt) -> bool:
-    if given.embeds is not None or given.ids is None or "mm_encoder_outputs" in request.given:
+def _keep_images(request: GenerateRequest, given: DecoderInputs, held: Prompt) -> bool:
+    if given.embeds is not None or given.ids is None or "mm_encoder_outputs" in request.passed:
         return False
     prompts = [held] if request.origin else whole_prompts(request.profile, given.ids, given.mask, request.media, held)
     if not any(_needs_the_cache(request, prompt) for prompt in prompts):
         return False
     runner, cache = Runner(request.profile), request.cache
-    contents = opened(runner, cache, prompts[0], stamp_of(request.model))
+    contents = usable_contents(runner, cache, prompts[0], stamp_of(request.model))
 
     def up_to_the_text(prompt: Prompt) -> Filled:
         length = max(prompt.media[-1].stop, min(held.agreeing_columns(prompt), prompt.length - 1))
@@ -74,5 +74,5 @@ def _keep_images(request: Request, given: Given, held: Prompt) -> bool:
     return _needs_the_cache(request, filled.prompt)
 
 
-def _needs_the_cache(request: Request, prompt: Prompt) -> bool:
+def _needs_the_cache(request: GenerateRequest, prompt: Prompt) -> bool:
     return len(prompt.media) > has_media(request.media)

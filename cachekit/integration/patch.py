@@ -1,4 +1,4 @@
-"""Puts cachekit into `GenerationMixin`, and takes it out."""
+"""Puts cachekit into `GenerationMixin`, and takes it out. A patched call begins at `_generate`."""
 
 import inspect
 import threading
@@ -15,17 +15,18 @@ from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.hooks import Replacement
+from cachekit.integration import overrides
 from cachekit.integration.call import Call
 from cachekit.integration.continuous.choice import manager_for
 from cachekit.integration.continuous.paged import paged_arguments
 from cachekit.integration.from_state import state_arguments
-from cachekit.integration.request import Request
-from cachekit.integration.settings import Active, Report, Settings
+from cachekit.integration.request import GenerateRequest
+from cachekit.integration.settings import ActivePatches, CallReport, PatchSettings
 from cachekit.steps.settings import Compile
 from cachekit.versions import SUPPORTED, check_transformers
 
 # The methods that are replaced, with the parameters that the replacements rely on.
-_HOOKS = {
+_PARAMETERS = {
     "generate": ("inputs", "generation_config"),
     "_prepare_cache_for_generation": ("generation_config", "model_kwargs", "generation_mode", "batch_size"),
     "_prefill": ("input_ids", "generation_config", "model_kwargs"),
@@ -33,6 +34,13 @@ _HOOKS = {
     "_beam_search": ("input_ids",),
     "_assisted_decoding": ("input_ids", "logits_processor", "stopping_criteria", "generation_config"),
     "init_continuous_batching": ("generation_config", "continuous_batching_config"),
+}
+_OVERRIDES: dict[str, Callable[..., Any]] = {
+    "_prepare_cache_for_generation": overrides.prepare_cache_for_generation,
+    "_prefill": overrides.prefill,
+    "_sample": overrides.sample,
+    "_beam_search": overrides.beam_search,
+    "_assisted_decoding": overrides.assisted_decoding,
 }
 
 _lock = threading.RLock()
@@ -43,14 +51,18 @@ _origin: ContextVar[Runner | None] = ContextVar("cachekit_origin", default=None)
 
 
 class Patch:
-    """One active `patch()`. Leaving its `with` block undoes it."""
+    """What `cachekit.patch` returns. Its `calls` say what it did, and leaving its `with` block undoes it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PatchSettings) -> None:
         self._settings = settings
 
     @property
-    def calls(self) -> list[Report]:
-        """The latest 1,000 calls of `generate`, oldest first: whether each was served, and if not, why."""
+    def calls(self) -> list[CallReport]:
+        """The latest 1,000 calls of `generate`, oldest first.
+
+        Each has `served`, and if that is False a `reason`. Of its `prompt_tokens`, `reused` came from a cache, the
+        store or another row, and `computed` did not.
+        """
         return self._settings.calls
 
     def __enter__(self) -> "Patch":
@@ -64,13 +76,19 @@ class Patch:
 
 
 def patch(*, prefix_cache: Any = None, compile: Compile = None, strict: bool = False, **defaults: Any) -> Patch:
-    """Make every model's `generate` use cachekit, from now until `unpatch()` or the end of the `with` block.
+    """Make `model.generate` and `generate_batch` use cachekit, until `unpatch()` or the end of the `with` block.
 
-    `prefix_cache` is a `PrefixCache` for calls that bring no cache.
-    With `strict`, a call that would be left to transformers raises `CacheError`. `defaults` are
-    `cache_implementation`, `cache_config`, `max_cache_len` and `prefill_chunk_size`, for calls that do not set them.
+    It acts at once on every model, pipeline and thread of this process. It does not reach a spawned process, for which
+    there is `cachekit run`, nor a method that was bound before, as in `run = model.generate`. A call that is not known
+    to be safe is left to transformers, and the result's `.calls` says why.
+
+    - `prefix_cache`: a `PrefixCache`, for calls that bring no cache of their own.
+    - `compile`: True or "background" compiles the decode step, and False turns off CUDA graphs too.
+    - `strict`: raise `CacheError` instead of leaving a call to transformers.
+    - `defaults`: `cache_implementation`, `cache_config`, `max_cache_len` and `prefill_chunk_size`, for calls that do
+      not set them. As in transformers, `max_cache_len` is here the least that a static cache reserves, not a limit.
     """
-    settings = Settings(prefix_cache, compile, strict, defaults)
+    settings = PatchSettings(prefix_cache, compile, strict, defaults)
     with _lock:
         _acquire()
         _patches.append(Patch(settings))
@@ -78,7 +96,7 @@ def patch(*, prefix_cache: Any = None, compile: Compile = None, strict: bool = F
 
 
 def unpatch() -> None:
-    """Undo the latest `patch()`, if any."""
+    """Undo the latest `patch()`, if there is one. Calls that are running finish as they began."""
     with _lock:
         if _patches:
             _patches[-1].__exit__()
@@ -101,7 +119,7 @@ def _acquire() -> None:
     check_transformers()
     with _lock:
         for hook in _replacements:
-            if not hook.installed and not _takes(getattr(GenerationMixin, hook.name, None), _HOOKS[hook.name]):
+            if not hook.installed and not _takes(getattr(GenerationMixin, hook.name, None), _PARAMETERS[hook.name]):
                 raise CacheError(
                     f"GenerationMixin.{hook.name} in transformers {transformers.__version__} is not what cachekit "
                     f"expects, so nothing was patched. Install 'transformers{SUPPORTED}', and patch before other "
@@ -129,7 +147,7 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
         outer = _call.get()
         origin = _origin.get() if outer is None else None
         with _lock:
-            patches = Active([patch._settings for patch in _patches])
+            patches = ActivePatches([patch._settings for patch in _patches])
             # A draft model's calls are part of the call that they serve.
             drafts = outer is not None and outer.request.speculates and _is_draft(kwargs)
             is_batched = origin is None and kwargs.get("cache_implementation") == "paged"  # it starts a manager
@@ -142,7 +160,7 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             if not active:
                 return original(self, *args, **kwargs)
-            _call.set(call := Call(Request(self, original, args, kwargs, patches, origin), patches))
+            _call.set(call := Call(GenerateRequest(self, original, args, kwargs, patches, origin), patches))
             return call.run(original)
         finally:
             _call.reset(token)
@@ -156,12 +174,12 @@ def _is_draft(kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("is_assistant") or getattr(kwargs.get("generation_config"), "is_assistant", False))
 
 
-def _hook(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _during_a_call(override: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = _call.get()
         if call is None or call.model is not self:
             return original(self, *args, **kwargs)
-        return getattr(call, name.lstrip("_"))(original, *args, **kwargs)
+        return override(call, original, *args, **kwargs)
 
     return method
 
@@ -172,7 +190,7 @@ def _init_continuous_batching(original: Callable[..., Any]) -> Callable[..., Any
     ) -> Any:
         stock = partial(original, self, generation_config, continuous_batching_config, *args, **kwargs)
         with _lock:
-            patches = Active([patch._settings for patch in _patches])
+            patches = ActivePatches([patch._settings for patch in _patches])
         if not (patches.patches and isinstance(self, PreTrainedModel)):
             return stock()
         return manager_for(self, generation_config, continuous_batching_config, patches, stock)
@@ -183,5 +201,5 @@ def _init_continuous_batching(original: Callable[..., Any]) -> Callable[..., Any
 _replacements = [
     Replacement(GenerationMixin, "generate", _generate),
     Replacement(ContinuousMixin, "init_continuous_batching", _init_continuous_batching),
-    *(Replacement(GenerationMixin, name, partial(_hook, name)) for name in _HOOKS if name.startswith("_")),
+    *(Replacement(GenerationMixin, name, partial(_during_a_call, own)) for name, own in _OVERRIDES.items()),
 ]

@@ -18,7 +18,7 @@ _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Report:
+class CallReport:
     """One `generate` call. The counts are of the prompt's real tokens, each row once."""
 
     served: bool
@@ -32,7 +32,7 @@ class Report:
         return f"served: {counts}" if self.served else f"{self.reason}: {counts}"
 
 
-class Settings:
+class PatchSettings:
     """The arguments of one `patch()`, checked."""
 
     def __init__(self, prefix_cache: Any, compile: Compile, strict: bool, defaults: dict[str, Any]) -> None:
@@ -50,21 +50,21 @@ class Settings:
         options.cache_config = options_of(sizing, packing)["cache_config"]
         self.compile, self.strict = compile, strict
         self.defaults = {name: value for name in defaults if (value := getattr(options, name)) is not None}
-        self.calls: list[Report] = []
+        self.calls: list[CallReport] = []
         self.warned: set[str] = set()
 
 
-class Active:
+class ActivePatches:
     """The patches that are on when a call begins. Of each setting, the latest patch that gives one decides."""
 
-    def __init__(self, patches: list[Settings]) -> None:
+    def __init__(self, patches: list[PatchSettings]) -> None:
         self.patches = latest_first = patches[::-1]
         self.prefix_cache = next((p.prefix_cache for p in latest_first if p.prefix_cache is not None), None)
         self.compile = next((p.compile for p in latest_first if p.compile is not None), None)
         self.strict = any(p.strict for p in latest_first)
         self.defaults = next((p.defaults for p in latest_first if p.defaults), {})
 
-    def tell(self, report: Report) -> None:
+    def report(self, report: CallReport) -> None:
         with _lock:
             for patch in self.patches:
                 patch.calls.append(report)

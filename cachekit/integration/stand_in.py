@@ -11,10 +11,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from cachekit.engine.fill import check_shown
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import inner
-from cachekit.integration.generate_prefill import GeneratePrefill
+from cachekit.integration.served import ServedCall
 from cachekit.kernels.products import fast_products
 from cachekit.steps.prepared import run_prepared
 from cachekit.steps.stepper import give_up
+
+_STEP_ARGUMENTS = {"cache", "cache_position", "logits_to_keep", "return_dict", "tokenizer", "use_cache"}
 
 
 class NotingCriteria(StoppingCriteriaList):
@@ -48,7 +50,7 @@ class StandIn:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.filled: GeneratePrefill | None = None  # once the prefill was ours
+        self.served: ServedCall | None = None  # once the prefill was ours
         self.criteria: NotingCriteria | None = None
         self._may_overrun = False
         self._rewind_generator: Callable[[], object] | None = None
@@ -78,13 +80,13 @@ class StandIn:
         """Beside a compiled forward the loop stays a step ahead of the device, and takes one step too many."""
 
         def decide() -> bool:
-            if (filled := self.filled) is None or not self._may_overrun or config.is_assistant:
+            if (served := self.served) is None or not self._may_overrun or config.is_assistant:
                 return False
-            stepper = filled.runner.stepper
-            filled.runs_ahead = bool(stepper and stepper.replays and not (filled.is_seen or filled.profile.foreign))
-            if filled.runs_ahead:  # a state's fork, which nobody will see, so the loop need not crop it
+            stepper = served.runner.stepper
+            served.runs_ahead = bool(stepper and stepper.replays and not (served.is_seen or served.profile.foreign))
+            if served.runs_ahead:  # a state's fork, which nobody will see, so the loop need not crop it
                 vars(model_kwargs["cache"]).pop("_is_user_defined", None)
-            return filled.runs_ahead
+            return served.runs_ahead
 
         return _Later(decide)
 
@@ -96,7 +98,7 @@ class StandIn:
             cache, earlier = self._drafts
             if inner(kwargs.get("cache")) is cache and (held := cache.get_seq_length()):
                 kwargs["next_sequence_length"] = new = input_ids.shape[1] + earlier - held
-                if not kwargs.get("is_first_iteration") or self.filled is not None:
+                if not kwargs.get("is_first_iteration") or self.served is not None:
                     cache.activate_past_recording(recurrent_states_to_keep=new - 1)
         if self._is_plain:
             # What the model's own version adds is in its traits, so that these steps match our prefill.
@@ -105,45 +107,49 @@ class StandIn:
 
     @property
     def _is_plain(self) -> bool:
-        return self.filled is not None and not any(code.input_step for code in self.filled.profile.foreign)
+        """Whether cachekit serves the call, and no override has a say in a step's inputs."""
+        return self.served is not None and not any(code.input_step for code in self.served.profile.foreign)
 
     def _reorder_cache(self, cache: Any, rows: torch.Tensor) -> Any:
         """Beams only trade their sequences."""
-        if self.filled is not None and (contents := self.filled.cache.core.contents) is not None:
-            self.filled.cache.core.commit(lambda: contents.select(rows.tolist()))
+        if self.served is not None and (contents := self.served.cache.core.contents) is not None:
+            self.served.cache.core.commit(lambda: contents.select(rows.tolist()))
         elif cache is not None:
             cache.reorder_cache(rows)
         return cache
 
     def __call__(self, **inputs: Any) -> Any:
-        if (filled := self.filled) is None:
+        """One forward of the loop. The usual step goes to `ServedCall.step`, which feeds each row by itself."""
+        if (served := self.served) is None:
             return self._model(**inputs)
-        filled.check_model()
+        served.check_model()
         if not self._is_plain:
-            return self._prepared_step(filled, inputs)
+            return self._prepared_step(served, inputs)
         given = {name: value for name, value in inputs.items() if value is not None and value is not False}
-        runner, side, cache = filled.runner, filled.request.side, given.pop("cache")
-        tokens, positions = given.pop(side + "input_ids"), given.pop(side + "position_ids", None)
-        eager = partial(self._eager, runner.device, tokens.numel(), inputs)
-        keep = given.pop("logits_to_keep", 0)
-        encoded = (
-            filled.profile.encoded(given.pop("encoder_outputs"), given.pop("attention_mask", None)) if side else None
-        )
-        others = given.keys() - {side + "attention_mask", "use_cache", "return_dict", "cache_position", "tokenizer"}
-        contents = filled.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
+        prefix, cache, tokens = served.request.prefix, given["cache"], given[served.request.prefix + "input_ids"]
+        known = {prefix + name for name in ("input_ids", "position_ids", "attention_mask")} | _STEP_ARGUMENTS
+        others = given.keys() - known - ({"encoder_outputs", "attention_mask"} if prefix else set())
+        contents = served.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
         # Foreign code may remove tokens, which only transformers' own steps allow.
-        restarts = filled.profile.threshold or filled.cache.plan.sizing.rolls
-        if contents and (restarts or contents.why_no_padding or not (others or filled.profile.foreign)):
+        restarts = served.profile.rope_threshold or served.cache.plan.sizing.rolls
+        if contents and (restarts or contents.why_no_padding or not (others or served.profile.foreign)):
             stopped, pads = (self.criteria.stopped, self.criteria.pads) if self.criteria else (None, False)
-            logits = filled.step(contents, tokens, stopped, pads)
-            if filled.runs_ahead and filled.stopped.all():
+            logits = served.step(contents, tokens, stopped, pads)
+            if served.runs_ahead and served.stopped.all():
                 self._overran(tokens.device)
             return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
-        if filled.runs_ahead and self.criteria and self.criteria.stopped is not None and self.criteria.stopped.all():
+        if served.runs_ahead and self.criteria and self.criteria.stopped is not None and self.criteria.stopped.all():
             self._overran(tokens.device)
-            return CausalLMOutputWithPast(logits=filled.prefilled.logits[:, None], cache=cache)
-        # Otherwise the model gets transformers' inputs, over the cache as a rectangle.
-        check_shown(filled.cache)
+            return CausalLMOutputWithPast(logits=served.prefilled.logits[:, None], cache=cache)
+        return self._rectangle_step(served, inputs, others)
+
+    def _rectangle_step(self, served: ServedCall, inputs: dict[str, Any], others: set[str]) -> Any:
+        """With transformers' inputs, as for a draft. A graph cannot take the `others` among them."""
+        runner, prefix, cache = served.runner, served.request.prefix, inputs["cache"]
+        tokens, positions = inputs[prefix + "input_ids"], inputs.get(prefix + "position_ids")
+        encoded = served.profile.encoded(inputs["encoder_outputs"], inputs.get("attention_mask")) if prefix else None
+        eager, keep = partial(self._eager, runner.device, tokens.numel(), inputs), inputs.get("logits_to_keep") or 0
+        check_shown(served.cache)
         if runner.stepper is not None and others:
             if runner.stepper.compiling.mode:
                 give_up(runner.stepper.compiling, f"generate gives each step {min(others)}")
@@ -152,17 +158,18 @@ class StandIn:
             return eager()
         if positions is None:
             positions = torch.arange(tokens.shape[1], device="cpu").expand_as(tokens) + cache.get_seq_length()
-        logits = runner.stepper.run(inner(cache), tokens, positions, filled.pads, encoded, lambda: eager().logits)
+        logits = runner.stepper.run(inner(cache), tokens, positions, served.pads, encoded, lambda: eager().logits)
         return CausalLMOutputWithPast(logits=logits[:, -keep:], cache=cache)
 
-    def _prepared_step(self, filled: GeneratePrefill, inputs: dict[str, Any]) -> Any:
-        check_shown(filled.cache)
+    def _prepared_step(self, served: ServedCall, inputs: dict[str, Any]) -> Any:
+        """With inputs that an override of the model's has prepared."""
+        check_shown(served.cache)
         # A model's own code between two steps may read more of a forward's outputs than a graph gives.
-        reads_outputs = any(code.input_step == "_update_model_kwargs_for_generation" for code in filled.profile.foreign)
-        if (stepper := filled.runner.stepper) is not None and reads_outputs:
+        reads_outputs = any(code.input_step == "_update_model_kwargs_for_generation" for code in served.profile.foreign)
+        if (stepper := served.runner.stepper) is not None and reads_outputs:
             if stepper.compiling.mode:
-                give_up(stepper.compiling, str(filled.profile.why_foreign()))
-            stepper = filled.runner.stepper = None
+                give_up(stepper.compiling, str(served.profile.why_foreign()))
+            stepper = served.runner.stepper = None
         if stepper is None:
             return self._model(**inputs)
         outputs: list[Any] = []  # of an eager forward, with the attentions or hidden states that were asked for
@@ -171,8 +178,8 @@ class StandIn:
             outputs[:] = [self._model(**inputs)]
             return outputs[0].logits
 
-        logits = run_prepared(stepper, filled.cache, inputs, filled.pads, eager)
-        return outputs[0] if outputs else CausalLMOutputWithPast(logits=logits, cache=filled.cache)
+        logits = run_prepared(stepper, served.cache, inputs, served.pads, eager)
+        return outputs[0] if outputs else CausalLMOutputWithPast(logits=logits, cache=served.cache)
 
     def _overran(self, device: torch.device) -> None:
         """The step too many must not use up random numbers."""

@@ -7,8 +7,8 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.integration.generate_prompt import Given
-from cachekit.integration.request import Request
+from cachekit.integration.generate_prompt import DecoderInputs
+from cachekit.integration.request import GenerateRequest
 from cachekit.prompts.media import content_names, own_copy, placeholder_mask
 from cachekit.prompts.prompt import Prompt, equal
 from cachekit.prompts.upstream import position_offsets, set_position_offsets
@@ -22,7 +22,7 @@ class StockCall:
     offsets: list[int] | None = None
 
 
-def what_it_continues(request: Request, given: Given) -> StockCall | None:
+def what_it_continues(request: GenerateRequest, given: DecoderInputs) -> StockCall | None:
     """Call before `generate`. Empties a cache that transformers filled, unless the call continues what it holds."""
     cache = request.cache
     if request.held is not None:
@@ -34,7 +34,7 @@ def what_it_continues(request: Request, given: Given) -> StockCall | None:
     if given.earlier and not equal(before.source, _source(request)):
         raise CacheError("The mask asks to continue, and the encoder's input has changed. Pass the whole prompt.")
     # transformers takes a decoder's prompt for new tokens, whatever the cache holds.
-    if given.earlier or (not request.side and not content and _begins_with(given, before.ids)):
+    if given.earlier or (not request.has_encoder and not content and _begins_with(given, before.ids)):
         if before.offsets is not None:
             set_position_offsets(request.model, before.offsets)
         return before
@@ -47,7 +47,9 @@ def what_it_continues(request: Request, given: Given) -> StockCall | None:
     return None
 
 
-def note(request: Request, cache: Cache, given: Given, before: StockCall | None, sequences: Any) -> None:
+def note(
+    request: GenerateRequest, cache: Cache, given: DecoderInputs, before: StockCall | None, sequences: Any
+) -> None:
     """Call after `generate`. `before` is what the cache held, if the call went on from that."""
     if not isinstance(sequences, torch.Tensor) or given.embeds is not None or (given.earlier and before is None):
         return
@@ -58,7 +60,9 @@ def note(request: Request, cache: Cache, given: Given, before: StockCall | None,
     cache.core.leave_note(call)
 
 
-def _fed(request: Request, given: Given, before: StockCall | None, sequences: torch.Tensor) -> torch.Tensor | None:
+def _fed(
+    request: GenerateRequest, given: DecoderInputs, before: StockCall | None, sequences: torch.Tensor
+) -> torch.Tensor | None:
     if (request.option("num_beams") or 1) > 1:  # the cache holds other rows than those returned
         return None
     if not given.earlier:
@@ -68,20 +72,24 @@ def _fed(request: Request, given: Given, before: StockCall | None, sequences: to
     return torch.cat([before.ids, sequences], 1)
 
 
-def _begins_with(given: Given, ids: torch.Tensor | None) -> bool:
+def _begins_with(given: DecoderInputs, ids: torch.Tensor | None) -> bool:
     if ids is None or not torch.is_tensor(given.ids):
         return False
     return given.length > ids.shape[1] and torch.equal(given.ids[..., : ids.shape[1]].cpu(), ids)
 
 
-def _content(request: Request) -> frozenset[str]:
-    return frozenset() if request.side else content_names(request.given) | request.given.keys() & {"mm_encoder_outputs"}
+def _content(request: GenerateRequest) -> frozenset[str]:
+    return (
+        frozenset()
+        if request.has_encoder
+        else content_names(request.passed) | request.passed.keys() & {"mm_encoder_outputs"}
+    )
 
 
-def _source(request: Request) -> list[Any]:
-    if not request.side:
+def _source(request: GenerateRequest) -> list[Any]:
+    if not request.has_encoder:
         return []
-    given, encoded = request.given, request.given.get("encoder_outputs")
+    given, encoded = request.passed, request.passed.get("encoder_outputs")
     main = next((given[name] for name in ("inputs", request.profile.encoder_input) if name in given), None)
     others = sorted({*request.profile.encoder_inputs, "inputs_embeds"} - {request.profile.encoder_input})
     mask = given.get("attention_mask")
@@ -89,7 +97,7 @@ def _source(request: Request) -> list[Any]:
     return [main, mask, encoded and encoded[0], *map(given.get, others)]
 
 
-def _has_placeholders(request: Request, given: Given) -> bool:
+def _has_placeholders(request: GenerateRequest, given: DecoderInputs) -> bool:
     if not torch.is_tensor(given.ids):
         return False
     return bool(placeholder_mask(request.profile, Prompt(given.ids, torch.ones_like(given.ids).bool())).any())

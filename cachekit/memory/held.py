@@ -11,6 +11,8 @@ from cachekit.memory.track import Track
 
 @dataclass(frozen=True, eq=False)
 class Held(Shared):
+    """One row's pages, and its share of what is not paged: recurrent state and cross-attention."""
+
     length: int = 0  # real tokens
     tracks: dict[tuple[int, ...], Track] = field(default_factory=dict)  # by the layers of their group
     state: Slice | None = None
@@ -19,7 +21,7 @@ class Held(Shared):
 
     @property
     def columns(self) -> int:
-        """Its tokens and the padding that an opaque part stores with them."""
+        """Its tokens and the padding that transformers' own layers store with them."""
         return self.state.bundle.length - self.state.cropped if self.state else self.length
 
     @property

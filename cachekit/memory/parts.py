@@ -86,7 +86,7 @@ class Part(ABC):
     """What a layer holds besides pages."""
 
     length = 0
-    is_opaque = False  # it stores its padding, so rows of other lengths cannot share it
+    is_stock = False  # it stores its padding, so rows of other lengths cannot share it
 
     @property
     @abstractmethod

@@ -27,19 +27,19 @@ def encoder_outputs(hidden: torch.Tensor, mask: torch.Tensor | None) -> EncoderO
 @dataclass(frozen=True)
 class Convention:
     parameters: tuple[str, ...]
-    side: str  # "decoder_" where the plain names are the encoder's
+    prefix: str  # "decoder_" where the plain names are the encoder's
     mask_new_tokens_only: bool
 
     @classmethod
     def of(cls, model: Any) -> "Convention":
-        side = "decoder_" if model.config.is_encoder_decoder else ""
+        prefix = "decoder_" if model.config.is_encoder_decoder else ""
         return cls(
-            tuple(inspect.signature(model.forward).parameters), side, traits_of(model.config).mask_new_tokens_only
+            tuple(inspect.signature(model.forward).parameters), prefix, traits_of(model.config).mask_new_tokens_only
         )
 
     @property
     def takes_positions(self) -> bool:
-        return self.side + "position_ids" in self.parameters
+        return self.prefix + "position_ids" in self.parameters
 
     @property
     def is_old(self) -> bool:
@@ -57,14 +57,14 @@ class Convention:
         keep: int,
     ) -> dict[str, Any]:
         """For `inputs` that follow `start` columns. `mask` begins at column 0; `keep` counts logits, 0 for all."""
-        side, parameters = self.side, self.parameters
+        prefix, parameters = self.prefix, self.parameters
         first = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"]
-        given = {side + name: value for name, value in inputs.items()}
+        given = {prefix + name: value for name, value in inputs.items()}
         given.update({"past_key_values" if self.is_old else "cache": cache, "use_cache": True, "return_dict": True})
         if mask is not None:
-            given[side + "attention_mask"] = mask[:, start:] if self.mask_new_tokens_only else mask
+            given[prefix + "attention_mask"] = mask[:, start:] if self.mask_new_tokens_only else mask
         if positions is not None and self.takes_positions:
-            given[side + "position_ids"] = positions
+            given[prefix + "position_ids"] = positions
         if encoded is not None:
             given.update(encoder_outputs=encoder_outputs(*encoded), attention_mask=encoded[1])
         if "cache_position" in parameters:

@@ -41,6 +41,10 @@ class Profile:
         return Convention.of(self.model)
 
     @property
+    def has_encoder(self) -> bool:
+        return bool(self.config.is_encoder_decoder)
+
+    @property
     def device(self) -> torch.device:
         """Where inputs go. accelerate leaves offloaded weights on the meta device, and moves inputs itself."""
         return torch.device("cpu") if (device := self.model.device).type == "meta" else device
@@ -53,7 +57,7 @@ class Profile:
     @cached_property
     def vocab(self) -> int:
         model = self.model
-        embeddings = model.get_output_embeddings() if self.convention.side else model.get_input_embeddings()
+        embeddings = model.get_output_embeddings() if self.has_encoder else model.get_input_embeddings()
         return getattr(embeddings, "num_embeddings", None) or self.decoder.vocab_size
 
     @cached_property
@@ -102,7 +106,7 @@ class Profile:
     # Its rotary frequencies.
 
     @cached_property
-    def threshold(self) -> int | None:
+    def rope_threshold(self) -> int | None:
         """The length past which they change."""
         return rotary_threshold(self.decoder)[0]
 
@@ -113,7 +117,7 @@ class Profile:
 
     def is_long(self, tokens: int) -> bool:
         """Whether a forward that reaches this many tokens uses other frequencies than a short one."""
-        return self.threshold is not None and tokens > self.threshold
+        return self.rope_threshold is not None and tokens > self.rope_threshold
 
     def reset_rotary(self) -> None:
         """With dynamic frequencies a model keeps those of its longest row so far, and would use them for the next."""
@@ -223,7 +227,7 @@ class Profile:
             return f"the config has is_causal=False, {both_ways}"
         if getattr(decoder, "use_bidirectional_attention", None) in (True, "all"):
             return f"the config has use_bidirectional_attention, {both_ways}"
-        for path, module in () if self.convention.side or self.traits.causal_by_mask else self.model.named_modules():
+        for path, module in () if self.has_encoder or self.traits.causal_by_mask else self.model.named_modules():
             own = vars(module)
             if own.get("is_causal") is False and own.get("config") is decoder and _is_self_attention(path):
                 return f"{path} has is_causal=False, {both_ways}"

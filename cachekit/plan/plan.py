@@ -18,6 +18,8 @@ from cachekit.plan.sizing import Sizing
 
 @dataclass(frozen=True)
 class LayerPlan:
+    """One layer of a `CachePlan`: its `kind`, such as "full" or "sliding", its `window` or None, and its `nbytes`."""
+
     kind: str
     window: int | None
     nbytes: int
@@ -26,9 +28,9 @@ class LayerPlan:
 
 @dataclass(frozen=True, repr=False)
 class CachePlan:
-    """The layers and bytes of a cache with `batch_size` rows of `length` tokens. Made by `plan_cache`.
+    """The layers and bytes of a cache with `batch_size` rows of `length` tokens. Get one from `plan_cache`.
 
-    `.nbytes` and `.layers` are for users. The rest is cachekit's own, and may change.
+    It prints as a table, and `Cache(plan)` builds it. Members other than `nbytes` and `layers` may change.
     """
 
     model_type: str
@@ -53,12 +55,14 @@ class CachePlan:
     @cached_property
     def layers(self) -> tuple[LayerPlan, ...]:
         # A model that loops over its layers appends cache layers as it runs; only the probe sees those.
+        """Each layer's `.kind`, `.window` and `.nbytes`, in the model's order."""
         shapes = self.shapes.layers
         specs = [*self.specs, *(shape.spec or LayerSpec("dummy", "none") for shape in shapes[len(self.specs) :])]
         return tuple(map(self._layer, specs, shapes))
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all layers at the plan's length, for rows that share nothing."""
         return sum(layer.nbytes for layer in self.layers)
 
     def nbytes_at_most(self, rows: int, length: int) -> int:

@@ -28,9 +28,11 @@ def plan_cache(
     dtype: torch.dtype | str | None = None,
     **overrides: Any,
 ) -> CachePlan:
-    """Decide what `prepare_cache` would build, with no weights and no allocation.
+    """Return the layers and bytes of the cache that `prepare_cache` would build. It needs only a config.
 
-    `length` defaults to `max_cache_len`, else the model's context. Beams and return sequences multiply the batch.
+    The size is for `batch_size` rows of `length` tokens in `dtype`, by default the model's. `length` defaults to
+    `max_cache_len`, else to the model's context. Beams and return sequences multiply the batch. `generation_config` and
+    `overrides` are as for `prepare_cache`. Print the result to see a table.
     """
     if isinstance(model_or_config, str):
         raise CacheError("Expected a transformers model or config, not a name. Pass AutoConfig.from_pretrained(name).")

@@ -22,7 +22,7 @@ def check_fits(profile: Profile, plan: CachePlan, prompt: Prompt) -> None:
     if prompt.media and prompt.two_way not in (0, prompt.media[0].stop):
         reason = f"The images or audio must be read again along with the new text: {profile.why_two_way}"
     elif outgrows_its_regime(profile, prompt, max(prompt.totals)):
-        reason = f"Past {profile.threshold} tokens this model must read its prompt again along with all the text"
+        reason = f"Past {profile.rope_threshold} tokens this model must read its prompt again along with all the text"
     else:
         return
     raise CacheError(f"{reason}. Prefill the whole conversation anew.")
@@ -31,6 +31,6 @@ def check_fits(profile: Profile, plan: CachePlan, prompt: Prompt) -> None:
 def outgrows_its_regime(profile: Profile, prompt: Prompt, tokens: int) -> bool:
     """Whether a forward that must end where it does would use other rotary frequencies than a row of `tokens` needs."""
     stops = [stop for stop in (prompt.two_way, *(media.start or media.stop for media in prompt.media)) if stop]
-    if not stops or profile.threshold is None or profile.dynamic_rope:
+    if not stops or profile.rope_threshold is None or profile.dynamic_rope:
         return False
     return profile.is_long(tokens) != profile.is_long(max(prompt.counts(min(stops))))

@@ -205,7 +205,7 @@ def _width(profile: Profile, prompt: Prompt, inputs: dict[str, Any]) -> int:
         or profile.foreign
         or profile.why_no_media()
         or profile.why_two_way
-        or profile.threshold
+        or profile.rope_threshold
         or profile.traits.media_marks_text
     )
     return width if ordinary and prompt.mask[:, :width].any(1).all() else prompt.length

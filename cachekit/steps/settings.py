@@ -12,6 +12,8 @@ Compile = bool | str | None
 
 @dataclass(frozen=True)
 class Compiling:
+    """What a caller has asked for the decode step."""
+
     mode: Compile  # None: capture the step where the device can, and compile nothing
     config: CompileConfig = field(default_factory=CompileConfig)
     lenient: bool = False  # a step that cannot compile runs eagerly, after a warning

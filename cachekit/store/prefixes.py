@@ -1,6 +1,7 @@
 """Sequences that have been computed, by their tokens, to start later prompts from."""
 
 import threading
+import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from contextvars import ContextVar
@@ -86,6 +87,11 @@ class Prefixes:
         if (self.scope.get() if scope is None else scope) is None:
             return f"{reason}. If it acts alike in every call, say so with PrefixCache.scope"
         return f"{reason}, and on the row. The store serves such a model one row at a time" if rows > 1 else None
+
+    def warn_if_unusable(self, profile: Profile, rows: int) -> bool:
+        if reason := self.why_unusable(profile, rows):
+            warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
+        return bool(reason)
 
     def key(self, profile: Profile, cache: Cache, stamp: Stamp | None) -> Key:
         assert stamp is not None

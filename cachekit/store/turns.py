@@ -33,7 +33,7 @@ def can_follow(profile: Profile, prompt: Prompt) -> bool:
     if len(prompt.media) != 1 or prompt.rows != 1 or not prompt.mask.all() or prompt.media[0].start or prompt.two_way:
         return False
     ends_with_an_image = placeholder_mask(profile, prompt)[0, prompt.media[0].stop - 1]
-    return bool(ends_with_an_image) and not (profile.why_no_later_media() or profile.foreign or profile.threshold)
+    return bool(ends_with_an_image) and not (profile.why_no_later_media() or profile.foreign or profile.rope_threshold)
 
 
 class Turns:

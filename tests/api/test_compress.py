@@ -225,9 +225,9 @@ def test_it_never_answers_an_ordinary_lookup():
     with served(prefix_cache=store):
         state.generate(max_new_tokens=2)
         list(Batcher(model, prefix_cache=store).add(state, max_new_tokens=2))
-    live = state.live
+    engine = state.engine
     store.prefixes.keep(
-        live.runner.profile, live.last, store.prefixes.key(live.runner.profile, live.cache, live.last.stamp)
+        engine.runner.profile, engine.last, store.prefixes.key(engine.runner.profile, engine.cache, engine.last.stamp)
     )
     assert_right(model, store.prefill(model, state.tokens))
     assert store.tokens_reused == 0

@@ -97,7 +97,7 @@ def test_a_padded_row_is_packed_as_if_it_were_alone(kind):
         both.step(token)
         alone.step(token[1:])
     close(both.logits[1:], alone.logits, 0.02)  # a rounding error in the batch may flip a code
-    assert pages(both.cache) and both.live.last.sequences[1].held.length == 87
+    assert pages(both.cache) and both.engine.last.sequences[1].held.length == 87
 
 
 @every_kind
@@ -155,7 +155,7 @@ def test_memory_goes_back_without_a_garbage_collection(kind):
         list(cachekit.decode(twin := state.fork(2), max_new_tokens=3))
         with served():
             model.generate(twin.tokens, cache=twin.cache, max_new_tokens=3, num_beams=2)
-        held = [own.held for each in (state, twin) for own in each.live.cache.core.last_known.sequences]
+        held = [own.held for each in (state, twin) for own in each.engine.cache.core.last_known.sequences]
         alive = [weakref.ref(block) for own in held for block in own.blocks_of_memory]
         del store, state, twin, held
         assert alive and not any(block() for block in alive)
@@ -318,6 +318,6 @@ def test_an_accelerator_pads_short_prompts_within_bounds_and_stores_no_padding(k
     with forwards(model) as seen:
         state = prefill(model, tokens(5, 90), left_padded(90, 0, 80, 20, 85, 89), prefill_chunk_size=100, **options)
     assert seen == [(2, 90), (3, 10)]
-    assert [own.held.length for own in state.live.last.sequences] == [90, 10, 70, 5, 1]
+    assert [own.held.length for own in state.engine.last.sequences] == [90, 10, 70, 5, 1]
     state.step(tokens(1, 5)[0])
     assert_right(model, state, tolerance)

@@ -80,7 +80,7 @@ def test_checkpoints_are_bounded():
     state = prefill(tiny("mistral"), tokens(1, 20))
     for _ in range(15):
         state.extend(tokens(1, 20))
-    assert len(state.live.last.sequences[0].checkpoints) == MAX_CHECKPOINTS
+    assert len(state.engine.last.sequences[0].checkpoints) == MAX_CHECKPOINTS
 
 
 def test_bad_calls_change_nothing():

@@ -53,7 +53,7 @@ def test_beams_and_a_window(run, folder):
 
 def test_reuse_gives_stocks_first_token(run, folder):
     results = json.loads(run("bench", folder, "--reuse", "--context", 50, "--json")[1])["contenders"]
-    assert [result["same_tokens"] for name, result in results.items() if name.startswith("cachekit")] == [True] * 3
+    assert [result["same_tokens"] for name, result in results.items() if name.startswith("cachekit")] == [True] * 4
 
 
 def test_requests_get_the_same_replies_every_way(run, folder):

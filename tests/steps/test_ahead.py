@@ -149,7 +149,7 @@ def test_patched_generate_runs_ahead_unnoticed(device, options):
     model, found, options = tiny("gemma2"), [], {**SAMPLED, **STOPS, **options}
     for patch in (mock.MagicMock(), served()):
         torch.manual_seed(0)
-        with patch, mock.patch("cachekit.integration.generate_prefill.fed_ahead", wraps=ahead.fed_ahead) as fed:
+        with patch, mock.patch("cachekit.integration.served.fed_ahead", wraps=ahead.fed_ahead) as fed:
             result = model.generate(IDS, attention_mask=MASK, **options)
         found.append([getattr(result, "sequences", result), torch.rand(1)])
     assert all(map(torch.equal, *found))

@@ -16,7 +16,7 @@ from cachekit.cli.batch.requests import Defaults, Requests
 from cachekit.cli.batch.results import Results, open_results
 from cachekit.cli.loading import load_model
 from cachekit.cli.options import CacheSettings
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.errors import CacheError, one_line
 
 _QUEUED = 512  # requests in the batcher at a time, or twice its rows
@@ -70,7 +70,13 @@ class Tally:
 
 
 def run_batch(
-    source: Source, cache: CacheSettings, defaults: Defaults, file: Path, output: Path, as_json: bool, **options: Any
+    source: ModelSource,
+    cache: CacheSettings,
+    defaults: Defaults,
+    file: Path,
+    output: Path,
+    as_json: bool,
+    **options: Any,
 ) -> bool:
     """Returns whether every line has its result. `options` are the batcher's."""
     lines, overrides = read_lines(file), cache.overrides()

@@ -11,7 +11,7 @@ from cachekit.cli.bench import beams, calls, cold, lookup, prefill, quality, req
 from cachekit.cli.bench.workload import Workload
 from cachekit.cli.loading import load_model
 from cachekit.cli.random_weights import random_model
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.errors import CacheError
 from cachekit.kernels.compiler import processor
 
@@ -30,7 +30,7 @@ _MODES: dict[str, Any] = {
 }
 
 
-def run(source: Source, workload: Workload, mode: str, window: int | None, as_json: bool) -> None:
+def run(source: ModelSource, workload: Workload, mode: str, window: int | None, as_json: bool) -> None:
     report = cold.measure(source, workload, window) if mode == "cold" else _measure(source, workload, mode, window)
     print(json.dumps(report) if as_json else render(report))
 
@@ -40,7 +40,7 @@ def render(report: dict[str, Any]) -> str:
     return f"{setup}\n{_MODES[report['mode']].render(report)}"
 
 
-def _measure(source: Source, workload: Workload, mode: str, window: int | None) -> dict[str, Any]:
+def _measure(source: ModelSource, workload: Workload, mode: str, window: int | None) -> dict[str, Any]:
     torch.set_num_threads(workload.threads)
     model, tokenizer = random_model(source) if source.random_weights else load_model(source)
     if window is not None:

@@ -10,14 +10,14 @@ from typing import Any
 
 from cachekit.cli.bench import calls
 from cachekit.cli.bench.workload import Workload
-from cachekit.cli.settings import Source
+from cachekit.cli.settings import ModelSource
 from cachekit.errors import CacheError
 
 # Inductor keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
 _FOLDERS = ("CACHEKIT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR")
 
 
-def measure(source: Source, workload: Workload, window: int | None) -> dict[str, Any]:
+def measure(source: ModelSource, workload: Workload, window: int | None) -> dict[str, Any]:
     results, arguments = {}, _arguments(source, workload, window)
     for name in calls.names(workload):
         with TemporaryDirectory() as folder:
@@ -31,7 +31,7 @@ def measure(source: Source, workload: Workload, window: int | None) -> dict[str,
     return {**report, "contenders": results}
 
 
-def _arguments(source: Source, workload: Workload, window: int | None) -> list[str]:
+def _arguments(source: ModelSource, workload: Workload, window: int | None) -> list[str]:
     values = {name: getattr(workload, name) for name in ("prompt", "context", "batch", "tokens", "threads")}
     values |= {name: getattr(source, name) for name in ("revision", "dtype", "device", "attention")}
     flags = {

@@ -64,7 +64,7 @@ def _decode(model: Any, ids: torch.Tensor, new: int, **options: Any) -> Steps:
     state = prefill(model, ids, **options)
     # One more than is taken: a loop that runs a step ahead would have nothing to do for its last token.
     for token in decode(state, max_new_tokens=new + 1):
-        yield token, state.live.cache
+        yield token, state.engine.cache
 
 
 def _steps(model: Any, dynamic: bool | None) -> tuple[Step, Step]:

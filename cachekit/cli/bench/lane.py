@@ -14,12 +14,12 @@ from cachekit.errors import one_line
 
 
 @dataclass(frozen=True)
-class Turns:
+class Schedule:
     sizes: list[int]  # the tokens of each turn: the first token, the warm-up, and those that are measured
     discarded: int  # turns
 
     @classmethod
-    def of(cls, warmup: int, tokens: int, block: int) -> "Turns":
+    def of(cls, warmup: int, tokens: int, block: int) -> "Schedule":
         def split(count: int) -> list[int]:
             return [min(block, count - start) for start in range(0, count, block)]
 
@@ -29,7 +29,7 @@ class Turns:
 class Lane:
     """Waits for the device at both ends of a turn, and never inside one."""
 
-    def __init__(self, device: torch.device, turns: Turns) -> None:
+    def __init__(self, device: torch.device, turns: Schedule) -> None:
         self.device, self.turns = device, turns
         self.seconds: list[float] = []  # of each turn
         self.tokens: list[list[int]] = []

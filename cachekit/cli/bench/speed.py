@@ -9,7 +9,7 @@ import torch
 from cachekit.cli.bench.contenders import STOCK, Steps, contenders, is_quantized
 from cachekit.cli.bench.floor import bandwidth, step_bytes
 from cachekit.cli.bench.graphs import graph_seconds, watching
-from cachekit.cli.bench.lane import Lane, Turns
+from cachekit.cli.bench.lane import Lane, Schedule
 from cachekit.cli.bench.workload import Workload
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes, table
@@ -38,7 +38,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
     if workload.reserve is not None and workload.reserve < ids.shape[1] + new:
         raise CacheError(f"--reserve must be at least {ids.shape[1] + new}, the tokens of this run.")
     block = min(workload.block or (1 if model.device.type == "cpu" else _BLOCK), workload.tokens // 2)
-    turns = Turns.of(workload.warmup, workload.tokens, block)
+    turns = Schedule.of(workload.warmup, workload.tokens, block)
     makers = workload.chosen(contenders(model, ids, new, workload))
     lanes = {name: Lane(model.device, turns) for name in makers}
     guests: dict[str, Steps] = {}

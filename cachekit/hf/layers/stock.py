@@ -32,7 +32,7 @@ class EmptyLayer(Layer, DummyLayer):
 class StockPart(Part):
     """The batched tensors among a stock layer's attributes, also those inside a dict."""
 
-    is_opaque = True
+    is_stock = True
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer

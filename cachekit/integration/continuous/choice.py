@@ -14,7 +14,7 @@ from transformers.utils.generic import is_flash_attention_requested
 from cachekit.errors import CacheError, one_line
 from cachekit.integration.continuous.manager import Manager
 from cachekit.integration.continuous.options import batcher_for, cache_options
-from cachekit.integration.settings import Active, Report
+from cachekit.integration.settings import ActivePatches, CallReport
 from cachekit.model.kinds import layer_specs
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
@@ -25,7 +25,7 @@ def manager_for(
     model: Any,
     config: GenerationConfig | None,
     batching: ContinuousBatchingConfig | None,
-    patches: Active,
+    patches: ActivePatches,
     stock: Callable[[], Any],
 ) -> Any:
     """What `init_continuous_batching` returns under the patch. `stock` calls transformers' own."""
@@ -41,10 +41,10 @@ def manager_for(
             reason := "the model keeps one of its managers" if kept else _why_stock(model, config, batching, patches)
         ):
             return Manager(
-                model, config, batching, partial(batcher_for, model, config, batching, patches), patches.tell
+                model, config, batching, partial(batcher_for, model, config, batching, patches), patches.report
             )
     except CacheError as error:
-        if any(cache_options(model, config, Active([])).values()) or not _stock_takes_model(Profile(model)):
+        if any(cache_options(model, config, ActivePatches([])).values()) or not _stock_takes_model(Profile(model)):
             raise  # transformers would ignore what the caller asked of the cache, or fail and hide the cause
         reason = "a batcher refuses it: " + one_line(error).rstrip(".")
         if not patches.strict:
@@ -52,18 +52,20 @@ def manager_for(
     if keys := rolling_keys(config.cache_config):
         raise CacheError(f"transformers must run this batch, as {reason}, and it has no {next(iter(keys))}. Drop that.")
     if patches.strict:
-        patches.tell(Report(False, f"refused continuous batching, as {reason}", 0, 0, 0))
+        patches.report(CallReport(False, f"refused continuous batching, as {reason}", 0, 0, 0))
         raise CacheError(
             f"cachekit would leave continuous batching to transformers, as {reason}. Patch without strict=True to "
             "allow that."
         )
     if patches.defaults:
         patches.warn_of_defaults(patches.defaults, reason)
-    patches.tell(Report(False, f"left continuous batching to transformers, as {reason}", 0, 0, 0))
+    patches.report(CallReport(False, f"left continuous batching to transformers, as {reason}", 0, 0, 0))
     return stock()
 
 
-def _why_stock(model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: Active) -> str | None:
+def _why_stock(
+    model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: ActivePatches
+) -> str | None:
     if is_sharded(model):
         return "its ranks must agree on every request"
     profile = Profile(model)
@@ -78,10 +80,10 @@ def _stock_takes_model(profile: Profile) -> bool:
     except (AttributeError, ValueError):
         return False
     attends = all(spec.kind in ("full", "sliding", "none") for spec in layer_specs(profile.config))
-    return attends and profile.model.is_backend_compatible() and not profile.convention.side
+    return attends and profile.model.is_backend_compatible() and not profile.has_encoder
 
 
-def _asks_for_more(model: Any, config: GenerationConfig, patches: Active) -> bool:
+def _asks_for_more(model: Any, config: GenerationConfig, patches: ActivePatches) -> bool:
     """Than transformers' continuous batching does. It drops such options."""
     if patches.prefix_cache is not None or any(cache_options(model, config, patches).values()):
         return True

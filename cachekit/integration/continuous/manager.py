@@ -20,7 +20,7 @@ from cachekit.batching.batcher import Batcher
 from cachekit.errors import check_rows
 from cachekit.integration.continuous.options import SAMPLING
 from cachekit.integration.continuous.session import Arrival, Session
-from cachekit.integration.settings import Report
+from cachekit.integration.settings import CallReport
 
 _IDLE = 0.1  # seconds, as a stop does not wake the thread
 
@@ -39,7 +39,7 @@ class _Arrivals(queue.Queue[Any]):
 
 
 class Manager(ContinuousBatchingManager):
-    """`build` makes the batcher for each run of the thread, and `tell` gets a report at its end."""
+    """`build` makes the batcher for each run of the thread, and `report` gets a report at its end."""
 
     batch_processor: Any
 
@@ -49,10 +49,10 @@ class Manager(ContinuousBatchingManager):
         config: GenerationConfig,
         batching: ContinuousBatchingConfig,
         build: Callable[[], Batcher],
-        tell: Callable[[Report], None],
+        report: Callable[[CallReport], None],
     ) -> None:
         # transformers' own constructor refuses many models, and switches the attention of the others.
-        self._build, self._tell, self.model = build, tell, model
+        self._build, self._tell, self.model = build, report, model
         self.generation_config, self.continuous_batching_config = config, batching
         self.num_return_sequences, self._use_prefix_sharing = config.num_return_sequences or 1, False
         self.input_queue, self.cancel_queue = _Arrivals(batching.max_queue_size, batching.seed), queue.Queue[str]()

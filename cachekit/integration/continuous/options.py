@@ -11,7 +11,7 @@ from cachekit.batching.batcher import Batcher
 from cachekit.batching.job import Job
 from cachekit.batching.prefilling import round_tokens
 from cachekit.errors import CacheError, unknown_option
-from cachekit.integration.settings import Active
+from cachekit.integration.settings import ActivePatches
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, rolling_keys
 from cachekit.steps.settings import Compile, compiling_of
 
@@ -20,7 +20,9 @@ _NOT_OPTIONS = {"use_cache", "transformers_version", "continuous_batching_config
 _START_TOKENS = {"bos_token_id", "decoder_start_token_id", "pad_token_id"}
 
 
-def batcher_for(model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: Active) -> Batcher:
+def batcher_for(
+    model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: ActivePatches
+) -> Batcher:
     """As in transformers, what `config` leaves unset is off, whatever the model or `generate` would default to."""
     options = {name: getattr(config, name) for name in GENERATION_OPTIONS - _NOT_OPTIONS - _START_TOKENS}
     options |= {name: value for name in _START_TOKENS if (value := getattr(config, name)) is not None}
@@ -48,7 +50,7 @@ def batcher_for(model: Any, config: GenerationConfig, batching: ContinuousBatchi
     return batcher
 
 
-def cache_options(model: Any, config: GenerationConfig, patches: Active) -> dict[str, Any]:
+def cache_options(model: Any, config: GenerationConfig, patches: ActivePatches) -> dict[str, Any]:
     """The caller's, then the patch's, then the checkpoint's."""
     options = {}
     for name in CACHE_OPTIONS:
@@ -61,7 +63,7 @@ def cache_options(model: Any, config: GenerationConfig, patches: Active) -> dict
     return options
 
 
-def _compile(batching: ContinuousBatchingConfig, config: CompileConfig | None, patches: Active) -> Compile:
+def _compile(batching: ContinuousBatchingConfig, config: CompileConfig | None, patches: ActivePatches) -> Compile:
     if config or batching.default_compile_level or patches.compile:
         return True if patches.compile is None else patches.compile
     return patches.compile if batching.use_cuda_graph is None or batching.cuda_graph_booleans[1] else False
@@ -76,7 +78,7 @@ def job_for(batcher: Batcher, state: RequestState, longest: int, logprobs: bool,
         options |= {"temperature": 1.0, "do_sample": False}
     if options.keys() & SAMPLING.keys():
         options.setdefault("do_sample", True)
-    length = 1 if batcher.intake.profile.convention.side else len(state.initial_tokens)  # in the decoder
+    length = 1 if batcher.intake.profile.has_encoder else len(state.initial_tokens)  # in the decoder
     if length >= longest:
         raise CacheError(f"The prompt has {length} tokens, and the cache holds {longest}. Shorten it, or allow more.")
     count, limit = state.max_new_tokens, options.pop("max_length", batcher.intake.options.max_length)

@@ -13,7 +13,7 @@ from cachekit.batching.batcher import Batcher, Request
 from cachekit.batching.job import Job
 from cachekit.errors import CacheError
 from cachekit.integration.continuous.options import job_for
-from cachekit.integration.settings import Report
+from cachekit.integration.settings import CallReport
 
 _logger = logging.getLogger("cachekit")
 
@@ -73,11 +73,11 @@ class Session:
         for job in list(self._states):
             job.end("error", error)
         self._deliver()
-        self.batcher.scheduler.sweep()
+        self.batcher.scheduler.release_ended()
 
     @property
-    def report(self) -> Report:
-        return Report(True, None, self._tokens, self._tokens - self._computed, self._computed)
+    def report(self) -> CallReport:
+        return CallReport(True, None, self._tokens, self._tokens - self._computed, self._computed)
 
     def _deliver(self) -> None:
         outputs: list[GenerationOutput] = []
@@ -115,7 +115,7 @@ class Session:
         if job.steps:
             self._tokens, self._computed = self._tokens + job.prompt_tokens, self._computed + job.computed
             reused = job.prompt_tokens - job.computed
-            _logger.info("request %s", Report(True, None, job.prompt_tokens, reused, job.computed))
+            _logger.info("request %s", CallReport(True, None, job.prompt_tokens, reused, job.computed))
 
     # What others read of a batch processor.
 

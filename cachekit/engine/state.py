@@ -1,4 +1,4 @@
-"""The inside of a state."""
+"""The inside of a `DecodeState`. A decode step begins at `StateEngine.append`."""
 
 import copy
 from collections.abc import Callable
@@ -21,8 +21,11 @@ from cachekit.prompts.limits import check_fits
 from cachekit.prompts.prompt import Prompt
 
 
-class Live:
-    """A model, and the cache whose contents are the state's for as long as they name it as their owner."""
+class StateEngine:
+    """A model's runner and a cache. The cache's contents are this state's for as long as they name it as their owner.
+
+    Every change is a `commit` of new contents. Those may have tokens that no forward has seen yet, until `fed`.
+    """
 
     def __init__(
         self, runner: Runner, cache: Cache, options: GenerationConfig, compute: Callable[[], Contents]
@@ -34,11 +37,12 @@ class Live:
 
     @property
     def last(self) -> Contents:
-        """For its tokens, which can still be read after the cache was taken over."""
+        """The latest contents, unchecked. Once a caller has written to the cache, they have only their tokens."""
         known = self.cache.core.last_known
         return known if known is not None and known.owner is self._owner else self._tokens
 
     def contents(self, sample_weights: bool = True) -> Contents:
+        """Checked: the cache must still be this state's, and a change to the model is dealt with first."""
         if (contents := self.cache.core.contents) is None or contents.owner is not self._owner:
             raise CacheError(
                 "This state's cache was changed from outside, so the state no longer knows what it holds. "
@@ -53,24 +57,29 @@ class Live:
         return contents
 
     def fed(self, sample_weights: bool = True) -> Contents:
+        """The contents with every token fed, so that they have logits."""
         contents = self.contents(sample_weights)
         self.changes.behind = None  # what has been seen stays
         if needs_feeding(self.runner, contents):
             return self.commit(lambda: fed(self.runner, self.cache, contents))
         return contents
 
-    def append(self, contents: Contents, prompt: Prompt, finished: torch.Tensor, is_prompt: bool, wait: bool) -> None:
-        """With `wait`, the new tokens may stay unfed until their logits are asked for."""
+    def append(self, contents: Contents, prompt: Prompt, finished: torch.Tensor, is_prompt: bool, lazy: bool) -> None:
+        """Go on to `prompt`, which is the contents' own with more tokens: a caller's text if `is_prompt`.
+
+        If `lazy`, the new tokens may stay unfed until their logits are asked for.
+        """
 
         def compute() -> Contents:
             before = contents
             if (is_prompt or before.after_prompt) and self.cache.plan.forgets:
+                # Callers rewind to where a prompt begins or ends, and these layers cannot go back by themselves.
                 check_fits(self.runner.profile, self.cache.plan, prompt)
                 before = checkpointed(self.cache, fed(self.runner, self.cache, before))
             longer = replace(before, prompt=prompt, finished=finished, after_prompt=is_prompt)
             self.cache.plan.sizing.check(prompt.length)
             longer = rolled(self.runner.profile, self.cache.plan.sizing, longer)
-            return longer if wait and self.changes.can_wait else fed(self.runner, self.cache, longer)
+            return longer if lazy and self.changes.can_wait else fed(self.runner, self.cache, longer)
 
         if self.commit(compute).prompt.length < prompt.length:
             self.changes.after_roll()
@@ -93,7 +102,7 @@ class Live:
         smaller = compressed(self.runner, self.cache.plan, self.fed(), keep, rereading)
         self.cache.core.reserve(self.commit(lambda: smaller))
 
-    def fork(self, rows: list[int]) -> "Live":
+    def fork(self, rows: list[int]) -> "StateEngine":
         contents, twin = self.fed(), copy.copy(self)
         self.cache.core.check_rows(len(rows))
         twin.cache, twin.changes = copy.deepcopy(self.cache), copy.copy(self.changes)

@@ -8,25 +8,28 @@ from transformers import GenerationConfig
 
 from cachekit.engine.ahead import can_feed_ahead, fed_ahead, read_back
 from cachekit.engine.feed import checkpointed, fed
-from cachekit.engine.fill import Filled, fill, first_that_fits, lined_up, opened
+from cachekit.engine.fill import Filled, fill, first_that_fits, lined_up, usable_contents
 from cachekit.engine.regime import in_lockstep
 from cachekit.engine.rolling import check_can_roll, rolled, rolled_prompt
 from cachekit.engine.runner import Runner
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.layers.base import repeated_rows
-from cachekit.integration.request import Request
+from cachekit.integration.request import GenerateRequest
 from cachekit.model.identity import stamp_of
 from cachekit.prompts.prompt import Prompt
 from cachekit.steps.settings import compiling_of
 from cachekit.steps.stepper import stepper_for
 
 
-class GeneratePrefill:
-    """Making one runs the prefill, all but the last `held_back` tokens. `prompts` are what the call may mean."""
+class ServedCall:
+    """Making one runs the prefill, all but the last `held_back` tokens. The loop then calls `step` for each token.
+
+    `prompts` are what the call may mean. There is more than one only where its images may be all or just the new ones.
+    """
 
     def __init__(
-        self, request: Request, cache: Cache, prompts: list[Prompt], config: GenerationConfig, held_back: int
+        self, request: GenerateRequest, cache: Cache, prompts: list[Prompt], config: GenerationConfig, held_back: int
     ) -> None:
         self.request, self.profile, self.cache, self.held_back = request, request.profile, cache, held_back
         self.copies, self.beams = max(config.num_beams, config.num_return_sequences), config.num_beams > 1
@@ -43,7 +46,7 @@ class GeneratePrefill:
         config.compile_config = request.option("compile_config")  # not generate's copy of it
         compiling = compiling_of(request.compile, config, lenient=request.origin is None)
         stepper = stepper_for(self.profile, cache, compiling)  # may refuse, which must come before any forward
-        held = opened(runner, cache, prompts[0], stamp_of(request.model) if self.outlives else None)
+        held = usable_contents(runner, cache, prompts[0], stamp_of(request.model) if self.outlives else None)
         reply = config.max_new_tokens or config.max_length - prompts[0].length
         check_can_roll(cache.plan.sizing, prompts[0], reply - 1, config)  # the last token is not fed
         self.key = self.store.key(self.profile, cache, held.stamp) if self.store else None
@@ -82,12 +85,12 @@ class GeneratePrefill:
 
     def lay_out(self, model_kwargs: dict[str, Any], device: torch.device) -> None:
         """From here on transformers counts, and must count as the cache is laid out."""
-        name, real = self.request.side + "attention_mask", self.prompt.left_padded()[1]
+        name, real = self.request.prefix + "attention_mask", self.prompt.left_padded()[1]
         if any(self.pads) and not self.profile.traits.mask_new_tokens_only:
             model_kwargs[name] = real.repeat_interleave(self.copies, 0).to(device, torch.long)
         elif name in model_kwargs:
             model_kwargs[name] = None
-        for name in self.profile.encoder_inputs if self.request.side else ():
+        for name in self.profile.encoder_inputs if self.request.has_encoder else ():
             model_kwargs.pop(name, None)
         if model_kwargs.get("position_ids") is not None:
             offsets = self.prompt.offsets if self.prompt.media else [self.runner.first_position]

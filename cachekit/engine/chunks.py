@@ -1,0 +1,53 @@
+"""Splits a prompt into the forwards of a chunked prefill."""
+
+from collections.abc import Iterator
+
+from cachekit.engine.runner import Runner
+from cachekit.hf.cache import Cache
+from cachekit.model.kinds import mask_ignores_window
+
+# Tokens in one forward, over all rows. A CPU gains nothing from more, and masked attention wastes half a chunk squared.
+_CPU_CHUNK = 512
+_ACCELERATOR_CHUNK = 4096
+_FLASH_CHUNK = 16384  # where memory does not grow with the chunk times the length
+_SMALLEST_CHUNK = 128
+
+
+def chunk_ends(runner: Runner, cache: Cache, start: int, stop: int, pads: list[int], long_rope: bool) -> Iterator[int]:
+    """Where each forward over columns `start` to `stop` ends."""
+    size = chunk_size(runner, cache, len(pads)) if stop - start > 1 else 1
+    while start < stop:
+        end = start + (size or stop)
+        if runner.profile.traits.cold_scan == "refuse":
+            end = start + 1 if start else stop
+        elif long_rope:
+            assert runner.profile.rope_threshold is not None
+            # The model picks frequencies by the last position in the forward.
+            end = stop if runner.profile.dynamic_rope else max(end, min(pads) + runner.profile.rope_threshold + 1)
+        if start < max(pads):
+            end = max(end, start + 2)  # recurrent layers take a single token to be real, whatever the mask says
+        yield (start := min(end, stop))
+
+
+def chunk_size(runner: Runner, cache: Cache, rows: int) -> int | None:
+    """In columns. None where a prompt must go in one forward."""
+    if any(runner.output_flags.values()):
+        return None
+    if runner.chunk is not None:
+        return runner.chunk
+    if runner.profile.why_fed_as_given() or mask_ignores_window(runner.model.config, cache.plan.specs):
+        return None  # chunks could change the result
+    if runner.profile.traits.cold_scan and runner.device.type != "cpu":
+        return None  # chunks would trade a fused scan for a Python loop
+    size = _CPU_CHUNK if runner.device.type == "cpu" else _ACCELERATOR_CHUNK
+    return max((_FLASH_CHUNK if _has_flash(runner, cache) else size) // rows, _SMALLEST_CHUNK)
+
+
+def _has_flash(runner: Runner, cache: Cache) -> bool:
+    return (
+        runner.device.type == "cuda"
+        and runner.model.dtype.itemsize == 2
+        and runner.model.config._attn_implementation != "eager"
+        and "logits_to_keep" in runner.profile.convention.parameters
+        and {spec.kind for spec in cache.plan.specs} <= {"full", "sliding", "none"}
+    )
