@@ -95,3 +95,33 @@ STRIDES = {
     "test_unpatched_generate_takes_the_cache": 3,
     "test_without_a_compiler_there_is_one_warning": 0,
 }
+
+# `--quick` runs none of those, nor these files and tests. They start processes, compile, or load real models.
+NOT_QUICK = {
+    "test_background.py",
+    "test_batch.py",
+    "test_bench.py",
+    "test_checkpoints.py",
+    "test_commands.py",
+    "test_compiled.py",
+    "test_continuous.py",
+    "test_gpu_script.py",
+    "test_loading.py",
+    "test_run.py",
+    "test_tools.py",
+    "test_a_compressed_state_decodes_through_the_kernel",
+    "test_a_kind_of_layer_is_one_class_and_one_row",
+    "test_a_layer_that_its_owner_has_compiled_gets_an_ordinary_mask",
+    "test_a_state_and_a_store_serve_it_too",
+    "test_compiled_sampling_gives_generates_tokens_and_later_prompts_compile_nothing",
+    "test_compiled_steps_serve_every_batch_size_with_few_graphs",
+    "test_every_override_that_transformers_ships_is_checked_or_refused",
+    "test_forks_that_grow_and_are_cut_never_see_each_other",
+    "test_importing_changes_nothing_and_the_last_cache_takes_its_hooks_along",
+    "test_it_compiles",
+    "test_patched_generate_gives_stocks_logits",
+    "test_samples_follow_the_models_distribution",
+    "test_the_examples_print_what_the_page_shows",
+    "test_threads_can_share_a_store",
+    "test_token_healing_gives_stocks_result",
+}

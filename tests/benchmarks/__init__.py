@@ -1,4 +1,4 @@
-"""The tables of docs/benchmarks.md that take more than one run of `cachekit bench`. Each module is a command."""
+"""The tables of the manual that `cachekit bench` alone does not give. Each module is a command."""
 
 import json
 import subprocess

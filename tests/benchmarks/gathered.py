@@ -60,7 +60,7 @@ def speedups(name):
     options = dict.fromkeys(field.name for field in dataclasses.fields(Workload)) | options  # the rest are off
     for threads, context in itertools.product(THREADS, CONTEXTS):
         torch.set_num_threads(threads)
-        report = speed.measure(model, Numbers(), Workload(context=context, threads=threads, **options))
+        report = speed.measure(model, Numbers(), Workload(**options | {"context": context, "threads": threads}))
         stock, ours = report["contenders"].values()
         yield stock.get("failed") or ours.get("failed") or f"{ours['speedup']:.2f}"
 

@@ -1,22 +1,30 @@
-"""Gives llama.cpp's server the weights and the workloads of `cachekit bench`. It needs `llama-server` and gguf."""
+"""Gives llama.cpp's server the weights and the workloads of `cachekit bench`: python -m tests.benchmarks.llama_cpp.
+
+It needs gguf, and on PATH a `llama-server` that was built for this processor.
+"""
 
 import json
 import socket
-import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 import gguf
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cachekit.cli.bench.race import ROUNDS
 from cachekit.cli.bench.requests import random_asks
+from tests.benchmarks import markdown
+from tests.helpers import SMOL
 
 PROMPT = "The future of artificial intelligence is"
-STEPS, SHARED, QUESTION = 96, 2000, 20
+STEPS, LONG, SHARED, QUESTION, REQUESTS = 96, 7900, 2000, 20, 32
+EXACT = {"flash attention": "--flash-attn on", "plain attention": "--flash-attn off"}
+PACKED = "--flash-attn on --cache-type-k q4_0 --cache-type-v q4_0"  # which needs flash attention
 
 
 def write_gguf(model, tokenizer, path):
@@ -85,31 +93,46 @@ def seconds(action):
     return time.perf_counter() - started
 
 
-def measure(model, tokenizer, path, context, requests):
-    """Steps in ms, by the server's own clock. First tokens in seconds, and the requests in tokens a second."""
-    write_gguf(model, tokenizer, path)
-    inputs = tokenizer(PROMPT, return_tensors="pt")
-    ids, random, found = inputs["input_ids"][0].tolist(), Random(0), {}
-    expected = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, len(ids) :].tolist()
-    long, shared = (ids * context)[:context], (ids * SHARED)[: min(SHARED, context)]
+def step_ms(reply):
+    """By the server's own clock. The first token comes from the prefill."""
+    return f"{reply['timings']['predicted_ms'] / (STEPS - 1):.1f}"
 
-    def step(reply):
-        return reply["timings"]["predicted_ms"] / (STEPS - 1)  # the first token comes from the prefill
+
+def measure(path, options, ids, expected, vocab):
+    shared, random = (ids * SHARED)[:SHARED], Random(0)
 
     def first_token(reuse):
-        return seconds(lambda: complete(shared + random.choices(range(len(tokenizer)), k=QUESTION), 1, reuse))
+        return f"{seconds(lambda: complete(shared + random.choices(range(vocab), k=QUESTION), 1, reuse)):.2f}"
 
-    with server(path, "--parallel 1") as complete:
-        reply = complete(ids, STEPS)
-        assert reply["tokens"][: len(expected)] == expected, "llama.cpp is not running the same model"
-        found |= {"short": step(reply), "long": step(complete(long, STEPS))}
-        for name, reuse in {"new": False, "seen": True}.items():
-            found[name] = statistics.median(first_token(reuse) for _ in range(ROUNDS))
-    with server(path, "--parallel 1 --flash-attn on --cache-type-k q4_0 --cache-type-v q4_0") as complete:
-        found["4-bit"] = step(complete(long, STEPS))
-    asks = random_asks(len(tokenizer), requests, (20, 200), (8, 96))
-    with server(path, f"--parallel {requests} --ctx-size {512 * requests}") as complete:
-        with ThreadPoolExecutor(requests) as pool:
-            rounds = [seconds(lambda: list(pool.map(lambda ask: complete(*ask), asks))) for _ in range(ROUNDS)]
-        found["requests"] = sum(ask.new for ask in asks) / statistics.median(rounds)
-    return found
+    with server(path, f"--parallel 1 {options}") as complete:
+        short = complete(ids, STEPS)
+        assert short["tokens"][: len(expected)] == expected, "llama.cpp is not running the same model"
+        found = {
+            "ms a step, short prompt": step_ms(short),
+            f"ms a step at {LONG:,} tokens": step_ms(complete((ids * LONG)[:LONG], STEPS)),
+            f"Seconds to the first token, {SHARED + QUESTION:,} new ones": first_token(reuse=False),
+            f"The same with {SHARED:,} seen before": first_token(reuse=True),
+        }
+    asks = random_asks(vocab, REQUESTS, (20, 200), (8, 96))
+    options += f" --parallel {REQUESTS} --ctx-size {512 * REQUESTS}"
+    with server(path, options) as complete, ThreadPoolExecutor(REQUESTS) as pool:
+        taken = seconds(lambda: list(pool.map(lambda ask: complete(*ask), asks)))
+    return found | {f"Tokens a second, {REQUESTS} requests": f"{sum(ask.new for ask in asks) / taken:.1f}"}
+
+
+def main():
+    subprocess.run(["llama-server", "--version"], check=True)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), AutoTokenizer.from_pretrained(SMOL)
+    inputs = tokenizer(PROMPT, return_tensors="pt")
+    ids = inputs["input_ids"][0].tolist()
+    expected = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, len(ids) :].tolist()
+    with TemporaryDirectory() as folder:
+        write_gguf(model, tokenizer, path := Path(folder, "model.gguf"))
+        columns = [measure(path, options, ids, expected, len(tokenizer)) for options in EXACT.values()]
+        print(markdown(["", *EXACT], *([row, *(own[row] for own in columns)] for row in columns[0])), flush=True)
+        with server(path, f"--parallel 1 {PACKED}") as complete:
+            print(f"ms a step at {LONG:,} tokens, q4_0 cache:", step_ms(complete((ids * LONG)[:LONG], STEPS)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""A new process's first token after 2,000 tokens, from the store's folder and without: python -m tests.benchmarks.restart"""
+"""A new process's first token after 2,000 tokens, from the store's folder and without."""
 
 import statistics
 import subprocess

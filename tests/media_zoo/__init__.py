@@ -22,6 +22,11 @@ CLASSES = {
 TEXT = range(3, 100)  # ids from 100 up are left for placeholders and markers
 
 
+def names(kind):
+    """The architectures of the installed transformers that have this kind of recipe."""
+    return sorted(name for name, recipe in RECIPES.items() if name in CLASSES and isinstance(recipe, kind))
+
+
 def tiny_model(name, *, window=8, seed=0):
     """A random float32 model in eval mode that never stops early, and never generates a placeholder."""
     recipe = RECIPES[name]

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import cachekit
+from cachekit.errors import one_line
 from tests.sweep import encoded, inline, text
 
 SECTIONS = {"Text": text, "Images and audio in the prompt": inline, "Encoders and prompts of their own": encoded}
@@ -22,7 +23,10 @@ WARNINGS = {
 def survey(section, name, columns=None):
     """The verdict in each column, and the reasons for any that is not plainly right."""
     checks = SECTIONS[section]
-    model, cells, notes = checks.build(name), {}, []
+    try:
+        model, cells, notes = checks.build(name), {}, []
+    except Exception as error:  # so that one new architecture does not end the sweep
+        return dict.fromkeys(columns or checks.CHECKS, "UNBUILT"), one_line(error)[:150]
     for column in columns or checks.CHECKS:
         with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

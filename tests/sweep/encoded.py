@@ -16,7 +16,7 @@ REPLY = torch.tensor([text(24, 4), text(24, 5)])
 
 
 def names():
-    return sorted(name for name, recipe in media_zoo.RECIPES.items() if isinstance(recipe, Encoded))
+    return media_zoo.names(Encoded)
 
 
 def inputs(name, model, seeds=(0, 1), short=True):

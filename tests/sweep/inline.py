@@ -20,7 +20,7 @@ TURN = [text(2, 6), 2, text(5, 7)]
 
 
 def names():
-    return sorted(name for name, recipe in media_zoo.RECIPES.items() if isinstance(recipe, Inline))
+    return media_zoo.names(Inline)
 
 
 def oracle(name, model, rows, replies=None):
