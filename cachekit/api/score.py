@@ -67,7 +67,7 @@ def _checked(runner: Runner, cache: Cache, place: int, pair: Any) -> _Pair:
             raise CacheError("It must be a pair of the context's ids and the continuation's.")
         context = token_row("The context", pair[0], encoder_vocab(profile) if profile.has_encoder else profile.vocab)
         continuation = np.empty(0, np.int64)
-        if as_tensor("The continuation", pair[1]).numel():
+        if isinstance(pair[1], str) or as_tensor("The continuation", pair[1]).numel():
             continuation = token_row("The continuation", pair[1], profile.vocab).numpy()
         cache.plan.sizing.check((1 if profile.has_encoder else len(context)) + len(continuation))
     except CacheError as error:

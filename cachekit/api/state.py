@@ -71,7 +71,8 @@ class DecodeState:
     def cache(self) -> Cache | EncoderDecoderCache:
         """The cache, for `model(...)` calls. It holds all of `tokens`, with each row's padding moved to its left.
 
-        Writing to it ends this state, so lend out `state.fork().cache`.
+        Writing to it ends this state, so lend out `state.fork().cache`. If the rows are padded, give the model an
+        `attention_mask` for all columns, and `position_ids`.
         """
         engine = self.engine
         if not engine.cache.core.can_show(contents := engine.fed()):

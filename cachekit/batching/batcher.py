@@ -27,6 +27,7 @@ class Batcher:
     >>> batcher = cachekit.Batcher(model, max_new_tokens=64)
     >>> requests = [batcher.add(tokenizer(text)) for text in texts]
     >>> batcher.run()
+    >>> [(request.tokens, request.finish_reason) for request in requests]
 
     - `generation_config`, and `overrides` of its fields: they choose the cache, and are each request's defaults.
     - `max_bytes`: the most memory for keys, values and recurrent state. By default a share of what is free.

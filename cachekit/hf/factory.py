@@ -23,6 +23,7 @@ def prepare_cache(
       "offloaded" rests in host memory.
     - `cache_config`: a dict, such as `{"nbits": 8}` for a quantized cache, or `{"rolling_length": 4096}`.
     - `max_cache_len`: a hard limit. A call that would pass it raises `CacheError` and changes nothing.
+    - `prefill_chunk_size`, for `prefill` and the patch: how many columns of a prompt go in one forward.
 
     The cache takes its batch size, dtype and device from the first forward. `batch_size` only sizes `.plan` and the
     check that a static cache fits. Call `reset()` before you use it for another prompt, unless the patch is on.

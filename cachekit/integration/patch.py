@@ -87,6 +87,8 @@ def patch(*, prefix_cache: Any = None, compile: Compile = None, strict: bool = F
     - `strict`: raise `CacheError` instead of leaving a call to transformers.
     - `defaults`: `cache_implementation`, `cache_config`, `max_cache_len` and `prefill_chunk_size`, for calls that do
       not set them. As in transformers, `max_cache_len` is here the least that a static cache reserves, not a limit.
+
+    Each entry of `.calls` has `served`, `reason`, and the counts `prompt_tokens`, `reused` and `computed`.
     """
     settings = PatchSettings(prefix_cache, compile, strict, defaults)
     with _lock:

@@ -58,6 +58,6 @@ class Sizing:
                 "again, and this call does not show them to cachekit. Use a state or patched generate."
             )
         raise CacheError(
-            f"The cache holds {self.limit} tokens and this call needs {tokens}. "
+            f"The cache may hold {self.limit} tokens and this call needs {tokens}. "
             "Raise max_cache_len, or leave it unset to let the cache grow."
         )

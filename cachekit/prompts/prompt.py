@@ -203,6 +203,8 @@ def checked_tokens(
 
 def token_row(name: str, ids: Any, vocab: int) -> torch.Tensor:
     """A copy of one row of ids, given as `[tokens]` or `[1, tokens]`."""
+    if isinstance(ids, str):
+        raise CacheError(f"{name} must be token ids, not text. Pass tokenizer.encode(text).")
     tokens = as_tensor(name, ids)
     if tokens.ndim == 0 or tokens.numel() != tokens.shape[-1]:
         raise CacheError(f"{name} must be one row of token ids, not {list(tokens.shape)}. Pass each row by itself.")

@@ -162,3 +162,9 @@ def test_a_state_of_one_row_serves_any_batch_and_survives_an_interrupt():
     close(state.logits.log_softmax(1), predictions(model, [*STEM, 4], [0]))
     with pytest.raises(CacheError, match="rows"):
         state.fork(2).score(new)
+
+
+@pytest.mark.parametrize("pair", [("a", [4]), ([4], "b")])
+def test_text_in_place_of_ids_names_the_way_out(pair):
+    with pytest.raises(cachekit.CacheError, match=r"not text. Pass tokenizer.encode"):
+        cachekit.score(tiny("llama"), [pair])

@@ -197,7 +197,7 @@ def test_ctrl_c_stops_only_the_reply_and_the_turn_is_kept(run, folder, monkeypat
 def test_a_full_cache_ends_the_line_names_the_flag_and_keeps_the_reply(run, folder, tmp_path):
     status, out, err = run("generate", folder, "Hi", "--raw", "--max-cache-len", 5, "--save", tmp_path / "state")
     assert status == 1 and out.strip() and out.endswith("\n") and (tmp_path / "state").exists()
-    assert err.splitlines()[-1].startswith("cachekit: The cache holds 5") and "Raise --max-cache-len" in err
+    assert err.splitlines()[-1].startswith("cachekit: The cache may hold 5") and "Raise --max-cache-len" in err
 
 
 def with_context(folder, path, length):
