@@ -70,7 +70,7 @@ def test_a_static_cache_shorter_than_the_window_is_right_until_full():
     model = tiny("mistral", 48)
     state = prefill(model, tokens(1, 11), cache_implementation="static", max_cache_len=12)
     state.step(torch.tensor([5]))
-    with pytest.raises(CacheError, match="holds 12 tokens and this call needs 13"):
+    with pytest.raises(CacheError, match="may hold 12 tokens and this call needs 13"):
         state.step(torch.tensor([5]))
     assert_right(model, state)
 

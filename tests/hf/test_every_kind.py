@@ -98,7 +98,7 @@ def test_overflow_names_both_sizes_and_leaves_the_cache_usable(kind):
     model, options, tolerance = set_up(kind)
     cache, ids = cachekit.prepare_cache(model, **{**options, "max_cache_len": 6}), tokens(1, 8)
     feed(model, cache, ids[:, :5], 5)
-    with pytest.raises(CacheError, match="holds 6 tokens and this call needs 8"):
+    with pytest.raises(CacheError, match="may hold 6 tokens and this call needs 8"):
         feed(model, cache, ids[:, 5:], 3)
     close(feed(model, cache, ids[:, 5:6], 1)[:, -1], oracle(model, ids[:, :6]), tolerance)
     with pytest.raises(CacheError, match="needs 7"):

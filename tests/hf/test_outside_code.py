@@ -165,7 +165,7 @@ def test_a_refused_or_interrupted_call_on_its_cache_leaves_a_state_alive(kind):
         lambda ids: model.generate(ids, cache=state.cache, max_new_tokens=2, num_beams=2),
     ):
         with cachekit.patch():
-            with pytest.raises(CacheError, match="holds 40 tokens"):
+            with pytest.raises(CacheError, match="may hold 40 tokens"):
                 call(tokens(1, 50, seed=1))
             with watching(first, after=interrupt), pytest.raises(KeyboardInterrupt):
                 call(tokens(1, 3, seed=1))

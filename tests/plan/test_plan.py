@@ -159,5 +159,5 @@ def test_what_is_no_model_or_has_its_own_cache_is_refused():
         prepare_cache("gpt2")
     with pytest.raises(CacheError, match="cache class of its own"):
         plan_cache(transformers.RwkvConfig())
-    with pytest.raises(CacheError, match="holds 8 tokens and this call needs 9"):
+    with pytest.raises(CacheError, match="may hold 8 tokens and this call needs 9"):
         plan_cache(LlamaForCausalLM.config_class(), length=9, max_cache_len=8)
