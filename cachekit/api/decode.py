@@ -95,10 +95,10 @@ def _loop(engine: StateEngine, prompt: Prompt, history: torch.Tensor, choose: Ch
         if engine.last.prompt is not prompt:
             raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
         engine.cache.plan.sizing.check(prompt.length + 1)
-        contents = engine.fed(sample_weights=False)  # sampling would wait for the device
+        contents = engine.fed(can_wait=False)  # for the device
         history, finished, valid, out_of_budget = choose(history, contents.logits, finished)
         if engine.last is not contents:  # a processor has used the state
-            contents = engine.contents(sample_weights=False)
+            contents = engine.contents(can_wait=False)
         tokens = history[:, -1].clone()
         arrival = partial(_arrived, prompt, ~contents.stopped, read_back(tokens, finished, valid))
         if not (out_of_budget or contents.after_prompt) and can_feed_ahead(engine.runner, engine.cache, contents):

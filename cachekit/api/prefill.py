@@ -17,7 +17,6 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import inner
 from cachekit.hf.factory import build_cache
-from cachekit.model.identity import stamp_of
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, check_rolls_as, memory_of, merge_options
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.inputs import inferred_mask, whole_prompts
@@ -92,15 +91,16 @@ def run_prefill(
         cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
     elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
-    held = usable_contents(runner, cache, prompt, stamp_of(runner.model))
+    held = usable_contents(runner, cache, prompt, profile.watch.identify())
     if was_built:
         check_rolls_as(cache.plan.sizing, generation_config)
     stepper = stepper_for(profile, cache, compiling)  # may refuse, which must come before any forward
-    if store is not None and store.warn_if_unusable(profile, prompt.rows):
+    scope = store and store.scopes.name
+    if store is not None and store.warn_if_unusable(profile, prompt.rows, scope):
         store.count(reused=0)
         store = None
     prompts = [rolled_prompt(cache.plan.sizing, prompt) for prompt in prompts]
-    reused, key = 0, store and store.key(profile, cache, held.stamp)
+    reused, key = 0, store and store.key(profile, cache, held.identity, scope)
     prompts = store.readings(profile, prompts, key) if store and key else prompts
 
     def attempt(prompt: Prompt) -> Filled:

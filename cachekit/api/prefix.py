@@ -73,7 +73,7 @@ class PrefixCache:
 
     @contextmanager
     def scope(self, name: Hashable) -> Iterator[None]:
-        """Within the block, in this thread or task, share prefixes only with other blocks of this name.
+        """Within the block, in this thread, task or generator, share prefixes only with other blocks of this name.
 
         It also vouches that the model's hooks act alike in all those blocks, so the store may serve a hooked model.
         """
@@ -81,11 +81,8 @@ class PrefixCache:
             raise CacheError(f"A scope's name must be a string or another hashable value, not {name!r}.")
         if self.prefixes.disk is not None and not can_name(name):
             raise CacheError(f"Other processes could not tell the scope {name!r}. Use strings, ints or tuples of them.")
-        token = self.prefixes.scope.set(name)
-        try:
+        with self.prefixes.scopes.entered(name):
             yield
-        finally:
-            self.prefixes.scope.reset(token)
 
     def prefill(
         self,

@@ -16,7 +16,6 @@ from cachekit.errors import CacheError, unknown_option
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
-from cachekit.model.identity import Stamp, stamp_of
 from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.inputs import whole_prompts
@@ -53,7 +52,7 @@ def score(model: Any, pairs: Iterable[tuple[Any, Any]], *, prefix_cache: Any = N
     runner.chunk, runner.resets_rotary = options.prefill_chunk_size, True
     cache = build_cache(runner.model, make_plan(runner.model, memory_of(options)).unreserved())
     checked = [_checked(runner, cache, place, pair) for place, pair in enumerate(pairs)]
-    if store is not None and store.warn_if_unusable(profile, rows=1):
+    if store is not None and store.warn_if_unusable(profile, 1, store.scopes.name):
         store = None
     with torch.no_grad(), cache.core.running():
         scores = dict(_scores(runner, cache, options, store, checked))
@@ -79,13 +78,13 @@ def _scores(
     runner: Runner, cache: Cache, options: GenerationConfig, store: Prefixes | None, pairs: list[_Pair]
 ) -> Iterator[tuple[int, Score]]:
     profile, last = runner.profile, None
-    # Any stamp makes a feed keep checkpoints. Only a store needs the true one, which reads every weight.
-    stamp = Stamp(None, "") if store is None else stamp_of(runner.model)
-    key = store.key(profile, cache, stamp) if store else None
+    # Any identity makes a feed keep checkpoints. Only a store needs the true one, which reads every weight.
+    identity = profile.watch.unnamed() if store is None else profile.watch.identify()
+    key = store.key(profile, cache, identity, store.scopes.name) if store else None
     alone = bool(profile.why_fed_as_given() or profile.why_two_way or profile.dynamic_rope)
     for window in _windows(pairs, 1 if alone else ROWS_AT_A_TIME):
         prompt = rolled_prompt(cache.plan.sizing, _prompt(runner, options, [pair.context for pair in window]))
-        contents = Contents.unfed(prompt, stamp)
+        contents = Contents.unfed(prompt, identity)
         if store is not None and key is not None:
             contents = store.fill(runner, cache, prompt, key).contents
         elif not takes_one_forward(runner, cache):

@@ -101,6 +101,10 @@ class Batcher:
 
         A round admits waiting requests, computes a chunk of their prompts, and gives each ready request a token.
         """
+        self.scheduler.reuse.caller_has_run = True
+        return self._round()
+
+    def _round(self) -> bool:
         with self._turn:
             if self._is_stepping:
                 raise CacheError("A logits processor or a criterion cannot step the batcher that is calling it.")
@@ -115,12 +119,14 @@ class Batcher:
 
     def run(self) -> None:
         """Step until every request has ended. One that fails has its `error` set, and the others go on."""
-        while self.step():
+        self.scheduler.reuse.caller_has_run = True
+        while self._round():
             pass
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        self.scheduler.reuse.caller_has_run = True
         while not is_ready():
-            if not self._if_idle(self.step):
+            if not self._if_idle(self._round):
                 with self._news:
                     self._news.wait_for(lambda: is_ready() or not self._is_stepping)
 

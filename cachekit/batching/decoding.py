@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from itertools import compress
 from math import inf
 
 import torch
@@ -125,8 +126,10 @@ class Decoding:
     def _accept(self, forward: Verification, drafts: dict[Job, list[int]]) -> None:
         """Each token is chosen as without a draft. While it is the draft's, the logits after it are at hand."""
         places = {job: place for place, job in enumerate(drafts)}
-        going, accepted = list(drafts), dict.fromkeys(drafts, 0)
-        self._moved.update(drafts)
+        # A drafted token that overflows spoils the tokens before it too. Such a job takes a plain step instead.
+        is_finite = (forward.logits.amax((1, 2)) < torch.inf).tolist()
+        going, accepted = list(compress(drafts, is_finite)), dict.fromkeys(drafts, 0)
+        self._moved.update(going)
         for at in range(forward.logits.shape[1]):
             Choice({job: forward.logits[places[job], at] for job in going}, self.runner.device).record()
             going = [job for job in going if not job.reason and [job.steps[-1].token] == drafts[job][at : at + 1]]
@@ -134,5 +137,5 @@ class Decoding:
             if not going:
                 break
         for job, sequence in zip(drafts, forward.sequences([count + 1 for count in accepted.values()]), strict=True):
-            job.sequence = sequence
+            job.sequence = sequence if job in self._moved else job.sequence
             job.drafter.learn(len(drafts[job]), accepted[job])

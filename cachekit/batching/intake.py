@@ -18,6 +18,8 @@ from cachekit.engine.state import StateEngine
 from cachekit.engine.verify import why_no_drafts
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.contents import EMPTY, Contents, trimmed
+from cachekit.model.identity import Identity
+from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.inputs import whole_prompts
@@ -35,7 +37,9 @@ class Intake:
     """`given` and `overrides` are the batcher's options, and `options` are those over the model's."""
 
     def __init__(self, runner: Runner, given: Any, overrides: dict[str, Any], tokenizer: Any) -> None:
-        self.runner, self.profile, self.given, self.tokenizer = runner, runner.profile, given, tokenizer
+        self.runner, self.given, self.tokenizer = runner, given, tokenizer
+        self.profile = Profile(runner.profile.given)  # its own, as other threads add while the batcher steps
+        self._encoder: Identity | None = None  # as it last ran
         self.assistant, self.overrides = overrides.get("assistant_model"), _without_assistant(overrides)
         _check_switches(overrides)
         self.options = self._over(runner.model.generation_config)
@@ -61,6 +65,9 @@ class Intake:
         **overrides: Any,
     ) -> Job:
         profile, engine = self.profile, getattr(given, "engine", None)
+        profile.watch.read()
+        if reason := profile.why_no_state():  # another adapter may be active by now
+            raise CacheError(f"{reason}.")
         for name in sorted(overrides.keys() & _FOR_ALL):
             raise CacheError(f"{name} is the same for all requests. Pass it to Batcher.")
         check_generator(generator, self.runner.device)
@@ -83,11 +90,13 @@ class Intake:
             own for own in settings.budgets if type(own) is MaxTimeCriteria and own not in (criteria or ())
         ]
         start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
-        job = Job(rows_of(kept)[0], settings, start, store and store.scope.get())
-        job.weights = profile.watch.read().weights if contents or prompt.source else None
+        job = Job(rows_of(kept)[0], settings, start, store and store.scopes.name)
+        job.version, job.maker = profile.watch.latest, contents and contents.identity
+        if prompt.source and not contents:
+            job.maker = self._encoder = profile.watch.identify(self._encoder)
         job.drafter = self._drafter(options, overrides, prompt, plan)
         if store is not None and not contents:
-            store.warn_if_unusable(profile, rows=1)
+            store.warn_if_unusable(profile, 1, job.scope)
         if contents and contents.stopped.all():
             job.end("stop")
         return job
@@ -126,8 +135,7 @@ class Intake:
             prompt = whole_prompts(self.profile, ids, mask, inputs, None)[0]
         if prompt.rows != 1:
             raise CacheError(f"A request is one row, and this prompt has {prompt.rows}. Add each by itself.")
-        context = self.profile.context or prompt.length
-        if plan.sizing.held(prompt.length) > context and self.profile.has_position_table:
+        if plan.sizing.held(prompt.length) > (context := self.profile.most_tokens or prompt.length):
             raise CacheError(
                 f"The prompt has {prompt.length} tokens, and the model positions for {context}. Shorten it."
             )

@@ -11,6 +11,8 @@ import torch
 
 from cachekit.batching.settings import JobSettings
 from cachekit.hf.contents import EMPTY, Sequence
+from cachekit.model.identity import Identity
+from cachekit.model.walk import Version
 from cachekit.prompts.row import Row
 
 Reason = Literal["stop", "length", "cancelled", "error"]
@@ -48,7 +50,8 @@ class Job:
         self.drafter: Any = None
         self.prompt_tokens, self.computed = prompt.total, 0  # and how many of them it had to compute
         self.started: float | None = None  # when it first ran, by `time.perf_counter`
-        self.weights: Any = None  # a sample of those that its encoder's output or its state came from
+        self.version: Version | None = None  # the model's, when the caller added it
+        self.maker: Identity | None = None  # of its state or its encoder's output, or else of its first tokens
         self.on_change: Callable[[Job], object] | None = None  # called for each new token, and at its end
         self.keeps_sequence = False  # after its end
 

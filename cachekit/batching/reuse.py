@@ -2,65 +2,64 @@
 
 import warnings
 from collections.abc import Collection
-from typing import Any
 
 from cachekit.batching.common import CommonPrefixes
 from cachekit.batching.job import Job
 from cachekit.engine.regime import regime_of
 from cachekit.engine.runner import Runner
+from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.model.identity import Stamp, settings_of, stamp_of
+from cachekit.model.identity import Identity, has_other_code
 from cachekit.store.prefixes import Key, Prefixes, marks_for
 
 
 class Reuse:
     """It also notices when the model changes, as keys from before that must serve no other request."""
 
-    def __init__(self, runner: Runner, cache: Cache, store: Prefixes | None) -> None:
-        self.runner, self.profile, self.cache, self.store = runner, runner.profile, cache, store
+    def __init__(self, runner: Runner, cache: Cache, store: Prefixes | None, running: Collection[Job]) -> None:
+        self.profile, self.cache, self.store, self.running = runner.profile, cache, store, running
         self.shares = True  # among requests
         self.common = CommonPrefixes(self.profile)
-        self._reading = self.profile.watch.latest
-        self._stamp: Stamp | None = None
-        self._settings: Any = None
+        self.caller_has_run = True  # since the weights were last read, so they may have been written in any way
+        self._identity: Identity | None = None
         self._key: Key | None = None
-        self._must_read = self._warned = False
+        self._warned = False
 
-    def arrive(self, job: Job, is_idle: bool) -> None:
+    def arrive(self, job: Job) -> None:
+        self.caller_has_run = True
         if self.shares and not job.is_private:
             self.common.join(job)
-        # Reading every weight takes about as long as a step, so it waits until a request could reuse older keys.
-        has_peer = job.keys is not None and (is_idle or self.common.has_peer(job))
-        self._must_read |= self.store is not None or has_peer
 
-    def check_model(self, running: Collection[Job]) -> None:
-        """Call before each round."""
-        old, now = self._reading, self.profile.watch.read()
-        other_weights = now.weights != old.weights
-        changed = other_weights or (now.structure, now.training) != (old.structure, old.training)
-        # Rotary frequencies that follow the length are among a module's numbers.
-        changed |= self.profile.rope_threshold is None and (now.numbers, now.objects) != (old.numbers, old.objects)
-        stamp, settings = self._stamp, self._settings
-        if self._must_read or (changed and stamp is not None):
-            stamp, settings = stamp_of(self.runner.model), settings_of(self.runner.model)
-            other_weights |= self._stamp not in (None, stamp)
-            changed |= (stamp, settings) != (self._stamp, self._settings)
-        holders = [job for job in running if job.sequence.length] if changed else []
-        if changed:
+    def check_model(self, before_sharing: bool = False) -> None:
+        """Call before each round. Reading every weight takes as long as a step, so that is only `before_sharing`."""
+        old, reads = self._identity, self._identity is None or (before_sharing and self.caller_has_run)
+        self._identity = now = self.profile.watch.identify(None if reads else old, can_wait=False)
+        self.caller_has_run &= not reads
+        if old is None or old != now or old.has_other_code(now):
             self.common.drop()
+            holders = [job for job in self.running if job.sequence.length or job.steps]
             for job in holders:
                 job.is_private = True
-            self._key = self.store.key(self.profile, self.cache, stamp) if self.store and stamp else None
-        self._reading, self._stamp, self._settings, self._must_read = now, stamp, settings, False
-        if holders and other_weights:
-            self._warn()
+            self._key = self.store and self.store.key(self.profile, self.cache, now, None)
+            if old is not None and holders and not old.made_as(now):
+                self._warn(old.difference(now) or "hooks")
 
-    def _warn(self) -> None:
+    def why_not_started(self, job: Job) -> CacheError | None:
+        """A request must run as the caller had set the model up when they added it."""
+        then, now = job.version, self.profile.watch.latest
+        if job.started is not None or then is None or (then.adapter == now.adapter and not has_other_code(then, now)):
+            return None
+        return CacheError(
+            f"The model's {'adapter' if then.adapter != now.adapter else 'hooks'} changed between this request's add "
+            "and its turn. Add it again, and let requests finish before such a change."
+        )
+
+    def _warn(self, what: str) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(
-                "The model's weights or adapter changed while requests were unfinished, and those keep their old keys "
-                "or encoder output. Let them finish first for what one model would compute.",
+                f"The model's {what} changed while requests were unfinished, and those keep their old keys or encoder "
+                "output. Let them finish first for what one model would compute.",
                 stacklevel=1,
             )
 
@@ -68,12 +67,7 @@ class Reuse:
         """For the store, if that may serve the job."""
         if self.store is None or self._key is None or job.is_private:
             return None
-        unvouched = self.profile.foreign and job.scope is None  # whatever scope the stepping thread is in
-        return (
-            None
-            if unvouched or self.store.why_unusable(self.profile, 1, job.scope)
-            else self._key._replace(scope=job.scope)
-        )
+        return None if self.store.why_unusable(self.profile, 1, job.scope) else self._key._replace(scope=job.scope)
 
     def start(self, job: Job, running: Collection[Job]) -> int:
         """Give a job that is about to run the longest start that there is. Returns how much of it the store had."""
@@ -85,17 +79,24 @@ class Reuse:
         self.common.catch_up(job, running)
         return stored
 
+    def before_start(self, job: Job) -> None:
+        if self.key(job) or (job.keys is not None and self.common.has_peer(job)):
+            self.check_model(before_sharing=True)
+
     def count(self, job: Job, stored: int | None) -> None:
         """Once it runs. `stored` is None where the store will count for itself."""
-        if job.started is not None:
-            return
-        if stored is not None and self.store is not None:
-            self.store.count(stored)
-        job.begin()
-        if job.weights not in (None, self._reading.weights):
-            self._warn()
+        assert self._identity is not None
+        if job.maker is not None and (what := job.maker.difference(self._identity)):
+            self._warn(what)
+        if job.started is None:
+            if stored is not None and self.store is not None:
+                self.store.count(stored)
+            job.begin()
+        job.maker = job.maker or self._identity  # so that one which is set aside is warned of too
 
     def keep(self, job: Job) -> None:
         """Put what it holds in the store."""
+        if self.key(job):
+            self.check_model(before_sharing=True)
         if self.store is not None and (key := self.key(job)):
             self.store.keep_row(self.profile, job.row, job.sequence, key)

@@ -34,10 +34,10 @@ class Scheduler:
     ) -> None:
         self.runner, self.profile, self.cache, self.budget = runner, runner.profile, cache, budget
         self.limit_rows(max_rows or (_ACCELERATOR_ROWS if gains_from_padding(runner.device) else _CPU_ROWS))
-        self.reuse = Reuse(runner, cache, store)
         self.arrivals, self.cancelled = deque[Job](), deque[Job]()
         self.waiting: OrderedDict[Job, None] = OrderedDict()  # these two are ordered sets, oldest first
         self.running: dict[Job, None] = {}
+        self.reuse = Reuse(runner, cache, store, self.running)
         self.max_tokens: int | None = None  # in a forward that checks drafts
         self._warned = False
 
@@ -55,7 +55,7 @@ class Scheduler:
         self.release_ended()
         if not self.has_work:
             return
-        self.reuse.check_model(self.running)
+        self.reuse.check_model()
         as_given = self._must_feed_as_given()
         with torch.inference_mode(False), torch.no_grad(), self.cache.core.running():
             self._roll_rows()
@@ -64,12 +64,13 @@ class Scheduler:
             self._make_room()
             ready = [job for job in self.running if not job.is_prefilling]
             Decoding(self.runner, self.cache, as_given, self._isolating, self._longest_draft(ready)).run(ready)
+            self.reuse.caller_has_run |= any(job.settings.own or job.settings.criteria for job in ready)
         self.release_ended()
 
     def _queue_arrivals(self) -> None:
         while self.arrivals:
             if not (job := self.arrivals[0]).reason and job not in self.waiting:
-                self.reuse.arrive(job, is_idle=not (self.waiting or self.running))
+                self.reuse.arrive(job)
                 self.waiting[job] = None
             self.arrivals.popleft()  # last, so that an interrupt loses no job
 
@@ -82,10 +83,7 @@ class Scheduler:
 
     def release_ended(self) -> None:
         """Free what requests that have ended hold."""
-        ended = [job for job in self.running if job.reason]
-        if any(job.reason in ("stop", "length") and self.reuse.key(job) for job in ended):
-            self.reuse.check_model(self.running)  # a processor may have changed it
-        for job in ended:
+        for job in [job for job in self.running if job.reason]:
             if job.reason in ("stop", "length"):
                 self.reuse.keep(job)
             self._remove(job)
@@ -160,7 +158,12 @@ class Scheduler:
         spare = self._make_room()
         lacking = sum(job.total - job.sequence.length for job in self.running if job.is_prefilling and not job.awaited)
         while self.waiting and len(self.running) < self._rows and lacking < prefilling.tokens:
-            if self.cache.plan.sizing.dropped((job := next(iter(self.waiting))).total):  # it was set aside when full
+            self.reuse.before_start(job := next(iter(self.waiting)))
+            if error := self.reuse.why_not_started(job):
+                job.end("error", error)
+                self._remove(job)
+                continue
+            if self.cache.plan.sizing.dropped(job.total):  # it was set aside when full
                 self._roll(job)
             stored = prefilling.start(job, self.running, claims)
             self.budget.learn([job])

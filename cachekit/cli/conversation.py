@@ -184,11 +184,9 @@ class Conversation:
             self.state = None
 
     def _store(self, state: DecodeState) -> None:
-        engine, store = state.engine, self.store
-        if store is not None and not store.why_unusable(engine.runner.profile, rows=1):
-            store.keep(
-                engine.runner.profile, engine.last, store.key(engine.runner.profile, engine.cache, engine.last.stamp)
-            )
+        engine, store, profile = state.engine, self.store, state.engine.runner.profile
+        if store is not None and not store.why_unusable(profile, 1, None):
+            store.keep(profile, engine.last, store.key(profile, engine.cache, engine.last.identity, None))
             if store.disk is not None:
                 store.disk.flush()  # the reply has been shown, and a chat may be ended in any way
 

@@ -17,7 +17,6 @@ from cachekit.hf.factory import build_cache
 from cachekit.memory.held import Held
 from cachekit.memory.span import Columns, Pair, Span
 from cachekit.memory.track import Track
-from cachekit.model.identity import stamp_of
 from cachekit.model.profile import Profile
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing
@@ -33,9 +32,9 @@ def check_share(keep: Any) -> None:
 
 def compressed(runner: Runner, plan: CachePlan, contents: Contents, keep: float, rereading: Rereading) -> Contents:
     """For contents that lack nothing. Each row is compressed by itself, and rows that were one stay so."""
-    if not (contents.stamp and contents.stamp.allows(stamp_of(runner.model))):
-        raise CacheError("The model's weights, adapter or autocast changed after this state was made. Prefill again.")
     _refuse(why_not_compressed(runner.profile, plan) or _why_not_these(runner.profile, contents))
+    assert contents.identity is not None
+    contents.identity.check(runner.profile.watch.identify())
     work, done = _Compression(runner, plan, keep, rereading), dict[Sequence, Sequence]()
     with torch.inference_mode(False), torch.no_grad():
         for row, sequence in zip(rows_of(contents.prompt), contents.sequences, strict=True):

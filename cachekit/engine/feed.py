@@ -1,12 +1,12 @@
 """Feeds each row of a prompt the tokens that it lacks, and computes once what rows begin with alike."""
 
-import warnings
 from dataclasses import replace
 
 from cachekit.engine.advance import Advance, Goals, gains_from_padding, tokens_worth_a_forward
 from cachekit.engine.regime import in_lockstep, regimes
 from cachekit.engine.runner import Runner
 from cachekit.engine.sharing import shared_beginnings
+from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, Contents, Sequence, trimmed
 from cachekit.prompts.limits import check_fits
@@ -20,7 +20,7 @@ class Feed(Advance):
         super().__init__(runner, cache, rows_of(contents.prompt), list(contents.sequences))
         self.contents, self.prompt, self.sequences = contents, contents.prompt, list(contents.sequences)
         self.regimes, self.lockstep = regimes(runner, self.prompt, self.rows), in_lockstep(runner, self.prompt)
-        self.keeps_checkpoints = contents.stamp is not None and cache.plan.forgets
+        self.keeps_checkpoints = contents.identity is not None and cache.plan.forgets
         self.why_no_padding = self.profile.why_no_padding(self.prompt.length)
         self.takes_padding = not self.why_no_padding
         if self.has_stock_layers and self.takes_padding and min(self.prompt.totals) < self.prompt.length:
@@ -29,7 +29,10 @@ class Feed(Advance):
 
     def run(self) -> Contents:
         check_fits(self.profile, self.cache.plan, self.prompt)
+        if self.profile.dynamic_rope and not self.lockstep and self.profile.is_long(max(self.prompt.totals)):
+            return self._row_by_row()
         self._restart_rows()
+        self._check_one_regime()
         missing = [row.total - own.length for row, own in zip(self.rows, self.sequences, strict=True)]
         if max(missing) > 1 or not any(own.length for own in self.sequences):
             self._share(missing)
@@ -41,6 +44,24 @@ class Feed(Advance):
             self.cache.core.reserve(contents)
         return contents
 
+    def _row_by_row(self) -> Contents:
+        """The model picks its rotary frequencies for a whole batch, by the longest row."""
+        self.runner.resets_rotary, sequences = True, []
+        for row, sequence in zip(self.rows, self.sequences, strict=True):
+            feed = Feed(self.runner, self.cache, Contents(row.as_prompt(), (sequence,), None))
+            sequences.append(feed.run().sequences[0] if row.total else sequence)
+            self.computed += feed.computed
+        return replace(self.contents, sequences=tuple(sequences))
+
+    def _check_one_regime(self) -> None:
+        """Rows that must share their forwards all get the longest one's rotary frequencies."""
+        going = [row.total for row, own in zip(self.rows, self.sequences, strict=True) if own.length < row.total]
+        if self.lockstep and going and self.profile.rotates_otherwise(min(going), max(self.prompt.totals)):
+            raise CacheError(
+                f"Past {self.profile.rope_threshold} tokens the model changes its rotary frequencies for a whole "
+                "batch, and beside images or foreign code the shorter rows would get them too. Run those apart."
+            )
+
     def _restart_rows(self) -> None:
         """Empty the rows whose keys are not those that the prompt needs."""
         profile, lengths = self.profile, [own.length for own in self.sequences]
@@ -48,16 +69,9 @@ class Feed(Advance):
             grows_long = profile.dynamic_rope and own.regime == regime._replace(long_rope=False)  # as with stock
             if own.regime != regime and not grows_long:
                 self.sequences[index] = EMPTY
-        if self.lockstep and self.regimes[0].long_rope:
-            if not (profile.dynamic_rope or profile.is_long(max(lengths) + 1)):
-                self.sequences = [EMPTY] * len(lengths)
-            if not (profile.is_long(min(self.prompt.totals)) or any(own.regime.long_rope for own in self.sequences)):
-                warnings.warn(
-                    f"This batch has rows on both sides of {profile.rope_threshold} tokens, where the model changes "
-                    "its rotary frequencies for the whole batch. Short rows will differ from running alone; "
-                    "batch them apart.",
-                    stacklevel=1,
-                )
+        was_long = profile.dynamic_rope or profile.is_long(max(lengths) + 1)
+        if self.lockstep and self.regimes[0].long_rope and not was_long:
+            self.sequences = [EMPTY] * len(lengths)
         if self.has_stock_layers and self.takes_padding and not self.prompt.media:
             # Rows of other lengths could never share a step again, which would cost more than starting anew.
             going = {
@@ -124,7 +138,7 @@ def needs_feeding(runner: Runner, contents: Contents) -> bool:
 
 def checkpointed(cache: Cache, contents: Contents) -> Contents:
     """With a checkpoint at each row's end, where a caller is likely to come back."""
-    if contents.stamp is None or not cache.plan.forgets:
+    if contents.identity is None or not cache.plan.forgets:
         return contents
     marked = {own: own.checkpointed() for own in set(contents.sequences)}
     return replace(contents, sequences=tuple(map(marked.__getitem__, contents.sequences)))

@@ -12,7 +12,7 @@ from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, Contents
-from cachekit.model.identity import Stamp
+from cachekit.model.identity import Identity
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.media import WrongMedia, refusing_mismatch
 from cachekit.prompts.prompt import Prompt
@@ -36,7 +36,11 @@ def fill(runner: Runner, cache: Cache, held: Contents, prompt: Prompt) -> Filled
 
 
 def fill_from(runner: Runner, cache: Cache, start: Contents, marks: list[list[int]]) -> Filled:
+    if start.identity is not None and start.identity.mixed_code and start.is_empty:
+        start = replace(start, identity=replace(start.identity, mixed_code=False))  # none of those keys is left
     contents = (feed := Feed(runner, cache, start, marks)).run()
+    if contents.identity is not None:  # another thread may have changed the model meanwhile
+        contents = contents.made_also_by(runner.profile.watch.identify(contents.identity, can_wait=False))
     return Filled(contents, sum(contents.prompt.totals) - feed.computed)
 
 
@@ -70,21 +74,27 @@ def check_shown(cache: Cache) -> None:
         )
 
 
-def usable_contents(runner: Runner, cache: Cache, prompt: Prompt, stamp: Stamp | None) -> Contents:
-    """What a cache holds, if it is empty or its tokens are known. Without a stamp it is for one use."""
+def usable_contents(
+    runner: Runner, cache: Cache, prompt: Prompt, identity: Identity | None, is_live: bool = False
+) -> Contents:
+    """What a cache holds, if it is empty or its tokens are known. Without an identity it is for one use.
+
+    The cache of a state that `is_live` goes on under a model that has changed, as that state would.
+    """
     check_owner(runner.model, cache)
     if (contents := cache.core.contents) is None and (cache.get_seq_length() or cache.batch_size > 0):
         raise CacheError(
             "This cache already holds tokens, and cachekit did not see which. Call cache.reset(), or pass a new one."
         )
     if contents is None or contents.is_empty:
-        return Contents.unfed(prompt, stamp)
-    if not (contents.stamp and contents.stamp.allows(stamp)):
+        return Contents.unfed(prompt, identity)
+    what = contents.identity.difference(identity) if contents.identity and identity else "identity"
+    if identity is None or (what and not is_live):
         raise CacheError(
-            "This cache was filled by another model, or before the weights, adapter or autocast changed. "
-            "Call cache.reset(), or pass a new one."
+            f"This cache was filled by another model, or before the {what} changed. Call cache.reset(), or pass a "
+            "new one."
         )
-    return replace(contents, stamp=stamp)
+    return contents.made_also_by(identity)
 
 
 def check_owner(model: Any, cache: Any) -> None:

@@ -10,7 +10,7 @@ from cachekit.prompts.row import Row
 def in_lockstep(runner: Runner, prompt: Prompt) -> bool:
     """Whether every forward must have all rows, in their places, as transformers would feed them."""
     profile = runner.profile
-    if profile.rope_threshold is not None and (profile.dynamic_rope or prompt.media):
+    if profile.rope_threshold is not None and (prompt.media or (profile.dynamic_rope and len(set(prompt.totals)) == 1)):
         return True  # the model picks its frequencies for the batch, and these forwards cannot be split
     # Some models attend both ways only in a batch without padding.
     return bool(prompt.two_way or profile.why_fed_as_given() or any(runner.output_flags.values()))

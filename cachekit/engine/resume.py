@@ -23,7 +23,7 @@ def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequenc
             reach = max(min(limit, row.total - 1), 0)  # the last token is fed again, for its logits
             while (shorter := row.whole_before(candidate.held.reach(reach))) < reach:
                 reach = shorter
-        if reach > length or (reach == length == candidate.length):
+        if (reach > length or reach == length == candidate.length) and candidate.is_finite:
             best, length = candidate, reach
     if not length:
         return EMPTY
@@ -64,14 +64,14 @@ def rewound(runner: Runner, contents: Contents, length: int) -> Contents:
 def matched(runner: Runner, held: Contents, prompt: Prompt) -> tuple[Contents, list[list[int]]]:
     """`prompt` with what `held` has computed of it, and for each row the lengths that deserve a checkpoint."""
     if held.is_empty or held.prompt.rows not in (1, prompt.rows) or _starts_anew(runner, held, prompt):
-        return Contents.unfed(prompt, held.stamp), [[]] * prompt.rows
+        return Contents.unfed(prompt, held.identity), [[]] * prompt.rows
     rows, old, sequences, marks = rows_of(prompt), rows_of(held.prompt), [], []
     for row, regime in zip(rows, regimes(runner, prompt, rows), strict=True):
         shared = common_length(row.keys, old[row.index % len(old)].keys)
         sequence = held.sequences[row.index % len(old)]
         sequences.append(resumed(sequence, row, regime, shared))
         marks.append(parting(sequences[-1], min(shared, sequence.length)))
-    return Contents(prompt, tuple(sequences), held.stamp), marks
+    return Contents(prompt, tuple(sequences), held.identity), marks
 
 
 def parting(sequence: Sequence, shared: int) -> list[int]:

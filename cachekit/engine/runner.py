@@ -14,7 +14,6 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded
 from cachekit.kernels.products import fast_products
-from cachekit.model.kinds import context_of
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.plan import CachePlan
@@ -107,26 +106,22 @@ class Runner:
             ):
                 return self.call(**given, **self.output_flags).logits
 
+        self.profile.check_positions(stop - min(pads))
         cache.core.before_forward()
         if self.resets_rotary:
             self.profile.reset_rotary()
         try:
-            stepper = self.stepper if stop - start == keep else None
-            if history is not None:
-                with torch.no_grad():
-                    given = self._prepared(arguments(), history.to(device), start, stop)
-                call = partial(eager, given)
-                logits = run_prepared(stepper, cache, given, pads, call) if stepper and start else call()
-            elif stepper and positions is not None and list(inputs) in (["input_ids"], ["inputs_embeds"]):
-                logits = stepper.run(cache, next(iter(inputs.values())), positions, pads, encoded, eager)
-            else:
-                logits = eager()
-        except IndexError as error:
-            if stop - min(pads) > (context := context_of(self.model.config) or stop):
-                raise CacheError(
-                    f"The model has positions for {context} tokens and this call needs more. Shorten the text."
-                ) from error
-            raise
+            with self.profile.watch.own_forward():
+                stepper = self.stepper if stop - start == keep else None
+                if history is not None:
+                    with torch.no_grad():
+                        given = self._prepared(arguments(), history.to(device), start, stop)
+                    call = partial(eager, given)
+                    logits = run_prepared(stepper, cache, given, pads, call) if stepper and start else call()
+                elif stepper and positions is not None and list(inputs) in (["input_ids"], ["inputs_embeds"]):
+                    logits = stepper.run(cache, next(iter(inputs.values())), positions, pads, encoded, eager)
+                else:
+                    logits = eager()
         finally:
             cache.cachekit_padding = None
         if reason := cache.core.why_not_filled(stop):

@@ -32,8 +32,10 @@ class StateEngine:
     ) -> None:
         self.runner, self.cache, self.options = runner, cache, options
         self.messages: list[dict[str, str]] | None = None  # the command line's conversation, which is saved along
-        self.changes, self._owner = Changes(runner.profile.watch), object()
-        self.commit(compute)
+        self._owner = object()
+        identity = self._commit(compute).identity
+        assert identity is not None
+        self.changes = Changes(runner.profile.watch, identity)
 
     @property
     def last(self) -> Contents:
@@ -41,24 +43,31 @@ class StateEngine:
         known = self.cache.core.last_known
         return known if known is not None and known.owner is self._owner else self._tokens
 
-    def contents(self, sample_weights: bool = True) -> Contents:
+    def contents(self, can_wait: bool = True) -> Contents:
         """Checked: the cache must still be this state's, and a change to the model is dealt with first."""
         if (contents := self.cache.core.contents) is None or contents.owner is not self._owner:
             raise CacheError(
                 "This state's cache was changed from outside, so the state no longer knows what it holds. "
                 "Lend out state.fork().cache instead, or prefill again."
             )
-        return self.changes.notice(self.runner, self.cache, contents, sample_weights)
+        return self.changes.notice(self.runner, self.cache, contents, can_wait)
 
     def commit(self, compute: Callable[[], Contents]) -> Contents:
+        def signed() -> Contents:
+            forwards, contents = self.cache.core.forwards, compute()
+            return contents if self.cache.core.forwards == forwards else self.changes.signed(contents)
+
         self.changes.behind = None
+        return self._commit(signed)
+
+    def _commit(self, compute: Callable[[], Contents]) -> Contents:
         contents = self.cache.core.commit(lambda: replace(compute(), owner=self._owner))
         self._tokens = replace(contents, sequences=())
         return contents
 
-    def fed(self, sample_weights: bool = True) -> Contents:
+    def fed(self, can_wait: bool = True) -> Contents:
         """The contents with every token fed, so that they have logits."""
-        contents = self.contents(sample_weights)
+        contents = self.contents(can_wait)
         self.changes.behind = None  # what has been seen stays
         if needs_feeding(self.runner, contents):
             return self.commit(lambda: fed(self.runner, self.cache, contents))

@@ -9,7 +9,7 @@ import torch
 
 from cachekit.memory.held import Held, compacted
 from cachekit.memory.pages import Shared
-from cachekit.model.identity import Stamp
+from cachekit.model.identity import Identity
 from cachekit.prompts.prompt import Prompt
 
 MAX_CHECKPOINTS = 4
@@ -36,6 +36,11 @@ class Sequence(Shared):
     @property
     def length(self) -> int:
         return self.held.length
+
+    @cached_property
+    def is_finite(self) -> bool:
+        """A token that overflows spoils the keys of its whole forward, also those before it, and all later logits."""
+        return not isinstance(self.logits, torch.Tensor) or bool(self.logits.max() < torch.inf)
 
     def without_checkpoints(self) -> "Sequence":
         return replace(self, checkpoints=()) if self.checkpoints else self
@@ -65,7 +70,7 @@ class Contents(Shared):
 
     prompt: Prompt
     sequences: tuple[Sequence, ...]
-    stamp: Stamp | None  # None for a cache that serves one call, and so keeps no checkpoints
+    identity: Identity | None  # who made the keys. None for a cache that serves one call, and so keeps no checkpoints
     why_no_padding: str | None = None  # against showing the model these rows as one rectangle
     # A state keeps these here, so that one assignment changes all of it.
     owner: object = None
@@ -73,8 +78,13 @@ class Contents(Shared):
     after_prompt: bool = True  # the tokens end with a prompt, a place that callers come back to
 
     @classmethod
-    def unfed(cls, prompt: Prompt, stamp: Stamp | None) -> "Contents":
-        return cls(prompt, (EMPTY,) * prompt.rows, stamp)
+    def unfed(cls, prompt: Prompt, identity: Identity | None) -> "Contents":
+        return cls(prompt, (EMPTY,) * prompt.rows, identity)
+
+    def made_also_by(self, maker: Identity) -> "Contents":
+        if self.identity is None or self.identity is maker:
+            return self
+        return replace(self, identity=self.identity.joined(maker))
 
     @cached_property
     def missing(self) -> list[int]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cachekit.errors import CacheError
+from cachekit.hf.bare_calls import BareCall
 from cachekit.hf.contents import Contents
 from cachekit.hf.layers.base import reset_layers
 from cachekit.hf.rectangle import Rectangle
@@ -14,6 +15,7 @@ from cachekit.memory.held import nbytes_of
 from cachekit.memory.parts import Bundle
 from cachekit.memory.room import Room
 from cachekit.plan.plan import CachePlan
+from cachekit.prompts.prompt import Prompt
 
 
 class Core(Rectangle):
@@ -27,7 +29,9 @@ class Core(Rectangle):
         self.room = Room(self.pager)
         self.is_running = False  # whether the layers are in use for cachekit's own forwards
         self.note: Any = None  # about a call that transformers ran; good until the next write
+        self.forwards = 0  # grows with each that writes
         self._contents: Contents | None = None
+        self._prompt: Prompt | None = None  # that it begins with, as far as calls from outside have shown it
 
     # cachekit's own forwards.
 
@@ -75,14 +79,16 @@ class Core(Rectangle):
 
     def reset(self) -> None:
         """Of self-attention alone, as transformers expects."""
-        self._contents, self.note, self.room = None, None, Room(self.pager)
+        self.room = Room(self.pager)
         reset_layers(self.own_layers)
+        self.leave_note(None)
 
     # Forwards from outside.
 
     def before_forward(self) -> None:
         """Call before the layers are written."""
         self._shown[False], self.note, self.pager.written = None, None, True
+        self.forwards += 1
 
     def admit(self, layer: int, length: int, new: int, given: torch.Tensor | None) -> None:
         """Call before a forward from outside adds `new` columns to a layer of `length`."""
@@ -95,11 +101,23 @@ class Core(Rectangle):
                 f"This cache holds padded rows, and {known.why_no_padding}. Go on through a state, or pass the whole "
                 "prompt to patched generate."
             )
+        if layer == self.plan.first_layer:
+            self._check_bare_call(length, new)
         if length == 0 and layer == 0 and given is not None:
             self.room.check(len(given), new + sizing.headroom * sizing.reserved, given.device)
         if self._contents and length != self._contents.columns:  # a second forward, so the first one has ended
             self._contents = None
         self.before_forward()
+
+    def _check_bare_call(self, length: int, new: int) -> None:
+        self.pager.flush()  # the caller may have written keys over the padding
+        group = next(iter(self.pager.groups.values()), None)
+        pads = group.pads if group else (self.pager.pads or ()) if self.plan.has_stock_layers else ()
+        call = BareCall(self.layers)
+        if length and (any(pads) or self.plan.traits.restarts_positions):
+            call.check_positions(pads, length + new, self.plan.traits.restarts_positions)
+        known = None if self.pager.edited or not length else self._contents.prompt if self._contents else self._prompt
+        self._prompt = call.checked_prompt(length, known)
 
     def after_write(self) -> None:
         """Call after a write from outside."""

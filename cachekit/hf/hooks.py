@@ -1,7 +1,6 @@
 """Hooks that are in place while any cachekit cache is alive. They route attention, report padding and defer masks."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial, update_wrapper, wraps
@@ -50,23 +49,12 @@ def _reporting_padding(original: Any) -> Any:
         ours = getattr(cache, "self_attention_cache", cache)
         if isinstance(core := getattr(ours, "core", None), Core) and not core.is_running:
             core.pager.mask = attention_mask if isinstance(attention_mask, torch.Tensor) else None
-            if attention_mask is None and ours is cache:  # with an encoder, this may be for cross-attention
-                _warn_of_padding(core)
         padding = getattr(ours, "cachekit_padding", None)
         if padding is not None and attention_mask is padding.mask:
             return preprocessed(original, padding, config, inputs_embeds, cache, *args, **kwargs)
         return original(config, inputs_embeds, attention_mask, cache, *args, **kwargs)
 
     return preprocess
-
-
-def _warn_of_padding(core: Core) -> None:
-    if (known := core.last_known) and not known.is_empty and min(known.prompt.totals) < known.prompt.length:
-        warnings.warn(
-            "This cache holds padded rows and the call has no attention_mask, so the shorter rows come out wrong. "
-            "Pass a mask for all columns, with each row's padding on its left, and position_ids.",
-            stacklevel=1,
-        )
 
 
 def _deferring_masks(original: Any) -> Any:

@@ -129,6 +129,10 @@ def _why_not(request: GenerateRequest, prompt: Prompt, held_back: int) -> str | 
     longest = max(prompt.totals) + (request.option("max_new_tokens") or request.option("max_length") or _DEFAULT_REPLY)
     if outgrows_its_regime(profile, prompt, longest):
         return "the reply may cross the length at which the rotary frequencies change"
+    in_one_forward = prompt.media or prompt.two_way or profile.why_fed_as_given()
+    is_unequal = len(set(prompt.totals)) > 1 and request.origin is None
+    if in_one_forward and is_unequal and profile.rotates_otherwise(min(prompt.totals), longest):
+        return "the rows may come to need different rotary frequencies"
     has_stock_layers = request.has_our_cache and request.origin is None and request.cache.plan.has_stock_layers
     if has_stock_layers and any(media.start and prompt.cut(media.start).has_gaps for media in prompt.media):
         return "the rows ended at different columns, and the model's own cache layers cannot line them up"

@@ -5,7 +5,6 @@ from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.integration.generate_prompt import DecoderInputs
 from cachekit.integration.request import GenerateRequest
-from cachekit.model.identity import stamp_of
 from cachekit.prompts.inputs import whole_prompts
 from cachekit.prompts.media import has_media
 from cachekit.prompts.prompt import Prompt
@@ -56,7 +55,7 @@ def _keep_images(request: GenerateRequest, given: DecoderInputs, held: Prompt) -
     if not any(_needs_the_cache(request, prompt) for prompt in prompts):
         return False
     runner, cache = Runner(request.profile), request.cache
-    contents = usable_contents(runner, cache, prompts[0], stamp_of(request.model))
+    contents = usable_contents(runner, cache, prompts[0], request.profile.watch.identify(), bool(request.origin))
 
     def up_to_the_text(prompt: Prompt) -> Filled:
         length = max(prompt.media[-1].stop, min(held.agreeing_columns(prompt), prompt.length - 1))

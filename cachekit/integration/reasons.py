@@ -110,7 +110,8 @@ def against_our_forwards(request: "GenerateRequest") -> Iterator[str]:
     rows = request.copies * len(
         request.passed.get("inputs_embeds", () if request.input_ids is None else request.input_ids)
     )
-    unusable = request.store.why_unusable(profile, max(rows, request.copies)) if request.store is not None else reason
+    store = request.store
+    unusable = reason if store is None else store.why_unusable(profile, max(rows, request.copies), request.scope)
     if unusable and not (
         request.has_our_cache or request.asks_for_quantized or request.asks_to_compile or request.rolls
     ):

@@ -50,6 +50,7 @@ class GenerateRequest:
         self.has_our_cache = isinstance(self.cache, Cache)
         self.held = self.cache.core.contents if self.has_our_cache else None  # before the call
         self.store = patches.prefix_cache if self.cache is None else None
+        self.scope = self.store and self.store.scopes.name
         self.compile = patches.compile if origin is None else origin.compiling.mode
         self.defaults = self._defaults_for_it(patches.defaults) if origin is None else {}
 
@@ -106,6 +107,11 @@ class GenerateRequest:
         ):
             open_to["cache_config"] = rolling
         return open_to
+
+    @property
+    def runs_callers_code(self) -> bool:
+        names = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"
+        return bool(self.profile.foreign) or any(map(self.passed.__contains__, names))
 
     @property
     def rolls(self) -> bool:

@@ -16,7 +16,6 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.layers.base import repeated_rows
 from cachekit.integration.request import GenerateRequest
-from cachekit.model.identity import stamp_of
 from cachekit.prompts.prompt import Prompt
 from cachekit.steps.settings import compiling_of
 from cachekit.steps.stepper import stepper_for
@@ -34,7 +33,7 @@ class ServedCall:
         self.request, self.profile, self.cache, self.held_back = request, request.profile, cache, held_back
         self.copies, self.beams = max(config.num_beams, config.num_return_sequences), config.num_beams > 1
         self.store = request.store
-        if self.store is not None and self.store.why_unusable(self.profile, prompts[0].rows * self.copies):
+        if self.store and self.store.why_unusable(self.profile, prompts[0].rows * self.copies, request.scope):
             self.store = None
         # Whether the caller gets to see the cache or the logits, and whether anything will use the cache later.
         self.is_seen = bool(config.return_dict_in_generate) or (request.has_our_cache and request.origin is None)
@@ -46,16 +45,19 @@ class ServedCall:
         config.compile_config = request.option("compile_config")  # not generate's copy of it
         compiling = compiling_of(request.compile, config, lenient=request.origin is None)
         stepper = stepper_for(self.profile, cache, compiling)  # may refuse, which must come before any forward
-        held = usable_contents(runner, cache, prompts[0], stamp_of(request.model) if self.outlives else None)
+        identity = self.profile.watch.identify() if self.outlives else None
+        held = usable_contents(runner, cache, prompts[0], identity, is_live=request.origin is not None)
         reply = config.max_new_tokens or config.max_length - prompts[0].length
         check_can_roll(cache.plan.sizing, prompts[0], reply - 1, config)  # the last token is not fed
-        self.key = self.store.key(self.profile, cache, held.stamp) if self.store else None
+        self.key = self.store.key(self.profile, cache, identity, request.scope) if self.store else None
         prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
         runner.stepper = stepper
         self.tokens = sum(total - cache.plan.sizing.dropped(total) for total in self.prompt.totals)
         self.pads = [self.prompt.length - total for total in self.prompt.totals for _ in range(self.copies)]
-        self.reading = self.profile.watch.read()
+        self.identity = self.prefilled.identity  # of all who have made keys in this call
+        self.last_logits: torch.Tensor | None = None  # of a forward with the loop's own inputs
+        self._before_overrun: Contents | None = None
         self.runs_ahead = False  # whether the loop learns a step late that it should stop
         self.stopped = self.prompt.mask.new_zeros(len(self.pads))  # as far as the host knows
 
@@ -98,11 +100,11 @@ class ServedCall:
             model_kwargs["position_ids"] = positions.repeat_interleave(self.copies, 0).to(device)
 
     def check_model(self) -> None:
-        """Call before each step. If a processor or a streamer has changed the model, the store gets nothing."""
-        if self.store is not None or self.runner.stepper is not None:
-            now = self.profile.watch.read()
-            if (now.structure, now.weights) != (self.reading.structure, self.reading.weights):
-                self.store = None
+        """Call before each step, as a processor or a streamer may have changed it."""
+        if self.identity is not None:
+            self.identity = self.identity.joined(self.profile.watch.identify(self.identity, can_wait=False))
+        elif self.runner.stepper is not None:
+            self.profile.watch.read()
 
     def step(self, contents: Contents, tokens: torch.Tensor, stopped: torch.Tensor | None, pads: bool) -> torch.Tensor:
         """Feed `[rows, 1]` and return the logits.
@@ -117,8 +119,9 @@ class ServedCall:
             real = ~self.stopped if skips else torch.ones_like(self.stopped)  # as of the step before
             longer = fed_ahead(self.runner, self.cache, contents, tokens[:, 0], real) if ahead else contents
             arrived, self.stopped = (both := arrival())[0], both[1].bool()
-            if self.runs_ahead and not ahead and self.stopped.all():
-                return contents  # the step too many
+            if not ahead and self.stopped.all():  # the loop has yet to learn that, as on MPS
+                self._before_overrun = contents
+                return contents
             real = ~self.stopped if skips and not ahead else real
             longer = replace(longer, prompt=contents.prompt.append(arrived[:, None], real[:, None]))
             return fed(self.runner, self.cache, rolled(self.profile, self.cache.plan.sizing, longer))
@@ -127,13 +130,18 @@ class ServedCall:
 
     def record(self, generated: torch.Tensor) -> None:
         """Leave the cache with contents that the next call can match against."""
-        core, contents = self.cache.core, self.cache.core.contents
+        core, contents = self.cache.core, self._before_overrun or self.cache.core.contents
         if self.beams:  # the cache's rows are the last live beams, not those returned, so only the prompt is of use
             core.commit(lambda: self.prefilled.select(list(range(0, len(self.pads), self.copies))))
             return
-        if contents is None and (contents := self._fed_by_the_loop(generated)) is not None:
-            core.commit(lambda: contents)
-        if contents is not None and self.store is not None and self.key is not None:
+        if (contents := contents or self._fed_by_the_loop(generated)) is None:
+            return
+        assert self.identity is not None
+        # The caller's code may have written weights in any way.
+        known = None if self.request.runs_callers_code else self.identity
+        identity = self.identity.joined(self.profile.watch.identify(known))
+        contents = core.commit(lambda: replace(contents, identity=identity))
+        if self.store is not None and self.key is not None:
             self.store.keep(self.profile, contents, self.key)
 
     def _fed_by_the_loop(self, generated: torch.Tensor) -> Contents | None:
@@ -142,14 +150,16 @@ class ServedCall:
             return None  # someone has removed tokens
         prompt = prompt.append(generated[:, :count].cpu(), prompt.mask.new_ones(prompt.rows, count))
         long_rope, foreign = self.profile.is_long(max(prompt.totals)), bool(self.profile.foreign)
+        last = self.last_logits  # it may follow a rejected draft, so it serves only as the sign of an overflow
+        spoilt = None if last is None or last.max() < torch.inf else last[0, 0] * torch.nan
         sequences = [
             replace(
                 old,
                 held=held,
-                logits=None,
+                logits=spoilt,
                 foreign=old.foreign or foreign,
                 regime=old.regime._replace(long_rope=long_rope),
             )
             for old, held in zip(self.prefilled.sequences, core.collect(self.pads), strict=True)
         ]
-        return Contents(prompt, tuple(sequences), self.prefilled.stamp)
+        return Contents(prompt, tuple(sequences), self.identity)

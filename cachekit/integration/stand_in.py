@@ -71,7 +71,9 @@ class StandIn:
             streamer = kwargs.get("streamer")
             plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
             self._may_overrun = plain and all(map(_keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
-        result = loop(self, *args, **kwargs)
+        # The loop records its events on the current device.
+        with torch.cuda.device(device if (device := self._model.device).type == "cuda" else -1):
+            result = loop(self, *args, **kwargs)
         if self._rewind_generator is not None:
             self._rewind_generator()
         return result
@@ -135,13 +137,17 @@ class StandIn:
         if contents and (restarts or contents.why_no_padding or not (others or served.profile.foreign)):
             stopped, pads = (self.criteria.stopped, self.criteria.pads) if self.criteria else (None, False)
             logits = served.step(contents, tokens, stopped, pads)
-            if served.runs_ahead and served.stopped.all():
+            if served.stopped.all():
                 self._overran(tokens.device)
             return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
         if served.runs_ahead and self.criteria and self.criteria.stopped is not None and self.criteria.stopped.all():
             self._overran(tokens.device)
             return CausalLMOutputWithPast(logits=served.prefilled.logits[:, None], cache=cache)
-        return self._rectangle_step(served, inputs, others)
+        served.profile.check_positions(served.cache.get_seq_length() + tokens.shape[1] - min(served.pads))
+        with served.profile.watch.own_forward():
+            outputs = self._rectangle_step(served, inputs, others)
+        served.last_logits = outputs.logits
+        return outputs
 
     def _rectangle_step(self, served: ServedCall, inputs: dict[str, Any], others: set[str]) -> Any:
         """With transformers' inputs, as for a draft. A graph cannot take the `others` among them."""

@@ -28,6 +28,8 @@ class Traits:
     relative_positions: bool = False
     # A step's recurrent state cannot be recorded token by token, so speculation cannot take tokens back.
     no_rollback: bool = False
+    # Without position_ids it numbers each forward's tokens from 0, whatever the cache holds.
+    restarts_positions: bool = False
     # Positions start after the pad token's id.
     positions_after_pad: bool = False
     # Why its step cannot run with the position in a tensor, as a compiled or replayed step must.
@@ -80,6 +82,7 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("git minimax_m3_vl_text", {"counts_padding": True}),
     ("llama4_text", {"counts_padding": "floor_scale"}),
     ("bloom mpt t5 mt5 umt5", {"relative_positions": True}),
+    ("bamba", {"restarts_positions": True}),
     ("zamba zaya", {"no_rollback": True}),
     (
         "camembert data2vec-text roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl xmod",

@@ -1,24 +1,39 @@
-"""Names a model by what it computes, so that another process can tell that it has the same one."""
+"""A model's identity as another process can tell it: in the store's folder, and in a saved state."""
 
-from collections.abc import Iterator
-from enum import Enum
-from functools import partial
-from types import CodeType, FunctionType, MethodType
+import re
+import sys
+from collections import defaultdict
+from importlib import metadata
 from typing import Any
 
 import torch
 import transformers
 import xxhash
 
-from cachekit.model.identity import Stamp, attributes_of, config_facts, digest, weights_digests
+from cachekit.errors import CacheError
+from cachekit.model.description import Describer, attributes_of, config_facts
+from cachekit.model.digests import (
+    adapter_switches,
+    checkpoint_digest,
+    checkpoint_entries,
+    digest,
+    hashed,
+    offloaded_weights,
+    repacks,
+)
+from cachekit.model.identity import Identity
+from cachekit.model.profile import Profile
+from cachekit.model.walk import WEIGHTS
+from cachekit.model.wrappers import is_sharded
 
-_SCALARS = (bool, int, float, str, bytes, type(None))
-_NOT_CONTENT = ("name_or_path", "rope_deltas")  # where it came from, and what its last forward left
-_DEEPEST = 8  # objects within objects
-
-
-class Nameless(Exception):
-    """The model holds an object that another process could not tell from a different one."""
+# These say where and how a model runs, and not what it computes.
+_OF_THE_RUN = re.compile(
+    r"(^|\.)(training|gradient_checkpointing|loss_type|_attn_implementation|device|compute_type_is_set|"
+    r"support_avx512bf16_for_cpu|is_loaded_in_\w+|is_quantized|quantization_method|quantization_config\..*)$"
+    r"|rotary_emb\.layer_types$"  # one model lists these in a set's order
+)
+_PLAIN = re.compile(r"True|False|[-\w.+]+|'[^']*'|\"'[^']*'\"")  # a flag, a number or a name, as a fact has it
+_SAMPLED = 512  # values of a buffer
 
 
 def devices_of(model: Any, first: torch.device) -> tuple[torch.device, ...]:
@@ -27,76 +42,152 @@ def devices_of(model: Any, first: torch.device) -> tuple[torch.device, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def content_of(model: Any, stamp: Stamp, devices: tuple[torch.device, ...]) -> str:
-    """It covers more than `settings_of`, which may take for granted what no one changes on a live model."""
+def folder_name(profile: Profile, identity: Identity, devices: tuple[torch.device, ...]) -> str:
+    """For the model as it is now. Folders that exist were written under this name, so a fact may only be appended."""
+    model, describe = profile.model, Describer().describe
     places = {device: (place, device.type) for place, device in enumerate(devices)}
-    weights, special = [], False
-    for name, own in model.named_parameters():
-        is_special = type(own) is not torch.nn.Parameter  # quantized, as a rule, and so left out of the stamp
-        weights.append((name, own.shape, own.dtype, places.get(own.device), is_special and _described(own)))
-        special |= is_special
+    weights = [
+        (name, own.shape, own.dtype, places.get(own.device), type(own) is not torch.nn.Parameter and describe(own))
+        for name, own in model.named_parameters()
+    ]
+    offloaded = list(map(digest, offloaded_weights(model.modules())))
+    switches = model.training, list(identity.autocast), adapter_switches(model), offloaded
     facts = [
         transformers.__version__,  # a release may lay out a model's keys otherwise
-        stamp.content,
+        xxhash.xxh3_128_hexdigest(identity.data[WEIGHTS][0] + repr(switches).encode()),
         weights,
-        special and next(weights_digests(model)),
+        any(own[-1] for own in weights) and checkpoint_digest(model),
         sorted(config_facts(model.config).items()),
         model.config._attn_implementation,
-        list(_settings(model)),
+        [describe(own) for module in model.modules() for own in (type(module), attributes_of(module))],
     ]
+    for part in profile.watch.walk.functions:
+        facts += [(name, describe(vars(part.origin)[name])) for name in part.replaced if not part.foreign]
     return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
-def _settings(model: Any) -> Iterator[Any]:
-    for module in model.modules():
-        yield _described(type(module))
-        # A whole model's other attributes say how it was loaded, and how it generates.
-        kinds = (*_SCALARS, torch.Tensor) if isinstance(module, transformers.PreTrainedModel) else object
-        found = {name: own for name, own in attributes_of(module) if isinstance(own, kinds) and own is not None}
-        yield _described({name: own for name, own in found.items() if name not in _NOT_CONTENT})
+def file_identity(profile: Profile, identity: Identity) -> dict[str, Any]:
+    """For a saved state's header. docs/file-format.md describes it."""
+    model, entries = profile.model, checkpoint_entries(profile.model)
+    return {
+        "config": config_facts(model.config),
+        "dtype": str(model.dtype),
+        "rank": _rank_of(model),
+        "weights": checkpoint_digest(model, entries),
+        "identity": {"weights": _short(entries), **_settings(profile, identity, entries)},
+    }
 
 
-def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
-    """The same in every process. `within` are the objects that hold it."""
-    if isinstance(value, (*_SCALARS, Enum, torch.dtype)):
-        return repr(value)
-    if isinstance(value, type):
-        return value.__module__, value.__qualname__
-    if isinstance(value, torch.device):
-        return value.type
-    if isinstance(value, torch.nn.Module | transformers.PreTrainedConfig) or id(value) in within:
-        return _described(type(value))  # these are described in their own places
-    if len(within) > _DEEPEST:
-        raise Nameless(f"it holds a {type(value).__name__} too deep inside other objects")
-    inner = partial(_described, within=(*within, id(value)))
-    if isinstance(value, dict | set | frozenset):
-        return sorted(map(repr, map(inner, value.items() if isinstance(value, dict) else value)))
-    if isinstance(value, list | tuple):
-        return [_described(item, within if isinstance(value, tuple) else (*within, id(value))) for item in value]
-    if isinstance(value, torch.Tensor):
-        data = None if value.is_meta else digest(value)
-        return value.shape, value.dtype, data, type(value).__name__, inner(_own_attributes(value))
-    return inner(type(value)), inner(_parts(value))
+def check_file(path: object, header: dict[str, Any], profile: Profile, identity: Identity) -> None:
+    """Refuse a saved state that another model made. Files of release 0.2.0 and before have no `identity`."""
+    model, saved = profile.model, header.get("identity")
+    # Only keys that both have: transformers adds and drops config keys between releases.
+    theirs, ours = header["config"], config_facts(model.config)
+    for key in sorted(theirs.keys() & ours.keys(), key=lambda key: (key != "model_type", key)):
+        if theirs[key] != ours[key]:
+            raise _other_model(path, f"another config: {key} was {theirs[key]!r} and is now {ours[key]!r}")
+    if header["rank"] != (rank := _rank_of(model)):
+        raise CacheError(
+            f"{path} was saved by rank {header['rank'][0]} of {header['rank'][1]}, and this is rank {rank[0]} of "
+            f"{rank[1]}. Each rank holds its own heads, so give each its own file."
+        )
+    if header["dtype"] != str(model.dtype):
+        raise CacheError(
+            f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model with that dtype."
+        )
+    for after_a_forward in (False, True) if any(map(repacks, model.modules())) else (False,):
+        entries = checkpoint_entries(model, after_a_forward)
+        if header["weights"] == checkpoint_digest(model, entries):
+            break
+    else:
+        raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
+    if saved is not None:
+        now = {"weights": _short(entries), **_settings(profile, identity, entries)}
+        if what := _difference(saved, now):
+            raise _other_model(path, what)
 
 
-def _own_attributes(tensor: torch.Tensor) -> Any:
-    return None if type(tensor) in (torch.Tensor, torch.nn.Parameter) else vars(tensor)
+def _other_model(path: object, what: str) -> CacheError:
+    return CacheError(f"{path} was saved with {what}. Load it with the model as it was then, or prefill again.")
 
 
-def _parts(value: Any) -> Any:
-    if isinstance(value, partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, FunctionType):
-        closure = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        return value.__module__, value.__qualname__, value.__code__, value.__defaults__, closure
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if hasattr(value, "__qualname__") or isinstance(value, type(torch)):  # a built-in function, or a Python module
-        return getattr(value, "__module__", None), value.__name__
-    if " at 0x" not in (text := repr(value)) and not hasattr(value, "__dict__"):
-        return text
-    if hasattr(value, "__dict__") and not isinstance(value, torch.ScriptObject):
-        return vars(value)
-    raise Nameless(f"it holds a {type(value).__name__}, whose contents cannot be read")
+def _rank_of(model: Any) -> list[int]:
+    """This process's rank and their number, for a model that is split across ranks."""
+    return [torch.distributed.get_rank(), torch.distributed.get_world_size()] if is_sharded(model) else [0, 1]
+
+
+def _short(entries: dict[str, bytes]) -> dict[str, str]:
+    return {name: own[:6].hex() for name, own in entries.items()}
+
+
+def _settings(profile: Profile, identity: Identity, entries: dict[str, bytes]) -> dict[str, Any]:
+    """Like layers' facts go together, under a name with * for their numbers."""
+    walk, values, objects, buffers = profile.watch.walk, defaultdict(list), defaultdict(list), {}
+    passing = {_general(name) for name in identity.passing}
+    for name, fact in identity.version.facts.items():
+        if _OF_THE_RUN.search(name) or (general := _general(name)) in passing or name in entries:
+            continue
+        is_plain = name.startswith("config.") or (_PLAIN.fullmatch(fact) and not name.endswith("__class__"))
+        (values if is_plain and not name.startswith("function ") else objects)[general].append((name, fact))
+        for place, tensor in enumerate(walk.tensors(name) if name in identity.data else ()):
+            # Each device computes a table such as the rotary frequencies with its own rounding.
+            if is_sampled := type(tensor) is torch.Tensor and tensor.is_floating_point():
+                sample = tensor.flatten()[:: tensor.numel() // _SAMPLED + 1].float().nan_to_num()
+                buffers[f"{name}.{place}" if place else name] = [torch.finfo(tensor.dtype).eps, *sample.tolist()]
+            if not is_sampled or tensor.numel() >= _SAMPLED:
+                objects[general].append((name, digest(tensor)))
+    return {
+        "platform": _platform(profile),
+        "foreign": [code.what for code in identity.version.foreign],
+        "modes": {
+            "autocast": [str(dtype) for _, dtype in identity.autocast],
+            "dropout": bool(profile.why_random()),
+            "is_causal": not profile.why_two_way,
+        },
+        "passing": sorted(passing),
+        "values": {name: hashed(sorted(own))[:12] for name, own in values.items()},
+        "objects": {name: hashed(sorted(map(repr, own)))[:12] for name, own in objects.items()},
+        "buffers": buffers,
+    }
+
+
+def _general(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
+
+
+def _platform(profile: Profile) -> str:
+    """All that may change how an equal model looks from inside."""
+    packages = {cls.__module__.partition(".")[0] for cls in profile.watch.walk.classes} | {"kernels"}
+    versions = [(name, [own.version for own in metadata.distributions(name=name)]) for name in sorted(packages)]
+    hardware = profile.device.type, torch.backends.cpu.get_cpu_capability()
+    return hashed(sys.version_info[:2], transformers.__version__, versions, hardware)
+
+
+def _difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """On another platform, only the plain facts that both sides have can be compared."""
+    if saved["foreign"] != now["foreign"]:
+        then, here = ("; ".join(own["foreign"]) or "no hooks or other foreign code" for own in (saved, now))
+        return f"{then}, and this model has {here}"
+    is_same, passing = saved["platform"] == now["platform"], {*saved["passing"], *now["passing"]}
+    for kind in ("weights", "modes", "values", "buffers", *["objects"] * is_same):
+        theirs, ours = saved[kind], now[kind]
+        for name in sorted(theirs.keys() | ours.keys() if is_same else theirs.keys() & ours.keys()):
+            agree = _are_near if kind == "buffers" else _are_equal
+            if (kind == "weights" or _general(name) not in passing) and not agree(theirs.get(name), ours.get(name)):
+                return f"other weights in {name}" if kind == "weights" else f"another setting of {name}"
+    return None
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return bool(first == second)
+
+
+def _are_near(first: list[float] | None, second: list[float] | None) -> bool:
+    """Each begins with its dtype's rounding."""
+    if first is None or second is None or (len(first), first[0]) != (len(second), second[0]):
+        return False
+    theirs, ours = (torch.tensor(own[1:], device="cpu") for own in (first, second))
+    share = max(first[0], 1e-5)
+    # A table of sines is as exact as its largest angle, and a table of frequencies to each of its values.
+    slack = 100 * share * float(theirs.abs().max()) if bool((theirs < 0).any()) else 0.0
+    return torch.allclose(theirs, ours, rtol=share, atol=min(slack, 0.02))

@@ -5,9 +5,12 @@ weights and on the tokens before it. The code listed here keeps to that. Any oth
 """
 
 import inspect
+import linecache
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,6 +37,16 @@ _UNSAFE = (
     "transformers.distributed.pipeline_parallel.",
     "transformers.model_debugging_utils.",
 )
+# Every model calls functions of these, beside those of its own modeling module.
+SHARED_MODULES = (
+    "torch.nn.functional",
+    "transformers.activations",
+    "transformers.integrations.moe",
+    "transformers.integrations.sdpa_attention",
+    "transformers.masking_utils",
+    "transformers.modeling_rope_utils",
+)
+_DECORATORS_HOMES = ("builtins", "contextlib", "functools", "typing", "typing_extensions")
 # TRL's trainers put this around every model's forward. In `generate` it only calls the one in its closure.
 _TRL_FORWARD = ("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
 # The steps of `generate` that decide what a forward is given.
@@ -68,29 +81,91 @@ class Foreign:
         return self.input_step is None and not (self.per_call or self.hides_weights)
 
 
-def find_foreign(root: Any, model: Any) -> tuple[Foreign, ...]:
-    """`root` is what the caller gave, and `model` the transformers model in it. The most disruptive comes first."""
-    found = [*_in_input_steps(model), *_in_attention(model.config)]
+def around(model: Any) -> Iterator[Foreign]:
+    """What lies in none of its modules."""
+    yield from _in_input_steps(model)
+    yield from _in_attention(model.config)
     for hooks in (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks):
-        found += _in_hooks(hooks, "every module")
-    classes = set()
-    for path, module in root.named_modules():
-        own, place = vars(module), path or "the model"
-        for hooks in filter(None, (own["_forward_pre_hooks"], own["_forward_hooks"])):
-            found += _in_hooks(hooks, place)
-        compiled = "_orig_mod" in own["_modules"]  # by torch.compile, whose forward calls that module
-        if "forward" in own and not compiled and (name := _foreign_forward(module, own["forward"])):
-            found.append(Foreign(f"a replaced forward ({name}) on {place}"))
-        if type(module) not in classes:
-            classes.add(type(module))
-            if name := _foreign_method(type(module)):
-                packs = any(isinstance(value, torch.ScriptObject) for value in own.values())
-                found.append(Foreign(f"code from outside transformers ({name}) in {place}", hides_weights=packs))
-        for variant in own.get("lora_variant", {}).values():
-            # Activated LoRA does nothing until PEFT hooks it up for a call.
-            if not type(variant).__name__.startswith(("Dora", "ALora")):
-                found.append(Foreign(f"a kind of LoRA that is not plain ({type(variant).__name__}) in {place}"))
-    return tuple(sorted(found, key=lambda code: code.can_be_vouched_for))
+        yield from _in_hooks(hooks, "every module")
+
+
+def in_module(module: Any, place: str) -> Iterator[Foreign]:
+    own = vars(module)
+    for hooks in (own["_forward_pre_hooks"], own["_forward_hooks"]):
+        yield from _in_hooks(hooks, place)
+    compiled = "_orig_mod" in own["_modules"]  # by torch.compile, whose forward calls that module
+    if "forward" in own and not compiled and (name := _foreign_forward(module, own["forward"])):
+        yield Foreign(f"a replaced forward ({name}) on {place}")
+    for variant in own.get("lora_variant", {}).values():
+        # Activated LoRA does nothing until PEFT hooks it up for a call.
+        if not type(variant).__name__.startswith(("Dora", "ALora")):
+            yield Foreign(f"a kind of LoRA that is not plain ({type(variant).__name__}) in {place}")
+
+
+def in_class(method: str, attributes: dict[str, Any], place: str) -> Foreign:
+    """For the first module of a class that has a `foreign_method`."""
+    packs = any(isinstance(value, torch.ScriptObject) for value in attributes.values())
+    return Foreign(f"code from outside transformers ({method}) in {place}", hides_weights=packs)
+
+
+def is_idle(hook: Any) -> bool:
+    """transformers leaves hooks of its own behind, which do nothing unless hidden states are asked for."""
+    return next(_layers(hook))[0].startswith("transformers.") and not foreign_name(hook)
+
+
+def is_modeling(name: str) -> bool:
+    return name.startswith("transformers.models.")
+
+
+def functions_in(namespace: ModuleType) -> dict[str, Any]:
+    """Without the wrappers that cachekit puts around some."""
+    found = {name: own for name, own in list(vars(namespace).items()) if callable(own) and not isinstance(own, type)}
+    return {name: inspect.unwrap(own, stop=_is_not_ours) for name, own in found.items()}
+
+
+def _is_not_ours(function: Any) -> bool:
+    return not next(_layers(function))[0].startswith("cachekit.")
+
+
+def in_namespace(namespace: ModuleType) -> Iterator[Foreign]:
+    for name in replaced_in(namespace) if is_modeling(namespace.__name__) else ():
+        yield Foreign(f"a function ({'.'.join(names_of(vars(namespace)[name])[0])}) in place of {name}")
+
+
+def replaced_in(namespace: ModuleType) -> list[str]:
+    """The names of its functions that are no longer those which its source gives it."""
+    (defined, imported), found = _names_in(namespace), []
+    for name, function in functions_in(namespace).items():
+        home, own_name = getattr(function, "__module__", None), getattr(function, "__name__", None)
+        if isinstance(function, torch_module.Module):  # an activation, or a function that hub kernels may replace
+            function, own_name = function.forward, name
+        moved = name in defined and (home, own_name) != (namespace.__name__, name)
+        if moved or ((name in defined or name in imported) and _foreign_in(function)):
+            found.append(name)
+    return found
+
+
+@cache
+def _names_in(namespace: ModuleType) -> tuple[set[str], set[str]]:
+    """The functions that its source defines, and the names that it takes from its own package or from torch's core."""
+    source = "".join(linecache.getlines(str(namespace.__file__), vars(namespace)))
+    imports = re.findall(r"^from \.\S* import (\([^)]*|.*)", source, re.MULTILINE)
+    imported = re.findall(r"\w+", re.sub(r"\w+ as \w+", "", " ".join(imports)))
+    imported += re.findall(r"^(\w+) = _add_docstr\(", source, re.MULTILINE)
+    assigned = re.findall(r"^\s*(\w+) = \w", source, re.MULTILINE)
+    return set(re.findall(r"^def (\w+)\(", source, re.MULTILINE)) - set(assigned), set(imported)
+
+
+def _foreign_in(function: Any) -> str | None:
+    """`foreign_name` for transformers' own functions, some of which have decorators from Python's library."""
+    layers = (layer for layer in _layers(function) if layer[0] not in _DECORATORS_HOMES)
+    return next((f"{home}.{name}" for home, name in layers if not _is_safe(home)), None)
+
+
+def names_of(function: Any) -> list[tuple[str, str]]:
+    if inspect.isbuiltin(function):
+        return [(function.__module__ or "", function.__name__)]
+    return list(_layers(function))
 
 
 def _in_input_steps(model: Any) -> Iterator[Foreign]:
@@ -130,14 +205,17 @@ def _foreign_forward(module: Any, forward: Any) -> str | None:
     return foreign_name(getattr(module, "_old_forward", forward))
 
 
-def _foreign_method(cls: Any) -> str | None:
+def foreign_method(cls: Any) -> str | None:
     if name := foreign_name(cls.forward) or foreign_name(cls.__call__):
         return name
     safe = [base for base in cls.__mro__ if _is_safe(base.__module__)]
     for base in cls.__mro__:
-        for name, value in vars(base).items() if base not in safe else ():
-            runs = inspect.isfunction(value) and not name.startswith("__") and name not in _NOT_IN_A_FORWARD
-            if runs and any(hasattr(other, name) for other in safe):
+        for name, value in vars(base).items() if base not in safe or is_modeling(base.__module__) else ():
+            if not inspect.isfunction(value) or name.startswith("__") or name in _NOT_IN_A_FORWARD:
+                continue
+            if base in safe and _foreign_in(value):  # it was set on transformers' own class
+                return _foreign_in(value)
+            if base not in safe and any(hasattr(other, name) for other in safe):
                 return f"{base.__module__}.{value.__qualname__}"
     return None
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
+from cachekit.errors import CacheError
 from cachekit.model.architectures import traits_of
 from cachekit.model.convention import Convention, Encoded
 from cachekit.model.foreign import Foreign, foreign_name
@@ -15,6 +16,7 @@ from cachekit.model.watch import Watch
 from cachekit.model.wrappers import uncompiled, unwrap
 
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+_POSITION_TABLES = ("embed_positions", "pos_encoding")  # the buffers of GPT-J and CTRL
 _MEDIA = re.compile(
     "image|pixel|video|audio|patch|feature|grid|spatial|crop|downsample|bbox|global_attention_mask|_sizes$|_lengths$"
 )
@@ -65,13 +67,31 @@ class Profile:
         return context_of(self.config)
 
     @cached_property
+    def most_tokens(self) -> int | None:
+        """For a model that has a table with a row for each position, and so fails past its end."""
+        context, sizes = self.context or getattr(self.decoder, "max_target_positions", None) or 0, []
+        for part in self.watch.walk.modules:
+            own = part.attributes
+            if "num_embeddings" in own and re.search("wpe$|position", part.path):
+                sizes.append((part.path, own["num_embeddings"], own.get("offset", 0)))
+            sizes += [
+                (part.path, len(t), 0) for name in _POSITION_TABLES if (t := own["_buffers"].get(name)) is not None
+            ]
+        decoder = self.model.get_decoder()
+        home = next((part.path for part in self.watch.walk.modules if part.attributes is vars(decoder)), "")
+        fitting = [size - offset for path, size, offset in sizes if path.startswith(home) and 0 <= size - context <= 2]
+        return min(fitting) - self.first_position if fitting else None
+
+    @property
     def has_position_table(self) -> bool:
-        """Whether it has an embedding for each position, and so fails past its context."""
-        return any(
-            re.search("wpe$|position", path) and 0 <= module.num_embeddings - (self.context or 0) <= 2
-            for path, module in self.model.get_decoder().named_modules()
-            if isinstance(module, torch.nn.Embedding)
-        )
+        return self.most_tokens is not None
+
+    def check_positions(self, tokens: int) -> None:
+        """Before a forward. On CUDA a lookup past a table's end kills the process."""
+        if tokens > (self.most_tokens or tokens):
+            raise CacheError(
+                f"The model has positions for {self.most_tokens} tokens and this call needs more. Shorten the text."
+            )
 
     @cached_property
     def placeholders(self) -> list[int]:
@@ -118,6 +138,10 @@ class Profile:
     def is_long(self, tokens: int) -> bool:
         """Whether a forward that reaches this many tokens uses other frequencies than a short one."""
         return self.rope_threshold is not None and tokens > self.rope_threshold
+
+    def rotates_otherwise(self, shorter: int, longer: int) -> bool:
+        """Whether rows of these lengths need different frequencies."""
+        return self.is_long(longer) and (shorter < longer if self.dynamic_rope else not self.is_long(shorter))
 
     def reset_rotary(self) -> None:
         """With dynamic frequencies a model keeps those of its longest row so far, and would use them for the next."""
@@ -227,10 +251,10 @@ class Profile:
             return f"the config has is_causal=False, {both_ways}"
         if getattr(decoder, "use_bidirectional_attention", None) in (True, "all"):
             return f"the config has use_bidirectional_attention, {both_ways}"
-        for path, module in () if self.has_encoder or self.traits.causal_by_mask else self.model.named_modules():
-            own = vars(module)
-            if own.get("is_causal") is False and own.get("config") is decoder and _is_self_attention(path):
-                return f"{path} has is_causal=False, {both_ways}"
+        for part in () if self.has_encoder or self.traits.causal_by_mask else self.watch.walk.modules:
+            own = part.attributes
+            if own.get("is_causal") is False and own.get("config") is decoder and _is_self_attention(part.path):
+                return f"{part.name} has is_causal=False, {both_ways}"
         return None
 
     @cached_property

@@ -84,6 +84,11 @@ class CachePlan:
         return any(spec.kind == "stock" for spec in self.specs)
 
     @cached_property
+    def first_layer(self) -> int:
+        """The first that stores anything."""
+        return next((index for index, spec in enumerate(self.specs) if spec.kind != "none"), 0)
+
+    @cached_property
     def why_stock_layers(self) -> str | None:
         types = ", ".join(sorted({spec.layer_type for spec in self.specs if spec.kind == "stock"}))
         if types and self.traits.stock_layers:

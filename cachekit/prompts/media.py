@@ -1,13 +1,13 @@
 """Images and audio: which inputs hold them, and which columns of a prompt they fill."""
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from cachekit.errors import CacheError, one_line
 from cachekit.model.profile import Profile
@@ -142,12 +142,6 @@ def with_media(profile: Profile, prompt: Prompt, start: int, inputs: dict[str, A
         )
     if not start and prompt.has_gaps:
         raise CacheError("A prompt with images or audio must be padded on the left. Set padding_side='left'.")
-    if profile.traits.numbers_images_across_rows and prompt.rows > 1:
-        warnings.warn(
-            f"{profile.name} numbers images across the whole batch, so rows differ from running alone, as with "
-            "transformers' cache. Run them apart.",
-            stacklevel=1,
-        )
     # The cache holds each row without gaps, so later tokens follow the earlier ones directly.
     mask = prompt.mask[:, start:]
     order = (~mask if start else torch.zeros_like(mask)).to(torch.uint8).argsort(dim=1, stable=True)
@@ -166,7 +160,7 @@ def with_media(profile: Profile, prompt: Prompt, start: int, inputs: dict[str, A
     before = torch.tensor(prompt.counts(start), device="cpu")
     offsets = before.new_tensor(prompt.offsets if prompt.media else [profile.first_position])
     with refusing_mismatch(warm=bool(start)):
-        positions = prompt_positions(profile.model, tokens, real, inputs) + (before + offsets)[:, None]
+        positions = _positions(profile, tokens, real, inputs) + (before + offsets)[:, None]
     last = positions if positions.ndim == 2 else positions[-3:].amax(0)
     offsets = last.where(real, 0).amax(1) + 1 - before.new_tensor(prompt.totals)
     set_position_offsets(profile.model, offsets.tolist())
@@ -181,6 +175,20 @@ def with_media(profile: Profile, prompt: Prompt, start: int, inputs: dict[str, A
         stop=start + int(order[:, width - 1].max()) + 1,
     )
     return _with(profile, prompt, (*prompt.media, media))
+
+
+def _positions(profile: Profile, tokens: torch.Tensor, mask: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
+    """Each row's, as if it were alone."""
+    if not profile.traits.numbers_images_across_rows or len(tokens) == 1:
+        return prompt_positions(profile.model, tokens, mask, inputs)
+    types = inputs["mm_token_type_ids"] * mask
+    counts = ((types == 1) & (F.pad(types, (1, -1)) != 1)).sum(1).tolist()  # of images, each a run of that type
+    rows = zip(tokens.split(1), mask.split(1), types.split(1), inputs["image_grid_thw"].split(counts), strict=True)
+    alone = [
+        prompt_positions(profile.model, ids, real, {**inputs, "mm_token_type_ids": own, "image_grid_thw": grid})
+        for ids, real, own, grid in rows
+    ]
+    return torch.cat(alone, -2)
 
 
 def _with(profile: Profile, prompt: Prompt, media: tuple[Media, ...]) -> Prompt:

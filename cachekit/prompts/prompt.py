@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten
 
 from cachekit.errors import CacheError
 from cachekit.memory.allocation import copy_of
-from cachekit.model.identity import digest
+from cachekit.model.digests import digest
 
 EMBEDDED = -1
 

@@ -13,7 +13,7 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.core import Core
 from cachekit.model.convention import Encoded
 from cachekit.model.profile import Profile
-from cachekit.model.watch import Reading
+from cachekit.model.walk import Version as Reading
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.steps.call import Forward, StepCall
 from cachekit.steps.limits import can_replay, obstacle, padded_count, reach_for, width_for

@@ -1,6 +1,5 @@
 """Finds out, by running a step and taking it back, what kind of graph a model allows."""
 
-import inspect
 import random
 import sys
 import weakref
@@ -84,14 +83,10 @@ def verdict_on(watch: Watch, *facts: Any) -> Verdict | None:
     """For a check on the model's step. Its weights' values play no part, and all of its code does."""
     if watch.latest.foreign:  # what that does cannot be told from its name
         return None
-    model = watch.model
-    homes = [sys.modules[name] for name in sorted({cls.__module__ for cls in watch.classes}) if name in sys.modules]
-    spaces = [*watch.attributes, *map(vars, homes), *map(vars, sorted(watch.classes, key=repr))]
-    functions = [value for space in spaces for value in space.values() if inspect.isroutine(value)]
-    code = [(own.co_filename, own.co_qualname) for f in functions if (own := getattr(f, "__code__", None))]
-    files = [Path(name) for name in sorted({name for name, _ in code})]
+    homes = [
+        *(sys.modules.get(cls.__module__) for cls in watch.walk.classes),
+        *(p.origin for p in watch.walk.functions),
+    ]
+    files = [Path(name) for name in sorted({getattr(home, "__file__", None) or "" for home in homes})]
     written = [file.stat().st_mtime_ns for file in files if file.is_file()]
-    settings = [(config.to_dict(), config._attn_implementation) for config in watch.configs]
-    return Verdict(
-        model.device, repr(watch.root), model.dtype, settings, watch.switches, code, written, switched_off(), facts
-    )
+    return Verdict(watch.model.device, watch.model.dtype, watch.latest.numbers, written, switched_off(), facts)

@@ -17,7 +17,8 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, Contents, Regime, Sequence
 from cachekit.hf.factory import build_cache
 from cachekit.memory.parts import Record, Tensors
-from cachekit.model.identity import config_facts, rank_of, stamp_of, weights_digests
+from cachekit.model.content import check_file, file_identity
+from cachekit.model.identity import Identity
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
@@ -43,9 +44,9 @@ class Saved(NamedTuple):
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     runner, cache, contents, options, messages = saved
-    model, plan, prompt = runner.model, cache.plan, contents.prompt
-    if not (contents.stamp and contents.stamp.allows(stamp_of(model))):
-        raise CacheError("The model's weights, adapter or autocast changed after this state was made. Prefill again.")
+    plan, prompt, identity = cache.plan, contents.prompt, runner.profile.watch.identify()
+    assert contents.identity is not None
+    contents.identity.check(identity)
     tensors = {"tokens": prompt.tokens, "mask": prompt.mask, "finished": contents.stopped, "logits": contents.logits}
     tensors |= {f"embeds/{row}": embeds for row, embeds in enumerate(prompt.embeds or ())}
     tensors |= {f"source/{name}": tensor for name, tensor in (prompt.source.tensors if prompt.source else {}).items()}
@@ -61,10 +62,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
             tensors[f"{folder}/logits"] = old.logits
             pieces[-1]["compressed"] = {part: own.length for part, own in records.items()}
     header: dict[str, Any] = {
-        "config": config_facts(model.config),
-        "dtype": str(model.dtype),
-        "rank": rank_of(model),
-        "weights": next(weights_digests(model)),
+        **file_identity(runner.profile, identity),
         "options": {**options_of(plan.sizing, plan.packing), "prefill_chunk_size": options.prefill_chunk_size},
         **(pieces[0] if len(pieces) == 1 else {"rows": pieces}),
         "messages": messages,
@@ -112,8 +110,8 @@ def read(path: str | os.PathLike[str], model: Any) -> Saved:
     text, tensors = _read_checked(Path(path))
     try:
         header = json.loads(text)
-        _check_model(path, header, runner.model)
-        return _rebuild(header, tensors, runner)
+        check_file(path, header, runner.profile, identity := runner.profile.watch.identify())
+        return _rebuild(header, tensors, runner, identity)
     except CacheError:
         raise
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -146,29 +144,7 @@ def _read_checked(path: Path) -> tuple[str, Tensors]:
     return text, tensors
 
 
-def _check_model(path: object, header: dict[str, Any], model: Any) -> None:
-    # Only keys that both have: transformers adds and drops config keys between releases.
-    saved, ours = header["config"], config_facts(model.config)
-    for key in sorted(saved.keys() & ours.keys(), key=lambda key: (key != "model_type", key)):
-        if saved[key] != ours[key]:
-            raise CacheError(
-                f"{path} was saved with another config: {key} was {saved[key]!r} and is now {ours[key]!r}. "
-                "Load it with the model that saved it."
-            )
-    if header["rank"] != (rank := rank_of(model)):
-        raise CacheError(
-            f"{path} was saved by rank {header['rank'][0]} of {header['rank'][1]}, and this is rank {rank[0]} of "
-            f"{rank[1]}. Each rank holds its own heads, so give each its own file."
-        )
-    if header["dtype"] != str(model.dtype):
-        raise CacheError(
-            f"{path} was saved with weights in {header['dtype']}, not {model.dtype}. Load the model with that dtype."
-        )
-    if header["weights"] not in weights_digests(model):
-        raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
-
-
-def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
+def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner, identity: Identity) -> Saved:
     def folder(prefix: str) -> Tensors:
         return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
@@ -224,7 +200,8 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
     runner.compile_for(cache, compiling_of(None, options))
     rows = zip(rows_of(prompt), held, own("logits").to(runner.device), long_rope, strict=True)
     sequences = [
-        Sequence(h, logits, Regime(long, row.two_way)) if row.total else EMPTY for row, h, logits, long in rows
+        Sequence(h, logits, Regime(long, row.two_way), bool(runner.profile.foreign)) if row.total else EMPTY
+        for row, h, logits, long in rows
     ]
     for index, sequence in enumerate(sequences):
         if 0 < (length := compressed_length(sequence.held)) < sequence.length:
@@ -235,5 +212,5 @@ def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Saved:
         elif length:
             sequences[index] = replace(sequence, compressed=sequence)
     why_no_padding = runner.profile.why_no_padding(prompt.length)
-    contents = Contents(prompt, tuple(sequences), stamp_of(runner.model), why_no_padding, finished=own("finished"))
+    contents = Contents(prompt, tuple(sequences), identity, why_no_padding, finished=own("finished"))
     return Saved(runner, cache, contents, options, header["messages"])

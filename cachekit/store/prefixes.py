@@ -4,12 +4,13 @@ import threading
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from cachekit.engine.fill import Filled, fill_from
 from cachekit.engine.regime import regimes
@@ -19,13 +20,14 @@ from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Contents, Regime, Sequence, trimmed
 from cachekit.memory.held import nbytes_of
-from cachekit.model.identity import Stamp, settings_of
+from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.row import Row, rows_of
 from cachekit.store.disk.entries import Home
 from cachekit.store.disk.shelf import Shelf, name_of
 from cachekit.store.disk.tier import Disk
+from cachekit.store.scopes import Scopes, Unclear
 from cachekit.store.tree import Tree
 from cachekit.store.turns import Shapes, Turns, can_follow
 
@@ -37,8 +39,8 @@ _NOTES, _SHAPES_A_NOTE = 4096, 8
 class Key(NamedTuple):
     """All but the prompt that a prefix depends on."""
 
-    stamp: Stamp
-    settings: Hashable
+    identity: Identity
+    memory: str  # the kind of cache
     scope: Hashable
     long_rope: bool = False
     home: Home | None = None  # the same, as the folder knows it
@@ -60,7 +62,7 @@ class Prefixes:
 
     def __init__(self, max_bytes: int, disk: Disk | None = None) -> None:
         self.max_bytes, self.disk, self._lock = max_bytes, disk, threading.RLock()
-        self.scope: ContextVar[Hashable] = ContextVar("cachekit_scope", default=None)
+        self.scopes = Scopes()
         self.hits = self.misses = self.tokens_reused = 0
         self.clear()
 
@@ -78,29 +80,27 @@ class Prefixes:
             self.hits, self.misses = self.hits + bool(reused), self.misses + (not reused)
             self.tokens_reused += reused
 
-    def why_unusable(self, profile: Profile, rows: int, scope: Hashable = None) -> str | None:
-        """`scope` is for a request that was added on another thread."""
-        if reason := profile.why_random():
+    def why_unusable(self, profile: Profile, rows: int, scope: Hashable) -> str | None:
+        if reason := (Unclear.reason if isinstance(scope, Unclear) else profile.why_random()):
             return reason
         if not (reason := profile.why_foreign()) or not profile.foreign[0].can_be_vouched_for:
             return reason
-        if (self.scope.get() if scope is None else scope) is None:
+        if scope is None:
             return f"{reason}. If it acts alike in every call, say so with PrefixCache.scope"
         return f"{reason}, and on the row. The store serves such a model one row at a time" if rows > 1 else None
 
-    def warn_if_unusable(self, profile: Profile, rows: int) -> bool:
-        if reason := self.why_unusable(profile, rows):
+    def warn_if_unusable(self, profile: Profile, rows: int, scope: Hashable) -> bool:
+        if reason := self.why_unusable(profile, rows, scope):
             warnings.warn(f"The prefix store was skipped: {reason}.", stacklevel=1)
         return bool(reason)
 
-    def key(self, profile: Profile, cache: Cache, stamp: Stamp | None) -> Key:
-        assert stamp is not None
+    def key(self, profile: Profile, cache: Cache, identity: Identity | None, scope: Hashable) -> Key:
+        """Call it while the model is as `identity` has it."""
+        assert identity is not None
         # Room for new tokens differs from call to call and does not change what is stored.
         plan, sizing = cache.plan, replace(cache.plan.sizing, floor=0, headroom=0)
         memory = repr((plan.specs, sizing, plan.packing))  # a string is quick to hash, and a batch asks for each row
-        settings = settings_of(profile.model), memory, profile.foreign
-        home = self.disk.home(profile, plan, stamp, settings) if self.disk else None
-        return Key(stamp, settings, self.scope.get(), home=home)
+        return Key(identity, memory, scope, home=self.disk and self.disk.home(profile, plan, identity, memory))
 
     def _shelf(self, key: Key) -> Shelf | None:
         return self.disk.shelf(key.home, repr(key.scope), key.long_rope) if self.disk and key.home else None
@@ -145,7 +145,7 @@ class Prefixes:
         """Compute `prompt` from the longest stored prefix of each row, and store it. Call it inside `Core.commit`."""
         rows = rows_of(prompt)
         found = [self.find(key, row, regime) for row, regime in zip(rows, regimes(runner, prompt, rows), strict=True)]
-        start = Contents(prompt, tuple(sequence for sequence, _ in found), key.stamp)
+        start = Contents(prompt, tuple(sequence for sequence, _ in found), key.identity)
         marks = [marks_for(row, *own) for row, own in zip(rows, found, strict=True)]
         filled = fill_from(runner, cache, start, marks)
         self.count(min(sum(own.length for own in start.sequences), filled.reused))
@@ -176,13 +176,15 @@ class Prefixes:
         return sequence, shared
 
     def keep(self, profile: Profile, contents: Contents, key: Key, rows: list[Row] | None = None) -> None:
-        for row, sequence in zip(rows or rows_of(contents.prompt), contents.sequences, strict=True):
-            self.keep_row(profile, row, sequence, key)
+        if contents.identity is not None and contents.identity.is_pure:
+            for row, sequence in zip(rows or rows_of(contents.prompt), contents.sequences, strict=True):
+                self.keep_row(profile, row, sequence, key)
 
     def keep_row(self, profile: Profile, row: Row, sequence: Sequence, key: Key) -> None:
         if sequence.length and not (sequence.compressed or (sequence.regime.long_rope and profile.dynamic_rope)):
             (sequence,) = trimmed((sequence,), share=1)
-            for own in (*sequence.checkpoints, replace(sequence, checkpoints=())):
+            _wait_for(sequence)
+            for own in filter(attrgetter("is_finite"), (*sequence.checkpoints, replace(sequence, checkpoints=()))):
                 self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own))
 
     def _insert(self, entry: _Entry) -> None:
@@ -212,12 +214,12 @@ class Prefixes:
             entry = replace(entry, sequence=replace(entry.sequence, held=held))
         self._trees.setdefault(entry.key, Tree()).put(entry.keys, entry)
         self._entries[entry] = None
-        self._models[entry.key.stamp.model] += 1
+        self._models[entry.key.identity.model] += 1
         blocks = entry.sequence.held.blocks_of_memory
         self.nbytes += entry.own_bytes + sum(nbytes_of(block) for block in blocks if block not in self._holders)
         self._holders.update(blocks)
         for model in [model for model in self._models if model() is None]:  # once for each model that has gone
-            for dead in [own for own in self._entries if own.key.stamp.model is model]:
+            for dead in [own for own in self._entries if own.key.identity.model is model]:
                 self._remove(dead)
         while self.nbytes > self.max_bytes:
             self._remove(next(iter(self._entries)))
@@ -230,7 +232,17 @@ class Prefixes:
             del self._trees[entry.key]
         blocks = entry.sequence.held.blocks_of_memory
         self.nbytes -= entry.own_bytes + sum(nbytes_of(block) for block in blocks if _released(self._holders, block))
-        _released(self._models, entry.key.stamp.model)
+        _released(self._models, entry.key.identity.model)
+
+
+def _wait_for(sequence: Sequence) -> None:
+    """Its forwards may only be queued, and whoever finds it may read it on another stream."""
+    held = sequence.held
+    records = [record for own in (held.state, held.cross) if own for record in own.bundle.records.values()]
+    devices = {tensor.device for record in records for tensor in record.tensors.values()}
+    for device in devices | {track.layout.device for track in held.tracks.values()}:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
 
 
 def marks_for(row: Row, found: Sequence, shared: int) -> list[int]:

@@ -7,7 +7,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError
-from cachekit.model.identity import word_sums
+from cachekit.model.digests import word_sums
 from tests import zoo
 from tests.helpers import assert_right, close, forwards, lora, oracle, tokens
 

@@ -12,7 +12,8 @@ from cachekit.batching.batcher import Batcher, Request
 from cachekit.cli.batch.lines import COPIED, Line
 from cachekit.cli.options import Replies, with_sampling
 from cachekit.errors import CacheError
-from cachekit.model.identity import config_facts, weights_digests
+from cachekit.model.description import config_facts
+from cachekit.model.digests import checkpoint_digest
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Requests:
         one_row: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": defaults.max_new_tokens}
         self.batcher = Batcher(model, tokenizer=tokenizer, **one_row, **cache, **options)
         facts = [
-            next(weights_digests(model)),
+            checkpoint_digest(model),
             config_facts(model.config),
             model.generation_config.to_diff_dict() | {"transformers_version": None},
             [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.get_vocab()],

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ import xxhash
 from cachekit.errors import one_line
 from cachekit.hf.contents import EMPTY, Regime, Sequence
 from cachekit.memory.held import nbytes_of
-from cachekit.model.content import Nameless, content_of, devices_of
-from cachekit.model.identity import Stamp
+from cachekit.model.content import devices_of, folder_name
+from cachekit.model.description import Nameless
+from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
 from cachekit.plan.plan import CachePlan
@@ -34,7 +35,13 @@ _SHELVES = 256  # whose indexes are kept
 class _Task(NamedTuple):
     action: Callable[[], object]
     blocks: list[Any]  # the pages and bundles that it keeps alive
-    computed: list[torch.Event]  # once these have passed
+    devices: tuple[torch.device, ...]  # that it copies from
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    """So that no step waits for a copy. torch hands out each priority's streams in turn, and graphs use priority 0."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def can_name(scope: Hashable) -> bool:
@@ -59,19 +66,22 @@ class Disk:
             self._waiting: Counter[Any] = Counter()
             self._backlog, self._process = 0, os.getpid()
 
-    def home(self, profile: Profile, plan: CachePlan, stamp: Stamp, settings: Hashable) -> Home | None:
-        """`settings` are those of the store's key, and tell when the model must be read again."""
+    def home(self, profile: Profile, plan: CachePlan, identity: Identity, memory: str) -> Home | None:
+        """`memory` names the plan's kind of cache."""
         if is_sharded(profile.model):
             self._warn("ranks", "every rank must find the same prefixes")
             return None
-        if (key := (stamp, settings)) not in (homes := self._homes):
-            homes = self._homes = {**dict(list(homes.items())[-_SHELVES:]), key: self._new_home(profile, plan, stamp)}
+        if (key := (identity, memory)) not in (homes := self._homes):
+            homes = self._homes = {
+                **dict(list(homes.items())[-_SHELVES:]),
+                key: self._new_home(profile, plan, identity),
+            }
         return homes[key]
 
-    def _new_home(self, profile: Profile, plan: CachePlan, stamp: Stamp) -> Home | None:
+    def _new_home(self, profile: Profile, plan: CachePlan, identity: Identity) -> Home | None:
         devices, code = devices_of(profile.model, profile.device), [own.what for own in profile.foreign]
         try:
-            facts = content_of(profile.model, stamp, devices), code, plan.specs, plan.packing, plan.sizing.offloaded
+            facts = folder_name(profile, identity, devices), code, plan.specs, plan.packing, plan.sizing.offloaded
         except Nameless as reason:
             self._warn("nameless", f"another process could not tell this model from others, as {reason}")
             return None
@@ -114,14 +124,13 @@ class Disk:
             return self._warn("size", "a prefix is larger than max_disk_bytes")
         if self._backlog > max(self._max_backlog, 2 * nbytes):  # a long prompt's checkpoints have its pages
             return self._warn("backlog", "prefixes come faster than the disk takes them")
-        events = [torch.accelerator.current_stream(own).record_event() for own in devices if own.type == "cuda"]
-        return self.later(partial(shelf.write, keys, sequence), blocks, events)
+        return self.later(partial(shelf.write, keys, sequence), blocks, devices)
 
     def later(
-        self, action: Callable[[], object], blocks: list[Any] | None = None, events: list[Any] | None = None
+        self, action: Callable[[], object], blocks: list[Any] | None = None, devices: tuple[torch.device, ...] = ()
     ) -> None:
         self._notice_fork()
-        task = _Task(action, blocks or [], events or [])
+        task = _Task(action, blocks or [], devices)
         if not threading.main_thread().is_alive():  # Python is exiting, and would not wait for a new thread
             return self._run(task)
         with self._lock:
@@ -162,8 +171,8 @@ class Disk:
     def _run(self, task: _Task) -> None:
         try:
             with ExitStack() as stack:
-                for event in task.computed:  # copies go on streams of their own, so no step waits for them
-                    stack.enter_context(torch.Stream(event.device)).wait_event(event)
+                for device in (own for own in task.devices if own.type == "cuda"):
+                    stack.enter_context(torch.cuda.stream(_copying_stream(device)))
                 task.action()
             self.folder.trim()
         except Exception as error:

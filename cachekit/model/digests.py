@@ -1,0 +1,145 @@
+"""Reads tensors and weights, every byte of them, into short digests."""
+
+import copy
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import torch
+import xxhash
+
+from cachekit.errors import CacheError
+
+ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_LARGE = 2**18  # values in a tensor that is worth handing to another thread
+_ROW = 1024  # 8-byte words
+_REPACKED_ROWS = 32  # that bitsandbytes interleaves
+
+
+def hashed(*facts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(facts).encode())
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """FSDP frees a weight's storage between forwards, and leaves its shape."""
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return not tensor.numel() or last * tensor.itemsize < tensor.untyped_storage().nbytes()
+
+
+def digest(tensor: torch.Tensor, shrink: Callable[[torch.Tensor], torch.Tensor] | None = None) -> bytes:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return b"".join(digest(item, shrink) for item in inner if isinstance(item, torch.Tensor))
+    if not has_memory(tensor):
+        raise CacheError("A weight's memory has been freed, as by FSDP between forwards. Gather the weights first.")
+    data = tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
+    data = (shrink(data) if shrink else data).cpu()
+    # After `.numpy()`, torch would never let the storage be resized again, as FSDP does.
+    return xxhash.xxh3_128_digest((ctypes.c_char * len(data)).from_address(data.data_ptr()))
+
+
+def digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    """As fast as each device allows, so they differ between kinds of device."""
+    large, threads = {}, torch.get_num_threads()
+    # xxhash lets go of the interpreter's lock. Once Python is exiting, a pool takes no work.
+    with ThreadPoolExecutor(threads) as pool:
+        with suppress(RuntimeError):
+            large = {id(t): pool.submit(digest, t) for t in tensors if threads > 1 and t.is_cpu and t.numel() > _LARGE}
+        return [
+            large[id(t)].result() if id(t) in large else digest(t, None if t.is_cpu else word_sums) for t in tensors
+        ]
+
+
+def word_sums(data: torch.Tensor) -> torch.Tensor:
+    """Shrinks bytes where they lie, as copying all weights off a device would take seconds.
+
+    The sums of a table's rows and of its columns show any edit, and any swap of values too.
+    """
+    whole = len(data) // (8 * _ROW) * 8 * _ROW
+    table = (data.clone() if data.storage_offset() % 8 else data)[:whole].view(torch.int64).view(-1, _ROW)
+    return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), data[whole:]])
+
+
+def offloaded_weights(modules: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Those that accelerate keeps apart, and brings in for each forward."""
+    for module in modules:
+        hook = vars(module).get("_hf_hook")
+        for own in getattr(hook, "hooks", [hook]):
+            if getattr(own, "offload", False):
+                weights = module.named_parameters(recurse=own.place_submodules)
+                yield from (own.weights_map[name] for name, weight in weights if weight.is_meta)
+
+
+def adapter_switches(model: Any) -> list[list[Any]]:
+    adapted = [vars(module) for module in model.modules() if "_disable_adapters" in vars(module)]
+    return [[own.get(name) for name in ADAPTER_SWITCHES] for own in adapted]
+
+
+# The weights as a checkpoint has them, which is the same on every device.
+
+
+def checkpoint_digest(model: Any, entries: dict[str, bytes] | None = None) -> str:
+    """Of all its `entries` and the adapters. Of a name only the numbers count, as transformers renames weights."""
+    entries, switches = checkpoint_entries(model) if entries is None else entries, adapter_switches(model)
+    found = {".".join(filter(str.isdecimal, name.split("."))).encode() + own for name, own in entries.items()}
+    return xxhash.xxh3_128_hexdigest(b"".join(sorted(found)) + (repr(switches).encode() if switches else b""))
+
+
+def checkpoint_entries(model: Any, after_a_forward: bool = False) -> dict[str, bytes]:
+    """The digest of each tensor in its `state_dict`, now or once a forward has repacked them."""
+    known: dict[int, bytes] = {}  # tied weights are read once
+    twin = _with_own_weights(model, after_a_forward, known) if any(map(repacks, model.modules())) else model
+    tensors = {name: own for name, own in twin.state_dict(keep_vars=True).items() if isinstance(own, torch.Tensor)}
+    for name, tensor in tensors.items():
+        if id(tensor) not in known:
+            known[id(tensor)] = digest(_offloaded(model, name) if tensor.is_meta else tensor)
+    return {name: known[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _offloaded(model: Any, name: str) -> torch.Tensor:
+    from accelerate.utils import align_module_device  # only accelerate leaves a working model's weights on meta
+
+    home, _, own = name.rpartition(".")
+    with align_module_device(module := model.get_submodule(home), "cpu"):
+        return getattr(module, own).detach()
+
+
+def repacks(module: Any) -> bool:
+    """bitsandbytes repacks 4-bit weights in their first forward on some CPUs. `state_dict` then scrambles them."""
+    return bool(vars(module).get("support_avx512bf16_for_cpu")) and module.weight.is_cpu
+
+
+def _with_own_weights(module: Any, after_a_forward: bool, known: dict[int, bytes]) -> Any:
+    """A twin whose `state_dict` harms nothing. Each repacked weight is a small stand-in, whose digest is `known`."""
+    twin = object.__new__(type(module))
+    children = {name: _with_own_weights(own, after_a_forward, known) for name, own in module.named_children()}
+    shared = {name: children.get(name, own) for name, own in module._modules.items()}
+    vars(twin).update(vars(module), _modules=shared, _parameters=dict(module._parameters))
+    if repacks(module):
+        if after_a_forward:
+            twin._parameters = copy.deepcopy(module._parameters)
+            type(twin).forward(twin, torch.zeros(1, twin.in_features, device="cpu"))
+        if getattr((weight := twin.weight).quant_state, "packing_format_for_cpu", False):
+            twin._parameters["weight"] = stand_in = _first_rows(weight)
+            known[id(stand_in)] = _unpacked_digest(weight)
+    return twin
+
+
+def _first_rows(weight: Any) -> Any:
+    small = copy.copy(weight)
+    small.data, small.quant_state = weight.data[:_REPACKED_ROWS].clone(), copy.copy(weight.quant_state)
+    small.quant_state.original_qshape = (-1,)
+    return small
+
+
+def _unpacked_digest(weight: Any) -> bytes:
+    """A few rows at a time, as unpacking takes thirty times their memory."""
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse as unpacked
+
+    total, state = xxhash.xxh3_128(), copy.copy(weight.quant_state)
+    state.original_qshape, state.original_nested, state.original_storage_type = (-1,), False, None
+    for rows in weight.data.split(_REPACKED_ROWS):
+        total.update(unpacked(rows, copy.copy(state))[0].numpy().data)
+    return total.digest()
