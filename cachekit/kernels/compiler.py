@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import secrets
 import threading
 import warnings
@@ -12,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import torch
 import xxhash
 
@@ -50,20 +50,17 @@ def thread_team() -> int:
 
 @cache
 def processor() -> str:
-    """LLVM's name for this processor. Code that is kept on disk is filed under it, whether or not kernels are on."""
-    with suppress(ImportError, OSError):
-        import llvmlite.binding as llvm
-
-        return llvm.get_host_cpu_name()
-    return _system_name()
+    """LLVM's name for this processor, which says what is fast on it."""
+    return llvm.get_host_cpu_name()
 
 
-def _system_name() -> str:
-    with suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-        if names := [line.partition(":")[2].strip() for line in first if line.startswith(("model", "CPU part"))]:
-            return " ".join(names)
-    return platform.processor() or platform.machine()
+def instruction_set() -> tuple[str, str, str]:
+    """What native code on disk is filed under. In a virtual machine, a processor may lack some of its features."""
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system
+        features = ""
+    return llvm.get_process_triple(), processor(), features
 
 
 def switched_off() -> bool:
@@ -78,7 +75,7 @@ def kernel_for(variant: Variant) -> Kernel | None:
     try:
         with _lock:
             return _load(variant)
-    except (ImportError, OSError, RuntimeError) as error:
+    except (OSError, RuntimeError) as error:
         warnings.warn(f"cachekit's CPU kernels are not available ({error}). It uses torch's.", stacklevel=1)
         return None
 
@@ -89,8 +86,6 @@ def launch(kernel: Kernel, arguments: bytes) -> None:
 
 
 def _load(variant: Variant) -> Kernel:
-    import llvmlite.binding as llvm
-
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
@@ -99,11 +94,9 @@ def _load(variant: Variant) -> Kernel:
         raise RuntimeError("this processor has no F16C instructions")
     machine = llvm.Target.from_default_triple().create_target_machine(processor(), features, opt=3, jit=True)
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    name = xxhash.xxh3_128_hexdigest(
-        sources + repr((variant, machine.triple, processor(), features, llvm.llvm_version_info)).encode()
-    )
+    name = xxhash.xxh3_128_hexdigest(sources + repr((variant, instruction_set(), llvm.llvm_version_info)).encode())
     if (code := _read(name)) is None:
-        _write(name, code := _compile(llvm, machine, variant, wide="+avx512f" in features))
+        _write(name, code := _compile(machine, variant, wide="+avx512f" in features))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -111,7 +104,7 @@ def _load(variant: Variant) -> Kernel:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address("run"))
 
 
-def _compile(llvm: Any, machine: Any, variant: Variant, wide: bool) -> bytes:
+def _compile(machine: Any, variant: Variant, wide: bool) -> bytes:
     from cachekit.kernels import attention, linear, linear_rows, pack, transfer
 
     builders: dict[type, Any] = {

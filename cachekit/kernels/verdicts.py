@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from cachekit.kernels.compiler import cache_folder, processor
+from cachekit.kernels.compiler import cache_folder, instruction_set
 
 _PACKAGES = ("torch", "transformers", "triton", "llvmlite")
 
@@ -45,4 +45,4 @@ def _software() -> tuple[object, ...]:
 def _hardware(device: torch.device) -> tuple[object, ...]:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), torch.version.cuda
-    return device.type, processor()
+    return device.type, instruction_set()

@@ -21,7 +21,7 @@ import xxhash
 from transformers import CompileConfig, GenerationConfig
 
 from cachekit.errors import CacheError
-from cachekit.kernels.compiler import cache_folder, processor
+from cachekit.kernels.compiler import cache_folder, instruction_set
 from cachekit.memory.parts import Tensors
 from cachekit.steps.traced import Step
 
@@ -80,7 +80,7 @@ class Build:
         versions = (
             torch.__version__,
             transformers.__version__,
-            processor(),
+            instruction_set(),
             torch.backends.cpu.get_cpu_capability(),
             device,
         )
