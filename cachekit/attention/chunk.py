@@ -110,20 +110,20 @@ def _checked(
     """These operators are torch's private ones, so the first result of each kind is compared with the reference."""
     new, count = query.shape[2], keys.shape[2]
     facts = kernel.__name__, query.dtype, query.shape[1], keys.shape[1], query.shape[3], window, count > new
-    if (key := (query.device, *facts)) not in _works and Verdict(query.device, *facts).passed:
-        _works[key] = True
-    if key in _works:
-        return kernel(query, keys, values, scale, window) if _works[key] else None
+    if (works := _works.get(key := (query.device, *facts))) is False:
+        return None
     try:
-        output = kernel(query, keys, values, scale, window)
-        rows = torch.linspace(0, new - 1, _CHECKED_QUERIES, device=query.device).long()
-        distance = (rows + count - new)[:, None] - torch.arange(count, device=query.device)
-        scoring = Scoring(scale, ((distance >= 0) & (distance < (window or count)))[None, None])
-        expected = attend_exact(query[-1:, :, rows].float(), keys[-1:].float(), values[-1:].float(), scoring)[0]
-        if not expected.isfinite().all():
-            return None  # it shows nothing about the kernel
-        if not (output[-1:, rows] - expected).norm() <= 0.02 * expected.norm():
-            raise CacheError("it differs from the reference")
+        output = kernel(query, keys, values, scale, window)  # it can fail although its check has passed
+        if not (works or (verdict := Verdict(query.device, *facts)).passed):
+            rows = torch.linspace(0, new - 1, _CHECKED_QUERIES, device=query.device).long()
+            distance = (rows + count - new)[:, None] - torch.arange(count, device=query.device)
+            scoring = Scoring(scale, ((distance >= 0) & (distance < (window or count)))[None, None])
+            expected = attend_exact(query[-1:, :, rows].float(), keys[-1:].float(), values[-1:].float(), scoring)[0]
+            if not expected.isfinite().all():
+                return None  # it shows nothing about the kernel
+            if not (output[-1:, rows] - expected).norm() <= 0.02 * expected.norm():
+                raise CacheError("it differs from the reference")
+            verdict.keep()
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, CacheError) as error:
@@ -131,7 +131,6 @@ def _checked(
         _works[key] = False
         return None
     _works[key] = True
-    Verdict(query.device, *facts).keep()
     return output
 
 

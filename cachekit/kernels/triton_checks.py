@@ -18,25 +18,30 @@ def checked(
     name: str, device: torch.device, variant: Hashable, check: Callable[[], None], launch: Callable[[], T]
 ) -> T | None:
     """What `launch` returns, or None if torch must serve. `check` raises if the kernel is wrong for this `variant`."""
-    if (works := verdicts.get((name, device, variant))) is not None:
-        return launch() if works else None
-    if switched_off() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if (works := verdicts.get((name, device, variant))) is False:
+        return None
+    if works is None and (switched_off() or _is_capturing(device)):
         return None  # a check reads its result back
     try:
-        if not (verdict := Verdict(device, name, variant)).passed:
+        if works is None and not (verdict := Verdict(device, name, variant)).passed:
             with torch.autocast(device.type, enabled=False):
                 check()
             verdict.keep()
-        result = launch()  # a verdict on disk does not say that Triton can still compile
-    except torch.OutOfMemoryError:
-        raise
+        result = launch()  # a check that has passed does not say that Triton can still compile
     except Exception as failure:  # Triton may be missing, or refuse this shape on this GPU
+        if isinstance(failure, torch.OutOfMemoryError) or _is_capturing(device):
+            raise  # the kernel may not be at fault
         verdicts[name, device, variant] = False
         reason = one_line(failure)[:200]
         warnings.warn(f"cachekit's CUDA {name} is not available ({reason}). It uses torch's.", stacklevel=1)
         return None
-    verdicts[name, device, variant] = True
+    if works is None:
+        verdicts[name, device, variant] = True
     return result
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def noise_on(device: torch.device) -> Callable[..., torch.Tensor]:

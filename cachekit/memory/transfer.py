@@ -1,14 +1,14 @@
 """Copies between an ordinary tensor and pages, in one launch however many rows and pages there are."""
 
-import warnings
+from functools import partial
 from typing import Any
 
 import torch
 
-from cachekit.errors import CacheError, one_line
+from cachekit.errors import CacheError
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import SIDE_FIELDS, TRANSFER_ARGUMENTS, Direction, TransferVariant
-from cachekit.kernels.verdicts import Verdict
+from cachekit.kernels.triton_checks import checked
 from cachekit.memory.pages import Page, Run
 from cachekit.memory.table import Entry, Table
 from cachekit.plan.paging import Field, PageShape
@@ -16,7 +16,6 @@ from cachekit.plan.paging import Field, PageShape
 TRITON_DEVICES = {"cuda"}
 _BYTES_A_THREAD = 1 << 18
 _VARIANT = TransferVariant()
-_verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
 
 
 def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
@@ -26,8 +25,9 @@ def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction:
     if dense.stride(3) != 1:
         dense = dense.contiguous()  # only what is written from comes in other strides
     if type(dense) is torch.Tensor and table.device_type in TRITON_DEVICES:
-        if _triton_works(dense):
-            return _with_triton(dense, table, name, lane, direction)
+        launch = partial(_with_triton, dense, table, name, lane, direction)
+        if checked("copy", dense.device, dense.dtype, partial(_check, dense.device, dense.dtype), launch):
+            return None
     elif type(dense) is torch.Tensor and dense.is_cpu and (kernel := compiler.kernel_for(_VARIANT)):
         return _with_llvm(kernel, {name: dense}, table, lane, direction)
     return _with_torch(dense, table, name, lane, direction)
@@ -63,12 +63,13 @@ def _with_llvm(kernel: Any, sides: dict[str, torch.Tensor], table: Table, lane: 
     compiler.launch(kernel, arguments)
 
 
-def _with_triton(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
+def _with_triton(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> bool:
     from cachekit.kernels import triton_transfer
 
     shape = table.shape
     offset = lane * shape.layer_bytes + shape.fields[name].offset
     triton_transfer.launch(dense, table.tensor, offset, shape.tokens, direction)
+    return True
 
 
 def _with_torch(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
@@ -87,34 +88,17 @@ def _with_torch(dense: torch.Tensor, table: Table, name: str, lane: int, directi
             row[:, low:high] = torch.cat(pieces, 1)[:, low - base : high - base]
 
 
-def _triton_works(like: torch.Tensor) -> bool:
-    if (key := (like.device, like.dtype)) not in _verdicts:
-        if like.is_cuda and torch.cuda.is_current_stream_capturing():
-            return False  # a check reads its result back
-        _verdicts[key] = not compiler.switched_off() and _passes(*key)
-    return _verdicts[key]
-
-
-def _passes(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the kernel agrees with torch, both ways."""
-    if (verdict := Verdict(device, "transfer", dtype)).passed:
-        return True
+def _check(device: torch.device, dtype: torch.dtype) -> None:
+    """Raises unless the Triton kernel agrees with torch, both ways."""
     field = Field(16, (3, 8, 48), dtype)
     shape = PageShape(8, {"keys": field}, 16 + field.nbytes)
     given = (torch.arange(2 * 3 * 21 * 48, device=device) % 251).to(dtype).view(2, 21, 3, 48).transpose(1, 2)
-    try:
-        results = []
-        for copy in (_with_triton, _with_torch):
-            pages = [Page(given.new_zeros((2, shape.layer_bytes), dtype=torch.uint8), shape) for _ in range(6)]
-            entries = Entry.of(Run(0, 8, tuple(pages[:3])), 3, 24, -3), Entry.of(Run(0, 8, tuple(pages[3:])), 0, 9, 5)
-            copy(given, table := Table(entries, shape, device), "keys", 1, Direction.WRITE)
-            copy(found := given.contiguous(), table, "keys", 1, Direction.READ_OR_ZERO)
-            results.append([found, *(page.data for page in pages)])
-        if all(map(torch.equal, *results)):
-            verdict.keep()
-            return True
-        reason = "it copies wrongly"
-    except Exception as failure:  # Triton may be missing, or refuse this GPU
-        reason = one_line(failure)[:200]
-    warnings.warn(f"cachekit's CUDA copy is not available ({reason}). It uses torch's.", stacklevel=1)
-    return False
+    results = []
+    for copy in (_with_triton, _with_torch):
+        pages = [Page(given.new_zeros((2, shape.layer_bytes), dtype=torch.uint8), shape) for _ in range(6)]
+        entries = Entry.of(Run(0, 8, tuple(pages[:3])), 3, 24, -3), Entry.of(Run(0, 8, tuple(pages[3:])), 0, 9, 5)
+        copy(given, table := Table(entries, shape, device), "keys", 1, Direction.WRITE)
+        copy(found := given.contiguous(), table, "keys", 1, Direction.READ_OR_ZERO)
+        results.append([found, *(page.data for page in pages)])
+    if not all(map(torch.equal, *results)):
+        raise ArithmeticError("it copies wrongly")
