@@ -108,16 +108,16 @@ def _decoded(
     return steps * tl.load(scales_at, wanted, 0.0).to(tl.float32) + tl.load(zeros_at, wanted, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["Table", "table_row", "columns"])
+@triton.jit(do_not_specialize=["Table", "table_row", "pages", "columns"])
 def unpack(
     Keys, keys_row, keys_head, keys_token, Values, values_row, values_head, values_token,
-    Table, table_row, columns, keys, key_ranges, values, value_ranges,
+    Table, table_row, pages, columns, keys, key_ranges, values, value_ranges,
     WIDTH: tl.constexpr, KEY_RUN: tl.constexpr, PARTS: tl.constexpr, CHANNELS: tl.constexpr, ROUNDS: tl.constexpr,
     BLOCK: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr, LARGEST: tl.constexpr,
     HEADS: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
-    block, part = tl.program_id(0), tl.program_id(2)
-    row, head = tl.program_id(1).to(tl.int64) // HEADS, tl.program_id(1).to(tl.int64) % HEADS
+    block, row_head, part = tl.program_id(0) % pages, (tl.program_id(0) // pages).to(tl.int64), tl.program_id(1)
+    row, head = row_head // HEADS, row_head % HEADS
     table, tokens = Table + row * table_row, tl.arange(0, BLOCK)[:, None]
     low, high, base = bounds(table)
     if base + block * BLOCK < high:

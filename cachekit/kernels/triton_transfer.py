@@ -36,9 +36,10 @@ def transfer(
     HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
     WRITES: tl.constexpr, ZEROS: tl.constexpr,
 ):  # fmt: skip
-    row, head = tl.program_id(1).to(tl.int64) // HEADS, tl.program_id(1).to(tl.int64) % HEADS
-    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    channels = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
+    tiles = tl.cdiv(columns, TOKENS)
+    line, tile = (tl.program_id(0) // tiles).to(tl.int64), (tl.program_id(0) % tiles).to(tl.int64)
+    row, head, tokens = line // HEADS, line % HEADS, tile * TOKENS + tl.arange(0, TOKENS)
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     table = Table + row * table_row
     low, high, base = bounds(table)
     listed = (tokens >= low) & (tokens < high) & (tokens < columns)
@@ -60,7 +61,8 @@ def launch(dense: torch.Tensor, table: torch.Tensor, offset: int, page_tokens: i
     channels = min(triton.next_power_of_2(width), _TILE)
     tokens = _TILE // channels
     with torch.cuda.device(dense.device if dense.is_cuda else -1):
-        transfer[-(-columns // tokens), rows * heads, -(-width // channels)](
+        # Only a grid's first axis may pass 65,535, so it has all that grows with the batch or the length.
+        transfer[rows * heads * -(-columns // tokens), -(-width // channels)](
             *(dense, table, table.shape[1], offset, columns, *dense.stride()[:3]),
             HEADS=heads,
             WIDTH=width,

@@ -111,10 +111,11 @@ def _unpack(table: Table, lane: int, pair: Pair, paging: Paging) -> Pair:
 
     (rows, heads, columns, _), (named, parts) = pair[0].shape, _arguments(pair, "row", paging, lane)
     with torch.cuda.device(table.device if pair[0].is_cuda else -1):
-        triton_blocks.unpack[table.pages, rows * heads, parts](
+        triton_blocks.unpack[rows * heads * table.pages, parts](  # only the first axis may pass 65,535
             **named,
             Table=table.tensor,
             table_row=table.tensor.shape[1],
+            pages=table.pages,
             columns=columns,
             HEADS=heads,
             MANTISSA=MANTISSA_BITS[paging.packing.floating if paging.packing else None],
