@@ -1,7 +1,7 @@
 """Pages, and runs of them. A page is an ordinary tensor, so it goes when its last holder does."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -97,12 +97,22 @@ class Run(Shared):
 
     @cached_property
     def addresses(self) -> np.ndarray:
-        return np.array([page.data.data_ptr() for page in self.pages], np.int64)
+        return _addresses(self.pages)
 
     @cached_property
-    def streams(self) -> set[Any]:
-        """The CUDA streams that the allocator knows to be reading these pages."""
-        return set()
+    def streams(self) -> dict[Any, int]:
+        """For each CUDA stream, how many of the first pages the allocator knows it to be reading."""
+        return {}
+
+    def spliced(self, start: int, stop: int, added: Sequence[Page] = ()) -> "Run":
+        """Its pages `start` to `stop`, and then `added`. What is known of them is kept, so no step visits them all."""
+        kept = self.pages[start:stop]
+        run = Run(self.base + start * self.size, self.size, (*kept, *added))
+        if "addresses" in vars(self):
+            vars(run)["addresses"] = np.concatenate([self.addresses[start:stop], _addresses(added)])
+            for stream, told in self.streams.copy().items():  # another thread may add one
+                run.streams[stream] = min(max(told - start, 0), len(kept))
+        return run
 
     def page_start(self, token: int) -> int:
         return token - (token - self.base) % self.size
@@ -111,27 +121,26 @@ class Run(Shared):
         """Without the pages that end before `token`."""
         if (count := (token - self.base) // self.size) <= 0:
             return self
-        return Run(self.base + count * self.size, self.size, self.pages[count:])
+        return self.spliced(count, len(self.pages))
 
     def until(self, length: int) -> "Run":
         count = -(-(length - self.base) // self.size) if self.pages else 0
-        return self if count >= len(self.pages) else Run(self.base, self.size, self.pages[: max(count, 0)])
+        return self if count >= len(self.pages) else self.spliced(0, max(count, 0))
 
     def grown(self, length: int, stop: int, new_page: Callable[[], Page]) -> "Run":
         """With slots to write tokens `length` to `stop`. Tokens before `base` get none."""
-        pages, size = self.pages, self.size
+        pages, size, kept, added = self.pages, self.size, len(self.pages), []
         if pages and length < self.stop and length < stop:
             start = self.stop - size
             used, end = length - start, min(stop - start, size)
             if not pages[-1].claim(used, end):
                 (copy := new_page()).claim(0, end)
                 copy.data.copy_(pages[-1].data)
-                pages = (*pages[:-1], copy)
-        added = []
+                kept, added = kept - 1, [copy]
         for start in range(self.stop, stop, size) if length < stop else ():
             added.append(new_page())
             added[-1].claim(0, min(stop - start, size))
-        return self if pages is self.pages and not added else Run(self.base, size, (*pages, *added))
+        return self.spliced(0, kept, added) if added else self
 
     def of_lanes(self, lanes: list[int], length: int) -> "Run":
         starts = range(self.base, self.stop, self.size or 1)
@@ -145,6 +154,10 @@ class Run(Shared):
             return self
         ours, theirs = (start - self.base) // self.size, (start - other.base) // self.size
         return replace(self, pages=(*self.pages[:ours], *other.pages[theirs:][:count], *self.pages[ours + count :]))
+
+
+def _addresses(pages: Sequence[Page]) -> np.ndarray:
+    return np.array([page.data.data_ptr() for page in pages], np.int64)
 
 
 class Spare:

@@ -10,7 +10,6 @@ from cachekit.errors import Compressed, NotDirect
 from cachekit.kernels.interface import Direction
 from cachekit.memory.blocks import unpack
 from cachekit.memory.cuda_blocks import unpack_on_cuda
-from cachekit.memory.pages import Run
 from cachekit.memory.table import Entry, Table
 from cachekit.memory.track import Track
 from cachekit.memory.transfer import store, transfer
@@ -147,8 +146,8 @@ def bytes_table(blocks: Table) -> Table:
     """The same pages, with each block as one column of one head."""
     nbytes = blocks.shape.layer_bytes
     shape = PageShape(1, {"bytes": Field(0, (1, 1, nbytes), torch.uint8)}, nbytes)
-    runs = (Run(0, 1, entry.run.pages[entry.first :][: entry.pages]) for entry in blocks.entries or ())
-    return Table((Entry.of(run, 0, run.stop, 0) for run in runs), shape, blocks.device)
+    entries = (Entry(0, pages, 0, run, first, pages) for _, _, _, run, first, pages in blocks.entries or ())
+    return Table(entries, shape, blocks.device)
 
 
 class Unstored(NamedTuple):

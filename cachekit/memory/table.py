@@ -73,10 +73,11 @@ class Table:
     def _tell_allocator(self, stream: torch.Stream) -> None:
         """Or it could hand out a freed page while a kernel on this stream still reads it."""
         for entry in self.entries or ():
-            if stream not in entry.run.streams:
-                for page in entry.run.pages:
+            pages, streams = entry.run.pages, entry.run.streams
+            if (told := streams.get(stream, 0)) < len(pages):
+                for page in pages[told:]:
                     page.data.record_stream(stream)
-                entry.run.streams.add(stream)
+                streams[stream] = len(pages)
 
     def _check(self, rows: np.ndarray) -> None:
         """Kernels take addresses on trust."""
@@ -84,7 +85,7 @@ class Table:
             pages = {page.data.data_ptr(): page.data for page in entry.run.pages}
             size = entry.run.size  # not the shape's, as one page stands for all compressed tokens
             assert low >= high or base <= low < base + size
-            for index in range(-(-(high - base) // size) if low < high else 0):
+            for index in range(max(-(-(high - base) // size), entry.pages) if low < high else 0):
                 data = pages[addresses[index]]
                 assert (data.device, data.stride()) == (self.device, (self.shape.layer_bytes, 1))
 

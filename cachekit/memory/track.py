@@ -226,8 +226,8 @@ def settled(tracks: Sequence[Track], undo: int, spare: Spare) -> tuple[Track, ..
     for track, due in zip(tracks, dues, strict=True):
         exact, blocks = track.exact.since(track._exact_from(track.length, due, undo)), track.blocks
         if due > track.packed:
-            pages = (*blocks.pages, *(packed[own] for _, own in _pages(track, due)))
-            blocks = replace(blocks, pages=pages).since(track._blocks_from(due, undo))
+            added = [packed[own] for _, own in _pages(track, due)]
+            blocks = blocks.spliced(0, len(blocks.pages), added).since(track._blocks_from(due, undo))
         same = exact is track.exact and blocks is track.blocks
         result.append(track if same else replace(track, exact=exact, blocks=blocks))
     return tuple(result)
