@@ -70,9 +70,10 @@ class Page(Shared):
         return self.shape.fields[name].within(self.data)
 
     def view(self, name: str, lane: int) -> torch.Tensor:
+        """One layer's `[heads, tokens, width]`. The name "bytes" gives all of it as one token of one head."""
         if name not in self._views:
             with torch.inference_mode(False):
-                self._views[name] = self.field(name).unbind()
+                self._views[name] = (self.data[:, None, None] if name == "bytes" else self.field(name)).unbind()
         return self._views[name][lane]
 
     def of_lanes(self, lanes: list[int], used: int) -> "Page":

@@ -122,15 +122,16 @@ class Columns:
         data, table = self.read_block_bytes(lane), self.blocks
         if table.entries is None:
             return self._place_blocks(unpack(data, self.paging), pair)
-        bounds = [entry[:3] for entry in table.entries]
-        rows = [(slice(None), bounds[0])] if len(set(bounds)) == 1 else list(enumerate(bounds))
+        (low, high, base), *others = {entry[:3] for entry in table.entries}
         step, size = max(_PIECE // table.shape.tokens, 1), table.shape.tokens
         for first in range(0, table.pages, step):
+            start = base + first * size
             for dense, found in zip(pair, unpack(data[:, first : first + step], self.paging), strict=True):
-                for row, (low, high, base) in rows:
-                    start = base + first * size
-                    if (low := max(low, start)) < (high := min(high, start + step * size)):
-                        dense[row, :, low:high] = found[row, :, low - start : high - start]
+                if others:
+                    cells = table.cells(dense.shape[2], first, step)
+                    dense[cells.rows, :, cells.columns] = found.to(dense.dtype)[cells.rows, :, cells.in_row]
+                elif (left := max(low, start)) < (right := min(high, start + step * size)):  # a slice is faster
+                    dense[:, :, left:right] = found[:, :, left - start : right - start]
         return None
 
     def _place_blocks(self, unpacked: Pair, pair: Pair) -> None:

@@ -37,6 +37,15 @@ class Entry(NamedTuple):
         return cls(low + shift, high + shift, base + shift, run, first, -(-(high - base) // run.size))
 
 
+class Cells(NamedTuple):
+    """Indices with one number for each of some tokens, so that torch can copy all rows' at once."""
+
+    rows: torch.Tensor
+    columns: torch.Tensor
+    in_row: torch.Tensor  # the token's slot, if its row's pages lay end to end
+    in_all: torch.Tensor  # and if all rows' did
+
+
 class Table:
     """`tensor` is int64 `[rows, 3 + pages]`: each row's `low`, `high` and `base`, and its pages' addresses.
 
@@ -47,6 +56,7 @@ class Table:
         self.entries: list[Entry] | None = list(entries)  # None once only the tensor says where the pages are
         self.shape, self.device, self.device_type = shape, device, device.type
         self.pages = max(entry.pages for entry in self.entries)
+        self._cells: dict[tuple[int, int, int], Cells] = {}
 
     @cached_property
     def tensor(self) -> torch.Tensor:
@@ -69,6 +79,18 @@ class Table:
     def place(self) -> tuple[int, int, int]:
         """For the CPU kernels: the address of `tensor`, the length of its rows, and the tokens in a page."""
         return self.tensor.data_ptr(), self.tensor.shape[1], self.shape.tokens
+
+    def cells(self, columns: int, first: int, pages: int) -> Cells:
+        """Of the tokens in each row's `pages` pages from `first` on, before column `columns`. All layers share them."""
+        if (key := (columns, first, pages)) not in self._cells:
+            assert self.entries is not None
+            low, high, base, counts = np.array([(*entry[:3], entry.pages) for entry in self.entries], np.int64).T
+            size, counts = self.shape.tokens, (counts - first).clip(0, pages)
+            places = base[:, None] + first * size + np.arange(pages * size)
+            rows, slots = ((places >= low[:, None]) & (places < high.clip(max=columns)[:, None])).nonzero()
+            indices = np.stack([rows, places[rows, slots], slots, (counts.cumsum() - counts)[rows] * size + slots])
+            self._cells[key] = Cells(*to_device(torch.from_numpy(indices), self.device))
+        return self._cells[key]
 
     def _tell_allocator(self, stream: torch.Stream) -> None:
         """Or it could hand out a freed page while a kernel on this stream still reads it."""

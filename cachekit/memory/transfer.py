@@ -75,11 +75,20 @@ def _with_triton(dense: torch.Tensor, table: Table, name: str, lane: int, direct
 def _with_torch(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
     if table.entries is None:
         raise CacheError("without cachekit's kernels a graph cannot reach the pages")
+    if direction != Direction.WRITE and len(dense) > 1:  # each call is a launch, so none is made for each row
+        if direction == Direction.READ_OR_ZERO:
+            dense.zero_()
+        listed = [page for *_, run, first, count in table.entries for page in run.pages[first : first + count]]
+        if listed:
+            held = torch.cat([page.view(name, lane) for page in listed], 1).transpose(0, 1)
+            cells = table.cells(dense.shape[2], 0, table.pages)
+            dense[cells.rows, :, cells.columns] = held[cells.in_all]
+        return
     for row, (low, high, base, run, first, count) in zip(dense, table.entries, strict=True):
         pages, size, high = run.pages[first : first + count], table.shape.tokens, min(high, dense.shape[2])
         if direction == Direction.READ_OR_ZERO:
             row[:, :low], row[:, high:] = 0, 0
-        pieces = [page.view(name, lane) if name != "bytes" else page.data[None, lane, None] for page in pages]
+        pieces = [page.view(name, lane) for page in pages]
         if direction == Direction.WRITE:
             for start, piece in zip(range(base, high, size), pieces, strict=False):
                 ours = slice(max(low, start), min(high, start + size))
