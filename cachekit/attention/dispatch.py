@@ -10,6 +10,7 @@ from cachekit.attention.cuda import attend_on_cuda
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
 from cachekit.errors import CacheError, NotDirect
+from cachekit.kernels.storage import require_storage
 from cachekit.memory.span import Span
 from cachekit.memory.transfer import TRITON_DEVICES
 
@@ -18,6 +19,7 @@ def attend(
     query: torch.Tensor, span: Span, scoring: Scoring, with_weights: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """query `[batch, heads, new, width]` -> output `[batch, new, heads, value width]`, and the weights if asked for."""
+    require_storage(query, scoring.mask, scoring.bias, scoring.sinks, *span.unstored or ())
     if (home := span.columns.layout.device) != query.device:  # offloaded: a query is far less to move than its keys
         output, weights = attend(query.to(home), span, scoring.to(home), with_weights)
         return output.to(query.device), None if weights is None else weights.to(query.device)

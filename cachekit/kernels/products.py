@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team
 from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearRowsVariant, LinearVariant
-from cachekit.kernels.widened import PLAIN, WIDENED, is_emulated, widened
+from cachekit.kernels.storage import PLAIN, require_storage
+from cachekit.kernels.widened import WIDENED, is_emulated, widened
 
 FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
 MAX_ROWS = 128  # beyond, torch's BLAS is as fast
@@ -24,6 +25,7 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
 
 
 def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
+    require_storage(input, weight, bias)
     shape, sizes, dtype, threads = input.shape, weight.shape, input.dtype, torch.get_num_threads()
     if (
         type(input) is torch.Tensor

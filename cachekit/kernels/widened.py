@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+from cachekit.kernels.storage import PLAIN, require_storage
+
 _FEW_ROWS = 8  # up to here, converting a matrix costs more than it saves
 _PIECE = 1 << 21  # numbers of a matrix that exist in float32 at a time
 
@@ -110,4 +111,5 @@ def widened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tor
     else:  # not with `out`, `alpha` and the like
         served = len(args) == 2 + (function is torch.addmm) and not kwargs
         served |= function is F.linear and len(args) >= 2 and kwargs.keys() <= {"bias"}
+    require_storage(*args, *kwargs.values())
     return WIDENED[function](*args, **kwargs) if served else None

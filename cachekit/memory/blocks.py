@@ -7,6 +7,7 @@ import torch
 from cachekit.backends.native import ROUNDS, Native
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import DTYPES, PACK_ARGUMENTS, Blocks, PackVariant
+from cachekit.kernels.storage import require_storage
 from cachekit.memory.codes import decode, encode, rotate
 from cachekit.memory.cuda_blocks import pack_on_cuda
 from cachekit.memory.pages import Layout, Page
@@ -23,6 +24,7 @@ def pack(keys: torch.Tensor, values: torch.Tensor, counted: torch.Tensor | None,
 
     A token that is not `counted`, by `[blocks, block]`, widens no range and is not kept. None counts them all.
     """
+    require_storage(keys, values, counted)
     if (data := pack_on_cuda((keys, values), counted, paging, _with_torch, unpack)) is not None:
         return data
     if is_plain(keys) and is_plain(values) and (kernel := _kernel(paging)):

@@ -8,6 +8,7 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import SIDE_FIELDS, TRANSFER_ARGUMENTS, Direction, TransferVariant
+from cachekit.kernels.storage import require_storage
 from cachekit.kernels.triton_checks import checked
 from cachekit.memory.pages import Page, Run
 from cachekit.memory.table import Entry, Table
@@ -22,6 +23,7 @@ def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction:
     """`dense` is `[rows, heads, columns, width]`. The pages' side is the field `name` of the group's layer `lane`."""
     if 0 in dense.shape or not (table.pages or direction == Direction.READ_OR_ZERO):
         return
+    require_storage(dense)
     if dense.stride(3) != 1:
         dense = dense.contiguous()  # only what is written from comes in other strides
     if type(dense) is torch.Tensor and table.device_type in TRITON_DEVICES:
@@ -37,6 +39,7 @@ def store(keys: torch.Tensor, values: torch.Tensor, table: Table, lane: int) -> 
     """Write one layer's new tokens, `[rows, heads, new, width]`."""
     plain = table.device_type not in TRITON_DEVICES and is_plain(keys) and is_plain(values)
     if plain and keys.shape[::2] == values.shape[::2] and (kernel := compiler.kernel_for(_VARIANT)):
+        require_storage(keys, values)
         return _with_llvm(kernel, {"keys": keys, "values": values}, table, lane, Direction.WRITE)
     transfer(keys, table, "keys", lane, Direction.WRITE)
     transfer(values, table, "values", lane, Direction.WRITE)

@@ -11,6 +11,7 @@ import torch
 from cachekit.errors import CacheError, one_line
 from cachekit.hf.cache import Cache
 from cachekit.hf.core import Core
+from cachekit.kernels.storage import require_storage
 from cachekit.model.convention import Encoded
 from cachekit.model.profile import Profile
 from cachekit.model.watch import Reading
@@ -22,6 +23,7 @@ from cachekit.steps.replay import replays_of
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step, step_for
 from cachekit.steps.trials import is_steady, passes, runs_direct, verdict_on
+from cachekit.steps.weights import require_weights
 
 _KEPT_REPLAYS = 64  # for each model
 _SETS_OF_CONSTANTS = 4  # in one state or call
@@ -76,6 +78,8 @@ class Stepper:
         replays = self.replays and not _runs_other_code(reading)
         if not (replays or self.compiling.mode):
             return eager()
+        require_weights(self.model, _version(reading))
+        require_storage(tokens, positions)
         room = length + padded_count(new) if replays else stop
         width = width_for(self.model.config, cache.plan.sizing, room, replays, self.compiling.config.dynamic is False)
         if room > stop and room > min(filter(None, (cache.plan.sizing.limit, self.profile.context)), default=room):
@@ -170,7 +174,7 @@ class Stepper:
 
     def _replayed(self, call: StepCall, program: Program | None, facts: tuple[Any, ...]) -> torch.Tensor:
         reading, known = self.watch.latest, replays_of(self.model)
-        model, facts = (reading.structure, reading.addresses, reading.objects), (*facts, call.width, call.shapes)
+        model, facts = _version(reading), (*facts, call.width, call.shapes)
         key = model, program, facts
         if (replay := known.pop(key, None)) is not None:
             known[key] = replay
@@ -200,6 +204,11 @@ class Stepper:
             return call.eager()
         self.has_replayed = True
         return call.replay(replay)
+
+
+def _version(reading: Reading) -> tuple[int, ...]:
+    """Changes when a module, a tensor or another object of the model is replaced."""
+    return reading.structure, reading.addresses, reading.objects
 
 
 def _runs_other_code(reading: Reading) -> bool:

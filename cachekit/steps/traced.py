@@ -12,6 +12,7 @@ from cachekit.hf.encoder_decoder import Crossed
 from cachekit.hf.layers.base import LAYERS
 from cachekit.hf.layers.cross import CrossLayer
 from cachekit.hf.masks import LazyMask, Padding
+from cachekit.kernels.storage import require_storage
 from cachekit.memory.parts import LazyPart, Tensors
 from cachekit.model.convention import Convention, Encoded
 from cachekit.model.kinds import LayerSpec
@@ -76,7 +77,9 @@ def held_tensors(core: Core, encoded: Encoded | None) -> tuple[Tensors, Tensors]
         return {f"{path}/{name}": tensor for path, part in parts for name, tensor in sorted(part.tensors.items())}
 
     given = {name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None}
-    return of(cross=False), given | of(cross=True)
+    state, constants = of(cross=False), given | of(cross=True)
+    require_storage(*state.values(), *constants.values())
+    return state, constants
 
 
 class TracedPager:
