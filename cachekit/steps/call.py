@@ -1,7 +1,6 @@
 """One step on one cache, and the ways to take it through a graph."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +15,7 @@ from cachekit.memory.parts import Tensors
 from cachekit.memory.span import Span
 from cachekit.model.convention import Encoded
 from cachekit.steps import ops
+from cachekit.steps.autocast import autocast_within, no_kept_casts
 from cachekit.steps.programs import Function
 from cachekit.steps.replay import Replay
 from cachekit.steps.traced import Step, held_tensors, padding_mask
@@ -90,9 +90,7 @@ class StepCall:
         store, kind = _storing(writes), self.model.device.type
 
         def action(given: Tensors, held: Tensors) -> torch.Tensor:
-            # Autocast would keep its copies of the weights outside the graph, and free them.
-            casts = torch.autocast(kind, cache_enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
-            with ops.bound(store), casts:
+            with ops.bound(store), no_kept_casts(kind):
                 return function(model, _for_step(given, step, width) | held)
 
         tables = [table for write in writes for table in write.fix(width, bool(step.reach))]
@@ -128,8 +126,9 @@ class StepCall:
                 t.where(expected.isfinite(), 0) for t in (logits[:, -expected.shape[1] :].float(), expected)
             )
             error = float((found - expected).norm() / expected.norm().clamp(min=1e-20))
-            exact = self.model.dtype.itemsize >= 4 and not torch.is_autocast_enabled(logits.device.type)
-            if not error < (0.005 if exact else 0.1):
+            kind = logits.device.type
+            casts = torch.is_autocast_enabled(kind) or autocast_within(self.model.modules(), kind)
+            if not error < (0.1 if casts or self.model.dtype.itemsize < 4 else 0.005):
                 raise CacheError(f"its logits differ from an eager step's by {error:.1%}")
         except BaseException:
             undo()

@@ -1,9 +1,11 @@
 """Runs a step through the best graph at hand, after checking that graph against an eager step."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from operator import ge
+from itertools import takewhile
+from operator import ge, is_not
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from cachekit.model.convention import Encoded
 from cachekit.model.profile import Profile
 from cachekit.model.watch import Reading
 from cachekit.plan.packing import SHORT_STEP
+from cachekit.steps.autocast import autocast_within
 from cachekit.steps.call import Forward, StepCall
 from cachekit.steps.limits import can_replay, obstacle, padded_count, reach_for, width_for
 from cachekit.steps.programs import Program, program_for
@@ -48,6 +51,7 @@ class Stepper:
         self.profile, self.model, self.compiling, self.replays = profile, profile.model, compiling, replays
         self.kind, self.watch = profile.model.device.type, profile.watch
         self.has_replayed = False  # whether the last step was a replay that needed no check
+        self._outer_modules = [*takewhile(partial(is_not, self.model), profile.given.modules()), self.model]
         self._has_warned = False
         self._constants: set[tuple[str, int]] = set()
         self._steps: dict[tuple[int, int | None], Step] = {}
@@ -84,7 +88,9 @@ class Stepper:
         width = width_for(self.model.config, cache.plan.sizing, room, replays, self.compiling.config.dynamic is False)
         if room > stop and room > min(filter(None, (cache.plan.sizing.limit, self.profile.context)), default=room):
             replays, room = False, stop
-        with torch.inference_mode(False), torch.no_grad():
+        # A graph calls the model and not its wrappers, so it takes on their autocast.
+        casts = autocast_within(self._outer_modules, self.kind) or nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), casts:
             given = {"tokens" if tokens.ndim == 2 else "embeds": tokens, "positions": positions}
             given |= {"pads": torch.tensor(pads, device="cpu"), "length": torch.tensor(length, device="cpu")}
             masked = StepCall(self.model, self._step(core, None), core, given, encoded, width, stop, eager)
