@@ -41,11 +41,14 @@ class StepCall:
         return self.given["positions"].shape[-1]
 
     @property
+    def layouts(self) -> tuple[Any, ...]:
+        return tuple(sorted((own.layers, own.layout, own.has_survivors) for own in self.core.pager.distinct()))
+
+    @property
     def shapes(self) -> tuple[Any, ...]:
         """All that a graph of it fixes, besides the model and the width."""
-        groups = sorted((own.layers, own.layout, own.has_survivors) for own in self.core.pager.distinct())
         state, constants = held_tensors(self.core, self.encoded)
-        return *groups, *[(name, t.shape, t.dtype) for name, t in (self.given | state | constants).items()]
+        return *self.layouts, *[(name, t.shape, t.dtype) for name, t in (self.given | state | constants).items()]
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -53,6 +53,7 @@ def capture_on_cuda(action: Action, device: torch.device) -> Action:
         graphs.stream = graphs.stream or torch.cuda.Stream(device)
         sibling = next(iter(graphs.living), None)
         torch.cuda.current_stream(device).synchronize()
+        torch.cuda.empty_cache()  # a capture can neither use the allocator's idle memory nor free it
         try:
             with torch.cuda.stream(graphs.stream):
                 with _spare_generator(device):

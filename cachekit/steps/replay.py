@@ -10,6 +10,7 @@ from cachekit.kernels.verdicts import Verdict
 from cachekit.memory.parts import Tensors
 from cachekit.memory.table import Table
 from cachekit.steps.capture import CAPTURERS, turn_on
+from cachekit.steps.failures import Failures
 from cachekit.steps.inputs import Inputs
 
 
@@ -59,9 +60,17 @@ class Replay:
             self._replay()
 
 
-def replays_of(model: Any) -> dict[Any, Replay]:
+class Replays(dict[Any, Replay]):
     """A model's captured steps, which all its states and calls share. The last was used last."""
-    return _replays.setdefault(model, {})
+
+    def __init__(self) -> None:
+        self.failures = Failures()
 
 
-_replays: "weakref.WeakKeyDictionary[Any, dict[Any, Replay]]" = weakref.WeakKeyDictionary()
+def replays_of(model: Any) -> Replays:
+    if (known := _replays.get(model)) is None:
+        known = _replays.setdefault(model, Replays())
+    return known
+
+
+_replays: "weakref.WeakKeyDictionary[Any, Replays]" = weakref.WeakKeyDictionary()

@@ -20,6 +20,7 @@ from cachekit.model.watch import Reading
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.steps.autocast import autocast_within
 from cachekit.steps.call import Forward, StepCall
+from cachekit.steps.failures import is_out_of_memory
 from cachekit.steps.limits import can_replay, obstacle, padded_count, reach_for, width_for
 from cachekit.steps.programs import Program, program_for
 from cachekit.steps.replay import replays_of
@@ -106,7 +107,8 @@ class Stepper:
                 if logits is not None:
                     return logits
             if replays and not any(track.length and track.fills_sinks for track in core.pager.tracks):
-                return self._replayed(call.padded(room - length), program, facts)
+                if (logits := self._replayed(call.padded(room - length), program, facts)) is not None:
+                    return logits
             return eager() if program is None else call.run(program)
 
     def _step(self, core: Core, reach: int | None) -> Step:
@@ -137,8 +139,7 @@ class Stepper:
         reading, groups = self.watch.latest, call.core.pager.distinct()
         if _runs_other_code(reading) or reading.compiled or not all(all(map(ge, group.pads, pads)) for group in groups):
             return False
-        layouts = tuple(sorted((group.layers, group.layout) for group in groups))
-        return passes(runs_direct, call, self.watch, (*facts, layouts, padded_count(call.new), *call.given))
+        return passes(runs_direct, call, self.watch, (*facts, call.layouts, padded_count(call.new), *call.given))
 
     def _compiled(
         self, calls: list[StepCall], facts: tuple[Any, ...]
@@ -146,13 +147,15 @@ class Stepper:
         """The first of `calls` that compiles, and its program. A program's check takes the step, and gives logits."""
         reading, autocast = self.watch.latest, facts[0]
         facts = *facts, reading.structure, reading.objects, self.model.dtype, self.model.device, torch.get_num_threads()
-        forms = [(call, False) for call in calls]
+        forms, failures = [(call, False) for call in calls], replays_of(self.model).failures
         wants_whole = self.compiling.mode == "background" or self.compiling.config.fullgraph
         if calls[0].step.reach and calls[0].encoded is None and not wants_whole:
             forms.insert(0, (calls[0], True))
         for call, by_layer in forms:
             program = program_for(self.model, facts, call.step, call.input_shapes, self.compiling, by_layer)
             program.follow(reading.addresses)
+            if not self.compiling.insists and failures.skips(program):
+                return call, None, None
             error = None
             try:
                 if program.function is None and program.failure is None:
@@ -166,8 +169,11 @@ class Stepper:
                     program.checked = True
                     return call, program, logits
             except Exception as caught:  # a compiler can fail in any way
-                if call.fails_eagerly:
+                if call.fails_eagerly or (is_out_of_memory(caught) and self.compiling.insists):
                     raise
+                if is_out_of_memory(caught):
+                    failures.note(program, caught)
+                    return call, None, None
                 program.fail(error := caught)
             if program.failure is None:
                 return call, program if program.function is not None else None, None
@@ -178,36 +184,48 @@ class Stepper:
             give_up(self.compiling, program.failure, error)
         return calls[0], None, None
 
-    def _replayed(self, call: StepCall, program: Program | None, facts: tuple[Any, ...]) -> torch.Tensor:
+    def _replayed(self, call: StepCall, program: Program | None, facts: tuple[Any, ...]) -> torch.Tensor | None:
+        """None if the step is yet to be taken, as no replay is ready."""
         reading, known = self.watch.latest, replays_of(self.model)
-        model, facts = _version(reading), (*facts, call.width, call.shapes)
-        key = model, program, facts
+        model, sized = _version(reading), (*facts, call.width, call.shapes)
+        key = model, program, sized
         if (replay := known.pop(key, None)) is not None:
             known[key] = replay
+        if replay is not None and replay.checked:
+            self.has_replayed = True
+            return call.replay(replay)
+        # What fails for one batch size or length would fail for the next, and wherever the weights lie.
+        kind = reading.structure, reading.objects, program, facts, call.layouts, call.new, bool(call.step.reach)
+        if replay is None and known.failures.skips(kind):
+            return None
         try:
-            if replay is None:
-                others = list(known)
-                for old in [other for other in others if other[0] != model] or others[: 1 - _KEPT_REPLAYS]:
-                    known.pop(old, None)  # frees the graph's memory before the next is captured
-                known[key] = replay = call.capture(program or call.step)
-                replay.verdict = verdict_on(self.watch, "replays", facts) if program is None else None
-                replay.checked = replay.verdict is not None and replay.verdict.passed
-            elif not replay.checked:
+            if replay is not None:
                 # The first replay is at another position than the capture, where a count frozen in Python shows.
                 logits = call.checked(partial(call.replay, replay))
                 replay.checked = replay.length != int(call.given["length"])
                 if replay.checked and replay.verdict is not None:
                     replay.verdict.keep()
+                known.failures.forget(kind)
                 return logits
+            others = list(known)
+            for old in [other for other in others if other[0] != model] or others[: 1 - _KEPT_REPLAYS]:
+                known.pop(old, None)  # frees the graph's memory before the next is captured
+            known[key] = replay = call.capture(program or call.step)
+            replay.verdict = verdict_on(self.watch, "replays", sized) if program is None else None
+            replay.checked = replay.verdict is not None and replay.verdict.passed
         except Exception as error:
             if call.fails_eagerly:
                 raise
-            self.replays, replay = False, None
             known.pop(key, None)
-            reason = one_line(error)[:300]
-            warnings.warn(f"cachekit cannot replay this model's step ({reason}). It goes on without.", stacklevel=1)
-        if replay is None or not replay.checked:
+            if known.failures.note(kind, error):
+                then = "It will try again later" if is_out_of_memory(error) else "It goes on without"
+                warnings.warn(
+                    f"cachekit cannot replay this model's step ({one_line(error)[:300]}). {then}.", stacklevel=1
+                )
+            return None
+        if not replay.checked:
             return call.eager()
+        known.failures.forget(kind)
         self.has_replayed = True
         return call.replay(replay)
 
