@@ -3,7 +3,7 @@
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import takewhile
 from operator import ge, is_not
 from typing import Any
@@ -20,6 +20,7 @@ from cachekit.model.watch import Reading
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.steps.autocast import autocast_within
 from cachekit.steps.call import Forward, StepCall
+from cachekit.steps.experts import graph_loses
 from cachekit.steps.failures import is_out_of_memory
 from cachekit.steps.limits import can_replay, obstacle, padded_count, reach_for, width_for
 from cachekit.steps.programs import Program, program_for
@@ -57,6 +58,7 @@ class Stepper:
         self._constants: set[tuple[str, int]] = set()
         self._steps: dict[tuple[int, int | None], Step] = {}
         self._random: dict[int, bool] = {}
+        self._loses = lru_cache(None)(partial(graph_loses, self.model))  # by the tokens in a step
 
     def run(
         self,
@@ -80,7 +82,7 @@ class Stepper:
         core, stop = cache.core, length + new
         core.admit(0, length, new, None)
         core.pager.flush()
-        replays = self.replays and not _runs_other_code(reading)
+        replays = self.replays and not _runs_other_code(reading) and not self._loses(len(pads) * padded_count(new))
         if not (replays or self.compiling.mode):
             return eager()
         require_weights(self.model, _version(reading))
