@@ -15,7 +15,7 @@ def bytes_needed(tensor: torch.Tensor) -> int:
         return 0
     if not tensor.is_contiguous():
         count = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
-    return (tensor.storage_offset() + count) * tensor.itemsize
+    return int(tensor.storage_offset() + count) * tensor.itemsize
 
 
 def require_storage(*values: Any) -> None:
@@ -30,5 +30,5 @@ def require_storage(*values: Any) -> None:
 def freed(tensor: torch.Tensor) -> CacheError:
     return CacheError(
         f"A tensor of shape {list(tensor.shape)} needs {bytes_needed(tensor):,} bytes and its storage has "
-        f"{tensor.untyped_storage().nbytes():,}. If FSDP or offloading has freed the model's weights, gather them first."
+        f"{tensor.untyped_storage().nbytes():,}. If FSDP or offloading has freed the weights, gather them first."
     )

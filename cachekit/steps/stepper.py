@@ -108,9 +108,9 @@ class Stepper:
                 call, program, logits = self._compiled(calls, facts)
                 if logits is not None:
                     return logits
-            if replays and not any(track.length and track.fills_sinks for track in core.pager.tracks):
-                if (logits := self._replayed(call.padded(room - length), program, facts)) is not None:
-                    return logits
+            replays = replays and not any(track.length and track.fills_sinks for track in core.pager.tracks)
+            if replays and (logits := self._replayed(call.padded(room - length), program, facts)) is not None:
+                return logits
             return eager() if program is None else call.run(program)
 
     def _step(self, core: Core, reach: int | None) -> Step:
@@ -197,7 +197,8 @@ class Stepper:
             self.has_replayed = True
             return call.replay(replay)
         # What fails for one batch size or length would fail for the next, and wherever the weights lie.
-        kind = reading.structure, reading.objects, program, facts, call.layouts, call.new, bool(call.step.reach)
+        form = self.model.dtype, call.layouts, call.new, bool(call.step.reach)
+        kind = reading.structure, reading.objects, program, facts, form
         if replay is None and known.failures.skips(kind):
             return None
         try:
