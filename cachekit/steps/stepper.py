@@ -85,7 +85,7 @@ class Stepper:
         replays = self.replays and not _runs_other_code(reading) and not self._loses(len(pads) * padded_count(new))
         if not (replays or self.compiling.mode):
             return eager()
-        require_weights(self.model, _version(reading))
+        require_weights(self.model, _model_version(reading))
         require_storage(tokens, positions)
         room = length + padded_count(new) if replays else stop
         width = width_for(self.model.config, cache.plan.sizing, room, replays, self.compiling.config.dynamic is False)
@@ -189,7 +189,7 @@ class Stepper:
     def _replayed(self, call: StepCall, program: Program | None, facts: tuple[Any, ...]) -> torch.Tensor | None:
         """None if the step is yet to be taken, as no replay is ready."""
         reading, known = self.watch.latest, replays_of(self.model)
-        model, sized = _version(reading), (*facts, call.width, call.shapes)
+        model, sized = _model_version(reading), (*facts, call.width, call.shapes)
         key = model, program, sized
         if (replay := known.pop(key, None)) is not None:
             known[key] = replay
@@ -233,7 +233,7 @@ class Stepper:
         return call.replay(replay)
 
 
-def _version(reading: Reading) -> tuple[int, ...]:
+def _model_version(reading: Reading) -> tuple[int, ...]:
     """Changes when a module, a tensor or another object of the model is replaced."""
     return reading.structure, reading.addresses, reading.objects
 
