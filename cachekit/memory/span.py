@@ -10,7 +10,6 @@ from cachekit.errors import Compressed, NotDirect
 from cachekit.kernels.interface import Direction
 from cachekit.memory.blocks import unpack
 from cachekit.memory.cuda_blocks import unpack_on_cuda
-from cachekit.memory.pages import Run
 from cachekit.memory.table import Entry, Table
 from cachekit.memory.track import Track
 from cachekit.memory.transfer import store, transfer
@@ -123,15 +122,16 @@ class Columns:
         data, table = self.read_block_bytes(lane), self.blocks
         if table.entries is None:
             return self._place_blocks(unpack(data, self.paging), pair)
-        bounds = [entry[:3] for entry in table.entries]
-        rows = [(slice(None), bounds[0])] if len(set(bounds)) == 1 else list(enumerate(bounds))
+        (low, high, base), *others = {entry[:3] for entry in table.entries}
         step, size = max(_PIECE // table.shape.tokens, 1), table.shape.tokens
         for first in range(0, table.pages, step):
+            start = base + first * size
             for dense, found in zip(pair, unpack(data[:, first : first + step], self.paging), strict=True):
-                for row, (low, high, base) in rows:
-                    start = base + first * size
-                    if (low := max(low, start)) < (high := min(high, start + step * size)):
-                        dense[row, :, low:high] = found[row, :, low - start : high - start]
+                if others:
+                    cells = table.cells(dense.shape[2], first, step)
+                    dense[cells.rows, :, cells.columns] = found.to(dense.dtype)[cells.rows, :, cells.in_row]
+                elif (left := max(low, start)) < (right := min(high, start + step * size)):  # a slice is faster
+                    dense[:, :, left:right] = found[:, :, left - start : right - start]
         return None
 
     def _place_blocks(self, unpacked: Pair, pair: Pair) -> None:
@@ -147,8 +147,8 @@ def bytes_table(blocks: Table) -> Table:
     """The same pages, with each block as one column of one head."""
     nbytes = blocks.shape.layer_bytes
     shape = PageShape(1, {"bytes": Field(0, (1, 1, nbytes), torch.uint8)}, nbytes)
-    runs = (Run(0, 1, entry.run.pages[entry.first :][: entry.pages]) for entry in blocks.entries or ())
-    return Table((Entry.of(run, 0, run.stop, 0) for run in runs), shape, blocks.device)
+    entries = (Entry(0, pages, 0, run, first, pages) for _, _, _, run, first, pages in blocks.entries or ())
+    return Table(entries, shape, blocks.device)
 
 
 class Unstored(NamedTuple):

@@ -37,6 +37,15 @@ class Entry(NamedTuple):
         return cls(low + shift, high + shift, base + shift, run, first, -(-(high - base) // run.size))
 
 
+class Cells(NamedTuple):
+    """Indices with one number for each of some tokens, so that torch can copy all rows' at once."""
+
+    rows: torch.Tensor
+    columns: torch.Tensor
+    in_row: torch.Tensor  # the token's slot, if its row's pages lay end to end
+    in_all: torch.Tensor  # and if all rows' did
+
+
 class Table:
     """`tensor` is int64 `[rows, 3 + pages]`: each row's `low`, `high` and `base`, and its pages' addresses.
 
@@ -47,6 +56,7 @@ class Table:
         self.entries: list[Entry] | None = list(entries)  # None once only the tensor says where the pages are
         self.shape, self.device, self.device_type = shape, device, device.type
         self.pages = max(entry.pages for entry in self.entries)
+        self._cells: dict[tuple[int, int, int], Cells] = {}
 
     @cached_property
     def tensor(self) -> torch.Tensor:
@@ -70,13 +80,26 @@ class Table:
         """For the CPU kernels: the address of `tensor`, the length of its rows, and the tokens in a page."""
         return self.tensor.data_ptr(), self.tensor.shape[1], self.shape.tokens
 
+    def cells(self, columns: int, first: int, pages: int) -> Cells:
+        """Of the tokens in each row's `pages` pages from `first` on, before column `columns`. All layers share them."""
+        if (key := (columns, first, pages)) not in self._cells:
+            assert self.entries is not None
+            low, high, base, counts = np.array([(*entry[:3], entry.pages) for entry in self.entries], np.int64).T
+            size, counts = self.shape.tokens, (counts - first).clip(0, pages)
+            places = base[:, None] + first * size + np.arange(pages * size)
+            rows, slots = ((places >= low[:, None]) & (places < high.clip(max=columns)[:, None])).nonzero()
+            indices = np.stack([rows, places[rows, slots], slots, (counts.cumsum() - counts)[rows] * size + slots])
+            self._cells[key] = Cells(*to_device(torch.from_numpy(indices), self.device))
+        return self._cells[key]
+
     def _tell_allocator(self, stream: torch.Stream) -> None:
         """Or it could hand out a freed page while a kernel on this stream still reads it."""
         for entry in self.entries or ():
-            if stream not in entry.run.streams:
-                for page in entry.run.pages:
+            pages, streams = entry.run.pages, entry.run.streams
+            if (told := streams.get(stream, 0)) < len(pages):
+                for page in pages[told:]:
                     page.data.record_stream(stream)
-                entry.run.streams.add(stream)
+                streams[stream] = len(pages)
 
     def _check(self, rows: np.ndarray) -> None:
         """Kernels take addresses on trust."""
@@ -84,7 +107,7 @@ class Table:
             pages = {page.data.data_ptr(): page.data for page in entry.run.pages}
             size = entry.run.size  # not the shape's, as one page stands for all compressed tokens
             assert low >= high or base <= low < base + size
-            for index in range(-(-(high - base) // size) if low < high else 0):
+            for index in range(max(-(-(high - base) // size), entry.pages) if low < high else 0):
                 data = pages[addresses[index]]
                 assert (data.device, data.stride()) == (self.device, (self.shape.layer_bytes, 1))
 
