@@ -10,9 +10,9 @@ from cachekit.attention.cuda import attend_on_cuda
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
 from cachekit.errors import CacheError, NotDirect
-from cachekit.kernels.storage import require_storage
 from cachekit.memory.span import Span
 from cachekit.memory.transfer import TRITON_DEVICES
+from cachekit.model.storage import require_storage
 
 
 def attend(

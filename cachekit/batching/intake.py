@@ -91,7 +91,7 @@ class Intake:
         ]
         start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
         job = Job(rows_of(kept)[0], settings, start, store and store.scopes.name)
-        job.version, job.maker = profile.watch.latest, contents and contents.identity
+        job.version, job.maker = profile.watch.latest, contents.identity if contents else None
         if prompt.source and not contents:
             job.maker = self._encoder = profile.watch.identify(self._encoder)
         job.drafter = self._drafter(options, overrides, prompt, plan)

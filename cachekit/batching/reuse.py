@@ -40,7 +40,7 @@ class Reuse:
             holders = [job for job in self.running if job.sequence.length or job.steps]
             for job in holders:
                 job.is_private = True
-            self._key = self.store and self.store.key(self.profile, self.cache, now, None)
+            self._key = self.store.key(self.profile, self.cache, now, None) if self.store else None
             if old is not None and holders and not old.made_as(now):
                 self._warn(old.difference(now) or "hooks")
 
@@ -78,10 +78,6 @@ class Reuse:
             job.marks += marks_for(job.prompt, found, shared) if self.cache.plan.forgets else []
         self.common.catch_up(job, running)
         return stored
-
-    def before_start(self, job: Job) -> None:
-        if self.key(job) or (job.keys is not None and self.common.has_peer(job)):
-            self.check_model(before_sharing=True)
 
     def count(self, job: Job, stored: int | None) -> None:
         """Once it runs. `stored` is None where the store will count for itself."""

@@ -158,8 +158,8 @@ class Scheduler:
         spare = self._make_room()
         lacking = sum(job.total - job.sequence.length for job in self.running if job.is_prefilling and not job.awaited)
         while self.waiting and len(self.running) < self._rows and lacking < prefilling.tokens:
-            self.reuse.before_start(job := next(iter(self.waiting)))
-            if error := self.reuse.why_not_started(job):
+            self.reuse.check_model(before_sharing=True)
+            if error := self.reuse.why_not_started(job := next(iter(self.waiting))):
                 job.end("error", error)
                 self._remove(job)
                 continue

@@ -66,8 +66,8 @@ class Runner:
     @property
     def _defers_masks(self) -> bool:
         """Other code than the model's own may keep a mask or trace it, so it gets an ordinary tensor."""
-        reading = self.profile.watch.latest
-        return not (reading.hooked or reading.foreign or reading.compiled or self.output_flags)
+        version = self.profile.watch.latest
+        return not (version.hooked or version.foreign or version.compiled or self.output_flags)
 
     def forward(
         self,
@@ -107,6 +107,8 @@ class Runner:
                 return self.call(**given, **self.output_flags).logits
 
         self.profile.check_positions(stop - min(pads))
+        if (reason := self.profile.watch.latest.why_freed) and not self.profile.foreign:  # a hook may gather them
+            raise CacheError(reason)
         cache.core.before_forward()
         if self.resets_rotary:
             self.profile.reset_rotary()

@@ -19,6 +19,7 @@ from cachekit.integration.request import GenerateRequest
 from cachekit.prompts.prompt import Prompt
 from cachekit.steps.settings import compiling_of
 from cachekit.steps.stepper import stepper_for
+from cachekit.store.scopes import Unclear
 
 
 class ServedCall:
@@ -34,6 +35,8 @@ class ServedCall:
         self.copies, self.beams = max(config.num_beams, config.num_return_sequences), config.num_beams > 1
         self.store = request.store
         if self.store and self.store.why_unusable(self.profile, prompts[0].rows * self.copies, request.scope):
+            if isinstance(request.scope, Unclear):  # the other reasons are the model's, and `.calls` shows no reuse
+                self.store.warn_if_unusable(self.profile, 1, request.scope)
             self.store = None
         # Whether the caller gets to see the cache or the logits, and whether anything will use the cache later.
         self.is_seen = bool(config.return_dict_in_generate) or (request.has_our_cache and request.origin is None)
@@ -140,9 +143,10 @@ class ServedCall:
         # The caller's code may have written weights in any way.
         known = None if self.request.runs_callers_code else self.identity
         identity = self.identity.joined(self.profile.watch.identify(known))
-        contents = core.commit(lambda: replace(contents, identity=identity))
+        signed = replace(contents, identity=identity)
+        core.commit(lambda: signed)
         if self.store is not None and self.key is not None:
-            self.store.keep(self.profile, contents, self.key)
+            self.store.keep(self.profile, signed, self.key)
 
     def _fed_by_the_loop(self, generated: torch.Tensor) -> Contents | None:
         core, prompt = self.cache.core, self.prompt.select(repeated_rows(self.prompt.rows, self.copies))

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team
 from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearRowsVariant, LinearVariant
-from cachekit.kernels.storage import PLAIN, require_storage
 from cachekit.kernels.widened import WIDENED, is_emulated, widened
+from cachekit.model.storage import PLAIN, require_storage
 
 FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
 MAX_ROWS = 128  # beyond, torch's BLAS is as fast

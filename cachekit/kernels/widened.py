@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from cachekit.kernels.storage import PLAIN, require_storage
+from cachekit.model.storage import PLAIN, require_storage
 
 _FEW_ROWS = 8  # up to here, converting a matrix costs more than it saves
 _PIECE = 1 << 21  # numbers of a matrix that exist in float32 at a time

@@ -7,11 +7,11 @@ import torch
 from cachekit.backends.native import ROUNDS, Native
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import DTYPES, PACK_ARGUMENTS, Blocks, PackVariant
-from cachekit.kernels.storage import require_storage
 from cachekit.memory.codes import decode, encode, rotate
 from cachekit.memory.cuda_blocks import pack_on_cuda
 from cachekit.memory.pages import Layout, Page
 from cachekit.memory.transfer import is_plain
+from cachekit.model.storage import require_storage
 from cachekit.plan.paging import Paging
 
 _PIECE = 1 << 22  # bytes of exact pages that torch packs in one call on a CPU, which bounds the float32 copies

@@ -8,10 +8,10 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import SIDE_FIELDS, TRANSFER_ARGUMENTS, Direction, TransferVariant
-from cachekit.kernels.storage import require_storage
 from cachekit.kernels.triton_checks import checked
 from cachekit.memory.pages import Page, Run
 from cachekit.memory.table import Entry, Table
+from cachekit.model.storage import require_storage
 from cachekit.plan.paging import Field, PageShape
 
 TRITON_DEVICES = {"cuda"}

@@ -122,7 +122,9 @@ def _short(entries: dict[str, bytes]) -> dict[str, str]:
 
 def _settings(profile: Profile, identity: Identity, entries: dict[str, bytes]) -> dict[str, Any]:
     """Like layers' facts go together, under a name with * for their numbers."""
-    walk, values, objects, buffers = profile.watch.walk, defaultdict(list), defaultdict(list), {}
+    values: dict[str, list[Any]] = defaultdict(list)
+    objects: dict[str, list[Any]] = defaultdict(list)
+    walk, buffers = profile.watch.walk, {}
     passing = {_general(name) for name in identity.passing}
     for name, fact in identity.version.facts.items():
         if _OF_THE_RUN.search(name) or (general := _general(name)) in passing or name in entries:

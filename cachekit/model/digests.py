@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
-from cachekit.errors import CacheError
+from cachekit.model.storage import PLAIN, require_storage
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _LARGE = 2**18  # values in a tensor that is worth handing to another thread
@@ -22,34 +22,36 @@ def hashed(*facts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
-def has_memory(tensor: torch.Tensor) -> bool:
-    """FSDP frees a weight's storage between forwards, and leaves its shape."""
-    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return not tensor.numel() or last * tensor.itemsize < tensor.untyped_storage().nbytes()
-
-
-def digest(tensor: torch.Tensor, shrink: Callable[[torch.Tensor], torch.Tensor] | None = None) -> bytes:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and hasattr(tensor, "__tensor_flatten__"):
-        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return b"".join(digest(item, shrink) for item in inner if isinstance(item, torch.Tensor))
-    if not has_memory(tensor):
-        raise CacheError("A weight's memory has been freed, as by FSDP between forwards. Gather the weights first.")
-    data = tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
-    data = (shrink(data) if shrink else data).cpu()
-    # After `.numpy()`, torch would never let the storage be resized again, as FSDP does.
-    return xxhash.xxh3_128_digest((ctypes.c_char * len(data)).from_address(data.data_ptr()))
+def digest(tensor: torch.Tensor) -> bytes:
+    return b"".join(_digest(data.cpu()) for data in _bytes_of(tensor))
 
 
 def digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     """As fast as each device allows, so they differ between kinds of device."""
     large, threads = {}, torch.get_num_threads()
-    # xxhash lets go of the interpreter's lock. Once Python is exiting, a pool takes no work.
-    with ThreadPoolExecutor(threads) as pool:
-        with suppress(RuntimeError):
+    # All of a device's sums are queued before the first is waited for.
+    sums = {id(t): list(map(word_sums, _bytes_of(t))) for t in tensors if not t.is_cpu}
+    with ThreadPoolExecutor(threads) as pool:  # xxhash lets go of the interpreter's lock
+        with suppress(RuntimeError):  # once Python is exiting, a pool takes no work
             large = {id(t): pool.submit(digest, t) for t in tensors if threads > 1 and t.is_cpu and t.numel() > _LARGE}
         return [
-            large[id(t)].result() if id(t) in large else digest(t, None if t.is_cpu else word_sums) for t in tensors
+            large[id(t)].result() if id(t) in large else b"".join(map(digest, sums.get(id(t), [t]))) for t in tensors
         ]
+
+
+def _bytes_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A quantized weight may keep its numbers in several tensors."""
+    if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
+        for inner in (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]):
+            yield from _bytes_of(inner) if isinstance(inner, torch.Tensor) else ()
+    else:
+        require_storage(tensor)
+        yield tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
+
+
+def _digest(data: torch.Tensor) -> bytes:
+    # After `.numpy()`, torch would never let the storage be resized again, as FSDP does.
+    return xxhash.xxh3_128_digest((ctypes.c_char * len(data)).from_address(data.data_ptr()))
 
 
 def word_sums(data: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from cachekit.model import foreign
 from cachekit.model.description import Describer, Nameless, attributes_of, config_facts
 from cachekit.model.digests import ADAPTER_SWITCHES, hashed
 from cachekit.model.foreign import INPUT_STEPS, Foreign
+from cachekit.model.storage import PLAIN
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 FORWARDS = {"forward", "_old_forward"}  # the second is accelerate's
@@ -178,9 +179,27 @@ class ModulePart(Part):
         return noted
 
     def _note_tensor(self, name: str, home: dict[str, Any], key: str) -> None:
-        self.facts[name], self.tensors[name] = f"{home[key].dtype} {list(home[key].shape)}", [(home, key)]
+        self.facts[name], self.tensors[name] = f"{home[key].dtype} {list(home[key].shape)}", _places(home, key)
         if home is not self.attributes:
             self.stored.add(name)
+
+
+def _places(home: Any, key: str) -> list[Place]:
+    """A quantized weight may keep its numbers in other tensors."""
+    if type(tensor := home[key]) in PLAIN or not hasattr(tensor, "__tensor_flatten__"):
+        return [(home, key)]
+    inside, names = _Inside(home, key), tensor.__tensor_flatten__()[0]
+    return [place for name in names if torch.is_tensor(inside[name]) for place in _places(inside, name)]
+
+
+class _Inside:
+    """The attributes of a tensor, looked up without holding it."""
+
+    def __init__(self, home: Any, key: str) -> None:
+        self.home, self.key = home, key
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.home[self.key], name)
 
 
 def _adapter_in_force(layer: Any) -> str | None:

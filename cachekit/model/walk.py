@@ -14,9 +14,10 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from cachekit.model import foreign
-from cachekit.model.digests import has_memory, hashed
+from cachekit.model.digests import hashed
 from cachekit.model.foreign import INPUT_STEPS, Foreign
 from cachekit.model.parts import ClassPart, ConfigPart, FunctionsPart, ModulePart, Part, Place, Sentry, serial
+from cachekit.model.storage import is_plain, why_freed
 
 WEIGHTS = "weights"  # the name of all plain weights together
 _GLIMPSE = 64  # bytes
@@ -30,6 +31,7 @@ class Version(NamedTuple):
     marks: dict[str, int]  # for the names that have tensors: changes when those are replaced or written
     foreign: tuple[Foreign, ...]
     adapter: frozenset[str]  # the adapters that are in force, with their scales
+    why_freed: str | None  # if a tensor has lost its memory, so that a forward would crash the process
     # A graph depends on these. Each is a hash.
     structure: int  # of the modules, their code and their adapters
     numbers: str  # of the facts, the same in every process
@@ -113,6 +115,7 @@ class Walk:
             numbers=hashed(facts),
             objects=hash(repr([part.constants for part in self._parts])),
             addresses=0,
+            why_freed=None,
             training=any(training) and hash(training),
             hooked=hooked or (bool(found) and any("forward" in attributes for attributes in own)),
             compiled=any(map(_is_compiled, own)),
@@ -150,7 +153,8 @@ class Walk:
 
     def version(self) -> Version:
         """Call it only on a walk that is current."""
-        tensors, seen = list(map(getitem, self._homes, self._keys)), self._seen
+        tensors: list[Any] = list(map(getitem, self._homes, self._keys))
+        seen = self._seen
         with torch._C.DisableTorchFunction():
             addresses = list(map(torch.Tensor.data_ptr, tensors))
             if (
@@ -173,7 +177,10 @@ class Walk:
         # A compiler takes the values of a tensor that is no buffer for constants.
         loose = [marks[name] for part in self.modules for name in part.tensors if name not in part.stored]
         version = self._version._replace(
-            marks=marks, addresses=hash((*map(id, tensors), *addresses)), objects=hash((self._version.objects, *loose))
+            marks=marks,
+            why_freed=why_freed(*tensors),
+            addresses=hash((*map(id, tensors), *addresses)),
+            objects=hash((self._version.objects, *loose)),
         )
         writes, is_on_host = list(compress(writes, counts_writes)), all(weight.is_cpu for weight in weights)
         return _Seen(addresses, counts_writes, writes, glimpses, starts, is_on_host, version)
@@ -193,8 +200,8 @@ class _Seen(NamedTuple):
 
 def _glimpse(tensor: torch.Tensor) -> Any:
     """A view of its first bytes, which keeps nothing alive. Most writes through `.data` change them."""
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.numel() and has_memory(tensor):
-        size = min(_GLIMPSE, tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize)
+    if is_plain(tensor) and tensor.is_cpu and tensor.numel() and not why_freed(tensor):
+        size = min(_GLIMPSE, tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize)
         return (ctypes.c_char * size).from_address(tensor.data_ptr())
     return (ctypes.c_char * 0)()
 

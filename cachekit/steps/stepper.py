@@ -13,10 +13,10 @@ import torch
 from cachekit.errors import CacheError, one_line
 from cachekit.hf.cache import Cache
 from cachekit.hf.core import Core
-from cachekit.kernels.storage import require_storage
 from cachekit.model.convention import Encoded
 from cachekit.model.profile import Profile
-from cachekit.model.walk import Version as Reading
+from cachekit.model.storage import require_storage
+from cachekit.model.walk import Version
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.steps.autocast import autocast_within
 from cachekit.steps.call import Forward, StepCall
@@ -28,7 +28,6 @@ from cachekit.steps.replay import replays_of
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step, step_for
 from cachekit.steps.trials import is_steady, passes, runs_direct, verdict_on
-from cachekit.steps.weights import require_weights
 
 _KEPT_REPLAYS = 64  # for each model
 _SETS_OF_CONSTANTS = 4  # in one state or call
@@ -73,19 +72,20 @@ class Stepper:
 
         `eager` does the same without a graph.
         """
-        length, new, reading = cache.get_seq_length(), tokens.shape[1], self.watch.latest
+        length, new, version = cache.get_seq_length(), tokens.shape[1], self.watch.latest
         self.has_replayed = False
-        if not max(pads) < length or new > SHORT_STEP or not _takes_graph(cache, new) or self._has_dropout(reading):
+        if not max(pads) < length or new > SHORT_STEP or not _takes_graph(cache, new) or self._has_dropout(version):
             return eager()
-        if self._keeps_changing(reading):
+        if self._keeps_changing(version):
             return eager()
         core, stop = cache.core, length + new
         core.admit(0, length, new, None)
         core.pager.flush()
-        replays = self.replays and not _runs_other_code(reading) and not self._loses(len(pads) * padded_count(new))
+        replays = self.replays and not _runs_other_code(version) and not self._loses(len(pads) * padded_count(new))
         if not (replays or self.compiling.mode):
             return eager()
-        require_weights(self.model, _model_version(reading))
+        if version.why_freed:
+            raise CacheError(version.why_freed)
         require_storage(tokens, positions)
         room = length + padded_count(new) if replays else stop
         width = width_for(self.model.config, cache.plan.sizing, room, replays, self.compiling.config.dynamic is False)
@@ -99,8 +99,8 @@ class Stepper:
             masked = StepCall(self.model, self._step(core, None), core, given, encoded, width, stop, eager)
             direct = replace(masked, step=self._step(core, reach_for(room)), width=reach_for(room))
             autocast = torch.is_autocast_enabled(self.kind) and torch.get_autocast_dtype(self.kind)
-            facts = autocast, reading.training, reading.numbers
-            if reading.training and (_runs_other_code(reading) or not passes(is_steady, masked, self.watch, facts)):
+            facts = autocast, version.training, version.numbers
+            if version.training and (_runs_other_code(version) or not passes(is_steady, masked, self.watch, facts)):
                 return eager()
             calls = [direct, masked] if self._is_direct(direct.padded(room - length), pads, facts) else [masked]
             call, program = calls[0], None
@@ -118,15 +118,15 @@ class Stepper:
             self._steps[key] = step_for(self.profile.convention, tuple(layer.spec for layer in core.own_layers), reach)
         return self._steps[key]
 
-    def _has_dropout(self, reading: Reading) -> bool:
-        if reading.training not in self._random:
-            self._random[reading.training] = bool(self.profile.why_random())
-        return self._random[reading.training]
+    def _has_dropout(self, version: Version) -> bool:
+        if version.training not in self._random:
+            self._random[version.training] = bool(self.profile.why_random())
+        return self._random[version.training]
 
-    def _keeps_changing(self, reading: Reading) -> bool:
+    def _keeps_changing(self, version: Version) -> bool:
         """Each set of constants takes a graph of its own, which a few steps do not pay for."""
         if len(self._constants) <= _SETS_OF_CONSTANTS:
-            self._constants.add((reading.numbers, reading.objects))
+            self._constants.add((version.numbers, version.objects))
         if len(self._constants) > _SETS_OF_CONSTANTS:
             self.do_without("an attribute of one of its modules keeps changing")
         return len(self._constants) > _SETS_OF_CONSTANTS
@@ -138,8 +138,8 @@ class Stepper:
             self._has_warned = True
 
     def _is_direct(self, call: StepCall, pads: list[int], facts: tuple[Any, ...]) -> bool:
-        reading, groups = self.watch.latest, call.core.pager.distinct()
-        if _runs_other_code(reading) or reading.compiled or not all(all(map(ge, group.pads, pads)) for group in groups):
+        version, groups = self.watch.latest, call.core.pager.distinct()
+        if _runs_other_code(version) or version.compiled or not all(all(map(ge, group.pads, pads)) for group in groups):
             return False
         return passes(runs_direct, call, self.watch, (*facts, call.layouts, padded_count(call.new), *call.given))
 
@@ -147,21 +147,21 @@ class Stepper:
         self, calls: list[StepCall], facts: tuple[Any, ...]
     ) -> tuple[StepCall, Program | None, torch.Tensor | None]:
         """The first of `calls` that compiles, and its program. A program's check takes the step, and gives logits."""
-        reading, autocast = self.watch.latest, facts[0]
-        facts = *facts, reading.structure, reading.objects, self.model.dtype, self.model.device, torch.get_num_threads()
+        version, autocast = self.watch.latest, facts[0]
+        facts = *facts, version.structure, version.objects, self.model.dtype, self.model.device, torch.get_num_threads()
         forms, failures = [(call, False) for call in calls], replays_of(self.model).failures
         wants_whole = self.compiling.mode == "background" or self.compiling.config.fullgraph
         if calls[0].step.reach and calls[0].encoded is None and not wants_whole:
             forms.insert(0, (calls[0], True))
         for call, by_layer in forms:
             program = program_for(self.model, facts, call.step, call.input_shapes, self.compiling, by_layer)
-            program.follow(reading.addresses)
+            program.follow(version.addresses)
             if not self.compiling.insists and failures.skips(program):
                 return call, None, None
             error = None
             try:
                 if program.function is None and program.failure is None:
-                    if self.compiling.mode == "background" and (reading.hooked or autocast):
+                    if self.compiling.mode == "background" and (version.hooked or autocast):
                         raise CacheError("hooks and autocast do not reach into another process")
                     if self.compiling.mode == "background" and (reason := call.core.plan.why_not_exported):
                         raise CacheError(reason)
@@ -188,8 +188,8 @@ class Stepper:
 
     def _replayed(self, call: StepCall, program: Program | None, facts: tuple[Any, ...]) -> torch.Tensor | None:
         """None if the step is yet to be taken, as no replay is ready."""
-        reading, known = self.watch.latest, replays_of(self.model)
-        model, sized = _model_version(reading), (*facts, call.width, call.shapes)
+        version, known = self.watch.latest, replays_of(self.model)
+        model, sized = _graph_version(version), (*facts, call.width, call.shapes)
         key = model, program, sized
         if (replay := known.pop(key, None)) is not None:
             known[key] = replay
@@ -198,7 +198,7 @@ class Stepper:
             return call.replay(replay)
         # What fails for one batch size or length would fail for the next, and wherever the weights lie.
         form = self.model.dtype, call.layouts, call.new, bool(call.step.reach)
-        kind = reading.structure, reading.objects, program, facts, form
+        kind = version.structure, version.objects, program, facts, form
         if replay is None and known.failures.skips(kind):
             return None
         try:
@@ -233,14 +233,14 @@ class Stepper:
         return call.replay(replay)
 
 
-def _model_version(reading: Reading) -> tuple[int, ...]:
+def _graph_version(version: Version) -> tuple[int, ...]:
     """Changes when a module, a tensor or another object of the model is replaced."""
-    return reading.structure, reading.addresses, reading.objects
+    return version.structure, version.addresses, version.objects
 
 
-def _runs_other_code(reading: Reading) -> bool:
+def _runs_other_code(version: Version) -> bool:
     """Within a forward. Code that only makes its inputs has run by then."""
-    return reading.hooked or any(code.input_step is None for code in reading.foreign)
+    return version.hooked or any(code.input_step is None for code in version.foreign)
 
 
 def _takes_graph(cache: Cache, new: int) -> bool:

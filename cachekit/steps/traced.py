@@ -12,10 +12,10 @@ from cachekit.hf.encoder_decoder import Crossed
 from cachekit.hf.layers.base import LAYERS
 from cachekit.hf.layers.cross import CrossLayer
 from cachekit.hf.masks import LazyMask, Padding
-from cachekit.kernels.storage import require_storage
 from cachekit.memory.parts import LazyPart, Tensors
 from cachekit.model.convention import Convention, Encoded
 from cachekit.model.kinds import LayerSpec
+from cachekit.model.storage import require_storage
 from cachekit.steps import ops
 
 

@@ -100,7 +100,8 @@ class Prefixes:
         # Room for new tokens differs from call to call and does not change what is stored.
         plan, sizing = cache.plan, replace(cache.plan.sizing, floor=0, headroom=0)
         memory = repr((plan.specs, sizing, plan.packing))  # a string is quick to hash, and a batch asks for each row
-        return Key(identity, memory, scope, home=self.disk and self.disk.home(profile, plan, identity, memory))
+        home = self.disk.home(profile, plan, identity, memory) if self.disk else None
+        return Key(identity, memory, scope, home=home)
 
     def _shelf(self, key: Key) -> Shelf | None:
         return self.disk.shelf(key.home, repr(key.scope), key.long_rope) if self.disk and key.home else None

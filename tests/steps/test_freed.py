@@ -7,11 +7,10 @@ import cachekit
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.kernels import products, widened
-from cachekit.kernels.storage import require_storage
 from cachekit.memory import blocks
+from cachekit.model.storage import require_storage
 from cachekit.plan.packing import Packing
 from cachekit.plan.paging import Heads, Paging
-from cachekit.steps.weights import require_weights
 from tests import zoo
 from tests.helpers import Counting, tokens
 from tests.memory.stored import Stored
@@ -73,13 +72,14 @@ def test_a_view_needs_only_what_it_reaches():
 
 
 @pytest.mark.parametrize("which", ["weight", "running_mean", "attribute", "listed"])
-def test_each_tensor_of_a_model_is_checked_although_its_version_stays(free, which):
-    model = torch.nn.Sequential(norm := torch.nn.BatchNorm1d(8))
+def test_each_tensor_of_a_model_is_checked(free, which):
+    model = zoo.tiny_model("llama", num_hidden_layers=1)
+    model.model.unused = norm = torch.nn.BatchNorm1d(8).eval()
     norm.attribute, norm.others = torch.ones(8), [torch.ones(8)]
-    require_weights(model, 0)
+    state = cachekit.prefill(model, tokens(1, 9))
     free(norm.others[0] if which == "listed" else getattr(norm, which))
     with refused():
-        require_weights(model, 0)
+        state.step([4])
 
 
 @pytest.mark.parametrize("graph", ["replayed", pytest.param("compiled", marks=pytest.mark.slow)])
@@ -89,7 +89,6 @@ def test_a_graph_does_not_run_on_a_freed_weight(request, graph):
         request.getfixturevalue("device")
     model = zoo.tiny_model("llama", num_hidden_layers=1)
     norm = model.model.norm
-    vars(norm)["weight"] = norm._parameters.pop("weight").detach()  # so that only the graph's own check can see it
     state = cachekit.prefill(model, tokens(1, 9), **options)
     for token in tokens(3, 1):
         state.step(token)

@@ -1,0 +1,40 @@
+"""Kernels and graphs take addresses on trust. A tensor keeps its shape when its storage is freed, as FSDP frees it."""
+
+from typing import Any
+
+import torch
+
+from cachekit.errors import CacheError
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def bytes_needed(tensor: torch.Tensor) -> int:
+    """How far into its storage it reaches."""
+    if not (count := tensor.numel()):
+        return 0
+    if not tensor.is_contiguous():
+        count = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    return int(tensor.storage_offset() + count) * tensor.itemsize
+
+
+def is_plain(value: Any) -> bool:
+    """Kernels take no other kind of tensor."""
+    return type(value) in PLAIN and value.layout is torch.strided and not value.is_nested
+
+
+def why_freed(*values: Any) -> str | None:
+    """Names the first plain tensor among these whose memory is not all there."""
+    with torch._C.DisableTorchFunction():  # `fast_products` would be called for each attribute of a tensor
+        for value in filter(is_plain, values):
+            if (has := value.untyped_storage().nbytes()) < (needs := bytes_needed(value)):
+                return (
+                    f"A tensor of shape {list(value.shape)} needs {needs:,} bytes and its storage has {has:,}. If FSDP "
+                    "or offloading has freed the weights, gather them first."
+                )
+    return None
+
+
+def require_storage(*values: Any) -> None:
+    if reason := why_freed(*values):
+        raise CacheError(reason)
