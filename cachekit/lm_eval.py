@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils_hf import stop_sequences_criteria
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
@@ -29,6 +31,7 @@ class CachekitLM(HFLM):
         # lm-eval passes 1 unless it is told otherwise.
         rows = str(kwargs.pop("batch_size", 1))
         self.max_rows = int(rows) if rows.isdecimal() and int(rows) > 1 else None
+        self._has_max_length = False  # whether the requests at hand set their own
         super().__init__(*args, batch_size=_AT_A_TIME, **kwargs)
         if self.softmax_dtype not in (None, torch.float32):
             raise CacheError("cachekit takes the softmax in float32. Drop softmax_dtype.")
@@ -59,22 +62,48 @@ class CachekitLM(HFLM):
         room = self.max_length + 1 - len(continuation) if self.backend == "causal" else self.max_length
         return context[-room:], continuation
 
+    # `hf`'s replies depend on what shares their batch. Ours are those that it gives one request at a time.
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        replies: dict[int, str] = {}
+        for has_max_length in (False, True):
+            if own := {at: one for at, one in enumerate(requests) if ("max_length" in one.args[1]) == has_max_length}:
+                self._has_max_length = has_max_length
+                replies |= zip(own, super().generate_until(list(own.values()), disable_tqdm), strict=True)
+        return [replies[at] for at in range(len(requests))]
+
+    def tok_batch_encode(
+        self, strings: list[str], padding_side: str = "left", **options: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`hf` lets a batch's first text decide whether all get a start token."""
+        encode = super().tok_batch_encode
+        rows, masks = zip(*(encode([text], **options) for text in strings), strict=True)
+        return (
+            pad_sequence([row[0] for row in rows], True, self.tokenizer.pad_token_id, padding_side),
+            pad_sequence([mask[0] for mask in masks], True, 0, padding_side),
+        )
+
     def _model_generate(
         self, context: torch.Tensor, max_length: int, stop: list[str], attention_mask: torch.Tensor, **options: Any
-    ) -> torch.Tensor:
+    ) -> np.ndarray:
+        """Returns a list of ids for each row, so that no reply is padded."""
         if not options.get("do_sample"):
             options.pop("temperature", None)  # lm-eval sets it to 0
-        is_causal = self.backend == "causal"
-        options |= {"max_new_tokens": max_length - (context.shape[1] if is_causal else 1), **self.memory}
-        options["stop_strings"] = [text for text in stop if text] or None
         with self._autocast():
-            batcher = Batcher(
-                self.model, max_rows=self.max_rows, prefix_cache=self.store, tokenizer=self.tokenizer, **options
-            )
-            requests = [batcher.add(row[real.bool()]) for row, real in zip(context, attention_mask, strict=True)]
-            replies = [context.new_tensor(list(request)) for request in requests]
-        new = pad_sequence(replies, batch_first=True, padding_value=self.tokenizer.pad_token_id)
-        return torch.cat([context, new], 1) if is_causal else new
+            options |= {"max_rows": self.max_rows, "prefix_cache": self.store, **self.memory}
+            batcher, requests = Batcher(self.model, tokenizer=self.tokenizer, **options), []
+            for row, real in zip(context, attention_mask, strict=True):
+                ids = row[real.bool()]
+                request = batcher.add(
+                    ids,
+                    # Unless the request set it, lm-eval has counted the batch's padding in it.
+                    max_length=max_length - (0 if self._has_max_length else len(row) - len(ids)),
+                    max_new_tokens=self.model.generation_config.max_new_tokens,  # which outranks it in `hf` too
+                    stopping_criteria=stop_sequences_criteria(self.tokenizer, stop, len(ids), 1),
+                )
+                start = row if self.backend == "causal" else request.job.settings.history
+                requests.append((start.tolist(), request))
+            return np.array([[*start, *request] for start, request in requests], dtype=object)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""lm-eval's `hf` model against ours, on local tasks. It is no dependency of the tests, so name this file to run it."""
+"""lm-eval's `hf` model against ours, on local tasks. It takes minutes, so name this file to run it."""
 
 import json
 import random
@@ -92,6 +92,36 @@ def test_generation_perplexity_and_cut_contexts_are_hfs(name):
             assert ours == theirs
         else:
             close(torch.tensor(ours), torch.tensor(theirs))
+
+
+def varied_requests(count):
+    """Many prompts end in the beginning of a stop sequence. Few sets of options, so that requests share batches."""
+    rng = random.Random(0)
+    texts = [
+        "Question: Which city is the capital of {0}?\nAnswer:",
+        "Q: What is {2} plus {2}?\nA: {3}\n\nQ: Where is {1}?\n",
+        "def population_of_{0}(year={2}):\n",
+        "import {0}\n\n\ndef f(x):\n    return x + {2}\n",
+        "translate English to German: {1} is the largest city of {0}.",
+        "{1}, {0}, {2}, {3},",
+        "Cities:\n- {1}\n- São Paulo 🙂\n",
+        "summarize: {1} lies in {0}. It has {2} bridges. " * 3,
+    ]
+    stops = [[], ["\n\n"], ["\n"], ["\nclass", "\ndef", "\n#", "\nif", "\nprint"], ["Q:", "."], [", ", "e"], ". T"]
+    limits = [{"max_gen_toks": 5}, {"max_gen_toks": 10}, {"max_gen_toks": 7, "repetition_penalty": 1.3}]
+    asked = []
+    for number in range(count):
+        text = rng.choice(texts).format(*rng.choice(list(PLACES.items())), number, 2 * number)
+        limit = {"max_length": 28} if len(text) < 45 and number % 3 == 0 else rng.choice(limits)
+        asked.append(Instance("generate_until", {}, (text, {"until": rng.choice(stops), **limit}), 0))
+    return asked
+
+
+@pytest.mark.parametrize(("name", "count"), [(SMOL, 200), ("google-t5/t5-small", 40)])
+def test_varied_prompts_and_stop_lists_get_the_replies_of_hf_at_its_default_batch_size(name, count):
+    models = [get_model(own)(pretrained=name, device="cpu", dtype="float32") for own in ("hf", "cachekit")]
+    theirs, ours = (model.generate_until(varied_requests(count), disable_tqdm=True) for model in models)
+    assert ours == theirs and len(set(ours)) > count // 4
 
 
 def test_a_quantized_cache_shows_in_the_scores():
