@@ -3,6 +3,7 @@
 Each has the name of the method that it replaces, and gets that as `original`.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.factory import build_cache
 from cachekit.integration.batch_speculation import BatchSpeculation
 from cachekit.integration.call import Call, Original
+from cachekit.integration.draft_stops import run_to_the_stop
 from cachekit.plan.options import generate_memory
 from cachekit.plan.planner import make_plan
 
@@ -102,4 +104,4 @@ def assisted_decoding(call: Call, original: Original, input_ids: torch.Tensor, *
     # The first forward checks a draft too, and must have the prompt's last token to do so.
     call.start(input_ids, kwargs["generation_config"], kwargs, held_back=1)
     call.stand_in.speculate(call.cache, call.given.earlier)
-    return original(call.stand_in, input_ids, **kwargs)
+    return run_to_the_stop(partial(original, call.stand_in), call.cache, input_ids, kwargs)
