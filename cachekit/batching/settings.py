@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from transformers import LogitsProcessorList, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
+from transformers import LogitsProcessorList, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria, TopKLogitsWarper
 from transformers import RepetitionPenaltyLogitsProcessor as RepetitionPenalty
 
 from cachekit.engine.rules import Rules
@@ -19,6 +20,14 @@ SCORES_ONLY = {
     SuppressTokensLogitsProcessor TemperatureLogitsWarper TopHLogitsWarper TopKLogitsWarper TopPLogitsWarper
     TypicalLogitsWarper""".split()
 }
+
+
+class _OnlyTheBest:
+    """For `top_k=1`, which servers send to mean greedy. transformers' own keeps every token that ties for the best."""
+
+    def __call__(self, history: Any, scores: torch.Tensor) -> torch.Tensor:
+        best = scores.argmax(1, keepdim=True)
+        return torch.full_like(scores, -inf).scatter(1, best, scores.gather(1, best))
 
 
 @dataclass
@@ -51,6 +60,7 @@ def settings_of(rules: Rules, samples: bool) -> JobSettings:
     """For the rules of one row."""
     history = rules.history[0].cpu().numpy()
     processors = [_without_padding(rule) if len(history) else rule for rule in rules.processors]
+    processors = [_OnlyTheBest() if _keeps_one(rule) else rule for rule in processors]
     split = max((index + 1 for index, rule in enumerate(processors) if not _can_be_shared(rule)), default=0)
     kinds = MaxLengthCriteria, transformers.EosTokenCriteria, StopStringCriteria
     lengths, ends, strings = ([rule for rule in rules.criteria if type(rule) is kind] for kind in kinds)
@@ -76,8 +86,14 @@ def _without_padding(rule: Any) -> Any:
     return RepetitionPenalty(rule.penalty) if isinstance(ignored, torch.Tensor) and not ignored.any() else rule
 
 
+def _keeps_one(rule: Any) -> bool:
+    return type(rule) is TopKLogitsWarper and (rule.top_k, rule.filter_value) == (1, -inf)
+
+
 def _can_be_shared(rule: Any) -> bool:
-    return type(rule) in SCORES_ONLY or (type(rule) is RepetitionPenalty and rule.prompt_ignore_length is None)
+    if type(rule) is RepetitionPenalty:
+        return rule.prompt_ignore_length is None
+    return type(rule) in SCORES_ONLY or type(rule) is _OnlyTheBest
 
 
 def _facts(rule: Any) -> tuple[Any, str]:
