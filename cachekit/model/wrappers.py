@@ -1,5 +1,7 @@
 """Sees through the ways in which a model is wrapped, compiled or spread over devices."""
 
+import gc
+import sys
 from typing import Any
 
 import torch
@@ -15,6 +17,23 @@ def is_spread(model: Any) -> bool:
 
 def is_sharded(model: Any) -> bool:
     return (getattr(model, "_tp_size", None) or 1) > 1
+
+
+def is_fsdp(model: Any) -> bool:
+    """Whether transformers has loaded it with each weight split over several ranks."""
+    mesh: Any = getattr(model, "_device_mesh", None)
+    return "fsdp" in (getattr(mesh, "mesh_dim_names", None) or ()) and mesh["fsdp"].size() > 1
+
+
+def peft_wrappers(model: Any) -> list[Any]:
+    """Those around `model`. They pass calls on to it and may leave no mark, so only the garbage collector knows."""
+    if (peft := sys.modules.get("peft.peft_model")) is None:
+        return []
+    classes = [peft.PeftModel]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    wrappers = [own for own in gc.get_referrers(*classes) if type(own) in classes]
+    return [own for own in wrappers if model in own.modules()]
 
 
 def uncompiled(model: Any) -> Any:

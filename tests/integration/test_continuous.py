@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from cachekit import CacheError
 from cachekit.integration.continuous import choice
 from tests import media_zoo, zoo
 from tests.batching.helpers import Meter, alone, ids, logprobs
-from tests.helpers import MEMORY, close, fed, forwards, left_padded, served, steer, tiny, watching
+from tests.helpers import MEMORY, close, fed, forwards, greedy, left_padded, lora, served, steer, tiny, watching
 
 PROMPTS = [[*ids(30), 4], ids(7, 1), [*ids(30), 5, 6]]
 SIX = {"max_new_tokens": 6, "eos_token_id": None}
@@ -252,3 +253,79 @@ def test_what_a_batcher_would_refuse_or_slow_down_is_left_to_stock():
         owner(model, cache_implementation="quantized", cache_config={"nbits": 5})
     model.model.layers[0].register_forward_hook(steer)
     assert "hook" in owner(model)
+
+
+@pytest.mark.parametrize("name", ["llama", "llava", "gemma3"])
+def test_a_config_with_no_stop_token_takes_none_from_the_model(name):
+    model = (zoo if name == "llama" else media_zoo).tiny_model(name)
+    expected, config = greedy(model, torch.tensor(PROMPTS[1:2]), 6)[0, -6:].tolist(), GenerationConfig(max_new_tokens=6)
+    model.config.get_text_config().eos_token_id = expected[2]
+    with served():
+        assert replies(model.generate_batch(PROMPTS[1:2], config)) == [expected]
+    assert config.eos_token_id is None
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "patch"),
+    [
+        ({"max_length": 20}, {}),
+        ({"max_length": 20, "cache_implementation": "static"}, {}),
+        ({"max_cache_len": 20, "cache_implementation": "static"}, {}),
+        ({}, {"max_cache_len": 20, "cache_implementation": "static"}),
+        ({}, {"max_cache_len": 20}),
+    ],
+    ids=str,
+)
+def test_lengths_that_are_meant_for_generate_limit_no_request(checkpoint, patch):
+    model = zoo.tiny_model("llama")
+    expected = alone(model, PROMPTS[0], **SIX)[:2]
+    model.generation_config.update(eos_token_id=expected[1], **checkpoint)
+    with served(**patch):
+        for config in (None, copy.deepcopy(model.generation_config)):
+            assert replies(model.generate_batch(PROMPTS[:1], config)) == [expected]
+        assert model.generate(torch.tensor(PROMPTS[:1]), cache_implementation="paged")[0, 0, 31:].tolist() == expected
+
+
+def test_top_k_of_one_is_greedy_where_logits_tie():
+    model, options = zoo.tiny_model("llama"), {"top_k": 1, "top_p": 0.4, "temperature": 2.0}
+    head = model.get_output_embeddings().weight
+    head.data = head[:4].repeat(len(head) // 4, 1)
+    expected = alone(model, PROMPTS[1], **SIX)
+    assert list(cachekit.Batcher(model).add(PROMPTS[1], do_sample=True, **options, **SIX)) == expected
+    with served(), model.continuous_batching_context_manager(GenerationConfig(max_new_tokens=6)) as manager:
+        manager.add_request(PROMPTS[1], top_k=1)  # as `transformers serve` sends a temperature of 0
+        assert manager.get_result(timeout=30).generated_tokens == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig", "LoraConfig"])
+def test_adapters_that_act_only_in_pefts_generate_are_refused(kind):
+    import peft
+
+    options = {"alora_invocation_tokens": [4]} if kind == "LoraConfig" else {"num_virtual_tokens": 3}
+    model = peft.get_peft_model(zoo.tiny_model("llama"), getattr(peft, kind)(task_type="CAUSAL_LM", **options))
+    for strict in (False, True):
+        with cachekit.patch(strict=strict), pytest.raises(CacheError, match="PEFT's own generate"):
+            batch(model)
+    with served(), model.disable_adapter():
+        assert replies(batch(model, PROMPTS[:1])) == [alone(tiny("llama"), PROMPTS[0], **SIX)]
+
+
+def test_plain_lora_and_a_model_whose_wrapper_is_gone_are_served():
+    import peft
+
+    adapted, model = lora(), zoo.tiny_model("llama")
+    wrapper = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    wrapper.cycle = [wrapper]
+    del wrapper
+    for own in (adapted, model):
+        with served():
+            assert replies(batch(own, PROMPTS[:1])) == [alone(own, PROMPTS[0], **SIX)]
+
+
+def test_a_model_under_fsdp_is_refused_as_stock_refuses_it():
+    model = zoo.tiny_model("llama")
+    model._device_mesh = mock.MagicMock(mesh_dim_names=("fsdp",))
+    model._device_mesh["fsdp"].size.return_value = 2
+    with cachekit.patch(), pytest.raises(ValueError, match="FSDP is not compatible"):
+        batch(model)

@@ -1,5 +1,6 @@
 """Decides whose continuous batching serves a model: transformers' or ours."""
 
+import gc
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -17,8 +18,8 @@ from cachekit.integration.continuous.options import batcher_for, cache_options
 from cachekit.integration.settings import ActivePatches, CallReport
 from cachekit.model.kinds import layer_specs
 from cachekit.model.profile import Profile
-from cachekit.model.wrappers import is_sharded
-from cachekit.plan.options import rolling_keys
+from cachekit.model.wrappers import is_fsdp, is_sharded, peft_wrappers
+from cachekit.plan.options import copy_options, rolling_keys
 
 
 def manager_for(
@@ -29,12 +30,13 @@ def manager_for(
     stock: Callable[[], Any],
 ) -> Any:
     """What `init_continuous_batching` returns under the patch. `stock` calls transformers' own."""
+    _check_model(model)
     kept = getattr(model, "_cached_continuous_batching_manager", None)
     if isinstance(kept, Manager):
-        if config is not None and config != kept.generation_config:
+        if config is not None and _with_eos(config) != kept.generation_config:
             warnings.warn("The model keeps a manager, which goes on with its first generation config.", stacklevel=1)
         return kept
-    config = config or model.generation_config
+    config = _with_eos(config or model.generation_config)
     batching = batching or config.continuous_batching_config or ContinuousBatchingConfig()
     try:
         if not (
@@ -61,6 +63,32 @@ def manager_for(
         patches.warn_of_defaults(patches.defaults, reason)
     patches.report(CallReport(False, f"left continuous batching to transformers, as {reason}", 0, 0, 0))
     return stock()
+
+
+def _check_model(model: Any) -> None:
+    """Refuses what neither transformers' manager nor ours can run."""
+    if is_fsdp(model):
+        raise CacheError("FSDP is not compatible with continuous batching. Use model.generate, or load without FSDP.")
+    if _needs_pefts_generate(model):
+        gc.collect()  # the wrapper may be one that nobody holds any more
+        if _needs_pefts_generate(model):
+            raise CacheError(
+                "Continuous batching would run without this model's PEFT adapter, as prompt learning and activated "
+                "LoRA act only in PEFT's own generate. Call that, or disable_adapter() to run without the adapter."
+            )
+
+
+def _needs_pefts_generate(model: Any) -> bool:
+    adapters = [own.active_peft_config for own in peft_wrappers(model) if own.has_active_enabled_adapter]
+    return any(own.is_prompt_learning or getattr(own, "alora_invocation_tokens", None) for own in adapters)
+
+
+def _with_eos(config: GenerationConfig) -> GenerationConfig:
+    """transformers' manager takes -1 for no stop token. Given None, it would look for one in the model's config."""
+    if config.eos_token_id is None:
+        config = copy_options(config)
+        config.eos_token_id = -1
+    return config
 
 
 def _why_stock(

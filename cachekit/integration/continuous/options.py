@@ -28,6 +28,8 @@ def batcher_for(
     options |= {name: value for name in _START_TOKENS if (value := getattr(config, name)) is not None}
     options |= {"eos_token_id": None, "max_new_tokens": None, "num_return_sequences": 1}
     options["return_dict_in_generate"] = None  # each result is a `GenerationOutput`
+    if config.max_length == model.generation_config.max_length:
+        options["max_length"] = None  # a checkpoint's is meant for `generate`, and is often as low as 20
     options |= cache_options(model, config, patches)
     options["compile_config"] = batching.decode_compile_config or config.compile_config
     rows, tokens = batching.max_requests_per_batch, batching.max_batch_tokens
@@ -56,6 +58,8 @@ def cache_options(model: Any, config: GenerationConfig, patches: ActivePatches) 
     for name in CACHE_OPTIONS:
         value, own = getattr(config, name), getattr(model.generation_config, name)
         options[name] = patches.defaults.get(name, value) if value in (None, own, "paged") else value
+    # To transformers this is the least to reserve, and to a batcher a limit. Each request reserves all that it needs.
+    options["max_cache_len"] = None
     if options["cache_implementation"] in ("paged", "hybrid"):
         options["cache_implementation"] = None
     if options["cache_implementation"] != "quantized" and config.cache_config is None:

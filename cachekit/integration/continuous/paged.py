@@ -23,7 +23,7 @@ def paged_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
                 f"With cache_implementation='paged', transformers drops {name}. Leave that option out, or use "
                 "cachekit.Batcher."
             )
-    sources = given, vars(given.get("generation_config") or GenerationConfig()), vars(model.generation_config)
+    sources = given, vars(given.get("generation_config") or GenerationConfig())
     has_limit = any(own.get(name) for own in sources for name in ("max_length", "max_new_tokens"))
     # With none, `generate` would fill in a `max_length` that counts the prompt. transformers' batching has no limit.
     return kwargs if has_limit else {**kwargs, "max_length": None}
