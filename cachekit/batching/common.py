@@ -1,6 +1,6 @@
 """The prefixes that a batcher's requests have in common. Each is kept for as long as one of them is unfinished."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,6 @@ from cachekit.engine.regime import can_stop, regime_of
 from cachekit.engine.resume import WORTH_A_FORWARD, resumed
 from cachekit.hf.contents import Sequence, trimmed
 from cachekit.model.profile import Profile
-from cachekit.prompts.row import common_length
 from cachekit.store.tree import Tree
 
 _WORTH_ON_AN_ACCELERATOR = 64
@@ -34,6 +33,8 @@ class CommonPrefixes:
         self._wanted: Tree[int] = Tree()  # how many jobs have each prompt
         self._scopes: dict[object, list[int]] = {}  # the number of each, and its jobs
         self._count = 0
+        self._holders: Tree[dict[Job, None]] = Tree()  # the jobs, by as much of their prompts as they have computed
+        self._computed: dict[Job, np.ndarray] = {}  # where each is in that tree
         self.drop()
 
     @property
@@ -52,6 +53,7 @@ class CommonPrefixes:
             return
         if forks := self.forks(job):  # for those who came too late to ask
             self.offer(job, self._start_for(job, job.sequence, forks[-1]))
+        self._forget(job)
         job.keys = None
         if (count := self._wanted.get(keys) or 0) > 1:
             self._wanted.put(keys, count - 1)
@@ -89,20 +91,43 @@ class CommonPrefixes:
                 self._kept.put(keys, kept := _Kept(keys, trimmed((sequence,), share=1)[0]))
                 self._all[kept] = None
 
-    def catch_up(self, job: Job, others: Iterable[Job] = ()) -> None:
+    def catch_up(self, job: Job, others: Container[Job] = ()) -> None:
         """Let it go on from what is kept, or from what one of `others` holds, if that is further than it is."""
         if job.keys is None:
             return
         shared, within, beyond = self._kept.match(job.keys)
         offers = [(kept.sequence, shared - 1) for kept in (*within[-1:], beyond) if kept]
-        donors = [
-            (other.sequence, min(common_length(other.keys, job.keys) - 1, other.sequence.length))
-            for other in others
-            if other.keys is not None and not other.is_private
-        ]
-        for sequence, length in offers + sorted(donors, key=lambda donor: donor[1])[-1:]:
+        offers += self._donor(job.keys, others) if others else []
+        for sequence, length in offers:
             if length > job.sequence.length and (length >= self._worth or length == job.prompt.total):
                 job.sequence = max(job.sequence, self._start_for(job, sequence, length), key=lambda own: own.length)
+        self.note(job)
+
+    def note(self, job: Job) -> None:
+        """Call when it has computed more, so that later jobs can find it without looking at every other."""
+        self._forget(job)
+        if job.keys is not None and job.sequence.length:
+            keys = self._computed[job] = job.keys[: job.sequence.length + 1]
+            jobs = self._holders.get(keys) or {}
+            jobs[job] = None
+            self._holders.put(keys, jobs)
+
+    def _forget(self, job: Job) -> None:
+        if (keys := self._computed.get(job)) is not None and (jobs := self._holders.get(keys)) and job in jobs:
+            if len(jobs) == 1:
+                self._holders.remove(keys)
+            del jobs[job]
+        self._computed.pop(job, None)  # last, so that an interrupt leaves no job in the tree that cannot be found
+
+    def _donor(self, keys: np.ndarray, running: Container[Job]) -> list[tuple[Sequence, int]]:
+        """The sequence of the running job with the longest beginning of `keys`, if any, and that beginning's length."""
+        while True:
+            shared, within, beyond = self._holders.match(keys)
+            if not (jobs := beyond or (within and within[-1])):
+                return []
+            if (other := next(reversed(jobs))) in running and not other.is_private:
+                return [(other.sequence, min(shared - 1, other.sequence.length))]
+            self._forget(other)  # it has been set aside, or the model has changed under it
 
     def _start_for(self, job: Job, sequence: Sequence, length: int) -> Sequence:
         return resumed(sequence, job.row, regime_of(self.profile, job.prompt), length).without_checkpoints()

@@ -81,6 +81,7 @@ class Budget:
         self.limit_to(max_bytes)
         self.held_at_most = 0.0  # counting takes a walk over all pages, so it is done only near the limit
         self._sizes: Sizes | None = None
+        self._widest = 0.0  # the most that a running job holds besides pages
 
     def limit_to(self, max_bytes: float | None) -> None:
         self.max_bytes, self.limit, self._read_at = max_bytes, inf if max_bytes is None else max_bytes, -inf
@@ -129,9 +130,8 @@ class Budget:
         if self.max_bytes == inf:
             return inf
         need = sum(self._need(job, drafts) for job in jobs)
-        if jobs and self._sizes is not None and self.runner.stepper is not None:
-            fillers = padded_rows(len(jobs), bool(self.runner.compiling.mode)) - len(jobs)
-            need += 2 * fillers * max(self._sizes.parts(job.prompt, job.total) for job in jobs)
+        self._widest = max(map(self._unpaged, jobs), default=0)
+        need += self._fillers(len(jobs))
         is_stale = self.max_bytes is None and time.monotonic() - self._read_at > _FRESH
         if is_stale or self.limit < self.held_at_most + need:
             self.held_at_most = self.held(jobs, common.sequences)
@@ -146,7 +146,8 @@ class Budget:
             return inf
         more = self._need(job) + bytes_held([job.sequence])
         self.held_at_most += more
-        if spare >= more and not (self._sizes and self._sizes.parts(job.prompt, 1) and self.runner.stepper):
+        self._widest = max(self._widest, self._unpaged(job))
+        if spare >= more + self._fillers(len(running) + 1):
             return spare - more
         if (spare := self.spare(jobs := [*running, job], common)) < 0:
             common.drop(but_for=jobs)
@@ -174,6 +175,14 @@ class Budget:
         ):
             count //= 2
         return count
+
+    def _unpaged(self, job: Job) -> float:
+        """What a filler row like this job's would take. Only a graph has such rows."""
+        return self._sizes.parts(job.prompt, job.total) if self._sizes and self.runner.stepper else 0
+
+    def _fillers(self, rows: int) -> float:
+        """The bytes of the rows that a graph adds to a batch of `rows`."""
+        return self._widest and 2 * (padded_rows(rows, bool(self.runner.compiling.mode)) - rows) * self._widest
 
     def _need(self, job: Job, drafts: int = 0) -> float:
         if self._sizes is None:

@@ -85,12 +85,14 @@ class Prefilling:
                 advance.advance({index: goals[job] for index, job in enumerate(together)})
                 for job, sequence in zip(together, advance.sequences, strict=True):
                     _take(job, sequence, job.sequence.length)
+                    self.common.note(job)
                     if sequence.length in self.common.forks(job):
                         self.common.offer(job, sequence)
                     if sequence.length in job.marks:
                         self.reuse.keep(job)
             for job in filter(self._is_alone, jobs):
                 self._feed_alone(job, goals[job])
+                self.common.note(job)
 
     def _feed_alone(self, job: Job, goal: int) -> None:
         row, store = job.prompt.extended(job.row.ids[job.prompt.total : goal]), self.reuse.store
