@@ -6,6 +6,7 @@ A part is named by its content, so entries that begin alike have those pages in 
 import json
 import weakref
 from dataclasses import dataclass, replace
+from math import inf, isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,10 @@ from cachekit.store.disk.folder import Folder
 from cachekit.store.plumbing import checksum
 
 Entry = dict[str, Any]  # JSON
+
+
+class NotFinite(Exception):
+    """A part holds what an overflow has left. It has been removed."""
 
 
 class Home(NamedTuple):
@@ -52,6 +57,7 @@ class Parts:
         self.folder, self.root, self.home = folder, path, home
         self._names: weakref.WeakKeyDictionary[Page, dict[str, str]] = weakref.WeakKeyDictionary()  # by their text
         self._pages: weakref.WeakValueDictionary[str, Page] = weakref.WeakValueDictionary()
+        self._finite: set[str] = set()  # the parts of older entries that have been checked
 
     def path(self, name: str) -> Path:
         return self.root / f"{name}.safetensors"
@@ -61,6 +67,7 @@ class Parts:
     def written(self, sequence: Sequence) -> Entry:
         held, logits = sequence.held, sequence.logits
         return {
+            "finite": True,  # the store keeps no others, but release 0.2.0 did
             "length": held.length,
             "layers": held.layers,
             "regime": sequence.regime,
@@ -123,6 +130,21 @@ class Parts:
 
     # Reading.
 
+    def check_finite(self, entry: Entry) -> None:
+        """An entry that may hold an overflow is read whole once, as that spoils the keys of earlier tokens too."""
+        for name in () if entry.get("finite") else part_names(entry):
+            if name not in self._finite:
+                self.checked(name)
+                self._finite.add(name)
+
+    def checked(self, name: str) -> tuple[str, Tensors]:
+        """A part's text and tensors."""
+        text, tensors = self.folder.read(self.path(name))
+        if not all(_is_finite(*item) for item in tensors.items()):
+            self.path(name).unlink(missing_ok=True)
+            raise NotFinite
+        return text, tensors
+
     def outline(self, entry: Entry, row: Row, regime: Regime, shared: int) -> Sequence:
         """What `row` can start from, with names in place of its parts. So only those that it needs are ever read."""
         tracks = {tuple(own["layers"]): self._outlined_track(own) for own in entry["tracks"]}
@@ -155,7 +177,7 @@ class Parts:
 
     def _page(self, name: str, layout: Layout, kind: str) -> Page:
         if (page := self._pages.get(name)) is None:
-            text, tensors = self.folder.read(self.path(name))
+            text, tensors = self.checked(name)
             page, place = layout.new_page(kind), json.loads(text)
             for field in page.shape.fields:
                 slots = slice(None) if kind == "blocks" else slice(max(-place["start"], 0), place["tokens"])
@@ -176,11 +198,22 @@ class Parts:
         return own._replace(bundle=Bundle(records, 1))
 
     def _tensors(self, name: str) -> Tensors:
-        text, tensors = self.folder.read(self.path(name))
+        text, tensors = self.checked(name)
         return {
             name: allocate(tensors[name].shape, tensors[name].dtype, self.home.devices[place]).copy_(tensors[name])
             for name, place in json.loads(text).items()
         }
+
+
+def _is_finite(name: str, tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return True
+    low, high = map(float, (tensor.float() if tensor.itemsize == 1 else tensor).aminmax())  # NaN if any is
+    if name == "logits":  # a model may mask some of its vocabulary with -inf
+        return isfinite(high)
+    if "/" in name:  # of a layer's state, where -inf may mark an empty slot
+        return high < inf
+    return isfinite(low) and isfinite(high)
 
 
 def _outlined(own: Entry | None) -> Slice | None:

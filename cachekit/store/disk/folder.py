@@ -22,7 +22,7 @@ from cachekit.store.plumbing import checksum, open_tensors
 
 VERSION = 1
 MOST_ENTRIES = 20_000  # each process keeps the tokens of all that it could use
-_OURS = re.compile(r"[0-9a-f]{32}\.safetensors|draft-\w+")
+_OURS = re.compile(r"[0-9a-f]{32}\.safetensors|draft-\w+|journal")
 _SLACK = 0.05  # of the cap: what a process writes before it counts the folder again, and what it then leaves free
 _DRAFT_SECONDS = 600  # after which its writer is taken for dead
 _LEAST_BYTES = 4096  # that any file takes
@@ -36,13 +36,13 @@ class _File(NamedTuple):
     used: int
     is_part: bool
     nbytes: int
-    path: Path
+    path: str
 
 
 class Folder:
     def __init__(self, directory: Path, max_bytes: int) -> None:
         self.root, self.max_bytes = directory / f"prefixes-{VERSION}", max_bytes
-        self._bytes_left = self._files_left = 0.0  # until the next count
+        self._bytes_left = self._entries_left = 0.0  # until the next count
         try:
             directory.mkdir(0o700, parents=True, exist_ok=True)
             self.root.mkdir(0o700, exist_ok=True)
@@ -50,7 +50,7 @@ class Folder:
             raise CacheError(f"Cannot keep prefixes in {directory}: {error.strerror}. Pick another folder.") from error
 
     def read(self, path: Path) -> tuple[str, Tensors]:
-        """Its text, and tensors that lie in the file. It may have been dropped, which is a `FileNotFoundError`."""
+        """Its text and its tensors. It may have been dropped, which is a `FileNotFoundError`."""
         try:
             with open_tensors(path) as file:
                 metadata = file.metadata() or {}
@@ -77,7 +77,8 @@ class Folder:
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
-        self._bytes_left, self._files_left = self._bytes_left - max(len(data), _LEAST_BYTES), self._files_left - 1
+        self._bytes_left -= max(len(data), _LEAST_BYTES)
+        self._entries_left -= path.parent.name != "parts"
 
     def mark_used(self, paths: Iterable[Path]) -> bool:
         """Returns whether all are there."""
@@ -90,7 +91,7 @@ class Folder:
         return True
 
     def trim(self) -> None:
-        if min(self._bytes_left, self._files_left) > 0:
+        if min(self._bytes_left, self._entries_left) > 0:
             return
         files = sorted(self._files())
         nbytes, entries = sum(file.nbytes for file in files), sum(not file.is_part for file in files)
@@ -98,23 +99,23 @@ class Folder:
         for file in files if is_full else ():
             if nbytes <= keep * self.max_bytes and entries <= keep * MOST_ENTRIES:
                 break
-            file.path.unlink(missing_ok=True)
+            Path(file.path).unlink(missing_ok=True)
             nbytes, entries = nbytes - file.nbytes, entries - (not file.is_part)
         self._bytes_left = min(self.max_bytes - nbytes, _SLACK * self.max_bytes)
-        self._files_left = _SLACK * MOST_ENTRIES
+        self._entries_left = _SLACK * MOST_ENTRIES
 
     def _files(self) -> Iterator[_File]:
-        """On the way, this removes what dead writers have left, and the folders of models that have no files left."""
+        """On the way, this removes dead writers' drafts, idle journals, and the folders that have no files left."""
         stale = time.time() - _DRAFT_SECONDS
         for folder, _, names in os.walk(self.root, topdown=False):
-            for path in (Path(folder, name) for name in names if _OURS.fullmatch(name)):
+            is_part = os.path.basename(folder) == "parts"
+            for name in filter(_OURS.fullmatch, names):
                 with suppress(FileNotFoundError):
-                    status = path.stat()
-                    if path.suffix:
-                        is_part = path.parent.name == "parts"
+                    status = os.stat(path := os.path.join(folder, name))  # pathlib would take several times as long
+                    if name.endswith(".safetensors"):
                         yield _File(status.st_mtime_ns, is_part, max(status.st_size, _LEAST_BYTES), path)
                     elif status.st_mtime < stale:
-                        path.unlink()
+                        os.unlink(path)
             with suppress(OSError):
                 if not names and Path(folder) != self.root and os.stat(folder).st_mtime < stale:
                     os.rmdir(folder)

@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,12 +14,13 @@ import xxhash
 
 from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Regime, Sequence
 from cachekit.prompts.row import Row, common_length
-from cachekit.store.disk.entries import Entry, Home, Parts, part_names
+from cachekit.store.disk.entries import Entry, Home, NotFinite, Parts, part_names
 from cachekit.store.disk.folder import Damaged, Folder
+from cachekit.store.disk.journal import Journal
 from cachekit.store.tree import Tree
 
-_COARSEST_CLOCK = 2.0  # seconds. Within it, a folder may change and keep its time.
-_ATTEMPTS = 4  # of a lookup whose files turn out to be gone
+_NAMES_A_LOOKUP = 64  # a shelf with n times as many entries is listed at every nth lookup
+_ATTEMPTS = 16  # of a lookup whose entries turn out to be gone or unusable
 
 
 def name_of(keys: np.ndarray) -> str:
@@ -37,7 +37,8 @@ class Shelf:
         self._lock = threading.Lock()  # for the index
         self._tree: Tree[str] = Tree()
         self._known: set[str] = set()
-        self._listed_at: float | None = None  # the folder's time, while the index is sure to match it
+        self._journal = Journal(folder.root / name / "journal")
+        self._until_listing = 0  # lookups
 
     def shared(self, keys: np.ndarray) -> tuple[int, list[str]]:
         """How many of `keys` some entry has, and the entries to start from, of which the last is the longest."""
@@ -55,52 +56,60 @@ class Shelf:
                     keys, entry = self._read(name)
                     if (common := common_length(keys, row.keys)) <= max(best.length, least):
                         break
+                    self.parts.check_finite(entry)
                     if (found := self.parts.outline(entry, row, regime, common)).length > max(best.length, least):
                         best, chosen = found, name
                 name = chosen or ""
                 return self.parts.read(best), shared, chosen
-            except (Damaged, FileNotFoundError, KeyError, ValueError) as error:
-                if not isinstance(error, FileNotFoundError):  # or another process has made room
+            except (Damaged, FileNotFoundError, NotFinite, KeyError, ValueError) as error:
+                # Another process may have made room, or a prompt has overflowed. Neither is the folder's fault.
+                if not isinstance(error, FileNotFoundError | NotFinite):
                     self.complain(error)
-                self._drop(name, checks_parts=isinstance(error, Damaged))
+                self._drop(name, checks_parts=isinstance(error, Damaged | NotFinite))
         return EMPTY, 0, None
 
     def _drop(self, name: str, checks_parts: bool) -> None:
         """Damage seldom hits one file alone, and a writer trusts any part that it finds."""
         with suppress(Damaged, FileNotFoundError):
             for part in part_names(self._read(name)[1]) if checks_parts else ():
-                with suppress(Damaged, FileNotFoundError):
-                    self.folder.read(self.parts.path(part))
+                with suppress(Damaged, FileNotFoundError, NotFinite):
+                    self.parts.checked(part)
         (self.entries / name).unlink(missing_ok=True)
+        with self._lock:
+            self._until_listing = 0  # entries seldom go alone either
 
     def _read(self, name: str) -> tuple[np.ndarray, Entry]:
         text, tensors = self.folder.read(self.entries / name)
         return tensors["keys"].numpy().copy(), json.loads(text)
 
     def _refresh(self) -> None:
-        try:
-            if (changed := self.entries.stat().st_mtime) == self._listed_at:
-                return
-            names = {name for name in os.listdir(self.entries) if name.endswith(".safetensors")}
-        except FileNotFoundError:
-            changed, names = time.time(), set()
+        """New entries come from the journal. A listing now and then finds those that it missed, and what has gone."""
+        news, self._until_listing = self._journal.news(), self._until_listing - 1
+        if news is None or self._until_listing < 0:
+            try:
+                names = {name for name in os.listdir(self.entries) if name.endswith(".safetensors")}
+            except FileNotFoundError:
+                names = set()
+            news, gone, due = names - self._known, self._known - names, len(names) // _NAMES_A_LOOKUP
+        else:
+            news, gone, due = news - self._known, set(), self._until_listing
         # Until this ends, an interrupt leaves no index.
-        tree, known, self._tree, self._known, self._listed_at = self._tree, self._known, Tree(), set(), None
-        for keys in list(tree.keys_of(gone)) if (gone := known - names) else ():
+        tree, known, self._tree, self._known, self._until_listing = self._tree, self._known, Tree(), set(), 0
+        for keys in list(tree.keys_of(gone)) if gone else ():
             tree.remove(keys)
-        for name in names - known:
+        known -= gone
+        for name in news:
             try:
                 if name != name_of(keys := self._read(name)[0]):
                     raise Damaged(f"{self.entries / name} is misplaced")
                 tree.put(keys, name)
+                known.add(name)
             except FileNotFoundError:
-                names.remove(name)
+                pass
             except (Damaged, KeyError, ValueError) as error:
                 (self.entries / name).unlink(missing_ok=True)
-                names.remove(name)
                 self.complain(error)
-        self._tree, self._known = tree, names
-        self._listed_at = changed if time.time() - changed > _COARSEST_CLOCK else None
+        self._tree, self._known, self._until_listing = tree, known, due
 
     # On the writer's thread.
 
@@ -116,6 +125,7 @@ class Shelf:
             entry = self.parts.written(sequence)
             self.folder.write(self.entries / name, json.dumps(entry), {"keys": torch.from_numpy(keys)})
             self.folder.mark_used(self._paths(name, entry))
+            self._journal.add(name)
 
     def _paths(self, name: str, entry: Entry) -> list[Path]:
         return [self.entries / name, *map(self.parts.path, part_names(entry))]
