@@ -1,7 +1,13 @@
-"""Sizes and tables for people to read."""
+"""Sizes, tables and text for people to read."""
 
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
+
+
+def printable(text: str) -> str:
+    """With the characters that a terminal would obey spelt as JSON spells them. Tabs and line breaks stay."""
+    return re.sub(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def format_bytes(count: float) -> str:

@@ -35,6 +35,7 @@ from cachekit.cli.options import (
 from cachekit.cli.settings import ModelSource, StateFiles
 from cachekit.cli.textfile import piped_text, read_text
 from cachekit.errors import CacheError, one_line
+from cachekit.formatting import printable
 from cachekit.launcher.parent import Launch, run_command
 
 app = typer.Typer(
@@ -206,13 +207,13 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if os.environ.get("CACHEKIT_TRACEBACK"):
             raise
-        print(f"cachekit: {_with_flags(one_line(error))}", file=sys.stderr)
+        print(printable(f"cachekit: {_with_flags(one_line(error))}"), file=sys.stderr)
         status = getattr(error, "exit_code", 1)
     sys.exit(status or 0)
 
 
 def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:
-    print(f"cachekit: warning: {message}", file=sys.stderr)
+    print(printable(f"cachekit: warning: {message}"), file=sys.stderr)
 
 
 def _with_flags(message: str) -> str:

@@ -28,7 +28,7 @@ from cachekit.cli.turns import Messages, newest_turns
 from cachekit.engine.compression import why_not_compressed
 from cachekit.engine.reread import Rereading
 from cachekit.errors import CacheError
-from cachekit.formatting import format_bytes
+from cachekit.formatting import format_bytes, printable
 from cachekit.memory.allocation import device_memory
 from cachekit.model.profile import Profile
 from cachekit.plan.options import options_of
@@ -60,6 +60,13 @@ class ChatSettings:
             raise CacheError("A resumed state keeps the cache that it was saved with. Drop the cache options.")
         if self.compress is not None and not 0 < self.compress < 1:
             raise CacheError(f"--compress takes the share to keep, between 0 and 1, not {self.compress:g}. Try 0.3.")
+
+
+class _Streamer(TextStreamer):
+    """A reply may repeat escape codes from a document, and the terminal must not obey them."""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(printable(text), stream_end)
 
 
 class Conversation:
@@ -129,7 +136,7 @@ class Conversation:
         state, found = self._prefill(ids)
         self.state, reused, tokens = state, found if reused is None else reused, list[int]()
         first, cut_by = time.perf_counter(), None
-        streamer = None if as_json else TextStreamer(self.tokenizer, skip_special_tokens=True)
+        streamer = None if as_json else _Streamer(self.tokenizer, skip_special_tokens=True)
         options = {"num_beams": 1, "num_return_sequences": 1, **with_sampling(self.settings.replies.options())}
         try:
             for token in decode(state, tokenizer=self.tokenizer, generator=self.generator, **options):

@@ -12,7 +12,9 @@ import transformers
 from filelock import FileLock
 
 from cachekit.batching.scheduler import Scheduler
+from cachekit.cli import conversation
 from cachekit.cli.batch import run as batch_run
+from cachekit.plan.options import GENERATION_OPTIONS
 from tests.batching.helpers import alone, logprobs
 from tests.helpers import close
 
@@ -67,7 +69,7 @@ BAD = [
     (b'{"prompt": "caf\xe9"}', "UTF-8"),
     (b'{"prompt": "\\ud800"}', "half of a character"),
     (b'{"prompt": "a", "prompt": "b"}', "twice"),
-    (b"[" * 100_000, "recursion"),
+    (b"[" * 100_000, "100 levels"),
     (b'{"prompt": "a\0\r"}', "not JSON"),
     ({"prompt": "a", "stop": "b"}, "stop_strings"),
     ({"prompt": "a", "do_sample": "false"}, "True or False"),
@@ -179,3 +181,43 @@ def test_standard_input_goes_to_standard_output_and_the_cache_options_hold(run, 
 def test_what_cannot_work_is_refused_before_a_model_loads(run, file, content, options, words):
     status, _, err = run("batch", "./no-model", write(file, [content]), *options)
     assert status == 1 and words in err and os.listdir(file.parent) == [file.name]
+
+
+def nested(levels):
+    return b'{"prompt": "a", "id": ' + b"[" * (levels - 1) + b"]" * (levels - 1) + b"}"
+
+
+def test_a_line_over_a_limit_is_refused_alone(run, folder, file):
+    deep = [*map(nested, (101, 950, 990)), nested(950).replace(b"id", b"seed")]
+    large = [{"prompt": "a", name: 10**400} for name in ("repetition_penalty", "temperature", "id")]
+    large += [b'{"prompt": "a", "id": %s}' % number for number in (b"-1e400", b"9" * 5000)]
+    status, _, err = run("batch", folder, write(file, [nested(100), *deep, *large]), "--max-new-tokens", 1)
+    assert (status, err.count("100 levels deep"), err.count("1.8e308")) == (1, len(deep), len(large))
+    assert [own["line"] for own in results(file)] == [1]
+
+
+def test_results_are_json_and_no_escape_code_reaches_the_terminal(run, folder, file):
+    code = "\x1b[2J\x9b\x07\x7f"
+    lines = [{"prompt": "a", "id": float("nan"), "metadata": [code, -float("inf")]}]
+    lines += [{"prompt": "a", name: code} for name in sorted(GENERATION_OPTIONS)]
+    _, out, err = run("batch", folder, write(file, lines), "--max-new-tokens", 1, "--output", "-")
+    found = {own["line"]: own for own in (json.loads(line, parse_constant=pytest.fail) for line in out.splitlines())}
+    assert (found[1]["id"], found[1]["metadata"]) == ("NaN", [code, "-Infinity"])
+    assert (out + err).replace("\n", "").isprintable() and "\\u001b[2J" in err
+
+
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]])
+def test_escape_codes_in_a_streamed_reply_stay_text(run, folder, command, monkeypatch):
+    reply = transformers.AutoTokenizer.from_pretrained(folder)("a\x1b[2J\tb\r\nc\rd")["input_ids"]
+    monkeypatch.setattr(conversation, "decode", lambda *args, **kwargs: torch.tensor(reply)[:, None])
+    assert run(command[0], folder, *command[1:], stdin="Hi\n")[1] == "a\\u001b[2J\tb\r\nc\\u000dd\n"
+
+
+def test_results_of_the_last_release_resume_though_their_lines_are_now_over_a_limit(run, folder, file, monkeypatch):
+    lines = [nested(200), {"prompt": "a", "id": 10**400}, {"prompt": "a", "id": float("nan")}]
+    with monkeypatch.context() as as_released:
+        as_released.setattr("cachekit.cli.batch.lines._over_a_limit", lambda line: None)
+        as_released.setattr("cachekit.cli.batch.results._as_json", json.dumps)
+        run("batch", folder, write(file, lines), "--max-new-tokens", 1)
+    status, _, err = run("batch", folder, write(file, [*lines, {"prompt": "b"}]), "--max-new-tokens", 1)
+    assert status == 0 and "4 of 4 requests done, 3 of them earlier" in err

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,9 @@ from cachekit.formatting import format_bytes
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS
 
 _MOST_BYTES = 1 << 30
+_MOST_LEVELS = 100
+_TOO_DEEP = f"It nests more than {_MOST_LEVELS} levels deep, which is the limit. Flatten it."
+_TOO_LARGE = "It has a number beyond 1.8e308, which is the limit. Write it as a string, or use a smaller one."
 COPIED = ("id", "metadata")  # to the result
 _OWN = {"prompt", "messages", "raw", "seed", "logprobs", *COPIED}
 _WHOLE = ("seed", "logprobs", "top_k", "_tokens", "_length", "_size", "_token_id")  # how such names end
@@ -50,7 +54,12 @@ def _lines(text: str) -> Iterator[Line]:
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():
             try:
-                yield Line(number, _checked(_parsed(line)))
+                # A line over a limit keeps its fields, as an earlier release may have written its result.
+                yield Line(number, _checked(_parsed(line)), _over_a_limit(line))
+            except RecursionError:
+                yield Line(number, fault=_TOO_DEEP)
+            except OverflowError:
+                yield Line(number, fault=_TOO_LARGE)
             except CacheError as error:
                 yield Line(number, fault=str(error))
 
@@ -65,9 +74,22 @@ def _parsed(line: str) -> Any:
         raise CacheError(f"It is not JSON ({error.msg}, column {error.colno}). Write one object a line.") from error
     except UnicodeEncodeError as error:
         raise CacheError("It has an unknown byte, or half of a character. Save the file as UTF-8.") from error
-    except (RecursionError, ValueError) as error:
-        raise CacheError(str(error)) from error
+    except CacheError:
+        raise
+    except ValueError as error:  # Python reads no number of thousands of digits
+        raise CacheError(_TOO_LARGE) from error
     return value
+
+
+def _over_a_limit(line: str) -> str | None:
+    level = [json.loads(line, parse_constant=str)]  # so that 1e400 differs from Infinity
+    for _ in range(_MOST_LEVELS + 1):
+        if any(isinstance(value, int | float) and abs(value) > sys.float_info.max for value in level):
+            return _TOO_LARGE
+        if not (nested := [value for value in level if isinstance(value, dict | list)]):
+            return None
+        level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
+    return _TOO_DEEP
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from cachekit.errors import CacheError
+from cachekit.formatting import printable
 
 _START = b'{"line": '  # of every result
 
@@ -34,7 +35,7 @@ class Results:
                     result = json.loads(line)
                     self.done[int(result["line"])] = result["key"]
                 self._lacks_break = not line.endswith(b"\n")
-            except (KeyError, TypeError, ValueError) as error:
+            except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
                 # After a loss of power, a file may end in zeros.
                 if line.endswith(b"\n") or not _START.startswith(line.rstrip(b"\0")[: len(_START)]):
                     raise CacheError(
@@ -46,12 +47,17 @@ class Results:
         """They are on the disk when this returns."""
         if self._torn_at is not None:
             self.file.truncate(self._torn_at)
-        lines = [json.dumps(result, ensure_ascii=False).encode() + b"\n" for result in results]
+        lines = [_as_json(result).encode() + b"\n" for result in results]
         self.file.write(b"\n" * self._lacks_break + b"".join(lines))
         self._torn_at, self._lacks_break = None, False
         self.file.flush()
         if self.path is not None:
             os.fsync(self.file.fileno())
+
+
+def _as_json(result: dict[str, Any]) -> str:
+    """JSON has no NaN and no infinities, so those become the strings "NaN", "Infinity" and "-Infinity"."""
+    return printable(json.dumps(json.loads(json.dumps(result), parse_constant=str), ensure_ascii=False))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from cachekit.cli.loading import load_model
 from cachekit.cli.options import CacheSettings
 from cachekit.cli.settings import ModelSource
 from cachekit.errors import CacheError, one_line
+from cachekit.formatting import printable
 
 _QUEUED = 512  # requests in the batcher at a time, or twice its rows
 _QUIET = 10.0  # seconds between lines of progress in a log
@@ -40,7 +41,7 @@ class Tally:
 
     def fail(self, line: Line, cause: str | None) -> None:
         self.failed.append(line.number)
-        print(f"cachekit: line {line.number}: {cause}", file=sys.stderr)
+        print(printable(f"cachekit: line {line.number}: {cause}"), file=sys.stderr)
 
     def show(self) -> None:
         count = self.earlier + self.finished + len(self.failed)
