@@ -79,6 +79,7 @@ BAD = [
     ({"prompt": "a", "max_tokens": 3}, "Did you mean 'max_new_tokens'"),
     ({"prompt": "a", "answer": 3}, "metadata"),
     ({"prompt": "a", "cache_implementation": "static"}, "command line"),
+    ({"prompt": "a", "encoder_no_repeat_ngram_size": 10**30}, "limit"),
     ({"prompt": "a", "seed": -1}, "seed"),
     ({"prompt": "a", "temperature": "hot"}, "temperature"),
     ({"prompt": "a", "temperature": 0, "do_sample": True}, "greedy"),
