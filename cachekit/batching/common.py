@@ -11,6 +11,7 @@ from cachekit.engine.regime import can_stop, regime_of
 from cachekit.engine.resume import WORTH_A_FORWARD, resumed
 from cachekit.hf.contents import Sequence, trimmed
 from cachekit.model.profile import Profile
+from cachekit.prompts.row import common_length
 from cachekit.store.tree import Tree
 
 _WORTH_ON_AN_ACCELERATOR = 64
@@ -122,12 +123,13 @@ class CommonPrefixes:
     def _donor(self, keys: np.ndarray, running: Container[Job]) -> list[tuple[Sequence, int]]:
         """The sequence of the running job with the longest beginning of `keys`, if any, and that beginning's length."""
         while True:
-            shared, within, beyond = self._holders.match(keys)
+            _, within, beyond = self._holders.match(keys)
             if not (jobs := beyond or (within and within[-1])):
                 return []
-            if (other := next(reversed(jobs))) in running and not other.is_private:
-                return [(other.sequence, min(shared - 1, other.sequence.length))]
+            if (other := next(reversed(jobs))) in running and other.keys is not None and not other.is_private:
+                return [(other.sequence, min(common_length(other.keys, keys) - 1, other.sequence.length))]
             self._forget(other)  # it has been set aside, or the model has changed under it
+            jobs.pop(other, None)  # even if an interrupt has left it misplaced
 
     def _start_for(self, job: Job, sequence: Sequence, length: int) -> Sequence:
         return resumed(sequence, job.row, regime_of(self.profile, job.prompt), length).without_checkpoints()
