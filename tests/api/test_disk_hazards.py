@@ -125,9 +125,9 @@ from cachekit.store.plumbing import checksum, open_tensors
 path, data = pathlib.Path(sys.argv[1]), save({f"t{n}": torch.zeros(2000) for n in range(200)})
 path.write_bytes(data)
 if not (writer := os.fork()):
-    descriptor = os.open(path, os.O_WRONLY)
-    for _ in range(300):
-        os.ftruncate(descriptor, 0)
+    descriptor, end = os.open(path, os.O_WRONLY), time.monotonic() + 2
+    while time.monotonic() < end:
+        os.ftruncate(descriptor, 8)
         os.pwrite(descriptor, data, 0)
         time.sleep(0.002)
     os._exit(0)
