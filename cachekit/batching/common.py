@@ -67,12 +67,6 @@ class CommonPrefixes:
             if self._wanted.match(kept.keys).length < len(kept.keys):
                 self._remove(kept)
 
-    def has_peer(self, job: Job) -> bool:
-        """Whether another prompt begins alike for long enough that the job may take its keys."""
-        assert job.keys is not None
-        shared = [count - 1 for count, node in self._wanted.path(job.keys) if node.children or node.value != 1]
-        return bool(shared) and shared[-1] >= min(self._worth, job.prompt.total)
-
     def forks(self, job: Job) -> list[int]:
         """The lengths at which other prompts part from this one, where that is worth ending a forward."""
         found, prompt = [0], job.prompt

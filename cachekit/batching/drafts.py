@@ -1,6 +1,7 @@
 """Guesses at a request's next tokens: from its own text, or from a draft model."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,9 @@ from cachekit.model.profile import Profile
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import Row, common_length, rows_of
+from cachekit.prompts.row import Row, rows_of
 from cachekit.steps.settings import Compiling
+from cachekit.store.tree import Tree
 
 
 class DraftModel:
@@ -63,15 +65,17 @@ class DraftModel:
 
     def _catch_up(self, jobs: list[Job]) -> None:
         """Those that hold nothing start from another's prompt, where they can."""
-        donors = [job for job in jobs if job.drafter.sequence.length]
-        for job in [job for job in jobs if not job.drafter.sequence.length]:
-            row, peers = job.row, [other for other in donors if other.scope == job.scope]
-            shared = [min(common_length(row.ids, other.row.ids), row.total - 1) for other in peers]
-            if peers:
-                held, regime = peers[int(np.argmax(shared))].drafter.sequence, regime_of(self.runner.profile, row)
-                job.drafter.sequence = resumed(held, row, regime, max(shared))
-            (job.drafter.sequence,) = self.fed([row], [job.drafter.sequence])
-            donors.append(job)
+        if all(job.drafter.sequence.length for job in jobs):
+            return
+        donors: dict[Hashable, Tree[Job]] = defaultdict(Tree)  # by scope
+        for job in sorted(jobs, key=lambda job: not job.drafter.sequence.length):
+            if not job.drafter.sequence.length:
+                row, (shared, within, beyond) = job.row, donors[job.scope].match(job.row.ids)
+                if donor := beyond or (within and within[-1]):
+                    regime, limit = regime_of(self.runner.profile, row), min(shared, row.total - 1)
+                    job.drafter.sequence = resumed(donor.drafter.sequence, row, regime, limit)
+                (job.drafter.sequence,) = self.fed([row], [job.drafter.sequence])
+            donors[job.scope].put(job.row.ids, job)
 
     def _guess(self, jobs: list[Job], ahead: int, drafts: dict[Job, list[int]]) -> list[Job]:
         """Add a token to the drafts of like jobs, and return those of which the draft model is sure enough to go on."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cachekit.errors import CacheError
-from cachekit.model.digests import digest, hashed  # noqa: F401
+from cachekit.model.digests import hashed
 from cachekit.model.walk import WEIGHTS, Version
 
 _WEIGHTS_OR_ADAPTER = "weights or adapter"

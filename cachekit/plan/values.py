@@ -8,6 +8,8 @@ import torch
 
 from cachekit.errors import CacheError
 
+_LONGEST_NGRAM = 1000  # transformers loops over its length, and would hold up all other requests
+
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) or (getattr(value, "ndim", None) == 0)
@@ -57,3 +59,5 @@ def check_values(options: Mapping[str, Any]) -> None:
         fits, form = _EXPECTED.get(name, (_is_no_array, "one plain value, which all rows share"))
         if value is not None and not fits(value):
             raise CacheError(f"{name} must be {form}, not {' '.join(repr(value).split())[:80]}.")
+        if name.endswith("_ngram_size") and isinstance(value, int) and value > _LONGEST_NGRAM:
+            raise CacheError(f"{name} is over {_LONGEST_NGRAM:,}, which is the limit. Lower it.")

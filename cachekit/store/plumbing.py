@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from cachekit.memory.parts import Tensors
-from cachekit.model.identity import digest
+from cachekit.model.digests import digest
 
 _MOST_HEADER = 100_000_000  # bytes, as in safetensors
 

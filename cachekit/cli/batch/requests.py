@@ -15,8 +15,6 @@ from cachekit.errors import CacheError
 from cachekit.model.description import config_facts
 from cachekit.model.digests import checkpoint_digest
 
-_LONGEST_NGRAM = 1000  # transformers loops over its length, and would hold up all other lines
-
 
 @dataclass(frozen=True)
 class Defaults:
@@ -77,9 +75,6 @@ class Requests:
             raise CacheError(f"temperature must be a number of at least 0, not {temperature!r}.")
         if own.get("do_sample") and temperature == 0:
             raise CacheError("A temperature of 0 is greedy, so it cannot go with do_sample. Drop one.")
-        for name, size in own.items():
-            if name.endswith("_ngram_size") and isinstance(size, int) and size > _LONGEST_NGRAM:
-                raise CacheError(f"{name} is over {_LONGEST_NGRAM:,}, which is the limit. Lower it.")
         return with_sampling(self.defaults.replies.options() | own)
 
     def result(self, line: Line, request: Request) -> dict[str, Any]:

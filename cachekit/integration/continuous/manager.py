@@ -4,7 +4,6 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from contextvars import copy_context
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,16 +25,18 @@ _IDLE = 0.1  # seconds, as a stop does not wake the thread
 
 
 class _Arrivals(queue.Queue[Any]):
-    """Seeds are drawn as requests are added, so results do not depend on when the thread takes them."""
+    """Notes each request's seeds, scope and model as it is added, so they do not depend on when the thread takes it."""
 
-    def __init__(self, size: int, seed: int | None) -> None:
+    def __init__(self, size: int, seed: int | None, batcher: Batcher) -> None:
         super().__init__(size)
+        self._watch, self._store = batcher.intake.profile.watch, batcher.scheduler.reuse.store
         self._seeds = None if seed is None else torch.Generator().manual_seed(seed)
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         check_rows(1 + item.num_children)
         seeds = torch.randint(2**62, (1 + item.num_children,), generator=self._seeds, device="cpu").tolist()
-        super().put(Arrival(item, seeds, copy_context()), block, timeout)
+        scope = self._store and self._store.scopes.name
+        super().put(Arrival(item, seeds, scope, self._watch.read()), block, timeout)
 
 
 class Manager(ContinuousBatchingManager):
@@ -55,7 +56,6 @@ class Manager(ContinuousBatchingManager):
         self._build, self._tell, self.model = build, report, model
         self.generation_config, self.continuous_batching_config = config, batching
         self.num_return_sequences, self._use_prefix_sharing = config.num_return_sequences or 1, False
-        self.input_queue, self.cancel_queue = _Arrivals(batching.max_queue_size, batching.seed), queue.Queue[str]()
         self.background_thread_status, self.output_router = BackgroundThreadStatus(), OutputRouter()
         self._request_counter, self._request_lock, self._wake_up_loop = 0, threading.Lock(), threading.Event()
         self._generation_thread = self._original_attn_impl = None
@@ -64,6 +64,8 @@ class Manager(ContinuousBatchingManager):
         self.logit_processor: Any = SimpleNamespace(supported_keys=dict(SAMPLING))
         self._unused: Session | None = self._new_session()
         self.batch_processor = self._unused
+        self.input_queue = _Arrivals(batching.max_queue_size, batching.seed, self._unused.batcher)
+        self.cancel_queue = queue.Queue[str]()
         model.eval()
 
     def _new_session(self) -> Session:

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Iterable
-from contextvars import Context
+from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from transformers.generation.continuous_batching.continuous_api import OutputRouter
@@ -14,6 +14,7 @@ from cachekit.batching.job import Job
 from cachekit.errors import CacheError
 from cachekit.integration.continuous.options import job_for
 from cachekit.integration.settings import CallReport
+from cachekit.model.walk import Version
 
 _logger = logging.getLogger("cachekit")
 
@@ -21,7 +22,8 @@ _logger = logging.getLogger("cachekit")
 class Arrival(NamedTuple):
     state: RequestState
     seeds: list[int]  # its own, and one for each further sequence that it asks for
-    context: Context  # of the thread that added it, for the store's scope
+    scope: Hashable  # of the store
+    version: Version  # of the model
 
     @property
     def states(self) -> list[RequestState]:
@@ -45,9 +47,10 @@ class Session:
         family = []
         for state, seed in zip(arrival.states, arrival.seeds, strict=True):
             try:
-                job = arrival.context.run(
-                    job_for, self.batcher, state, self.max_single_request_tokens, self.logprobs, seed
-                )
+                store = self.batcher.scheduler.reuse.store
+                with store.scopes.entered(arrival.scope) if store else nullcontext():
+                    job = job_for(self.batcher, state, self.max_single_request_tokens, self.logprobs, seed)
+                job.version = arrival.version
                 job.on_change = self._changed.setdefault
                 self.batcher.submit(job)
             except Exception as error:
