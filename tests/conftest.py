@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
 import transformers
 
 from cachekit.kernels import compiler, verdicts
+from tests import rounding
 from tests.slow import NOT_QUICK, STRIDES
 
 settings.register_profile(
@@ -28,6 +29,12 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def no_grad():
     with torch.no_grad():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_followed():
+    with rounding.until_the_test_ends:
         yield
 
 

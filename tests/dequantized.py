@@ -1,6 +1,7 @@
 """The oracle for packed caches: the same forwards on transformers' own cache, given the dequantized history.
 
 Rounding is then no excuse for a difference in logits. It is bounded apart, against that cache's exact keys and values.
+A `Trail` follows one cache, and checks each block. `rounding.py` follows any number, with simpler bounds.
 """
 
 import copy
@@ -14,10 +15,9 @@ from transformers import DynamicCache
 
 import cachekit
 from tests.helpers import close
+from tests.rounding import INTEGER_NOISE, NOISE, value_ranges, value_step
 
 DEFAULTS = {"backend": "native", "nbits": 4, "q_group_size": 64, "residual_length": 80, "sink_length": 4}
-_NOISE = 1e-3  # between two exact runs
-_INTEGER_NOISE = 4e-3  # the CPU kernel rounds its factors to 16 bits to multiply them by codes of 4 bits or fewer
 
 
 class Trail:
@@ -26,7 +26,7 @@ class Trail:
     def __init__(self, model, cache_config):
         self.model, self.config = model, DEFAULTS | cache_config
         bits = min(self.config.get(f"{side}_bits", self.config["nbits"]) for side in ("key", "value"))
-        self.noise = _INTEGER_NOISE if bits <= 4 else _NOISE
+        self.noise = INTEGER_NOISE if bits <= 4 else NOISE
         self.seen = {}  # first column -> layer -> keys and values
         self.longest, self.reached = 0, {}  # the greatest length so far, and before each forward
 
@@ -90,8 +90,8 @@ class Trail:
                 own = (tensor[row : row + 1, :, pad:] for tensor in (exact, packable))
                 step[row : row + 1, :, pad:] = _key_ranges(*own, config["q_group_size"]) / levels
         else:
-            turn, low, high = _value_ranges(exact, config["q_group_size"])
-            step = (high - low) / levels + (high - low + low.abs()) / 256  # their scales and zeros are bfloat16
+            turn, low, high = value_ranges(exact, config["q_group_size"])
+            step = value_step(low, high, levels)
         settled = torch.full_like(exact, torch.nan)
         for stop, found in views.items():
             held = slice(stop - found.shape[2], stop)
@@ -121,15 +121,3 @@ def _key_ranges(keys, packable, block):
     ends = (F.pad(t.where(packable, -1e9), (0, 0, 0, -length % block), value=-1e9) for t in (keys, -keys))
     ranges = sum(t.unflatten(2, (-1, block)).amax(3) for t in ends).clamp(min=0)
     return ranges.repeat_interleave(block, 2)[:, :, :length]
-
-
-def _value_ranges(values, block):
-    """The rotation of docs/file-format.md, and for each rotated number the extremes of its group of channels."""
-    width = values.shape[3]
-    channels = next(size for size in range(min(block, width), width + 1) if width % size == 0)
-    turn = torch.ones(1, 1)
-    while channels % (2 * len(turn)) == 0:
-        turn = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, turn)
-    turn = torch.block_diag(*[turn] * (width // len(turn)))
-    low, high = (values @ turn).unflatten(3, (-1, channels)).aminmax(dim=4)
-    return turn, low.repeat_interleave(channels, 3), high.repeat_interleave(channels, 3)

@@ -1,4 +1,7 @@
-"""Models, inputs and the oracle: the same model run with no cache, one unpadded row at a time."""
+"""Models, inputs and the oracle: the same model run with no cache, one unpadded row at a time.
+
+For a packed cache it is the model given the same rounded past. `set_up` and `options_for` turn that on.
+"""
 
 from contextlib import contextmanager
 from functools import cache
@@ -9,7 +12,7 @@ import torch
 from transformers import CompileConfig
 
 import cachekit
-from tests import zoo
+from tests import rounding, zoo
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORE = (
@@ -64,23 +67,20 @@ def set_up(kind):
     name, window = LAYERS[layer]
     if layer == "stock":
         return _with_stock_layers(), MEMORY[memory], 1e-3
-    # Eight-bit rounding can flip a choice of experts or keys, which is no small error. Let every token use them all.
-    model = _dense(name, window) if "packed" in memory and name in _EXPERTS else tiny(name, window)
-    return model, MEMORY[memory], 0.4 if "packed" in memory else 1e-3
+    return tiny(name, window), options_for(memory), 1e-3
 
 
-_EXPERTS = ("gpt_oss", "llama4_text", "deepseek_v3", "inkling_text", "deepseek_v32")
+def options_for(memory):
+    """`MEMORY[memory]`. If that is packed, the oracle allows for its rounding until the test ends."""
+    if "packed" in memory:
+        rounding.follow()
+    return MEMORY[memory]
 
 
 @cache
 def _with_stock_layers():
     # With more loops this mode differs from a forward with no cache, by design.
     return zoo.tiny_model("dory", recurrent_kv_cache_mode="last_loop", n_recurrent_loops=1)
-
-
-@cache
-def _dense(name, window):
-    return zoo.tiny_model(name, window=window, num_experts_per_tok=4, **({"index_topk": 512} if "v32" in name else {}))
 
 
 def tokens(rows, length, seed=0):
@@ -91,18 +91,41 @@ def left_padded(length, *pads):
     return (torch.arange(length) >= torch.tensor(pads)[:, None]).long()
 
 
-def oracle(model, ids, mask=None):
+def oracle(model, ids, mask=None, near=None):
+    """The logits after each row. See `logits_along` for `near`."""
     mask = torch.ones_like(ids) if mask is None else mask
-    rows = [row[real.bool()][None] for row, real in zip(ids, mask, strict=True)]
-    return torch.stack([model(row, use_cache=False).logits[0, -1] for row in rows]).float()
+    rows = [row[real.bool()] for row, real in zip(ids, mask, strict=True)]
+    near = [None] * len(rows) if near is None else near[:, None]
+    return torch.cat([logits_along(model, row, len(row) - 1, own) for row, own in zip(rows, near, strict=True)])
+
+
+def logits_along(model, row, first=0, near=None):
+    """The logits after each of `row[first:]`.
+
+    Packed caches may have computed a token more than once, with other roundings. The last counts, or that `near` these.
+    """
+    exact = model(row[None], use_cache=False).logits[0, first:].float()
+    return rounding.chosen(exact, rounding.possible_logits(model, row, first), near)
 
 
 def close(found, expected, tolerance=1e-3):
     torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=0)
 
 
+def assert_twins_agree(run, packed, exact, **options):
+    """For a `run` that the oracle cannot repeat. See `rounding.twins`."""
+    found, expected, was_rounded = rounding.twins(run, packed, exact, **options)
+    close(found, expected)
+    assert was_rounded
+
+
+def assert_as_near_as(found, plain, exact):
+    """In half precision, `found` may be twice as far from float32's result as that of a `plain` forward is."""
+    assert (found.float() - exact).norm() <= 2 * (plain.float() - exact).norm()
+
+
 def assert_right(model, state, tolerance=1e-3):
-    close(state.logits, oracle(model, state.tokens, state.attention_mask), tolerance)
+    close(state.logits, oracle(model, state.tokens, state.attention_mask, state.logits), tolerance)
 
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}

@@ -10,6 +10,8 @@ from transformers.modeling_utils import AttentionInterface
 import cachekit
 from cachekit.engine import compression
 from cachekit.hf.routing import listening
+from tests import rounding
+from tests.helpers import close
 
 
 @contextmanager
@@ -47,6 +49,13 @@ def masked_logits(model, ids, kept, rounded=None):
 
     with mock.patch.object(AttentionInterface, "get_interface", masking):
         return model(torch.as_tensor(ids).view(1, -1), use_cache=False).logits[0].float()
+
+
+def assert_masked(model, state, kept):
+    """`kept` is by row. A packed state must be one that `rounding` follows."""
+    for found, row, real, own in zip(state.logits, state.tokens, state.attention_mask.bool(), kept, strict=True):
+        possible = rounding.possible_logits(model, ids := row[real], len(ids) - 1, own)
+        close(found, rounding.chosen(masked_logits(model, ids, own)[-1:], possible, found[None])[0])
 
 
 def stored(state, kept):

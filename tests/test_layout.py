@@ -14,6 +14,7 @@ from cachekit.hf.layers.attention import AttentionLayer
 from cachekit.model import kinds
 from tests import zoo
 from tests.helpers import PACKED, Counting, assert_right, left_padded, tokens
+from tests.rounding import follow
 
 PACKAGE = Path(cachekit.__file__).parent
 # Each may import only those before it.
@@ -59,7 +60,7 @@ def test_no_folder_uses_anothers_private_members():
     assert len(ours) < 80
 
 
-def all_that_a_state_does(model, path, tolerance, **options):
+def all_that_a_state_does(model, path, **options):
     compiler = Counting()
     state = cachekit.prefill(model, tokens(2, 40), left_padded(40, 0, 7), compile_config=compiler.config, **options)
     for token in tokens(3, 2):
@@ -68,7 +69,7 @@ def all_that_a_state_does(model, path, tolerance, **options):
     state = cachekit.load(path, model)
     state.rewind(38)
     state.step([4, 5, 6, 7])
-    assert_right(model, state, tolerance)
+    assert_right(model, state)
     assert compiler.runs in (3, 3 * 4)  # whole, or by layer
     return state
 
@@ -85,7 +86,7 @@ def test_a_kind_of_layer_is_one_class_and_one_row(monkeypatch, tmp_path):
 
     monkeypatch.setitem(kinds._KINDS, "full_attention", ("halved", None, "halved"))
     model = zoo.tiny_model("llama")
-    state = all_that_a_state_does(model, tmp_path / "state", 1e-3)
+    state = all_that_a_state_does(model, tmp_path / "state")
     assert {type(layer) for layer in state.cache.layers} == {HalvedLayer}
     assert {layer.kind for layer in cachekit.plan_cache(model).layers} == {"halved"}
 
@@ -96,8 +97,9 @@ def test_a_floating_point_backend_is_one_class_and_one_row(monkeypatch, tmp_path
         floating = torch.float8_e5m2
 
     monkeypatch.setitem(backends.BACKENDS, "wide", Wide)
+    follow()
     model, options = zoo.tiny_model("llama"), {"cache_config": {**PACKED, "backend": "wide"}}
-    state = all_that_a_state_does(model, tmp_path / "state", 1.5, cache_implementation="quantized", **options)
+    state = all_that_a_state_does(model, tmp_path / "state", cache_implementation="quantized", **options)
     (kernel, reference), token = (state.fork() for _ in range(2)), [4, 5, 6, 7]
     kernel.step(token)
     monkeypatch.setattr("cachekit.attention.dispatch.attend_on_cpu", lambda *args: None)

@@ -17,14 +17,15 @@ from tests.batching.helpers import Meter, ids, words
 from tests.helpers import (
     KINDS,
     LOGITS,
-    MEMORY,
     Counting,
+    assert_as_near_as,
     assert_right,
     close,
     failing,
     forwards,
     left_padded,
     longrope,
+    options_for,
     oracle,
     served,
     set_up,
@@ -33,7 +34,7 @@ from tests.helpers import (
     tokens,
     watching,
 )
-from tests.masked import choices, masked_logits, stored
+from tests.masked import assert_masked, choices, masked_logits, stored
 
 REFUSED = {
     "sliding": "no layer keeps every token",
@@ -56,19 +57,14 @@ def compressed(model, *inputs, keep=0.4, **options):
     return state, kept
 
 
-def assert_masked(model, state, kept, tolerance=1e-3):
-    rows = zip(state.tokens, state.attention_mask.bool(), kept, strict=True)
-    close(state.logits, torch.stack([masked_logits(model, row[real], own)[-1] for row, real, own in rows]), tolerance)
-
-
 @every_served_kind
 def test_every_operation_matches_a_forward_that_masks_the_same_entries(kind, tmp_path):
-    model, options, tolerance = set_up(kind)
+    model, options, _ = set_up(kind)
     state, kept = compressed(model, tokens(2, 120), left_padded(120, 0, 29), **options)
     first = state.logits
     for seed, count in enumerate([1, 3, 30, 1]):
         state.extend(tokens(2, count, seed), left_padded(count, 0, count // 2))
-        assert_masked(model, state, kept, tolerance)
+        assert_masked(model, state, kept)
     assert (state.logits - oracle(model, state.tokens, state.attention_mask)).abs().max() > 0.01
     (state := state.fork(2)).select([3, 0, 1])
     kept = [kept[1], kept[0], kept[0]]
@@ -79,15 +75,15 @@ def test_every_operation_matches_a_forward_that_masks_the_same_entries(kind, tmp
     assert loaded.tokens.equal(state.tokens)
     close(loaded.logits, state.logits, 1e-5)
     for each in (state, loaded):
-        assert_masked(model, each, kept, tolerance)
+        assert_masked(model, each, kept)
         each.rewind(123)
-        assert_masked(model, each, kept, tolerance)
+        assert_masked(model, each, kept)
         each.rewind(120)
         assert each.logits.equal(first[[1, 0, 0]])
         with pytest.raises(CacheError, match="first 120 columns are compressed"):
             each.rewind(119)
         each.step([5, 6, 7])
-        assert_masked(model, each, kept, tolerance)
+        assert_masked(model, each, kept)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -211,9 +207,9 @@ def test_generate_scores_and_a_batcher_read_it():
 @pytest.mark.parametrize("memory", ["growing", "packed"])
 def test_it_compiles(memory):
     compiler, model = Counting(), tiny("gemma2")
-    state, kept = compressed(model, compile=True, compile_config=compiler.config, **MEMORY[memory])
+    state, kept = compressed(model, compile=True, compile_config=compiler.config, **options_for(memory))
     list(cachekit.decode(state, max_new_tokens=6, **ENDLESS))
-    assert_masked(model, state, kept, 0.4 if memory == "packed" else 1e-3)
+    assert_masked(model, state, kept)
     assert compiler.runs >= 5
 
 
@@ -269,18 +265,20 @@ def test_bare_calls_and_copies_read_it_or_refuse():
 @pytest.mark.parametrize("length", [1, 3, 19])
 @pytest.mark.parametrize("memory", ["growing", "packed"])
 def test_a_short_text_keeps_everything(length, memory, tmp_path):
-    state, _ = compressed(model := tiny("llama"), tokens(1, length), keep=0.01, **MEMORY[memory])
+    state, kept = compressed(model := tiny("llama"), tokens(1, length), keep=0.01, **options_for(memory))
+    assert all(own.all() for own in kept[0].values())
     for count in (1, 30, 1):
         state.save(tmp_path / "state")
         (state := cachekit.load(tmp_path / "state", model)).extend(tokens(1, count, 1))
-        assert_right(model, state, 0.4 if memory == "packed" else 1e-3)
+        assert_masked(model, state, kept)
 
 
 def test_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         state, kept = compressed(model := tiny("llama"), tokens(1, 60))
         state.extend(tokens(1, 20, 1))
-        assert_masked(model, state, kept, 0.3)
+        plain = masked_logits(model, state.tokens, kept[0])[-1]
+    assert_as_near_as(state.logits[0], plain, masked_logits(model, state.tokens, kept[0])[-1])
 
 
 @pytest.mark.parametrize("tokenizer", ["gpt2", 5, SimpleNamespace(encode=lambda text, **options: [10**6])])

@@ -33,6 +33,7 @@ from tests.helpers import (
     forwards,
     longrope,
     lora,
+    options_for,
     set_up,
     steer,
     tiny,
@@ -50,11 +51,11 @@ def stored(folder, model, *prompts, **options):
     return states[-1]
 
 
-def computed(folder, model, prompt, tolerance=1e-3, **options):
+def computed(folder, model, prompt, **options):
     """The tokens that a new store has to feed."""
     with forwards(model) as seen:
         state = stored(folder, model, prompt, **options)
-    assert_right(model, state, tolerance)
+    assert_right(model, state)
     return fed(seen)
 
 
@@ -146,7 +147,7 @@ def test_adapters_caches_and_rotary_regimes_are_kept_apart(tmp_path):
     stored(tmp_path, first, IDS)
     assert computed(tmp_path, second, IDS) == 0
     second.set_adapter("b")
-    assert computed(tmp_path, second, IDS) == 150 == computed(tmp_path, first, IDS, 0.4, **MEMORY["packed"])
+    assert computed(tmp_path, second, IDS) == 150 == computed(tmp_path, first, IDS, **options_for("packed"))
     assert [computed(tmp_path, longrope(), IDS[:, :length]) for length in (10, 30, 12, 31)] == [10, 30, 2, 1]
 
 

@@ -7,8 +7,8 @@ import transformers
 
 import cachekit
 from cachekit import CacheError
-from tests import media_zoo, zoo
-from tests.helpers import FIVE, MEMORY, Counting, close, left_padded, served, tokens, watching
+from tests import media_zoo, rounding, zoo
+from tests.helpers import FIVE, Counting, close, left_padded, options_for, served, tokens, watching
 
 every_model = pytest.mark.parametrize("name", ["bart", "t5", "whisper"])
 special = cache(media_zoo.tiny_model)
@@ -23,12 +23,12 @@ def begun(model):
     return torch.cat([torch.full((2, 1), model.generation_config.decoder_start_token_id), tokens(2, 2)], 1)
 
 
-def assert_right(model, inputs, state, tolerance=1e-3):
+def assert_right(model, inputs, state):
     for row, (ids, mask) in enumerate(zip(state.tokens, state.attention_mask.bool(), strict=True)):
         own = {name: value[row : row + 1] for name, value in inputs.items()}
-        close(
-            state.logits[row], model(**own, decoder_input_ids=ids[mask][None], use_cache=False).logits[0, -1], tolerance
-        )
+        exact = model(**own, decoder_input_ids=ids[mask][None], use_cache=False).logits[0, -1:]
+        possible = rounding.possible_logits(model, ids[mask], int(mask.sum()) - 1, encoded=own)
+        close(found := state.logits[row, None], rounding.chosen(exact, possible, found))
 
 
 @contextmanager
@@ -46,10 +46,10 @@ def work(model):
 @every_model
 @pytest.mark.parametrize("memory", ["growing", "static", "packed"])
 def test_a_state_encodes_once_and_does_all_that_others_do(name, memory, tmp_path):
-    model, tolerance = special(name), 0.3 if memory == "packed" else 1e-3
+    model = special(name)
     inputs = inputs_for(model)
     with work(model) as seen:
-        state = cachekit.prefill(model, **inputs, **MEMORY[memory])
+        state = cachekit.prefill(model, **inputs, **options_for(memory))
         list(cachekit.decode(state, max_new_tokens=24))
         state.rewind(20)
         state.save(tmp_path / "state")
@@ -57,18 +57,20 @@ def test_a_state_encodes_once_and_does_all_that_others_do(name, memory, tmp_path
         state.select([2, 1])
         state.extend(tokens(2, 3))
     assert seen == {"encoder": 1, "cross": 1} and isinstance(state.cache, transformers.EncoderDecoderCache)
-    assert_right(model, {key: value.flip(0) for key, value in inputs.items()}, state, tolerance)
+    assert_right(model, {key: value.flip(0) for key, value in inputs.items()}, state)
 
 
 @every_model
 @pytest.mark.parametrize("memory", ["growing", "packed"])
 def test_rows_may_finish_apart(name, memory):
     model = special(name)
-    state = cachekit.prefill(model, **(inputs := inputs_for(model)), decoder_input_ids=begun(model), **MEMORY[memory])
+    state = cachekit.prefill(
+        model, **(inputs := inputs_for(model)), decoder_input_ids=begun(model), **options_for(memory)
+    )
     stop = next(cachekit.decode(state.fork()))[0]
     list(cachekit.decode(state, max_new_tokens=6, eos_token_id=int(stop)))
     assert state.finished[0] and not state.finished[1]
-    assert_right(model, inputs, state.fork(), 0.3 if memory == "packed" else 1e-3)
+    assert_right(model, inputs, state.fork())
 
 
 @every_model

@@ -16,6 +16,7 @@ from cachekit.store import atomic, files
 from tests import zoo
 from tests.fixtures import released, states, unpaged
 from tests.helpers import MEMORY, assert_right, close, every_kind, left_padded, set_up, tiny, tokens
+from tests.rounding import follow
 
 
 @pytest.fixture
@@ -154,7 +155,7 @@ def test_files_of_every_version_open_whole(version, name):
     folder = states.FOLDER / f"v{version}"
     state = cachekit.load(folder / f"{name}.safetensors", states.model_for(name))
     expected = load_file(folder / "expected.safetensors")[name]
-    close(states.continued(state, name), expected, 0.05 if name == "packed" else 1e-3)
+    close(states.continued(state, name), expected)
 
 
 def test_a_state_is_saved_in_the_oldest_format_that_describes_it(saved):
@@ -173,24 +174,27 @@ def test_a_state_is_saved_in_the_oldest_format_that_describes_it(saved):
 def test_padded_and_packed_files_of_the_first_release_open_whole_and_save_again(name, tmp_path):
     model, expected = released.model_for(name), load_file(released.FOLDER / "expected-padded.safetensors")[name]
     state = cachekit.load(released.FOLDER / f"{name}.safetensors", model)
+    follow()
     state.fork().save(tmp_path / "state")
     for each in (state, cachekit.load(tmp_path / "state", model)):
-        close(released.continued(each), expected, 0.05 if name == "long-draft" else 1e-4)
+        # The rounding is the subject for the draft: `load` packs tokens that the release had left exact.
+        close(released.continued(each), expected, 0.01 if name == "long-draft" else 1e-4)
         each.select([-1, 0])
         each.extend(tokens(2, 30), left_padded(30, 0, 7))
         each.rewind(each.length - 31)
-        assert_right(model, each, 0.4)
+        assert_right(model, each)
 
 
 @pytest.mark.parametrize("name", unpaged.STATES)
 def test_files_from_before_an_index_had_pages_open_whole_and_save_again(name, tmp_path):
     model, expected = unpaged.model_for(name), load_file(unpaged.FOLDER / "expected.safetensors")[name]
     state = cachekit.load(unpaged.FOLDER / f"{name}.safetensors", model)
+    follow()
     state.save(tmp_path / "state")
     for each in (state, cachekit.load(tmp_path / "state", model)):
         close(unpaged.continued(each), expected, 1e-4)
         each.extend(tokens(len(each.tokens), 5))  # also the rows that had finished
-        assert_right(model, each, 0.4 if each.cache.plan.packing and "rows" in name else 1e-3)
+        assert_right(model, each)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import cachekit
 from tests.helpers import MEMORY, close, left_padded, oracle, tokens
 from tests.interrupts import at_line
+from tests.rounding import following
 from tests.shallow import shallow
 
 OPERATIONS = {
@@ -26,17 +28,18 @@ OPERATIONS = {
 )
 def test_no_line_leaves_a_dead_or_wrong_state(name, memory, operation, tmp_path, pytestconfig):
     model, run = shallow(name), OPERATIONS[operation]
-    start = cachekit.prefill(model, tokens(2, 33), left_padded(33, 0, 8), **MEMORY[memory])
-    done = start.fork()
-    lines = at_line(10**9, lambda: run(done, tmp_path / "state"))
     expected = {}
-    for state in (start.fork(), done):
-        state.step(torch.full((len(state.tokens),), 7))
-        expected[state.tokens.shape] = oracle(model, state.tokens, state.attention_mask)
+    with following():
+        start = cachekit.prefill(model, tokens(2, 33), left_padded(33, 0, 8), **MEMORY[memory])
+        run(done := start.fork(), tmp_path / "state")
+        for state in (start.fork(), done):
+            state.step(torch.full((len(state.tokens),), 7))
+            expected[state.tokens.shape] = oracle(model, state.tokens, state.attention_mask, state.logits)
+    lines = at_line(10**9, partial(run, start.fork(), tmp_path / "state"))
     count = min(3 * pytestconfig.getoption("--examples"), lines)
     for line in [*random.Random(0).sample(range(1, lines + 1), count), *range(lines - 40, lines, 5)]:
         state = start.fork()
         with suppress(KeyboardInterrupt):
-            at_line(line, lambda state=state: run(state, tmp_path / "state"))
+            at_line(line, partial(run, state, tmp_path / "state"))
         state.step(torch.full((len(state.tokens),), 7))
-        close(state.logits, expected[state.tokens.shape], 0.4 if memory == "packed" else 1e-3)
+        close(state.logits, expected[state.tokens.shape])

@@ -8,7 +8,7 @@ import torch
 import cachekit
 from cachekit import CacheError
 from tests import media_zoo
-from tests.helpers import FIVE, MEMORY, close, failing, fed, forwards, served
+from tests.helpers import FIVE, MEMORY, assert_twins_agree, close, failing, fed, forwards, served
 from tests.media_zoo import prompt, text
 from tests.sweep.inline import oracle
 
@@ -46,14 +46,15 @@ def test_rows_with_their_own_images_survive_select_rewind_and_a_file(name, tmp_p
 
 
 @every_model
-@pytest.mark.parametrize("memory", ["growing", "packed"])
-def test_an_image_after_rows_that_ended_apart(name, memory):
-    model, state = seeing(name), conversation(name, FIRST, **MEMORY[memory]).fork(2)
-    state.extend(torch.tensor([text(3, 9)] * 2), torch.tensor([[1, 1, 1], [1, 0, 0]]))
-    rows = [[*FIRST, text(3, 9)], [*FIRST, text(3, 9)[:1]]]
-    state.extend(**prompt(name, model, SECOND, SECOND))
-    rows = [[*row, *SECOND] for row in rows]
-    close(state.logits, oracle(name, model, rows), 0.2 if memory == "packed" else 1e-3)
+def test_an_image_after_rows_that_ended_apart(name):
+    def run(options):
+        state = conversation(name, FIRST, **options).fork(2)
+        state.extend(torch.tensor([text(3, 9)] * 2), torch.tensor([[1, 1, 1], [1, 0, 0]]))
+        state.extend(**prompt(name, seeing(name), SECOND, SECOND))
+        return state.logits
+
+    close(run({}), oracle(name, seeing(name), [[*FIRST, *own, *SECOND] for own in ([text(3, 9)], [text(3, 9)[:1]])]))
+    assert_twins_agree(run, MEMORY["packed"], {})
 
 
 @every_model

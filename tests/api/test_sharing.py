@@ -96,7 +96,8 @@ def test_a_padded_row_is_packed_as_if_it_were_alone(kind):
     for token in tokens(10, 2):
         both.step(token)
         alone.step(token[1:])
-    close(both.logits[1:], alone.logits, 0.02)  # a rounding error in the batch may flip a code
+    assert_right(model, both)
+    close(both.logits[1:], alone.logits, 0.02)  # the rounding is the subject, and noise in the batch may flip a code
     assert pages(both.cache) and both.engine.last.sequences[1].held.length == 87
 
 

@@ -21,7 +21,7 @@ from cachekit.memory.span import Span, Unstored
 from cachekit.plan.packing import Packing
 from tests.attention.interpreter import quick_interpreter  # noqa: F401
 from tests.attention.test_attention import written_out
-from tests.helpers import MEMORY, assert_right, close, left_padded, tiny, tokens
+from tests.helpers import assert_right, close, left_padded, options_for, tiny, tokens
 from tests.masked import choices, masked_logits
 from tests.memory.stored import Stored
 
@@ -194,10 +194,10 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize(("name", "memory"), [("gemma2", "growing"), ("gpt_oss", "static"), ("llama", "packed")])
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
-    state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **MEMORY[memory])
+    state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **options_for(memory))
     state.step([4, 5])
     assert len(launches) > 4 and all(triton_checks.verdicts.values()) and all(transfer._verdicts.values())
-    assert_right(tiny(name), state, 0.3 if memory == "packed" else 1e-3)
+    assert_right(tiny(name), state)
 
 
 @pytest.mark.parametrize(

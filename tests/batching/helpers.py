@@ -11,7 +11,7 @@ import transformers
 import cachekit
 from cachekit.memory.pages import Page
 from cachekit.memory.parts import Bundle
-from tests import zoo
+from tests import rounding, zoo
 from tests.helpers import close, tokens
 
 SAMPLED = {"do_sample": True, "temperature": 1.5, "top_k": 20}
@@ -57,15 +57,19 @@ def predictions(model, context, continuation):
     return logits[len(context) - 1 : -1].float().log_softmax(-1)
 
 
-def logprobs(model, context, continuation):
-    return predictions(model, context, continuation)[range(len(continuation)), continuation]
+def logprobs(model, context, continuation, near=None):
+    """See `logits_along` for `near`."""
+    exact = predictions(model, context, continuation)[range(len(continuation)), continuation]
+    possible = rounding.possible_logits(model, torch.tensor(context + continuation)[:-1], len(context) - 1)
+    pairs = zip(possible, continuation, strict=True)
+    return rounding.chosen(exact, [[logits.log_softmax(0)[token] for logits in own] for own, token in pairs], near)
 
 
 def assert_as_alone(model, request, prompt, tolerance=1e-3, **options):
     """On a quantized cache the tokens may differ, so there only their log-probabilities are compared."""
     assert request.error is None
-    close(torch.tensor(request.logprobs), logprobs(model, prompt, request.tokens), tolerance)
-    if tolerance <= 1e-3:
+    close(found := torch.tensor(request.logprobs), logprobs(model, prompt, request.tokens, found), tolerance)
+    if not rounding.forwards:
         expected = alone(model, prompt, **options)
         assert request.tokens == (expected[: len(request.tokens)] if request.finish_reason == "cancelled" else expected)
 

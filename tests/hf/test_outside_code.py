@@ -10,11 +10,12 @@ from transformers import DynamicCache
 
 import cachekit
 from cachekit import CacheError
-from tests import zoo
+from tests import rounding, zoo
 from tests.helpers import (
     FIVE,
     MEMORY,
     assert_right,
+    assert_twins_agree,
     close,
     every_kind,
     left_padded,
@@ -30,6 +31,15 @@ from tests.helpers import (
 def both(model, run, memory="growing"):
     """The results of `run` on transformers' cache and on ours."""
     return run(DynamicCache(config=model.config)), run(cachekit.prepare_cache(model, **MEMORY[memory]))
+
+
+def assert_as_on_stock(model, run, memory, tolerance=1e-3, steps=1):
+    """Beside a packed cache, transformers' sees the same rounded past."""
+    ours, stock = cachekit.prepare_cache(model, **MEMORY[memory]), DynamicCache(config=model.config)
+    found, expected, was_rounded = rounding.twins(run, ours, stock, steps)
+    close(found, expected, tolerance)
+    assert was_rounded == (memory == "packed")
+    return found
 
 
 @pytest.mark.parametrize("memory", ["growing", "static", "packed"])
@@ -50,8 +60,9 @@ def test_a_hook_may_evict_tokens_in_the_middle_of_a_forward(memory, patched):
 
     for layer in model.model.layers:
         layer.self_attn.register_forward_hook(evict, with_kwargs=True)
-    with patched():
-        close(*both(model, run, memory), 0.2 if memory == "packed" else 1e-3)
+    # The patch gives up its own prefill, and transformers' begins anew.
+    with patched(), watching(model, lambda _, given: given["input_ids"].shape[1] > 1 and rounding.forwards.clear()):
+        assert_as_on_stock(model, run, memory)
     with pytest.raises(CacheError, match="left 20 tokens in the cache, not 40"):
         cachekit.prefill(model, tokens(2, 40))
 
@@ -85,8 +96,8 @@ def test_a_hook_that_writes_into_padding_moves_no_row_of_a_state(name, memory, t
     def shift(module, args, kwargs, output):
         kwargs["cache"].layers[module.layer_idx].values.add_(0.05)
 
-    def run(ids, mask=None):
-        state = cachekit.prefill(model, ids, mask, **MEMORY[memory])
+    def run(options, ids=ids, mask=mask):
+        state = cachekit.prefill(model, ids, mask, **options)
         for token in tokens(3, 1):
             state.save(tmp_path / "state")
             state = cachekit.load(tmp_path / "state", model)
@@ -94,7 +105,10 @@ def test_a_hook_that_writes_into_padding_moves_no_row_of_a_state(name, memory, t
         return state.logits[-1]
 
     model.model.layers[1].self_attn.register_forward_hook(shift, with_kwargs=True)
-    close(run(ids, mask), run(ids[1:, 35:]), 0.05 if memory == "packed" else 1e-3)
+    if memory == "packed":
+        assert_twins_agree(run, MEMORY[memory], {}, steps=2)  # each edit packs the layer again
+    else:
+        close(run({}), run({}, ids[1:, 35:], None))
 
 
 EDITS = {
@@ -114,8 +128,7 @@ def test_edits_stay(name, memory, edit):
             change(cache.layers[1])
         return logits
 
-    expected, found = both(tiny(name), run, memory)
-    close(found, expected, 0.1 if memory == "packed" else 1e-3)
+    found = assert_as_on_stock(tiny(name), run, memory, steps=4)  # each edit packs the layer again
     assert (found - run(cachekit.prepare_cache(tiny(name)), lambda layer: None)).abs().max() > 0.15
 
 
@@ -219,7 +232,7 @@ def test_backward_may_follow_each_forward(memory, retain):
                 layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
         return gradient / gradient.norm()
 
-    close(*both(model, run, memory), 0.01 if memory == "packed" else 1e-5)
+    assert_as_on_stock(model, run, memory, 1e-5)
 
 
 def test_a_quantized_cache_warns_that_gradients_stop():

@@ -13,6 +13,7 @@ import cachekit
 from cachekit import CacheError, decode, prefill
 from tests import zoo
 from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, oracle, served, tiny, tokens
+from tests.rounding import follow
 
 IDS, MASK = tokens(2, 14), left_padded(14, 0, 4)
 
@@ -128,6 +129,7 @@ def test_a_model_that_its_owner_compiled(tmp_path, how):
 
 @pytest.mark.parametrize("options", [{}, MEMORY["packed"], {"compile_config": Counting().config}])
 def test_inference_mode_may_come_and_go(options):
+    follow()
     model = tiny("falcon_h1")
     with torch.inference_mode():
         list(decode(state := prefill(model, IDS, MASK, **options), max_new_tokens=3))
@@ -136,7 +138,7 @@ def test_inference_mode_may_come_and_go(options):
         state.step([4, 5])
     state.select([1, 0])
     list(decode(state, max_new_tokens=3, do_sample=True))
-    assert_right(model, state, 0.3 if "cache_config" in options else 1e-3)
+    assert_right(model, state)
 
 
 @pytest.mark.parametrize("options", [{}, MEMORY["packed"], {"compile_config": Counting().config}])

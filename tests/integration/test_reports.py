@@ -10,7 +10,20 @@ import transformers
 import cachekit
 from cachekit import CacheError
 from tests import zoo
-from tests.helpers import FIVE, MEMORY, PACKED, close, fed, forwards, left_padded, oracle, served, tiny, tokens
+from tests.helpers import (
+    FIVE,
+    MEMORY,
+    PACKED,
+    close,
+    fed,
+    forwards,
+    left_padded,
+    options_for,
+    oracle,
+    served,
+    tiny,
+    tokens,
+)
 
 IDS, MASK = tokens(2, 20), left_padded(20, 0, 6)
 
@@ -88,10 +101,10 @@ def test_defaults_serve_calls_that_do_not_set_them():
     def plan(**options):
         with forwards(model) as seen:
             result = model.generate(IDS, **FIVE, **options)
-        close(result.logits[0], oracle(model, IDS), 0.2)
+        close(result.logits[0], oracle(model, IDS, near=result.logits[0]))
         return f"{result.cache.plan} in chunks of {seen[0][1]}"
 
-    with served(**MEMORY["packed"], prefill_chunk_size=8):
+    with served(**options_for("packed"), prefill_chunk_size=8):
         assert "8-bit keys" in plan() and "chunks of 8" in plan(cache_implementation="dynamic")
         assert "8-bit keys" in plan(generation_config=model.generation_config)  # as a pipeline passes it
         assert "8-bit values" in plan(cache_config={**PACKED, "key_bits": 4}, prefill_chunk_size=None)

@@ -64,10 +64,8 @@ class Run:
         self.ids, self.given, logits = result.sequences, {"cache": result.cache}, torch.cat(result.logits)
         fed = self.ids[:, :-1]
         assert result.cache.get_seq_length() == fed.shape[1]
-        exact = self.model(fed, use_cache=False).logits[0, start - 1 :]
-        close(logits, exact, 0.4 if self.trail else 1e-3)
-        if self.trail:
-            close(logits, self.trail.replay(result.cache, fed)[0, start - 1 :])
+        expected = self.trail.replay(result.cache, fed) if self.trail else self.model(fed, use_cache=False).logits
+        close(logits, expected[0, start - 1 :])
         assert self.ids[0, start:].tolist() == (script or logits.argmax(-1).tolist())
         while held < start - 1:  # what the cache lacked of the prompt is fed once
             held += sizes.pop(0)

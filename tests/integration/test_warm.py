@@ -15,6 +15,7 @@ from tests.helpers import (
     fed,
     forwards,
     greedy,
+    logits_along,
     oracle,
     set_up,
     tiny,
@@ -106,7 +107,7 @@ def test_speculation_gives_greedys_logits_cold_and_warm(kind, drafts):
         held = cache.get_seq_length()
         with forwards(model) as seen:
             result = model.generate(REPEATING, cache=cache, max_new_tokens=14, **how, **LOGITS)
-        expected = model(result.sequences[:, :-1], use_cache=False).logits[0, 59:]
+        expected = logits_along(model, result.sequences[0, :-1], 59, torch.cat(result.logits))
         close(torch.cat(result.logits), expected, tolerance)
         assert torch.equal(result.sequences[0, 60:], torch.cat(result.logits).argmax(-1)) and seen[0][1] < 70 - held
 

@@ -10,7 +10,7 @@ import cachekit
 from cachekit.kernels import compiler, products
 from cachekit.kernels.interface import LinearVariant
 from cachekit.steps.products import speed_up_products
-from tests.helpers import MEMORY, assert_right, close, tiny, tokens
+from tests.helpers import assert_right, close, options_for, tiny, tokens
 from tests.shallow import shallow
 
 
@@ -168,9 +168,9 @@ def test_with_no_folder_at_all_things_run_and_nothing_is_kept(homeless, monkeypa
 @pytest.mark.parametrize("memory", ["growing", "packed"])
 def test_everything_works_with_the_kernels_off(fresh, monkeypatch, memory):
     monkeypatch.setenv("CACHEKIT_KERNELS", "0")
-    state = cachekit.prefill(tiny("gemma2"), tokens(2, 40), **MEMORY[memory])
+    state = cachekit.prefill(tiny("gemma2"), tokens(2, 40), **options_for(memory))
     state.step(tokens(2, 1)[:, 0])
-    assert_right(tiny("gemma2"), state, 0.1 if memory == "packed" else 1e-3)
+    assert_right(tiny("gemma2"), state)
     assert not list(fresh.iterdir())
 
 

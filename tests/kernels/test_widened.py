@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cachekit
 from cachekit.kernels import products, widened
-from tests.helpers import tokens
+from tests.helpers import assert_as_near_as, oracle, tokens
 from tests.shallow import shallow
 
 CPU = torch.device("cpu")
@@ -93,5 +93,4 @@ def test_a_prefill_widens_every_product(name):
         state = cachekit.prefill(model, ids)
     assert torch_saw.all_long_ones_are_widened()
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
-    expected = model(ids, use_cache=False).logits[:, -1].float()
-    torch.testing.assert_close(state.logits, expected, rtol=0, atol=0.03 * float(expected.abs().max()))
+    assert_as_near_as(state.logits, oracle(model, ids), oracle(model.float(), ids))

@@ -13,6 +13,7 @@ from cachekit.plan.packing import Packing
 from tests import zoo
 from tests.helpers import PACKED, assert_right, left_padded, tiny, tokens
 from tests.memory.stored import Stored
+from tests.rounding import follow
 
 LAYOUTS = [Packing(backend, bits, bits) for backend in ("native", "quanto", "hqq") for bits in (8, 4, 2)]
 every_layout = pytest.mark.parametrize(
@@ -104,11 +105,12 @@ def test_four_bits_hold_under_5_2_bits_a_value_at_8000_tokens():
 @pytest.mark.parametrize("backend", ["native", "quanto", "hqq", "fp8"])
 def test_each_backend_serves_a_model_with_an_odd_head_size(backend):
     model = zoo.tiny_model("llama", head_dim=80)
+    follow()
     state = cachekit.prefill(
         model, tokens(2, 60), left_padded(60, 0, 9), cache=quantized(model, **PACKED, backend=backend)
     )
     state.step(tokens(2, 1)[:, 0])
-    assert_right(model, state, 1.5 if backend == "fp8" else 0.5)
+    assert_right(model, state)
 
 
 def test_quanto_and_hqq_really_choose_the_ranges():

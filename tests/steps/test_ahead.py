@@ -18,7 +18,7 @@ from cachekit import CacheError, decode, prefill
 from cachekit.api import decode as decoding
 from cachekit.engine import ahead
 from tests import zoo
-from tests.helpers import MEMORY, assert_right, forwards, left_padded, served, tiny, tokens
+from tests.helpers import MEMORY, assert_right, forwards, left_padded, options_for, served, tiny, tokens
 from tests.steps.stand_in import Traffic, capturable
 
 pytestmark = [pytest.mark.filterwarnings("error:cachekit"), pytest.mark.usefixtures("device")]
@@ -33,10 +33,10 @@ def test_a_loop_that_runs_ahead_gives_the_same_tokens_state_and_random_numbers(d
     found = []
     for compile in (None, False):
         torch.manual_seed(0)
-        state = prefill(tiny(name), IDS, MASK, compile=compile, **MEMORY[memory])
+        state = prefill(tiny(name), IDS, MASK, compile=compile, **options_for(memory))
         yielded = torch.stack(list(decode(state, **SAMPLED, **STOPS)))
         found.append([yielded, state.tokens, state.attention_mask, state.finished, torch.rand(1)])
-        assert_right(tiny(name), state, 0.4 if memory == "packed" else 1e-3)
+        assert_right(tiny(name), state)
     assert all(map(torch.equal, *found)) and state.finished.all()
     assert (device.captures, device.replays) == (1, len(yielded) - 1)
 

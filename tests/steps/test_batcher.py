@@ -7,13 +7,13 @@ import pytest
 from cachekit import Batcher
 from cachekit.engine import advance
 from tests.batching.helpers import SAMPLED, assert_as_alone, ids, seeded
-from tests.helpers import MEMORY, Counting, tiny
+from tests.helpers import Counting, options_for, tiny
 from tests.steps.stand_in import Traffic
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
 
 
-def churn(model, seed, tolerance=1e-3, **options):
+def churn(model, seed, **options):
     """Up to seven requests run at a time, and one joins or leaves at nearly every step."""
     batcher, cases = Batcher(model, max_rows=7, **options), []
     for number in range(12):
@@ -24,7 +24,7 @@ def churn(model, seed, tolerance=1e-3, **options):
             batcher.step()
     batcher.run()
     return lambda: [
-        assert_as_alone(model, request, given, tolerance, seed=seed, cache={"compile": False}, **own)
+        assert_as_alone(model, request, given, seed=seed, cache={"compile": False}, **own)
         for seed, (request, given, own) in enumerate(cases, 1)
     ]
 
@@ -32,10 +32,10 @@ def churn(model, seed, tolerance=1e-3, **options):
 @pytest.mark.parametrize(("name", "memory"), [("llama", "growing"), ("gemma2", "packed"), ("falcon_h1", "growing")])
 def test_rows_joining_and_leaving_capture_nothing_for_a_batch_size_seen(device, name, memory, monkeypatch):
     monkeypatch.setattr(advance, "UNPADDED_DEVICES", set())
-    tolerance = 0.4 if memory == "packed" else 1e-3
-    check = churn(tiny(name), 0, tolerance, **MEMORY[memory])
+    options = options_for(memory)
+    check = churn(tiny(name), 0, **options)
     assert device.captures == len([1, 2, 3, 4, 6, 8])
-    replays, again = device.replays, churn(tiny(name), 5, tolerance, **MEMORY[memory])
+    replays, again = device.replays, churn(tiny(name), 5, **options)
     assert device.captures == 6 and device.replays - replays >= 14
     check(), again()
 

@@ -10,7 +10,7 @@ import cachekit
 from cachekit import CacheError, decode, prefill
 from cachekit.steps.shortcut import Shortcut
 from tests import zoo
-from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, longrope, tiny, tokens
+from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, longrope, options_for, tiny, tokens
 from tests.steps.attributes import ATTRIBUTE_CHANGES, with_attributes
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
@@ -44,7 +44,12 @@ def test_one_graph_for_each_kind_of_layer_serves_every_length_and_cache(name):
     model, compiler = tiny(name), Counting()
     assert beside_eager(model, compiler.config) < 1e-3
     assert beside_eager(model, compiler.config, 60, 8, **MEMORY["static"]) < 1e-3
-    assert beside_eager(model, compiler.config, 250, 12, **MEMORY["packed"]) < 0.05
+    state = prefill(
+        model, tokens(2, 250), left_padded(250, 0, 3), compile_config=compiler.config, **options_for("packed")
+    )
+    for token in tokens(12, 2):
+        state.step(token)
+    assert_right(model, state)
     assert (len(compiler.graphs), compiler.runs) == ((BY_LAYER[name], 40 * 4) if name in BY_LAYER else (1, 40))
 
 

@@ -19,11 +19,14 @@ from tests.helpers import (
     LOGITS,
     MEMORY,
     Counting,
+    assert_as_near_as,
     assert_right,
     close,
     forwards,
     left_padded,
+    logits_along,
     lora,
+    options_for,
     oracle,
     served,
     set_up,
@@ -31,7 +34,7 @@ from tests.helpers import (
     tokens,
     watching,
 )
-from tests.masked import choices, masked_logits
+from tests.masked import assert_masked, choices
 from tests.steps.attributes import ATTRIBUTE_CHANGES, with_attributes
 from tests.steps.stand_in import capturable
 
@@ -64,13 +67,13 @@ def test_compressed_states_share_a_graph_of_their_own(device, memory):
     model = capturable(tiny("gemma2"))
     steps(cachekit.prefill(model, tokens(1, 9), **MEMORY[memory]), 3)
     for length in (60, 90):
-        state = cachekit.prefill(model, tokens(1, length), **MEMORY[memory])
+        state = cachekit.prefill(model, tokens(1, length), **options_for(memory))
         with choices() as kept:
             state.compress(0.5)
         before = device.replays
         steps(state, 20)
         assert device.captures == 2 and device.replays - before >= 19
-        close(state.logits[0], masked_logits(model, state.tokens, kept[0])[-1], 0.4 if memory == "packed" else 1e-3)
+        assert_masked(model, state, kept)
 
 
 def test_a_rolling_context_keeps_its_graph_and_its_tokens(device):
@@ -232,7 +235,7 @@ def test_drafts_of_any_length_share_three_graphs(device, kind):
         ids, stepper = torch.cat([ids, tokens(1, new, new)], 1), state.engine.runner.stepper
         eager = partial(lambda given: model(given, cache=cache).logits, ids[:, -new:])
         logits = stepper.run(cache, ids[:, -new:], torch.arange(ids.shape[1])[None, -new:], [0], None, eager)
-        close(logits, model(ids, use_cache=False).logits[:, -new:], tolerance)
+        close(logits[0], logits_along(model, ids[0], ids.shape[1] - new), tolerance)
     assert (device.captures, device.replays) == (3, 16)
 
 
@@ -285,10 +288,9 @@ def test_an_override_that_sets_a_number_is_followed(device, scale, captures):
 def test_autocast_replays(device):
     model = zoo.tiny_model("llama")
     with torch.autocast("cpu"):
-        states = [cachekit.prefill(model, tokens(2, 9), compile=compile) for compile in (None, False)]
-        for state in states:
-            steps(state, 4)
-    close(*(state.logits for state in states), 0.1)
+        steps(state := cachekit.prefill(model, tokens(2, 9)), 4)
+        found, plain = state.logits, oracle(model, state.tokens)
+    assert_as_near_as(found, plain, oracle(model, state.tokens))
     assert device.replays == 3
 
 
@@ -296,10 +298,11 @@ def test_autocast_replays(device):
 def test_a_check_that_has_passed_is_not_repeated_in_another_process(device, memory):
     counts = []
     for seed, options in enumerate([{}, {}, {"rms_norm_eps": 0.1}]):
-        state = cachekit.prefill(model := zoo.tiny_model("llama", seed=seed, **options), tokens(1, 9), **MEMORY[memory])
+        model = zoo.tiny_model("llama", seed=seed, **options)
+        state = cachekit.prefill(model, tokens(1, 9), **options_for(memory))
         with forwards(model) as seen:
             steps(state, 3)
-        assert_right(model, state, 0.4 if memory == "packed" else 1e-3)
+        assert_right(model, state)
         counts.append(len(seen))
     assert counts == [6, 2, 6]  # a capture takes two
 

@@ -6,10 +6,9 @@ import torch
 
 import cachekit
 from tests import media_zoo
-from tests.helpers import MEMORY
 from tests.media_zoo import text
 from tests.media_zoo.recipe import Encoded
-from tests.sweep.verdicts import generated, last_step, near, patched, verdict, worst
+from tests.sweep.verdicts import generated, last_step, packed, patched, verdict, worst
 
 build = media_zoo.tiny_model
 REPLY = torch.tensor([text(24, 4), text(24, 5)])
@@ -46,10 +45,12 @@ def state(name, model, notes):
 
 def quantized(name, model, notes):
     model = build(name, window=56)
-    exact, packed = (prefilled(name, model, **MEMORY[kind])[0] for kind in ("growing", "packed"))
-    for each in (exact, packed):
-        each.extend(REPLY.repeat(1, 3))
-    return near(exact, packed, REPLY[:, :10])
+
+    def extended(**options):
+        (state := prefilled(name, model, **options)[0]).extend(REPLY.repeat(1, 3))
+        return state
+
+    return packed(extended, REPLY[:, :10])
 
 
 def saved(name, model, notes):

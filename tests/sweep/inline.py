@@ -7,10 +7,9 @@ import torch.nn.functional as F
 
 import cachekit
 from tests import media_zoo
-from tests.helpers import MEMORY
 from tests.media_zoo import prompt, text
 from tests.media_zoo.recipe import Inline
-from tests.sweep.verdicts import LOGITS, agree, generated, last_step, near, patched, verdict, worst
+from tests.sweep.verdicts import LOGITS, agree, generated, last_step, packed, patched, verdict, worst
 
 build = media_zoo.tiny_model
 ROWS = [[text(3), 0, text(6, 1)], [text(3, 2), 1, text(6, 3)]]
@@ -49,7 +48,7 @@ def stock(name, model, notes):
 def quantized(name, model, notes):
     model = build(name, window=56)
     inputs = prompt(name, model, *([*row, text(60)] for row in ROWS))
-    return near(*(cachekit.prefill(model, **inputs, **MEMORY[kind]) for kind in ("growing", "packed")), REPLY)
+    return packed(lambda **options: cachekit.prefill(model, **inputs, **options), REPLY)
 
 
 def saved(name, model, notes):

@@ -1,6 +1,7 @@
 """transformers' causal mapping."""
 
 import copy
+from functools import partial
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -16,7 +17,7 @@ from tests import zoo
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
 from tests.masked import choices, masked_logits
 from tests.steps.stand_in import Device, capturable
-from tests.sweep.verdicts import LOGITS, agree, generated, last_step, near, patched, verdict, worst
+from tests.sweep.verdicts import LOGITS, agree, generated, last_step, packed, patched, verdict, worst
 
 IDS, MASK = tokens(2, 21), left_padded(21, 0, 6)
 REASONS = {
@@ -60,7 +61,7 @@ def growing(name, model, notes):
 
 def quantized(name, model, notes):
     model, ids = build(name, window=56), tokens(2, 100)
-    return near(*(cachekit.prefill(model, ids[:, :80], **MEMORY[kind]) for kind in ("growing", "packed")), ids[:, 80:])
+    return packed(partial(cachekit.prefill, model, ids[:, :80]), ids[:, 80:])
 
 
 def beams(name, model, notes):

@@ -5,7 +5,7 @@ import re
 import torch
 
 import cachekit
-from tests import helpers
+from tests import helpers, rounding
 
 LOGITS = {**helpers.LOGITS, "do_sample": False}
 
@@ -58,14 +58,18 @@ def patched(calls, notes):
     return f"served, not {' or '.join(left)}" if left else "served"
 
 
-def near(exact, packed, tokens):
-    """Judged against the exact cache by the median step, as rounding may flip a choice of experts in some."""
-    errors = []
-    for token in tokens.T:
-        for state in (exact, packed):
+def packed(prefill, tokens):
+    """Judged against an exact cache that sees the same rounded past. `prefill` takes the options for a cache."""
+
+    def run(options):
+        state, logits = prefill(**options), []
+        for token in tokens.T:
             state.step(token)
-        found, expected = (state.logits.where(exact.logits > -1e9, 0) for state in (packed, exact))  # not banned ids
-        errors += ((found - expected).norm(dim=1) / expected.norm(dim=1)).tolist()
-    if not torch.tensor(errors).median() < 0.1:
+            logits.append(state.logits)
+        return torch.stack(logits)
+
+    try:
+        found, expected, was_rounded = rounding.twins(run, helpers.MEMORY["packed"], {})
+    except AssertionError:
         return "WRONG"
-    return "packed" if max(errors) > 0 else "exact"
+    return "WRONG" if not agree(found, expected) else "packed" if was_rounded else "exact"
