@@ -289,7 +289,7 @@ class _Text:
     def _before(self, row):
         """Each row that `row` may have followed, with the cache that it left. The most like what `row` saw is first."""
         earlier = [own for own, stop in self.stops.items() if own.start < row.start <= stop]
-        for own in sorted(earlier[::-1], key=partial(_distance, row)):
+        for own in sorted(earlier, key=partial(_distance, row)):
             if replay := self.replay(own, row.start):
                 yield own, copy.deepcopy(replay[0])
         cache = self._empty()

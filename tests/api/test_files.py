@@ -177,11 +177,15 @@ def test_padded_and_packed_files_of_the_first_release_open_whole_and_save_again(
     follow()
     state.fork().save(tmp_path / "state")
     for each in (state, cachekit.load(tmp_path / "state", model)):
+        saved = each.logits
         # The rounding is the subject for the draft: `load` packs tokens that the release had left exact.
         close(released.continued(each), expected, 0.01 if name == "long-draft" else 1e-4)
         each.select([-1, 0])
         each.extend(tokens(2, 30), left_padded(30, 0, 7))
+        assert_right(model, each)
         each.rewind(each.length - 31)
+        close(each.logits, saved[[-1, 0]])
+        each.step([4, 5])
         assert_right(model, each)
 
 

@@ -12,7 +12,18 @@ from transformers import AutoModelForCausalLM
 import cachekit
 from cachekit import CacheError, decode, prefill
 from tests import zoo
-from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, oracle, served, tiny, tokens
+from tests.helpers import (
+    MEMORY,
+    Counting,
+    assert_as_near_as,
+    assert_right,
+    close,
+    left_padded,
+    oracle,
+    served,
+    tiny,
+    tokens,
+)
 from tests.rounding import follow
 
 IDS, MASK = tokens(2, 14), left_padded(14, 0, 4)
@@ -24,14 +35,14 @@ def saved(tmp_path_factory):
     return path
 
 
-def check_everything(model, path, tolerance=1e-3, **options):
+def check_everything(model, path, check=assert_right, **options):
     """A state through decoding, a rewind and a file, and patched beams."""
     list(decode(state := prefill(model, IDS, MASK, **options), max_new_tokens=12))
-    assert_right(model, state, tolerance)
+    check(model, state)
     state.rewind(16)
     state.save(path / "state")
     (state := cachekit.load(path / "state", model)).step([4, 5])
-    assert_right(model, state, tolerance)
+    check(model, state)
     arguments = {"input_ids": IDS, "attention_mask": MASK, "max_new_tokens": 6, "num_beams": 2}
     expected = model.generate(**arguments)
     with served():
@@ -52,7 +63,12 @@ def with_config(config):
     return lambda path: AutoModelForCausalLM.from_pretrained(path, quantization_config=config(), device_map="cpu")
 
 
-IN_BFLOAT16 = 0.05  # bitsandbytes multiplies in it where the processor can
+def assert_right_in_bfloat16(model, state):
+    """bitsandbytes multiplies in it where the processor can, except in training mode."""
+    exact = QUANTIZERS["bitsandbytes"](model.name_or_path).train()
+    assert_as_near_as(state.logits, *(oracle(own, state.tokens, state.attention_mask) for own in (model, exact)))
+
+
 QUANTIZERS = {
     "bitsandbytes": with_config(lambda: transformers.BitsAndBytesConfig(load_in_4bit=True)),
     "optimum.quanto": with_config(lambda: transformers.QuantoConfig("int8")),
@@ -65,10 +81,11 @@ QUANTIZERS = {
 @pytest.mark.filterwarnings("error:cachekit")
 def test_quantized_weights(saved, tmp_path, library, compiled):
     module = pytest.importorskip(library)
-    tolerance = IN_BFLOAT16 if library == "bitsandbytes" and module.functional.has_avx512bf16() else 1e-3
+    rounds = library == "bitsandbytes" and module.functional.has_avx512bf16()
+    check = assert_right_in_bfloat16 if rounds else assert_right
     model, compiler = QUANTIZERS[library](saved), Counting()
     assert type(model.model.layers[0].mlp.up_proj) is not torch.nn.Linear
-    check_everything(model, tmp_path, tolerance, **({"compile_config": compiler.config} if compiled else {}))
+    check_everything(model, tmp_path, check, **({"compile_config": compiler.config} if compiled else {}))
     assert bool(compiler.runs) == compiled
 
 
@@ -80,7 +97,7 @@ def test_saving_leaves_repacked_weights_alone_and_a_fresh_model_loads_the_file(s
     prefill(model, IDS).save(tmp_path / "state")
     assert torch.equal(model(IDS).logits, before)
     (state := cachekit.load(tmp_path / "state", fresh)).step([4, 5])
-    assert_right(model, state, IN_BFLOAT16)
+    assert_right_in_bfloat16(model, state)
 
 
 def test_switching_an_adapter_drops_stored_prefixes_and_graphs(tmp_path):
