@@ -1,7 +1,5 @@
 import os
-from collections import Counter
 from functools import cache
-from zlib import crc32
 
 os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
 
@@ -16,7 +14,6 @@ import transformers
 
 from cachekit.kernels import compiler, verdicts
 from tests import rounding
-from tests.slow import NOT_QUICK, STRIDES
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -58,19 +55,3 @@ def registers(request, monkeypatch, tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=4, help="scales the random runs of the property tests")
-    parser.addoption("--all", action="store_true", help="runs every case of the tests in tests/slow.py")
-    parser.addoption("--quick", action="store_true", help="runs one case of each test, and none of those in slow.py")
-
-
-def pytest_collection_modifyitems(config, items):
-    cases, seen, kept, left = Counter(item.originalname for item in items), Counter(), [], []
-    for item in items:
-        name = item.originalname
-        stride = 1 if config.getoption("--all") else min(STRIDES.get(name, 1), cases[name])
-        if config.getoption("--quick"):
-            stride = 0 if name in STRIDES or {name, item.path.name} & NOT_QUICK else cases[name]
-        # Each test starts at another case, so that together they cover every kind of cache.
-        (kept if stride and (seen[name] - crc32(name.encode())) % stride == 0 else left).append(item)
-        seen[name] += 1
-    items[:] = kept
-    config.hook.pytest_deselected(items=left)

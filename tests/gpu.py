@@ -169,7 +169,7 @@ def _test(rehearsal: bool) -> Report:
     if not rehearsal and importlib.util.find_spec("xdist"):
         options += ["-n", str(max(1, min(12, (os.cpu_count() or 1) - 4))), "--dist=worksteal"]
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each process starts a compiler for each core
-    status = pytest.main(["-q", "--tb=short", "-p", "no:cacheprovider", "--all", *options, *cuda_tests()])
+    status = pytest.main(["-q", "--tb=short", "-p", "no:cacheprovider", *options, *cuda_tests()])
     return {"failed": f"pytest ended with status {int(status)}"} if status else {}
 
 

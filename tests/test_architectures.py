@@ -51,6 +51,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("section", "name"), ROWS, ids=[name for _, name in ROWS])
 def test_each_cell_is_as_the_support_table_has_it(section, name):
     pinned = {

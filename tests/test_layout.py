@@ -74,6 +74,7 @@ def all_that_a_state_does(model, path, **options):
     return state
 
 
+@pytest.mark.slow
 def test_a_kind_of_layer_is_one_class_and_one_row(monkeypatch, tmp_path):
     monkeypatch.setitem(base.LAYERS, "halved", None)  # so that the class is forgotten afterwards
 
@@ -91,6 +92,7 @@ def test_a_kind_of_layer_is_one_class_and_one_row(monkeypatch, tmp_path):
     assert {layer.kind for layer in cachekit.plan_cache(model).layers} == {"halved"}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:cachekit")
 def test_a_floating_point_backend_is_one_class_and_one_row(monkeypatch, tmp_path):
     class Wide(Fp8):

@@ -38,6 +38,7 @@ def test_an_architecture_that_cannot_be_built_is_a_fault_and_no_crash(monkeypatc
     assert cells and faults(cells) == cells and note
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_models_that_gather_gives_a_figure(monkeypatch):
     monkeypatch.setattr(gathered, "SIZES", {})
     monkeypatch.setattr(gathered, "CONTEXTS", [8])

@@ -84,6 +84,7 @@ def test_every_exported_class_is_listed():
     assert exported <= IN_GRAPH | OUTSIDE.keys() == ARGUMENTS.keys() and not IN_GRAPH & OUTSIDE.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:cachekit")
 @pytest.mark.parametrize("name", [name for name, arguments in ARGUMENTS.items() if arguments])
 def test_each_gives_the_same_result_in_or_beside_one_graph(name):
@@ -96,6 +97,7 @@ def test_each_gives_the_same_result_in_or_beside_one_graph(name):
             chosen(name, Compiling(True, CompileConfig(fullgraph=True)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:cachekit")
 def test_compiled_sampling_gives_generates_tokens_and_later_prompts_compile_nothing():
     model, compiler = tiny("mistral"), Counting()

@@ -57,6 +57,7 @@ def compressed(model, *inputs, keep=0.4, **options):
     return state, kept
 
 
+@pytest.mark.slow
 @every_served_kind
 def test_every_operation_matches_a_forward_that_masks_the_same_entries(kind, tmp_path):
     model, options, _ = set_up(kind)
@@ -86,6 +87,7 @@ def test_every_operation_matches_a_forward_that_masks_the_same_entries(kind, tmp
         assert_masked(model, each, kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_operations_does_too(seed, tmp_path):
     random = Random(seed)
@@ -118,6 +120,7 @@ def test_what_cannot_take_it_is_refused_with_the_reason(kind):
     assert_right(model, state, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("bits", [8, 4, 2])
 def test_survivors_are_packed_once_from_exact_keys(bits, kernels, monkeypatch):
@@ -204,6 +207,7 @@ def test_generate_scores_and_a_batcher_read_it():
     assert list(tight.add(state)) == small.tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["growing", "packed"])
 def test_it_compiles(memory):
     compiler, model = Counting(), tiny("gemma2")

@@ -67,6 +67,7 @@ def nbytes(folder):
     return sum(path.stat().st_size for path in files(folder))
 
 
+@pytest.mark.slow
 @every_kind
 def test_a_new_store_goes_on_as_the_one_that_wrote_it_would(kind, tmp_path):
     model, memory, tolerance = set_up(kind)
@@ -350,6 +351,7 @@ def test_a_bad_folder_is_refused(options, words):
         PrefixCache(1, **options)
 
 
+@pytest.mark.slow
 def test_processes_that_are_killed_at_random_never_get_a_wrong_result(tmp_path, pytestconfig):
     """Each worker checks every result itself. The last one exits without a flush."""
     command = [sys.executable, "-m", "tests.api.disk_workers", tmp_path, str(2 * pytestconfig.getoption("--examples"))]

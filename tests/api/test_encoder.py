@@ -73,6 +73,7 @@ def test_rows_may_finish_apart(name, memory):
     assert_right(model, inputs, state.fork())
 
 
+@pytest.mark.slow
 @every_model
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True, "cache_implementation": "static"}])
 def test_generate_gives_stocks_tokens(name, options):
@@ -92,6 +93,7 @@ def test_generate_gives_stocks_tokens(name, options):
     assert seen == {"encoder": 1, "cross": 1} and (len(compiler.graphs), compiler.runs) == (1, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bart", "t5"])
 def test_another_input_is_never_answered_from_the_old_one(name):
     model, store, compiler = special(name), cachekit.PrefixCache(10**8), Counting()

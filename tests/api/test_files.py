@@ -49,6 +49,7 @@ def test_a_loaded_state_continues_with_the_very_same_logits(kind, tmp_path):
     assert torch.equal(loaded.logits, state.logits)
 
 
+@pytest.mark.slow
 def test_another_process_continues_with_the_very_same_logits(saved):
     script = f"""
 import cachekit, torch

@@ -13,6 +13,7 @@ from tests.interrupts import at_line
 from tests.rounding import following
 from tests.shallow import shallow
 
+pytestmark = pytest.mark.slow
 OPERATIONS = {
     "step": lambda state, path: state.step([4, 5]),
     "extend": lambda state, path: state.extend(tokens(2, 20), left_padded(20, 0, 17)),

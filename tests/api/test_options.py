@@ -63,6 +63,7 @@ def test_a_value_of_the_wrong_form_is_refused_by_name(options):
             call(do_sample=True, **options)
 
 
+@pytest.mark.slow
 def test_token_healing_gives_stocks_result():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
     model = zoo.tiny_model("llama", vocab_size=len(tokenizer), num_hidden_layers=1)

@@ -66,6 +66,7 @@ def test_a_prefix_does_not_cross_longropes_threshold():
     assert store.hits == 2
 
 
+@pytest.mark.slow
 def test_threads_can_share_a_store():
     model, store, document = tiny("falcon_h1"), PrefixCache(10**6), tokens(1, 60)
 
@@ -79,6 +80,7 @@ def test_threads_can_share_a_store():
     assert store.hits + store.misses == 40 and store.hits >= 24
 
 
+@pytest.mark.slow
 def test_a_thousand_turns_stay_under_the_cap_and_leak_nothing():
     model, store, held = zoo.tiny_model("mistral", num_hidden_layers=1), PrefixCache(50_000), []
     for turn in range(1001):

@@ -52,6 +52,7 @@ def real(state):
     return [row[mask.bool()].tolist() for row, mask in zip(state.tokens, state.attention_mask, strict=True)]
 
 
+@pytest.mark.slow
 @every_kind
 def test_each_row_rolls_by_itself_and_is_the_model_on_what_it_keeps(kind, tmp_path):
     model, options, tolerance = set_up(kind)
@@ -77,6 +78,7 @@ def test_what_is_kept_does_not_depend_on_how_it_was_fed(length, first):
         assert real(state) == [kept(ids(count), length, first)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "qwen3_5_text"])
 def test_twenty_times_the_trained_length_takes_flat_memory_and_flat_work(name):
     model, sizes, work = zoo.tiny_model(name, max_position_embeddings=32), [], []
@@ -100,6 +102,7 @@ def test_processors_and_stopping_rules_see_every_token():
     assert len(set(decoded)) == 60 and lengths == list(range(11, 71)) * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "falcon_h1", "bloom"])
 @pytest.mark.parametrize("way", ["plain", "static", "default", "cache", "lookup", "draft", "store"])
 def test_patched_generate_rolls(name, way):
@@ -142,6 +145,7 @@ def test_a_later_turn_reuses_what_the_last_one_kept():
     assert patch.calls[-1].computed == 3
 
 
+@pytest.mark.slow
 @every_kind
 def test_requests_roll_in_the_memory_of_their_rolling_length(kind):
     model, options, tolerance = set_up(kind)

@@ -112,6 +112,7 @@ def test_a_cache_changed_from_outside_is_noticed(change):
         state.step(torch.tensor([4, 5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "quantized"}])
 @pytest.mark.parametrize("name", ["gemma2", "falcon_h1"])
 def test_eight_threads_on_one_model_give_the_tokens_that_they_give_alone(name, options):

@@ -19,6 +19,7 @@ from tests.interrupts import at_line
 from tests.steps.stand_in import Device
 from tests.steps.test_replay import capturable
 
+pytestmark = pytest.mark.slow
 seeds = st.integers(0, 999)
 # A number is the line of cachekit's code, counted as it runs. A short call may end before it.
 failures = st.sampled_from([None, None, None, "first", "second"]) | st.integers(1, 3000) | st.integers(1, 400)

@@ -15,6 +15,7 @@ def oracle(model, inputs):
     return model(**inputs, use_cache=False).logits[:, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize("name", ["llava", "qwen3_5", "gemma3", "smolvlm"])
 def test_each_image_is_read_once(name, on_disk, tmp_path):

@@ -47,6 +47,7 @@ def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.fl
     return query, span, causal & real[:, None, None, -span.count :]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("registers")
 @settings(max_examples=22)
 @given(
@@ -76,6 +77,7 @@ def test_both_match_float64(layout, window, length, new, widths, sharing, dtype,
         torch.testing.assert_close(output.double(), expected, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("registers")
 @pytest.mark.parametrize(("bits", "block", "width"), [(4, 64, 128), (2, 512, 128)])
 def test_integer_products_err_far_less_than_the_codes(bits, block, width):

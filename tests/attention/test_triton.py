@@ -84,6 +84,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_causal_attention_matches_float64_and_stores_the_new_tokens(case):
     query, span, reference = step(*CASES[case])
@@ -192,6 +193,7 @@ def launches(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "memory"), [("gemma2", "growing"), ("gpt_oss", "static"), ("llama", "packed")])
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
     state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **options_for(memory))
@@ -217,6 +219,7 @@ def test_survivors_match_the_reference(packing, width, new):
     torch.testing.assert_close(found, attend_compressed(query, span, scoring), atol=5e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_compressed_state_decodes_through_the_kernel(launches):
     state = cachekit.prefill(model := tiny("llama"), tokens(1, 60))
     with choices() as kept:
@@ -268,6 +271,7 @@ def test_no_check_runs_inside_a_capture(monkeypatch):
     assert not triton_checks.verdicts
 
 
+@pytest.mark.slow
 def test_few_variants_are_compiled_for_a_real_gpu():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.attention.ahead_of_time"]

@@ -12,6 +12,7 @@ NO_END = {"eos_token_id": None, "max_new_tokens": 14}
 SURE = {"num_assistant_tokens": 4, "assistant_confidence_threshold": 0}
 
 
+@pytest.mark.slow
 @every_kind
 def test_a_draft_model_changes_no_token_and_saves_forwards(kind):
     model, memory, tolerance = set_up(kind)
@@ -44,6 +45,7 @@ def test_rows_of_one_forward_accept_their_own_numbers():
     assert seen == [(2, 5)] and [len(own.tokens) for own in requests] == [6, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", ["lookup", "model"])
 def test_sampling_keeps_its_distribution(drafts):
     """Against the exact distribution of the second and third token, of which the drafts make most."""

@@ -10,6 +10,7 @@ from cachekit.engine import advance
 from tests.batching.helpers import SAMPLED, Meter, assert_as_alone, ids, seeded
 from tests.helpers import every_kind, failing, set_up, watching
 
+pytestmark = pytest.mark.slow
 POISON = 2  # a token that no other prompt begins with
 
 

@@ -230,6 +230,7 @@ def test_a_prompt_longer_than_a_table_of_positions_is_refused_at_once():
     assert list(Batcher(zoo.tiny_model("llama", max_position_embeddings=8), **NO_END).add(ids(9)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "drafts"), [("gemma2", {}), ("falcon_h1", {"prompt_lookup_num_tokens": 2})])
 def test_an_interrupt_at_any_line_loses_nothing(name, drafts, pytestconfig):
     model, prompts = shallow(name), [ids(6) * 2 + [4], ids(6) * 2 + [5, 6], ids(3)]

@@ -60,6 +60,7 @@ def test_a_store_serves_later_requests_but_only_within_their_scope():
     assert counts == [2 * 45, 5, 45]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["growing", "static"])
 def test_in_tight_memory_requests_wait_or_are_set_aside_and_none_starves(memory, monkeypatch):
     model, options = tiny("llama"), {"eos_token_id": None, "max_new_tokens": 70}
@@ -77,6 +78,7 @@ def test_in_tight_memory_requests_wait_or_are_set_aside_and_none_starves(memory,
         assert_as_alone(model, request, ids(60, seed), **options)
 
 
+@pytest.mark.slow
 @every_layer
 @pytest.mark.parametrize("share", [2.2, 3.1, 4.5])
 def test_tight_memory_has_no_request_computed_over_and_over(name, share):
@@ -157,6 +159,7 @@ def test_a_steps_work_does_not_grow_with_the_queue():
     assert lines(500) < 1.05 * lines(20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [600, 10_000])
 def test_many_requests_leave_memory_flat(count):
     batcher, rng = Batcher(shallow("llama"), eos_token_id=None, max_new_tokens=2), random.Random(0)

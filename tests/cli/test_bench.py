@@ -5,6 +5,7 @@ import pytest
 from cachekit.cli.bench import contenders, floor, render
 from tests.helpers import SMOL
 
+pytestmark = pytest.mark.slow
 QUICK = ("--warmup", 1, "--tokens", 3, "--no-compile")
 
 

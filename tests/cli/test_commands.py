@@ -15,6 +15,8 @@ from tests.api.test_rolling import predicted
 from tests.batching.helpers import alone
 from tests.helpers import SMOL, assert_right, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_generate_answers(run):
     status, out, err = run("generate", SMOL, "What is the capital of France?", "--max-new-tokens", 12)

@@ -8,6 +8,8 @@ import torch
 
 from tests import gpu
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_rehearsal_gives_every_figure(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("OUT", str(tmp_path))

@@ -13,6 +13,8 @@ from cachekit.cli.bench import contenders, floor, lane
 from cachekit.cli.settings import ModelSource
 from tests.gpu import TINY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(tmp_path):

@@ -9,6 +9,7 @@ RUN = [sys.executable, "-m", "cachekit", "run"]
 SERVER = """
 import multiprocessing, sys
 
+pytestmark = pytest.mark.slow
 def work(folder):
     import torch, transformers
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

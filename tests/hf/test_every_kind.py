@@ -21,6 +21,7 @@ def filled(kind, rows=2, length=70):
     return model, cache, ids, tolerance
 
 
+@pytest.mark.slow
 @every_kind
 def test_steps_of_any_size_match_the_oracle(kind):
     model, options, tolerance = set_up(kind)
@@ -66,6 +67,7 @@ def test_a_deep_copy_is_independent(kind):
     assert torch.equal(feed(model, twin, ids[:, 70:], 5), first)
 
 
+@pytest.mark.slow
 @every_kind
 @pytest.mark.parametrize("count", [0, 1, 5, 40, 70])
 def test_crop_is_exact_or_changes_nothing(kind, count):

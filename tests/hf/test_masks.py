@@ -58,6 +58,7 @@ def test_hooks_get_an_ordinary_mask():
     assert [type(mask) for mask in seen] == [torch.Tensor] * 2
 
 
+@pytest.mark.slow
 def test_a_layer_that_its_owner_has_compiled_gets_an_ordinary_mask():
     model = zoo.tiny_model("mistral")
     state = cachekit.prefill(model, tokens(1, 20))

@@ -9,6 +9,8 @@ import transformers
 import cachekit
 from tests.helpers import SMOL, close, forwards, oracle, served
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("options", [{"do_sample": False}, {"do_sample": True}, {"num_beams": 3, "do_sample": False}])
 def test_a_pipeline_gives_stocks_text_from_one_prefill(options):

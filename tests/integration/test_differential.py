@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from functools import cache
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ import cachekit
 from tests import zoo
 from tests.helpers import LOGITS, close, left_padded, lora, steer, tokens
 
+pytestmark = pytest.mark.slow
 MODELS = ("llama", "gemma2", "falcon_h1", "gpt2", "lora")
 STRATEGIES = (
     {},

@@ -26,6 +26,7 @@ from tests.helpers import (
 )
 from tests.rounding import follow
 
+pytestmark = pytest.mark.slow
 IDS, MASK = tokens(2, 14), left_padded(14, 0, 4)
 
 

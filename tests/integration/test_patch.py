@@ -122,6 +122,7 @@ def test_a_hook_that_has_changed_stops_the_patch(monkeypatch):
     assert dict(vars(GenerationMixin)) == before
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_and_the_last_cache_takes_its_hooks_along():
     script = """
 import gc, sys, cachekit

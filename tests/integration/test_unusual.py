@@ -41,6 +41,7 @@ def test_no_cache_can_serve_blt_so_the_patch_runs_it_without():
         assert torch.equal(model.generate(ids, max_new_tokens=4, use_cache=True), greedy(model, ids, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llava", "llava_next", "qwen2_vl", "gemma3"])
 @pytest.mark.filterwarnings("error:cachekit")
 def test_the_step_after_an_image_is_compiled_once(name):

@@ -34,6 +34,7 @@ def patched(request):
         yield
 
 
+@pytest.mark.slow
 @every_kind
 def test_equal_longer_shorter_and_edited_prompts(kind):
     model, options, tolerance = set_up(kind)
@@ -95,6 +96,7 @@ def test_an_interrupted_call_leaves_the_cache_as_it_was(name, ids, beams):
     close(model(IDS[:, 60:61], cache=cache).logits[:, -1], oracle(model, IDS[:, :61]))
 
 
+@pytest.mark.slow
 @every_kind
 @pytest.mark.parametrize("drafts", ["lookup", "model"])
 def test_speculation_gives_greedys_logits_cold_and_warm(kind, drafts):

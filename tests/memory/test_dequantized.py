@@ -73,6 +73,7 @@ class Run:
             close(logits, expected[:, length - 1], self.trail.noise)
 
 
+@pytest.mark.slow
 @cases(
     *((layer, "small") for layer in PACKING),
     *((layer, "default") for layer in ("mixed", "chunked", "latent", "indexed", "hybrid")),
@@ -170,6 +171,7 @@ def test_patched_generate_cold_then_warm(layer, setting):
         close(logits, expected[:, column], run.trail.noise)
 
 
+@pytest.mark.slow
 def test_a_compiled_step():
     compiler = Counting()
     run = Run("mixed", "default", compile_config=compiler.config)

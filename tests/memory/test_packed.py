@@ -154,6 +154,7 @@ def test_stocks_axes_are_taken_with_a_warning(config):
         assert quantized(tiny("llama"), nbits=4, **config).plan.packing.backend == config["backend"].lower()
 
 
+@pytest.mark.slow
 def test_a_missing_library_fails_in_the_constructor_and_not_in_the_planner(tmp_path):
     """In an environment that has every installed package but these two."""
     for entry in Path(torch.__file__).parents[1].iterdir():

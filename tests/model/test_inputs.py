@@ -159,6 +159,7 @@ def test_phi3_goes_past_its_original_length(rope, options):
             close(model.generate(ids, cache=found.cache, **FIVE).logits[0], oracle(model, ids))
 
 
+@pytest.mark.slow
 def test_every_override_that_transformers_ships_is_checked_or_refused():
     from cachekit.model.architectures import traits_of
     from cachekit.model.foreign import INPUT_STEPS

@@ -13,6 +13,8 @@ from cachekit.steps.programs import _programs
 from tests import zoo
 from tests.helpers import assert_right, left_padded, tokens
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, tmp_path):

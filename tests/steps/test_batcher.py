@@ -29,6 +29,7 @@ def churn(model, seed, **options):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "memory"), [("llama", "growing"), ("gemma2", "packed"), ("falcon_h1", "growing")])
 def test_rows_joining_and_leaving_capture_nothing_for_a_batch_size_seen(device, name, memory, monkeypatch):
     monkeypatch.setattr(advance, "UNPADDED_DEVICES", set())
@@ -55,6 +56,7 @@ def test_each_round_is_one_launch_and_then_one_wait(device):
     assert traffic.events == ["up", "launch", "sync"] * 5
 
 
+@pytest.mark.slow
 def test_compiled_steps_serve_every_batch_size_with_few_graphs():
     compiler = Counting()
     churn(tiny("llama"), 0, compile_config=compiler.config)()

@@ -13,7 +13,7 @@ from tests import zoo
 from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, longrope, options_for, tiny, tokens
 from tests.steps.attributes import ATTRIBUTE_CHANGES, with_attributes
 
-pytestmark = pytest.mark.filterwarnings("error:cachekit")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:cachekit")]
 NAMED = (
     "gptj gpt2 llama gemma mistral mixtral phi phi3 bloom mamba persimmon qwen2 falcon gpt_neox starcoder2 stablelm "
     "gemma2 qwen3_5_text"

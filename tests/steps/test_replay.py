@@ -46,6 +46,7 @@ def steps(state, count):
         state.step(token)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind[0] not in GROWING], ids="-".join)
 def test_one_capture_replays_across_windows_blocks_and_rewinds(device, kind):
     model, options, tolerance = set_up(kind)
