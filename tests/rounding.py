@@ -5,10 +5,11 @@ So logits must agree as closely as on an exact cache, and the past must lie with
 """
 
 import copy
-from collections import defaultdict, deque
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from unittest import mock
 
 import torch
@@ -54,17 +55,20 @@ def following():
         return add(write, layer, keys, values, **options)
 
     def loading(*args):
-        (write := anew(*args)).is_no_forward = True
+        write = anew(*args)
+        write.noted = set(write.lanes)  # it is no forward
         return write
 
     def ending(write, layers, dropped=0):
-        if (packing := write.before.layout.paging.packing) and not hasattr(write, "is_no_forward"):
+        noted = vars(write).setdefault("noted", set())  # a copy of a layer takes its result early
+        if (packing := write.before.layout.paging.packing) and (fresh := set(layers) - noted):
+            noted |= fresh
             # Each group of layers has a `Write` of its own.
             forward = id(write.spare), write.before.length, write.new, len(write.before.pads)
-            if not forwards or last[0] != forward or forwards[-1][0].new.keys() & set(layers):
+            if not forwards or last[0] != forward or forwards[-1][0].new.keys() & fresh:
                 forwards.append([Row(0, packing) for _ in write.before.pads])
             last[0] = forward
-            _note(forwards[-1], write, layers, write.after.length - dropped)
+            _note(forwards[-1], write, fresh, write.after.length - dropped)
         return result(write, layers, dropped)
 
     try:
@@ -106,7 +110,7 @@ def given(noted, stock=None, steps=1, kept=None):
 
     They are cachekit's, unless one of transformers' is given. They keep their exact keys, to bound the rounding.
     """
-    left, rounded = defaultdict(deque), []
+    left, rounded = defaultdict(list), []
     for rows in noted:
         for layer in rows[0].new:
             left[layer].append(rows)
@@ -115,16 +119,18 @@ def given(noted, stock=None, steps=1, kept=None):
         if layer not in left:
             return pair
         pair, held = [side.clone() for side in pair], pair[0].shape[2] - new
-        for place, row in enumerate(left[layer].popleft()):
-            count, added = row.past[layer][0].shape[1], row.new[layer][0].shape[1]
+        # A model that loops over its layers first writes several under one number, and they end in another order.
+        alike = takewhile(lambda rows: rows[0].start == left[layer][0][0].start, left[layer])
+        rows = next((rows for rows in alike if _wrote(rows[0], layer, [own[0] for own in pair])), left[layer][0])
+        left[layer].remove(rows)
+        for place, row in enumerate(rows):
+            assert _wrote(row, layer, [own[place] for own in pair]), f"layer {layer} was given other keys"
+            count = row.past[layer][0].shape[1]
             for side, whole in enumerate(own[place] for own in pair):
                 exact = whole[:, held - count : held]
                 past = row.past[layer][side]
                 if layer in row.survivors:
                     past = _with_survivors(row, layer, side, exact, kept[layer])
-                assert _is_near(row.new[layer][side], whole[:, held + new - added :], row.noise).all(), (
-                    "new keys differ"
-                )
                 assert _is_rounded(past, exact.detach(), row, side, steps), f"layer {layer} holds another past"
                 rounded.append(not _is_near(past, exact, row.noise).all())
                 exact.copy_(past)
@@ -151,6 +157,13 @@ def twins(run, packed, exact, steps=1):
     with given(noted, exact if isinstance(exact, DynamicCache) else None, steps) as rounded:
         expected = run(exact)
     return found, expected, any(rounded)
+
+
+def _wrote(row, layer, pair):
+    """Whether its new keys and values are the last of `pair`."""
+    ends = [whole[:, max(whole.shape[1] - row.new[layer][0].shape[1], 0) :] for whole in pair]
+    pairs = zip(row.new[layer], ends, strict=True)
+    return all(new.shape == end.shape and _is_near(new, end, row.noise).all() for new, end in pairs)
 
 
 def _is_near(found, expected, noise):
@@ -308,8 +321,11 @@ class _Text:
 
 
 def _distance(row, earlier):
-    return sum(
-        float((past[:, -1] - new[:, row.start - 1 - earlier.start]).square().sum())
-        for layer in row.past
-        for past, new in zip(row.past[layer], earlier.new[layer], strict=True)
-    )
+    """By the last token that `row` saw, and then by all, of which some may have been packed in between."""
+    last = whole = 0
+    for layer, pair in row.past.items():
+        for seen, past, new in zip(pair, earlier.past[layer], earlier.new[layer], strict=True):
+            left = torch.cat([past, new[:, : row.start - earlier.start]], 1)[:, -seen.shape[1] :]
+            errors = (seen - left).square().sum((0, 2))
+            last, whole = last + float(errors[-1]), whole + float(errors.sum())
+    return round(last, 7), whole
