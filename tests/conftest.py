@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from functools import cache
 
 os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
@@ -21,6 +23,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shared_bytecode(tmp_path_factory):
+    """Where Python may write none beside the source, each child process would compile torch and transformers anew."""
+    folder = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patches:
+        if sys.dont_write_bytecode:
+            shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+            patches.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patches.setenv("PYTHONPYCACHEPREFIX", str(shared / "bytecode"))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """A garbage collection would otherwise walk all of torch and transformers, which takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +72,10 @@ def registers(request, monkeypatch, tmp_path):
     compiler.kernel_for.cache_clear()
     yield
     compiler.kernel_for.cache_clear()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks
 
 
 def pytest_addoption(parser):

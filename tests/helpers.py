@@ -13,6 +13,7 @@ from transformers import CompileConfig
 
 import cachekit
 from tests import rounding, zoo
+from tests.shallow import shallow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORE = (
@@ -51,8 +52,14 @@ KINDS = [
     ),
     *((layer, "packed-reserved") for layer in ("full", "wide-sliding")),
 ]
+_FOUR_LAYERS = ("full", "chunked", "conv", "shared")  # groups that take turns, and shared keys, need more than two
 GROWING = ("stock",)  # transformers' own layers hold these
 every_kind = pytest.mark.parametrize("kind", [pytest.param(kind, id="-".join(kind)) for kind in KINDS])
+# For costly tests. Reserving memory is the same code for all kinds of layer, so two of them stand for the others.
+MAIN_KINDS = [
+    (layer, memory) for layer, memory in KINDS if "max_cache_len" not in MEMORY[memory] or layer in ("full", "hybrid")
+]
+main_kinds = pytest.mark.parametrize("kind", MAIN_KINDS, ids="-".join)
 
 
 @cache
@@ -67,7 +74,7 @@ def set_up(kind):
     name, window = LAYERS[layer]
     if layer == "stock":
         return _with_stock_layers(), MEMORY[memory], 1e-3
-    return tiny(name, window), options_for(memory), 1e-3
+    return (tiny if layer in _FOUR_LAYERS else shallow)(name, window), options_for(memory), 1e-3
 
 
 def options_for(memory):

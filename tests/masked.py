@@ -1,7 +1,7 @@
 """The oracle for compressed states: a forward with no cache, in which later tokens do not see what was dropped."""
 
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from unittest import mock
 
 import torch
@@ -22,12 +22,18 @@ def choices():
         yield seen
 
 
+@lru_cache(maxsize=1)
+def _layers_in_order(model):
+    """A module may serve several layers, or use another's keys."""
+    order, state = [], cachekit.prefill(model, [[5]])
+    with listening(lambda layer, *_: order.append(layer)):
+        model(torch.tensor([[5]]), cache=state.cache, use_cache=True)
+    return order
+
+
 def masked_logits(model, ids, kept, rounded=None):
     """`[tokens, vocab]` for one row. `rounded` has, by layer, the keys and values that later tokens are to see."""
-    find, order = AttentionInterface.get_interface, []
-    state = cachekit.prefill(model, [[5]])
-    with listening(lambda layer, *_: order.append(layer)):  # a module may serve several layers, or use another's keys
-        model(torch.tensor([[5]]), cache=state.cache, use_cache=True)
+    find, order = AttentionInterface.get_interface, list(_layers_in_order(model))
 
     def attend(function, module, query, keys, values, mask=None, attention_mask=None, **kwargs):
         layer, mask = order.pop(0), attention_mask if mask is None else mask

@@ -3,13 +3,12 @@
 from functools import cache
 
 from tests import zoo
-from tests.helpers import tiny
 
 
 @cache
 def shallow(name, window=8, vocab=zoo.VOCAB, seed=0):
     """The second layer shows what the first one's attention got wrong. Shared between tests, so never change it."""
     fields = {"num_hidden_layers": 2, "vocab_size": vocab}
-    if kinds := vars(tiny(name).config).get("layer_types"):
+    if kinds := vars(zoo.tiny_model(name).config).get("layer_types"):
         fields["layer_types"] = kinds[:2]
     return zoo.tiny_model(name, window=window, seed=seed, **fields)

@@ -17,6 +17,7 @@ from tests.batching.helpers import Meter, ids, words
 from tests.helpers import (
     KINDS,
     LOGITS,
+    MAIN_KINDS,
     Counting,
     assert_as_near_as,
     assert_right,
@@ -45,7 +46,7 @@ REFUSED = {
     "stock": "transformers' own layers",
     "hybrid-sliding": "bias or a mask",
 }
-SERVED = [kind for kind in KINDS if kind[0] not in REFUSED]
+SERVED = [kind for kind in MAIN_KINDS if kind[0] not in REFUSED]
 every_served_kind = pytest.mark.parametrize("kind", SERVED, ids="-".join)
 ENDLESS = {"eos_token_id": None}
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     forwards,
     left_padded,
     longrope,
+    main_kinds,
     oracle,
     served,
     set_up,
@@ -146,7 +147,7 @@ def test_a_later_turn_reuses_what_the_last_one_kept():
 
 
 @pytest.mark.slow
-@every_kind
+@main_kinds
 def test_requests_roll_in_the_memory_of_their_rolling_length(kind):
     model, options, tolerance = set_up(kind)
     one = cachekit.plan_cache(model, length=10_000, **rolling(options)).nbytes

@@ -6,14 +6,14 @@ import torch
 from cachekit import Batcher, CacheError
 from tests import zoo
 from tests.batching.helpers import SAMPLED, assert_as_alone, ids, near_twin, predictions, seeded
-from tests.helpers import every_kind, forwards, set_up, tiny
+from tests.helpers import forwards, main_kinds, set_up, tiny
 
 NO_END = {"eos_token_id": None, "max_new_tokens": 14}
 SURE = {"num_assistant_tokens": 4, "assistant_confidence_threshold": 0}
 
 
 @pytest.mark.slow
-@every_kind
+@main_kinds
 def test_a_draft_model_changes_no_token_and_saves_forwards(kind):
     model, memory, tolerance = set_up(kind)
     batcher = Batcher(model, assistant_model=near_twin(model), **SURE, **NO_END, **memory)

@@ -160,8 +160,7 @@ def test_a_steps_work_does_not_grow_with_the_queue():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [600, 10_000])
-def test_many_requests_leave_memory_flat(count):
+def test_many_requests_leave_memory_flat(pytestconfig):
     batcher, rng = Batcher(shallow("llama"), eos_token_id=None, max_new_tokens=2), random.Random(0)
     stems = [ids(12, seed) for seed in range(5)]
 
@@ -179,7 +178,7 @@ def test_many_requests_leave_memory_flat(count):
     serve(200)
     tracemalloc.start()
     try:
-        before, after = serve(200), serve(count)
+        before, after = serve(200), serve(150 * pytestconfig.getoption("--examples"))
     finally:
         tracemalloc.stop()
     # Now and then Python moves its table of names, which is one large block. A request that stayed would take 2,000.

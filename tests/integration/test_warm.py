@@ -16,6 +16,7 @@ from tests.helpers import (
     forwards,
     greedy,
     logits_along,
+    main_kinds,
     oracle,
     set_up,
     tiny,
@@ -97,7 +98,7 @@ def test_an_interrupted_call_leaves_the_cache_as_it_was(name, ids, beams):
 
 
 @pytest.mark.slow
-@every_kind
+@main_kinds
 @pytest.mark.parametrize("drafts", ["lookup", "model"])
 def test_speculation_gives_greedys_logits_cold_and_warm(kind, drafts):
     model, options, tolerance = set_up(kind)

@@ -22,6 +22,10 @@ def empty_cache(monkeypatch, tmp_path):
     gc.collect()  # ends any child of an earlier test
 
 
+def two_layers(seed=0):
+    return zoo.tiny_model("lfm2", seed=seed, num_hidden_layers=2, layer_types=["conv", zoo.FULL])
+
+
 def wait_for_child(model):
     (program,) = _programs[model].values()
     program.build.child.wait(600)
@@ -40,15 +44,15 @@ def sampled(model, compile, pause=None):
 
 @pytest.mark.filterwarnings("error:cachekit")
 def test_the_compiled_step_takes_over_unnoticed_and_is_kept_for_the_next_process():
-    model, before = zoo.tiny_model("lfm2"), dict(counters["stats"])
+    model, before = two_layers(), dict(counters["stats"])
     assert sampled(model, "background", wait_for_child) == sampled(model, False)
     assert [program.checked for program in _programs[model].values()] == [True] and counters["stats"] == before
     script = """
 import torch
 from cachekit.steps.background import Build
-from tests.steps.test_background import _programs, sampled, zoo
+from tests.steps.test_background import _programs, sampled, two_layers
 torch.set_num_threads(1)
-model, Build._launch = zoo.tiny_model("lfm2", seed=1), None
+model, Build._launch = two_layers(seed=1), None
 sampled(model, "background")
 assert [program.checked for program in _programs[model].values()] == [True]
 """
