@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
 RUN = [sys.executable, "-m", "cachekit", "run"]
 SERVER = """
 import multiprocessing, sys
 
-pytestmark = pytest.mark.slow
 def work(folder):
     import torch, transformers
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
