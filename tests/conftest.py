@@ -1,7 +1,7 @@
+import gc
 import os
-from collections import Counter
+import sys
 from functools import cache
-from zlib import crc32
 
 os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
 
@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
 import transformers
 
 from cachekit.kernels import compiler, verdicts
-from tests.slow import NOT_QUICK, STRIDES
+from tests import rounding
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,9 +25,34 @@ transformers.logging.set_verbosity_error()
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shared_bytecode(tmp_path_factory):
+    """Where Python may write none beside the source, each child process would compile torch and transformers anew."""
+    folder = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patches:
+        if sys.dont_write_bytecode:
+            shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+            patches.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patches.setenv("PYTHONPYCACHEPREFIX", str(shared / "bytecode"))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """A garbage collection would otherwise walk all of torch and transformers, which takes a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def no_grad():
     with torch.no_grad():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_followed():
+    with rounding.until_the_test_ends:
         yield
 
 
@@ -49,21 +74,9 @@ def registers(request, monkeypatch, tmp_path):
     compiler.kernel_for.cache_clear()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks
+
+
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=4, help="scales the random runs of the property tests")
-    parser.addoption("--all", action="store_true", help="runs every case of the tests in tests/slow.py")
-    parser.addoption("--quick", action="store_true", help="runs one case of each test, and none of those in slow.py")
-
-
-def pytest_collection_modifyitems(config, items):
-    cases, seen, kept, left = Counter(item.originalname for item in items), Counter(), [], []
-    for item in items:
-        name = item.originalname
-        stride = 1 if config.getoption("--all") else min(STRIDES.get(name, 1), cases[name])
-        if config.getoption("--quick"):
-            stride = 0 if name in STRIDES or {name, item.path.name} & NOT_QUICK else cases[name]
-        # Each test starts at another case, so that together they cover every kind of cache.
-        (kept if stride and (seen[name] - crc32(name.encode())) % stride == 0 else left).append(item)
-        seen[name] += 1
-    items[:] = kept
-    config.hook.pytest_deselected(items=left)

@@ -1,7 +1,7 @@
 """The oracle for compressed states: a forward with no cache, in which later tokens do not see what was dropped."""
 
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from unittest import mock
 
 import torch
@@ -10,6 +10,8 @@ from transformers.modeling_utils import AttentionInterface
 import cachekit
 from cachekit.engine import compression
 from cachekit.hf.routing import listening
+from tests import rounding
+from tests.helpers import close
 
 
 @contextmanager
@@ -20,12 +22,18 @@ def choices():
         yield seen
 
 
+@lru_cache(maxsize=1)
+def _layers_in_order(model):
+    """A module may serve several layers, or use another's keys."""
+    order, state = [], cachekit.prefill(model, [[5]])
+    with listening(lambda layer, *_: order.append(layer)):
+        model(torch.tensor([[5]]), cache=state.cache, use_cache=True)
+    return order
+
+
 def masked_logits(model, ids, kept, rounded=None):
     """`[tokens, vocab]` for one row. `rounded` has, by layer, the keys and values that later tokens are to see."""
-    find, order = AttentionInterface.get_interface, []
-    state = cachekit.prefill(model, [[5]])
-    with listening(lambda layer, *_: order.append(layer)):  # a module may serve several layers, or use another's keys
-        model(torch.tensor([[5]]), cache=state.cache, use_cache=True)
+    find, order = AttentionInterface.get_interface, list(_layers_in_order(model))
 
     def attend(function, module, query, keys, values, mask=None, attention_mask=None, **kwargs):
         layer, mask = order.pop(0), attention_mask if mask is None else mask
@@ -47,6 +55,13 @@ def masked_logits(model, ids, kept, rounded=None):
 
     with mock.patch.object(AttentionInterface, "get_interface", masking):
         return model(torch.as_tensor(ids).view(1, -1), use_cache=False).logits[0].float()
+
+
+def assert_masked(model, state, kept):
+    """`kept` is by row. A packed state must be one that `rounding` follows."""
+    for found, row, real, own in zip(state.logits, state.tokens, state.attention_mask.bool(), kept, strict=True):
+        possible = rounding.possible_logits(model, ids := row[real], len(ids) - 1, own)
+        close(found, rounding.chosen(masked_logits(model, ids, own)[-1:], possible, found[None])[0])
 
 
 def stored(state, kept):

@@ -33,6 +33,7 @@ from tests.helpers import (
     forwards,
     longrope,
     lora,
+    options_for,
     set_up,
     steer,
     tiny,
@@ -50,11 +51,11 @@ def stored(folder, model, *prompts, **options):
     return states[-1]
 
 
-def computed(folder, model, prompt, tolerance=1e-3, **options):
+def computed(folder, model, prompt, **options):
     """The tokens that a new store has to feed."""
     with forwards(model) as seen:
         state = stored(folder, model, prompt, **options)
-    assert_right(model, state, tolerance)
+    assert_right(model, state)
     return fed(seen)
 
 
@@ -66,6 +67,7 @@ def nbytes(folder):
     return sum(path.stat().st_size for path in files(folder))
 
 
+@pytest.mark.slow
 @every_kind
 def test_a_new_store_goes_on_as_the_one_that_wrote_it_would(kind, tmp_path):
     model, memory, tolerance = set_up(kind)
@@ -146,7 +148,7 @@ def test_adapters_caches_and_rotary_regimes_are_kept_apart(tmp_path):
     stored(tmp_path, first, IDS)
     assert computed(tmp_path, second, IDS) == 0
     second.set_adapter("b")
-    assert computed(tmp_path, second, IDS) == 150 == computed(tmp_path, first, IDS, 0.4, **MEMORY["packed"])
+    assert computed(tmp_path, second, IDS) == 150 == computed(tmp_path, first, IDS, **options_for("packed"))
     assert [computed(tmp_path, longrope(), IDS[:, :length]) for length in (10, 30, 12, 31)] == [10, 30, 2, 1]
 
 
@@ -349,6 +351,7 @@ def test_a_bad_folder_is_refused(options, words):
         PrefixCache(1, **options)
 
 
+@pytest.mark.slow
 def test_processes_that_are_killed_at_random_never_get_a_wrong_result(tmp_path, pytestconfig):
     """Each worker checks every result itself. The last one exits without a flush."""
     command = [sys.executable, "-m", "tests.api.disk_workers", tmp_path, str(2 * pytestconfig.getoption("--examples"))]

@@ -21,7 +21,7 @@ from cachekit.memory.span import Span, Unstored
 from cachekit.plan.packing import Packing
 from tests.attention.interpreter import quick_interpreter  # noqa: F401
 from tests.attention.test_attention import written_out
-from tests.helpers import MEMORY, assert_right, close, left_padded, tiny, tokens
+from tests.helpers import assert_right, close, left_padded, options_for, tiny, tokens
 from tests.masked import choices, masked_logits
 from tests.memory.stored import Stored
 
@@ -84,6 +84,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_causal_attention_matches_float64_and_stores_the_new_tokens(case):
     query, span, reference = step(*CASES[case])
@@ -192,12 +193,13 @@ def launches(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "memory"), [("gemma2", "growing"), ("gpt_oss", "static"), ("llama", "packed")])
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
-    state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **MEMORY[memory])
+    state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **options_for(memory))
     state.step([4, 5])
     assert len(launches) > 4 and all(triton_checks.verdicts.values()) and all(transfer._verdicts.values())
-    assert_right(tiny(name), state, 0.3 if memory == "packed" else 1e-3)
+    assert_right(tiny(name), state)
 
 
 @pytest.mark.parametrize(
@@ -217,6 +219,7 @@ def test_survivors_match_the_reference(packing, width, new):
     torch.testing.assert_close(found, attend_compressed(query, span, scoring), atol=5e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_compressed_state_decodes_through_the_kernel(launches):
     state = cachekit.prefill(model := tiny("llama"), tokens(1, 60))
     with choices() as kept:
@@ -268,6 +271,7 @@ def test_no_check_runs_inside_a_capture(monkeypatch):
     assert not triton_checks.verdicts
 
 
+@pytest.mark.slow
 def test_few_variants_are_compiled_for_a_real_gpu():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.attention.ahead_of_time"]

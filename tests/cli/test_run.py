@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
 RUN = [sys.executable, "-m", "cachekit", "run"]
 SERVER = """
 import multiprocessing, sys

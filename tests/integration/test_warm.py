@@ -15,6 +15,8 @@ from tests.helpers import (
     fed,
     forwards,
     greedy,
+    logits_along,
+    main_kinds,
     oracle,
     set_up,
     tiny,
@@ -33,6 +35,7 @@ def patched(request):
         yield
 
 
+@pytest.mark.slow
 @every_kind
 def test_equal_longer_shorter_and_edited_prompts(kind):
     model, options, tolerance = set_up(kind)
@@ -94,7 +97,8 @@ def test_an_interrupted_call_leaves_the_cache_as_it_was(name, ids, beams):
     close(model(IDS[:, 60:61], cache=cache).logits[:, -1], oracle(model, IDS[:, :61]))
 
 
-@every_kind
+@pytest.mark.slow
+@main_kinds
 @pytest.mark.parametrize("drafts", ["lookup", "model"])
 def test_speculation_gives_greedys_logits_cold_and_warm(kind, drafts):
     model, options, tolerance = set_up(kind)
@@ -106,7 +110,7 @@ def test_speculation_gives_greedys_logits_cold_and_warm(kind, drafts):
         held = cache.get_seq_length()
         with forwards(model) as seen:
             result = model.generate(REPEATING, cache=cache, max_new_tokens=14, **how, **LOGITS)
-        expected = model(result.sequences[:, :-1], use_cache=False).logits[0, 59:]
+        expected = logits_along(model, result.sequences[0, :-1], 59, torch.cat(result.logits))
         close(torch.cat(result.logits), expected, tolerance)
         assert torch.equal(result.sequences[0, 60:], torch.cat(result.logits).argmax(-1)) and seen[0][1] < 70 - held
 
