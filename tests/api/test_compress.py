@@ -228,7 +228,9 @@ def test_it_never_answers_an_ordinary_lookup():
         list(Batcher(model, prefix_cache=store).add(state, max_new_tokens=2))
     engine = state.engine
     store.prefixes.keep(
-        engine.runner.profile, engine.last, store.prefixes.key(engine.runner.profile, engine.cache, engine.last.stamp)
+        engine.runner.profile,
+        engine.last,
+        store.prefixes.key(engine.runner.profile, engine.cache, engine.last.identity, None),
     )
     assert_right(model, store.prefill(model, state.tokens))
     assert store.tokens_reused == 0

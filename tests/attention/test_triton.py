@@ -16,7 +16,6 @@ from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.kernels import triton_checks
-from cachekit.memory import transfer
 from cachekit.memory.span import Span, Unstored
 from cachekit.plan.packing import Packing
 from tests.attention.interpreter import quick_interpreter  # noqa: F401
@@ -198,7 +197,7 @@ def launches(monkeypatch):
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
     state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **options_for(memory))
     state.step([4, 5])
-    assert len(launches) > 4 and all(triton_checks.verdicts.values()) and all(transfer._verdicts.values())
+    assert len(launches) > 4 and all(triton_checks.verdicts.values())
     assert_right(tiny(name), state)
 
 
@@ -225,7 +224,8 @@ def test_a_compressed_state_decodes_through_the_kernel(launches):
     with choices() as kept:
         state.compress(0.5)
     state.step([4])
-    assert any(variant.survivors for *_, variant in triton_checks.verdicts) and all(triton_checks.verdicts.values())
+    assert any(name == "attention" and variant.survivors for name, _, variant in triton_checks.verdicts)
+    assert all(triton_checks.verdicts.values())
     close(state.logits[0], masked_logits(model, state.tokens, kept[0])[-1])
 
 

@@ -91,4 +91,4 @@ def test_a_step_packs_all_rows_and_layers_in_one_launch_and_a_layer_unpacks_in_o
     through(True, stored.add, *pair[..., 143:, :])
     assert recording.grids == [(3 * 2, 2, 2)]
     through(True, stored.read)
-    assert recording.grids[1:] == [(1, 3 * 2, 2)]
+    assert recording.grids[1:] == [(3 * 2, 2)]

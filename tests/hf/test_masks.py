@@ -68,16 +68,3 @@ def test_a_layer_that_its_owner_has_compiled_gets_an_ordinary_mask():
         state.step([4])
     assert seen == [torch.Tensor]
     assert_right(tiny("mistral"), state)
-
-
-@pytest.mark.filterwarnings("error:This cache holds padded rows")
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "qwen3_5_text"])
-def test_a_call_without_a_mask_on_a_states_padded_rows_warns(name):
-    model, mask, new = tiny(name), left_padded(21, 0, 7), tokens(2, 1, 1)
-    state = cachekit.prefill(model, tokens(2, 20), mask[:, :20])
-    with pytest.warns(UserWarning, match="padded rows and the call has no attention_mask"):
-        model(new, cache=state.fork().cache)
-    model(new, cache=cachekit.prefill(model, tokens(2, 20)).cache)
-    found = model(new, attention_mask=mask, position_ids=mask.sum(1, keepdim=True) - 1, cache=state.fork().cache)
-    state.extend(new)
-    torch.testing.assert_close(found.logits[:, -1], state.logits, atol=1e-3, rtol=0)

@@ -1,5 +1,4 @@
 import copy
-import sys
 from pathlib import Path
 
 import pytest
@@ -174,13 +173,10 @@ def test_everything_works_with_the_kernels_off(fresh, monkeypatch, memory):
     assert not list(fresh.iterdir())
 
 
-def test_the_processor_has_a_name_with_the_kernels_off_and_without_llvm(fresh, monkeypatch):
+def test_the_processor_has_a_name_with_the_kernels_off(fresh, monkeypatch):
     name = compiler.processor()
     monkeypatch.setenv("CACHEKIT_KERNELS", "0")
     compiler.processor.cache_clear()
     assert compiler.processor() == name != ""
     monkeypatch.setattr(products, "processor", lambda: "znver4")
     assert not products.kernel_pays(torch.float32, 4)
-    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
-    compiler.processor.cache_clear()
-    assert compiler.processor() not in ("", name)

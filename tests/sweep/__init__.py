@@ -16,7 +16,6 @@ from tests.sweep import encoded, inline, text
 SECTIONS = {"Text": text, "Images and audio in the prompt": inline, "Encoders and prompts of their own": encoded}
 WARNINGS = {
     "own mask ignores": "the cache applies a window that the model's mask ignores, as stock's does",
-    "across the whole batch": "it numbers images across the whole batch, with stock's cache too",
 }
 
 
