@@ -5,6 +5,7 @@ A cache is given keys and values alone. So these checks read the call's other ar
 
 import inspect
 import sys
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class BareCall:
 
     def __init__(self, layers: list[Any]) -> None:
         self.model: Any = None
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
         self.in_generate = False
         self.prefill: dict[str, Any] | None = None  # the variables of `generate`'s prefill, during that
         frame: Any = sys._getframe(1)
@@ -34,16 +37,20 @@ class BareCall:
                     self.prefill = dict(frame.f_locals)
                     break
 
+    @cached_property
+    def given(self) -> dict[str, Any]:
+        """The decoder's mask and positions, as far as its forward takes them."""
+        names = list(inspect.signature(self.model.forward).parameters) if self.model else []
+        given = dict(zip(names, self._args, strict=False)) | self._kwargs
+        prefix = "decoder_" if "decoder_input_ids" in names else ""
+        return {name: given.get(prefix + name) for name in ("attention_mask", "position_ids") if prefix + name in names}
+
     def check_positions(self, pads: tuple[int, ...], columns: int, needs_positions: bool) -> None:
         """For a cache that will hold `columns`, of which each row's first `pads` are padding."""
         if self.model is None:
             return
-        names = list(inspect.signature(self.model.forward).parameters)
-        given = dict(zip(names, self._args, strict=False)) | self._kwargs
-        prefix = "decoder_" if "decoder_input_ids" in names else ""
-        lacks_positions = prefix + "position_ids" in names and given.get(prefix + "position_ids") is None
-        lacks_positions &= not self.in_generate
-        if any(pads) and (lacks_positions or _shows_padding(given.get(prefix + "attention_mask"), pads, columns)):
+        lacks_positions = self.given.get("position_ids", 0) is None and not self.in_generate
+        if any(pads) and (lacks_positions or _shows_padding(self.given.get("attention_mask"), pads, columns)):
             raise CacheError(
                 "This cache holds padded rows, so the call needs position_ids, and an attention_mask for all columns "
                 "with each row's padding on its left. Pass both, or go on through a state."

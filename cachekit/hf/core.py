@@ -116,6 +116,9 @@ class Core(Rectangle):
         call = BareCall(self.layers)
         if length and (any(pads) or self.plan.traits.restarts_positions):
             call.check_positions(pads, length + new, self.plan.traits.restarts_positions)
+        if self.plan.packing and any(spec.kind == "indexed" for spec in self.plan.specs):
+            # These models build their masks without the function that tells us of padding.
+            self.pager.mask = mask if isinstance(mask := call.given.get("attention_mask"), torch.Tensor) else None
         known = None if self.pager.edited or not length else self._contents.prompt if self._contents else self._prompt
         self._prompt = call.checked_prompt(length, known)
 

@@ -121,9 +121,7 @@ def test_grad_and_inference_modes_can_be_mixed(kind):
 
 
 @every_kind
-def test_unpatched_generate_takes_the_cache(kind, request):
-    if kind == ("indexed", "packed"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="its padding takes the sinks and widens the ranges"))
+def test_unpatched_generate_takes_the_cache(kind):
     model, options, tolerance = set_up(kind)
     ids, mask = tokens(2, 60), left_padded(60, 0, 13)
     arguments = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}

@@ -18,6 +18,8 @@ from tests import media_zoo, zoo
 from tests.batching.helpers import Meter, alone, ids, logprobs
 from tests.helpers import MEMORY, close, fed, forwards, greedy, left_padded, lora, served, steer, tiny, watching
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[*ids(30), 4], ids(7, 1), [*ids(30), 5, 6]]
 SIX = {"max_new_tokens": 6, "eos_token_id": None}
 SMALL = {"num_blocks": 16, "page_size": 32, "max_batch_tokens": 64}
