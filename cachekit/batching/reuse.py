@@ -35,7 +35,10 @@ class Reuse:
         old, reads = self._identity, self._identity is None or (before_sharing and self.caller_has_run)
         self._identity = now = self.profile.watch.identify(None if reads else old, can_wait=False)
         self.caller_has_run &= not reads
-        if old is None or old != now or old.has_other_code(now):
+        if was_switched := self.profile.watch.was_switched:  # that spoils the last round's keys, and no later ones
+            self.profile.watch.was_switched = False
+            self._identity = now = self.profile.watch.identify()
+        if old is None or old != now or old.has_other_code(now) or was_switched:
             self.common.drop()
             holders = [job for job in self.running if job.sequence.length or job.steps]
             for job in holders:
@@ -47,7 +50,9 @@ class Reuse:
     def why_not_started(self, job: Job) -> CacheError | None:
         """A request must run as the caller had set the model up when they added it."""
         then, now = job.version, self.profile.watch.latest
-        if job.started is not None or then is None or (then.adapter == now.adapter and not has_other_code(then, now)):
+        if job.started is not None or then is None or then is now:
+            return None
+        if then.adapter == now.adapter and not (has_other_code(then, now) or self.profile.watch.has_other_strays(then)):
             return None
         return CacheError(
             f"The model's {'adapter' if then.adapter != now.adapter else 'hooks'} changed between this request's add "

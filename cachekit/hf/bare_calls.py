@@ -50,10 +50,12 @@ class BareCall:
         if self.model is None:
             return
         lacks_positions = self.given.get("position_ids", 0) is None and not self.in_generate
-        if any(pads) and (lacks_positions or _shows_padding(self.given.get("attention_mask"), pads, columns)):
+        counts_padding = _are_columns(self.given.get("position_ids"), columns)
+        shows_padding = _shows_padding(self.given.get("attention_mask"), pads, columns)
+        if any(pads) and (lacks_positions or counts_padding or shows_padding):
             raise CacheError(
-                "This cache holds padded rows, so the call needs position_ids, and an attention_mask for all columns "
-                "with each row's padding on its left. Pass both, or go on through a state."
+                "This cache holds padded rows, so the call needs position_ids that count real tokens only, and an "
+                "attention_mask for all columns with each row's padding on its left. Pass both, or use a state."
             )
         if needs_positions and lacks_positions:
             raise CacheError("This model numbers the tokens of each call from 0. Pass position_ids, or use a state.")
@@ -78,6 +80,10 @@ class BareCall:
 
 def _has(cache: Any, layers: list[Any]) -> bool:
     return getattr(getattr(cache, "self_attention_cache", cache), "layers", None) is layers
+
+
+def _are_columns(positions: Any, columns: int) -> bool:
+    return isinstance(positions, torch.Tensor) and bool((positions[..., -1] == columns - 1).all())
 
 
 def _shows_padding(mask: Any, pads: tuple[int, ...], columns: int) -> bool:

@@ -30,6 +30,7 @@ def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> t
     if (
         type(input) is torch.Tensor
         and type(weight) in PLAIN
+        and weight.layout is torch.strided
         and len(sizes) == 2
         and shape[-1:] == sizes[1:]
         and 0 < (count := input.numel()) <= MAX_ROWS * sizes[1]

@@ -1,8 +1,12 @@
 """A model's identity as another process can tell it: in the store's folder, and in a saved state."""
 
+import dis
+import inspect
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -22,6 +26,7 @@ from cachekit.model.digests import (
     repacks,
 )
 from cachekit.model.identity import Identity
+from cachekit.model.parts import HOOKS
 from cachekit.model.profile import Profile
 from cachekit.model.walk import WEIGHTS
 from cachekit.model.wrappers import is_sharded
@@ -30,9 +35,11 @@ from cachekit.model.wrappers import is_sharded
 _OF_THE_RUN = re.compile(
     r"(^|\.)(training|gradient_checkpointing|loss_type|_attn_implementation|device|compute_type_is_set|"
     r"support_avx512bf16_for_cpu|is_loaded_in_\w+|is_quantized|quantization_method|quantization_config\..*)$"
+    r"|(^|\.)vocab_size$|(?<!positions\.)(?<!embeddings\.)padding_idx$"  # these stay as they were built
     r"|rotary_emb\.layer_types$"  # one model lists these in a set's order
 )
 _PLAIN = re.compile(r"True|False|[-\w.+]+|'[^']*'|\"'[^']*'\"")  # a flag, a number or a name, as a fact has it
+_WORDING = 1  # raise it when facts are named or described otherwise, so that older files count as another platform's
 _SAMPLED = 512  # values of a buffer
 
 
@@ -138,6 +145,9 @@ def _settings(profile: Profile, identity: Identity, entries: dict[str, bytes]) -
                 buffers[f"{name}.{place}" if place else name] = [torch.finfo(tensor.dtype).eps, *sample.tolist()]
             if not is_sampled or tensor.numel() >= _SAMPLED:
                 objects[general].append((name, digest(tensor)))
+    for part in walk.modules if identity.version.foreign else ():
+        for name, value in _captured(part.attributes):
+            objects[f"a hook's {name}"].append((part.name, Describer().describe(value)))
     return {
         "platform": _platform(profile),
         "foreign": [code.what for code in identity.version.foreign],
@@ -153,6 +163,17 @@ def _settings(profile: Profile, identity: Identity, entries: dict[str, bytes]) -
     }
 
 
+def _captured(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The numbers and tensors that a module's hooks have taken from their makers and only read, such as a strength."""
+    for hook in (hook for key in HOOKS for hook in attributes[key].values()):
+        found = [*enumerate(hook.args), *hook.keywords.items()] if isinstance(hook, partial) else []
+        if inspect.isfunction(hook):
+            written = {step.argval for step in dis.get_instructions(hook) if step.opname == "STORE_DEREF"}
+            found += [own for own in inspect.getclosurevars(hook).nonlocals.items() if own[0] not in written]
+            found += enumerate(hook.__defaults__ or ())
+        yield from ((str(name), own) for name, own in found if isinstance(own, int | float | torch.Tensor))
+
+
 def _general(name: str) -> str:
     return re.sub(r"\.\d+\.", ".*.", name)
 
@@ -162,7 +183,7 @@ def _platform(profile: Profile) -> str:
     packages = {cls.__module__.partition(".")[0] for cls in profile.watch.walk.classes} | {"kernels"}
     versions = [(name, [own.version for own in metadata.distributions(name=name)]) for name in sorted(packages)]
     hardware = profile.device.type, torch.backends.cpu.get_cpu_capability()
-    return hashed(sys.version_info[:2], transformers.__version__, versions, hardware)
+    return hashed(_WORDING, sys.version_info[:2], transformers.__version__, versions, hardware)
 
 
 def _difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:

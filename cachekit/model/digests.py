@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
-from cachekit.model.storage import PLAIN, require_storage
+from cachekit.model.storage import PLAIN, has_address, require_storage
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _LARGE = 2**18  # values in a tensor that is worth handing to another thread
@@ -44,8 +44,9 @@ def _bytes_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
         for inner in (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]):
             yield from _bytes_of(inner) if isinstance(inner, torch.Tensor) else ()
-    else:
+    elif not torch.nn.parameter.is_lazy(tensor):
         require_storage(tensor)
+        tensor = tensor if has_address(tensor) else tensor.to_dense()
         yield tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
 
 

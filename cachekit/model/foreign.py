@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_module
 from transformers import GenerationMixin
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from cachekit.model.architectures import traits_of
@@ -46,6 +47,7 @@ SHARED_MODULES = (
     "transformers.masking_utils",
     "transformers.modeling_rope_utils",
 )
+REGISTRIES = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
 _DECORATORS_HOMES = ("builtins", "contextlib", "functools", "typing", "typing_extensions")
 # TRL's trainers put this around every model's forward. In `generate` it only calls the one in its closure.
 _TRL_FORWARD = ("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
@@ -96,10 +98,23 @@ def in_module(module: Any, place: str) -> Iterator[Foreign]:
     compiled = "_orig_mod" in own["_modules"]  # by torch.compile, whose forward calls that module
     if "forward" in own and not compiled and (name := _foreign_forward(module, own["forward"])):
         yield Foreign(f"a replaced forward ({name}) on {place}")
+    for step in replaced_methods(module):
+        if name := foreign_name(own[step]):
+            yield Foreign(f"a replaced {step} ({name}) on {place}")
+    for name, tensor in (*own["_parameters"].items(), *own["_buffers"].items()):
+        if tensor is not None and tensor.layout is not torch.strided:
+            yield Foreign(f"a sparse tensor ({name}) in {place}", hides_weights=True)
     for variant in own.get("lora_variant", {}).values():
         # Activated LoRA does nothing until PEFT hooks it up for a call.
         if not type(variant).__name__.startswith(("Dora", "ALora")):
             yield Foreign(f"a kind of LoRA that is not plain ({type(variant).__name__}) in {place}")
+
+
+def replaced_methods(module: Any) -> list[str]:
+    """Those of a modeling class, other than `forward`, that this one object has its own of."""
+    names = (name for name, own in vars(module).items() if callable(own) and name not in _NOT_IN_A_FORWARD)
+    methods = {name: getattr(type(module), name, None) for name in names if name not in ("forward", *INPUT_STEPS)}
+    return [name for name, own in methods.items() if inspect.isfunction(own) and is_modeling(own.__module__)]
 
 
 def in_class(method: str, attributes: dict[str, Any], place: str) -> Foreign:
@@ -159,7 +174,7 @@ def _names_in(namespace: ModuleType) -> tuple[set[str], set[str]]:
 def _foreign_in(function: Any) -> str | None:
     """`foreign_name` for transformers' own functions, some of which have decorators from Python's library."""
     layers = (layer for layer in _layers(function) if layer[0] not in _DECORATORS_HOMES)
-    return next((f"{home}.{name}" for home, name in layers if not _is_safe(home)), None)
+    return next((f"{home}.{name}" for home, name in layers if not is_safe(home)), None)
 
 
 def names_of(function: Any) -> list[tuple[str, str]]:
@@ -181,8 +196,11 @@ def _in_input_steps(model: Any) -> Iterator[Foreign]:
 
 def _in_attention(config: Any) -> Iterator[Foreign]:
     chosen = config._attn_implementation
-    if chosen in ALL_ATTENTION_FUNCTIONS and (name := foreign_name(ALL_ATTENTION_FUNCTIONS[chosen])):
-        yield Foreign(f"an attention function of its own ({name})")
+    for function in filter(None, ((own._global_mapping | own._local_mapping).get(chosen) for own in REGISTRIES)):
+        # transformers binds a hub kernel to its wrapper in this way, and nothing else.
+        is_bound = isinstance(function, partial) and (function.args or set(function.keywords) - {"implementation"})
+        if name := foreign_name(function) or ("functools.partial" if is_bound else None):
+            yield Foreign(f"an attention function of its own ({name})")
 
 
 def _in_hooks(hooks: dict[int, Any], place: str) -> Iterator[Foreign]:
@@ -200,7 +218,7 @@ def _foreign_forward(module: Any, forward: Any) -> str | None:
         return name
     # accelerate's forward runs whatever hooks it was given, and then whatever stands in `_old_forward`.
     for hook in getattr(module._hf_hook, "hooks", [module._hf_hook]):
-        if not _is_safe(type(hook).__module__):
+        if not is_safe(type(hook).__module__):
             return type(hook).__qualname__
     return foreign_name(getattr(module, "_old_forward", forward))
 
@@ -208,7 +226,7 @@ def _foreign_forward(module: Any, forward: Any) -> str | None:
 def foreign_method(cls: Any) -> str | None:
     if name := foreign_name(cls.forward) or foreign_name(cls.__call__):
         return name
-    safe = [base for base in cls.__mro__ if _is_safe(base.__module__)]
+    safe = [base for base in cls.__mro__ if is_safe(base.__module__)]
     for base in cls.__mro__:
         for name, value in vars(base).items() if base not in safe or is_modeling(base.__module__) else ():
             if not inspect.isfunction(value) or name.startswith("__") or name in _NOT_IN_A_FORWARD:
@@ -223,7 +241,7 @@ def foreign_method(cls: Any) -> str | None:
 def foreign_name(function: Any) -> str | None:
     """The name of the first foreign function among a callable and those that it wraps."""
     layers = (layer for layer in _layers(function) if layer != _TRL_FORWARD)
-    return next((f"{home}.{name}" for home, name in layers if not _is_safe(home)), None)
+    return next((f"{home}.{name}" for home, name in layers if not is_safe(home)), None)
 
 
 def holds_its_model(forward: Any) -> bool:
@@ -231,7 +249,7 @@ def holds_its_model(forward: Any) -> bool:
     return _TRL_FORWARD in _layers(forward)
 
 
-def _is_safe(home: str) -> bool:
+def is_safe(home: str) -> bool:
     return f"{home}.".startswith(_SAFE) and not f"{home}.".startswith(_UNSAFE)
 
 

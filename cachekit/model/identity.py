@@ -56,8 +56,8 @@ class Identity:
 
     def difference(self, now: "Identity") -> str | None:
         """What keeps these keys from being those that `now` would make, foreign code aside. For people to read."""
-        if self.mixed or self is now:
-            return self.mixed
+        if self.mixed or now.mixed or self is now:
+            return self.mixed or now.mixed
         names = changed_names(self.data, now.data) + changed_names(self.version.facts, now.version.facts)
         if self.model not in (None, now.model) or WEIGHTS in names or "adapter" in names:
             return _WEIGHTS_OR_ADAPTER

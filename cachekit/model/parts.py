@@ -5,7 +5,7 @@ Each part also lists the dicts and lists that its description came from. While t
 
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain, count
 from operator import attrgetter, is_
 from types import FunctionType, ModuleType
@@ -19,7 +19,7 @@ from cachekit.model import foreign
 from cachekit.model.description import Describer, Nameless, attributes_of, config_facts
 from cachekit.model.digests import ADAPTER_SWITCHES, hashed
 from cachekit.model.foreign import INPUT_STEPS, Foreign
-from cachekit.model.storage import PLAIN
+from cachekit.model.storage import PLAIN, has_address
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 FORWARDS = {"forward", "_old_forward"}  # the second is accelerate's
@@ -142,9 +142,12 @@ class _Follower(Describer):
 
 
 class ModulePart(Part):
-    """`path` is the module's from what the caller gave, and `name` that from the transformers model, if it is in it."""
+    """`path` is the module's from what the caller gave, and `name` that from the transformers model, if it is in it.
 
-    def __init__(self, module: Any, path: str, name: str | None) -> None:
+    An attribute that is not `known` is a stray: only foreign code can read it. Those that are `notes` are left out.
+    """
+
+    def __init__(self, module: Any, path: str, name: str | None, known: Callable[[str], bool], notes: set[str]) -> None:
         super().__init__()
         own = self.attributes = vars(module)
         self.origin, self.path, self.name = (weakref.ref(module), type(module), path, name), path, name
@@ -154,19 +157,30 @@ class ModulePart(Part):
         self.code = [serial(own[key]) for key in sorted(own.keys() & FORWARDS)]
         self.code += [serial(hook) for key in HOOKS for hook in own[key].values() if not foreign.is_idle(hook)]
         self.is_hooked = len(self.code) > len(own.keys() & FORWARDS)
+        self.code += [serial(own[key]) for key in foreign.replaced_methods(module)]
+        self.strays: set[str] = set()
         self.stored: set[str] = set()  # the names of those `tensors` that are weights or buffers
-        self.switches = self.adapter = None
+        self.switches, self.adapter = None, tuple[tuple[str, Any], ...]()
         if "_disable_adapters" in own:
             self.sentry.follow(*map(own.get, ADAPTER_SWITCHES))
             self.switches = repr([own.get(key) for key in ADAPTER_SWITCHES])
             self.adapter = _adapter_in_force(module)
-        noted = {} if name is None else self._note_attributes(module, f"{name}." if name else "")
+        noted = {} if name is None else self._note_attributes(module, f"{name}." if name else "", known, notes)
         self.constants = [(key, self.outline(own[key])) for key in own if _is_public(key) and key not in noted]
 
-    def _note_attributes(self, module: Any, prefix: str) -> dict[str, Any]:
+    def _note_attributes(self, module: Any, prefix: str, known: Callable[[str], bool], notes: set[str]) -> Any:
         own, noted = self.attributes, {key: value for key, value in attributes_of(module).items() if _is_public(key)}
+        noted |= {key: value for key, value in own["_buffers"].items() if key.startswith("_") and value is not None}
         self.facts[f"{prefix}__class__"] = f"{type(module).__module__}.{type(module).__qualname__}"
+        # Other libraries' code, and whatever stands in a forward, may read any attribute.
+        is_stock = type(module).__module__.startswith(("torch.", "transformers.")) and "forward" not in own
         for key, value in noted.items():
+            if key in own and is_stock and not known(key):
+                self.strays.add(prefix + key)
+            if prefix + key in notes or value is (key != "training" and getattr(type(module), key, None)):  # a default
+                continue
+            if key == "state" and type(module).__name__ == "Linear8bitLt":  # the rest of it follows the last input
+                value = value.threshold
             if type(value) in (bool, int, float):  # most are, so they take the short way
                 self.facts[prefix + key] = repr(value)
             elif not isinstance(value, torch.Tensor):
@@ -179,6 +193,8 @@ class ModulePart(Part):
         return noted
 
     def _note_tensor(self, name: str, home: dict[str, Any], key: str) -> None:
+        if not has_address(home[key]):
+            return
         self.facts[name], self.tensors[name] = f"{home[key].dtype} {list(home[key].shape)}", _places(home, key)
         if home is not self.attributes:
             self.stored.add(name)
@@ -202,12 +218,13 @@ class _Inside:
         return getattr(self.home[self.key], name)
 
 
-def _adapter_in_force(layer: Any) -> str | None:
-    """Unlike its switches, this does not change when another adapter is loaded, or this one is merged."""
-    active, scaling = vars(layer).get("_active_adapter") or [], vars(layer).get("scaling")
-    names = [active] if isinstance(active, str) else active
-    found = [(name, scaling[name]) for name in names if name in scaling] if isinstance(scaling, dict) else names
-    return repr(found) if found and not layer._disable_adapters else None
+def _adapter_in_force(layer: Any) -> tuple[tuple[str, Any], ...]:
+    """Names and scales. Unlike its switches, these do not change when another adapter is loaded, or this one merged."""
+    own = vars(layer)
+    active, scaling = own.get("merged_adapters") or own.get("_active_adapter") or [], own.get("scaling")
+    names = [] if layer._disable_adapters else [active] if isinstance(active, str) else active
+    scales = scaling if isinstance(scaling, dict) else dict.fromkeys(names)
+    return tuple((name, scales[name]) for name in names if name in scales)
 
 
 class ConfigPart(Part):

@@ -23,6 +23,11 @@ def is_plain(value: Any) -> bool:
     return type(value) in PLAIN and value.layout is torch.strided and not value.is_nested
 
 
+def has_address(tensor: torch.Tensor) -> bool:
+    """A sparse tensor has none, and nor has the weight of a lazy module that has not run."""
+    return not torch.nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
+
+
 def why_freed(*values: Any) -> str | None:
     """Names the first plain tensor among these whose memory is not all there."""
     with torch._C.DisableTorchFunction():  # `fast_products` would be called for each attribute of a tensor

@@ -1,9 +1,11 @@
 """One walk of a model. It is kept with the model, and only the parts that have changed are described again."""
 
 import ctypes
+import re
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from functools import cache
 from itertools import chain, compress
 from operator import attrgetter, call, getitem
 from typing import Any, NamedTuple
@@ -11,16 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from cachekit.model import foreign
 from cachekit.model.digests import hashed
 from cachekit.model.foreign import INPUT_STEPS, Foreign
 from cachekit.model.parts import ClassPart, ConfigPart, FunctionsPart, ModulePart, Part, Place, Sentry, serial
-from cachekit.model.storage import is_plain, why_freed
+from cachekit.model.storage import has_address, is_plain, why_freed
+from cachekit.model.vocabulary import Vocabulary
 
 WEIGHTS = "weights"  # the name of all plain weights together
 _GLIMPSE = 64  # bytes
+_RANDOM, _RATE = re.compile(r"drop|noise|jitter|prob|momentum|\.p$"), re.compile(r"0\.0*[1-9].*|1\.0|.*e-\d+")
 _WRITES, _RAW = attrgetter("_version"), attrgetter("raw")
 
 
@@ -30,7 +33,7 @@ class Version(NamedTuple):
     facts: dict[str, str]  # attributes, config keys, functions and adapters, by name
     marks: dict[str, int]  # for the names that have tensors: changes when those are replaced or written
     foreign: tuple[Foreign, ...]
-    adapter: frozenset[str]  # the adapters that are in force, with their scales
+    adapter: frozenset[Any]  # the adapters that are in force, with their scales and the marks of their weights
     why_freed: str | None  # if a tensor has lost its memory, so that a forward would crash the process
     # A graph depends on these. Each is a hash.
     structure: int  # of the modules, their code and their adapters
@@ -45,16 +48,22 @@ class Version(NamedTuple):
 class Walk:
     """`root` is what the caller gave, with `model` in it. It holds no module, and calls `on_death` when one goes."""
 
-    def __init__(self, root: Any, model: Any, earlier: "Walk | None", on_death: Callable[[Any], None]) -> None:
+    def __init__(self, root: Any, model: Any, earlier: "Walk | None", notes: set[str], on_death: Any) -> None:
         self._known: dict[Hashable, Any] = {}
         self._earlier = earlier._known if earlier else {}
         self.new: list[Part] = []  # those that the earlier walk did not have
         modules = dict(root.named_modules())
-        self.modules = self._module_parts(modules, model)
         self._refs = [weakref.ref(module, on_death) for module in modules.values()]
         self._types = list(map(type, modules.values()))
         self.classes = {cls: self._part(ClassPart, cls, cls) for cls in dict.fromkeys(self._types)}
         self.functions = [self._part(FunctionsPart, own, own) for own in _namespaces(list(self.classes))]
+        homes = {base.__module__ for cls in self.classes for base in cls.__mro__[:-1]} | {*foreign.SHARED_MODULES}
+        if earlier and earlier._homes_of_code != homes:  # new code may read what were strays
+            self._earlier = {}
+        self.modules = self._module_parts(modules, model, frozenset(filter(foreign.is_safe, homes)), notes)
+        self._homes_of_code: set[str] = homes
+        self.strays = set().union(*(part.strays for part in self.modules))
+        self.adapted = [part.attributes for part in self.modules if part.switches]
         configs = self._config_parts(model)
         self._parts: list[Part] = [*self.modules, *configs, *self.classes.values(), *self.functions]
         self._earlier = {}
@@ -62,11 +71,12 @@ class Walk:
         global_hooks = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
         self._sentry = Sentry()
         self._sentry.follow(*global_hooks)
-        self._sentry.follow(ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping)
+        for registry in foreign.REGISTRIES:
+            self._sentry.follow(registry._global_mapping, registry._local_mapping)
         self._sentry.include(part.sentry for part in self._parts)
         self.may_change_itself = any(map(_may_change_itself, self.classes))
-        self._list_tensors()
         self._version = self._without_tensors(model, [hook for hooks in global_hooks for hook in hooks.values()])
+        self._list_tensors()
         self._seen = _Seen([], [], [], [], [], True, self._version)
 
     def _part(self, kind: Any, origin: Any, *arguments: Any) -> Any:
@@ -77,13 +87,16 @@ class Walk:
         self._known[key] = part
         return part
 
-    def _module_parts(self, modules: dict[str, Any], model: Any) -> list[ModulePart]:
+    def _module_parts(
+        self, modules: dict[str, Any], model: Any, homes: frozenset[str], notes: set[str]
+    ) -> list[ModulePart]:
         """Their names begin at `model`, so that a wrapper such as PEFT's makes no difference to them."""
         home = next(f"{path}." if path else "" for path, module in modules.items() if module is model)
-        parts = []
+        parts, known = [], cache(Vocabulary(homes).has)
         for path, module in modules.items():
             name = path[len(home) :] if f"{path}.".startswith(home) else None
-            parts.append(self._part(ModulePart, (weakref.ref(module), type(module), path, name), module, path, name))
+            origin = weakref.ref(module), type(module), path, name
+            parts.append(self._part(ModulePart, origin, module, path, name, known, notes))
         return parts
 
     def _config_parts(self, model: Any) -> list[ConfigPart]:
@@ -101,6 +114,8 @@ class Walk:
             if part.foreign_method:
                 first = self.modules[self._types.index(cls)]
                 found.append(foreign.in_class(part.foreign_method, first.attributes, first.path or "the model"))
+        if not found:
+            facts = _that_count(facts, self.strays)
         steps = [vars(model).get(step) for step in INPUT_STEPS] if any(code.input_step for code in found) else []
         code = [(place, *part.code) for place, part in enumerate(self._parts) if part.code]
         own = [part.attributes for part in self.modules]
@@ -110,7 +125,7 @@ class Walk:
             facts=facts,
             marks={},
             foreign=tuple(sorted(found, key=lambda code: code.can_be_vouched_for)),  # the most disruptive first
-            adapter=frozenset(part.adapter for part in self.modules if part.adapter),
+            adapter=frozenset(chain.from_iterable(part.adapter for part in self.modules)),
             structure=hash((*code, *self._types, *map(serial, global_hooks + steps), facts["adapter"])),
             numbers=hashed(facts),
             objects=hash(repr([part.constants for part in self._parts])),
@@ -124,18 +139,28 @@ class Walk:
     def _list_tensors(self) -> None:
         own = [part.attributes for part in self.modules]
         weights, buffers = (
-            [(home, key) for home in homes if home for key, tensor in home.items() if tensor is not None]
+            [(home, key) for home in homes if home for key, tensor in home.items() if _is_there(tensor)]
             for homes in ([attributes[name] for attributes in own] for name in ("_parameters", "_buffers"))
         )
         inner = {id(part.attributes["_parameters"]) for part in self.modules if part.name is not None}
         self._named: dict[str, list[Place]] = {WEIGHTS: [place for place in weights if id(place[0]) in inner]}
-        self._named.update(chain.from_iterable(part.tensors.items() for part in self._parts))
+        named = dict(chain.from_iterable(part.tensors.items() for part in self._parts))
+        self._named.update({name: own for name, own in named.items() if name in self._version.facts})
+        names = {name for name, _ in self._version.adapter}
+        adapters = {id(p.attributes["_parameters"]) for p in self.modules if names.intersection(p.path.split("."))}
+        self._of_adapter = [(home, key) for home, key in weights if id(home) in adapters or key in names]
         places = {(id(home), key): (home, key) for home, key in chain(weights, buffers, *self._named.values())}
         self._homes, self._keys = [home for home, _ in places.values()], [key for _, key in places.values()]
 
     @property
     def is_current(self) -> bool:
         return self._sentry.is_quiet and list(map(type, map(call, self._refs))) == self._types
+
+    @property
+    def only_foreign(self) -> set[str]:
+        """The attributes that no code reads but foreign code."""
+        parts = (part for part, cls in zip(self.modules, self._types, strict=True) if self.classes[cls].foreign_method)
+        return self.strays.union(*(part.facts.keys() - part.stored for part in parts))
 
     @property
     def living(self) -> list[Any]:
@@ -175,12 +200,14 @@ class Walk:
         weights = self.tensors(WEIGHTS)
         marks[WEIGHTS] = hash(tuple(mark[id(w)] if type(w) is torch.nn.Parameter else id(w) for w in weights))
         # A compiler takes the values of a tensor that is no buffer for constants.
-        loose = [marks[name] for part in self.modules for name in part.tensors if name not in part.stored]
+        loose = [marks[name] for part in self.modules for name in (part.tensors.keys() & marks) - part.stored]
+        adapter = [home[key] for home, key in self._of_adapter]
         version = self._version._replace(
             marks=marks,
             why_freed=why_freed(*tensors),
             addresses=hash((*map(id, tensors), *addresses)),
-            objects=hash((self._version.objects, *loose)),
+            objects=hash((self._version.objects, *sorted(loose))),
+            adapter=self._version.adapter | {mark[id(w)] for w in adapter if not w.is_meta},
         )
         writes, is_on_host = list(compress(writes, counts_writes)), all(weight.is_cpu for weight in weights)
         return _Seen(addresses, counts_writes, writes, glimpses, starts, is_on_host, version)
@@ -196,6 +223,18 @@ class _Seen(NamedTuple):
     starts: list[bytes]
     is_on_host: bool
     version: Version
+
+
+def _that_count(facts: dict[str, str], strays: set[str]) -> dict[str, str]:
+    """Without foreign code nothing reads a stray, and training mode matters only where something is random."""
+    training = {name for name in facts if name.rpartition(".")[2] == "training"}
+    if training and any(_RANDOM.search(name) and _RATE.fullmatch(fact.strip("'")) for name, fact in facts.items()):
+        training = set()
+    return {name: fact for name, fact in facts.items() if name not in strays and name not in training}
+
+
+def _is_there(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and has_address(tensor)
 
 
 def _glimpse(tensor: torch.Tensor) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import dict_version
 
 from cachekit.model.digests import digests, hashed, offloaded_weights, repacks
 from cachekit.model.identity import Identity, changed_names
@@ -18,7 +19,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _SAMPLED_WEIGHTS = 8
 # What transformers' own forwards write on their modules: tables that grow, and notes of the last input.
 _SET_BY_FORWARDS = re.compile(
-    r"\.(cached_\w+|pe|pos_encoding|input_dtype|expert_capacity|padding_side|embed_positions\.weights)$"
+    r"\.(cached_\w+|_\w+_cached|pe|pos_encoding|input_dtype|expert_capacity|padding_side|embed_positions\.weights)$"
 )
 
 
@@ -28,6 +29,7 @@ class _Kept:
     def __init__(self, model: Any) -> None:
         self.owner, self.walk = weakref.ref(model), None
         self.passing: set[str] = set()  # the facts that the model's own forward changes
+        self.notes: set[str] = set()  # those of them that only foreign code reads. No walk looks at them again.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the model gets none
@@ -48,13 +50,14 @@ class Watch:
 
     def __init__(self, root: Any, model: Any) -> None:
         self.root, self.model = root, model
-        self._passing, self._kept = _kept_on(model).passing, _kept_on(root)
+        self._passing, self._notes, self._kept = _kept_on(model).passing, _kept_on(model).notes, _kept_on(root)
+        self.was_switched = False  # another thread has switched adapters during a forward, if only for a moment
         self.read()
 
     def read(self) -> Version:
         """Also keeps the result as `latest`."""
         if (walk := self._kept.walk) is None or not walk.is_current:
-            walk = self._kept.walk = Walk(self.root, self.model, walk, self._kept.forget)
+            walk = self._kept.walk = Walk(self.root, self.model, walk, self._notes, self._kept.forget)
             self._note_passing(walk)
         self.walk, self.latest = walk, walk.version()
         return self.latest
@@ -69,6 +72,8 @@ class Watch:
         Weights on a device show a write through `.data` only to a caller who `can_wait` for that device.
         """
         version, autocast = self.read(), self._autocast()
+        if self.was_switched:
+            return replace(known or self.unnamed(), version=version, autocast=autocast, mixed="adapter")
         sample = self._sample() if can_wait or known is None else known.sample
         if known and known.version is version and (known.autocast, known.sample) == (autocast, sample):
             return known
@@ -120,7 +125,17 @@ class Watch:
     def own_forward(self) -> Iterator[None]:
         """Other libraries' modules, and hooks, may keep notes or tables on the model."""
         before = self.read() if self.latest.foreign or self.walk.may_change_itself else None
+        adapted = [] if self.latest.foreign else self.walk.adapted
+        switches = list(map(dict_version, adapted))
         yield
+        self.was_switched |= switches != list(map(dict_version, adapted))
         if before is not None and (after := self.read()) is not before:
             changed = changed_names(before.facts, after.facts) + changed_names(before.marks, after.marks)
             self._passing.update(name for name in changed if name not in (WEIGHTS, "adapter"))
+            if notes := self.walk.only_foreign.intersection(changed):
+                self._notes |= notes
+                self._kept.walk = None
+
+    def has_other_strays(self, then: Version) -> bool:
+        """Whether the caller has changed an attribute that a hook may take its settings from."""
+        return not self.walk.strays.isdisjoint(set(changed_names(then.facts, self.latest.facts)) - self._passing)

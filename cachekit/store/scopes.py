@@ -14,6 +14,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+
 
 class Unclear:
     """Stands for the name where a call may be in either of two scopes. It equals no other name."""
@@ -83,11 +85,13 @@ def _runner() -> Hashable:
 
 
 def _running_generators() -> Iterator[FrameType]:
-    """Innermost first. Those that `contextmanager` drives are part of their caller's `with`."""
+    """Innermost first, down to the task's own start. Those that `contextmanager` drives are part of a `with`."""
     frame: FrameType | None = sys._getframe(1).f_back
     while frame is not None:
         caller = frame.f_back
         is_generator = frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
         if is_generator and not (caller and caller.f_globals.get("__name__") == "contextlib"):
             yield frame
+        if frame.f_code.co_flags & _ASYNC and not (caller and caller.f_code.co_flags & _ASYNC):
+            return  # what runs the event loop is beneath all its tasks
         frame = caller

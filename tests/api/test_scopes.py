@@ -116,3 +116,20 @@ def test_a_context_manager_of_ones_own_is_no_generator(store):
         with tenant("two"):
             assert not hits(store)
     assert not hits(store)
+
+
+def test_tasks_keep_their_scopes_where_a_generator_runs_the_loop(store):
+    async def tenant(name, turns):
+        with store.scope(name):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            by_prefill(store)
+            for _ in range(5):
+                await asyncio.sleep(0)
+
+    async def both():
+        await asyncio.gather(tenant("alice", 1), tenant("bob", 2))
+
+    for wanted in (False, True):
+        next(asyncio.run(both()) for _ in [0])
+        assert bool(store.tokens_reused) is wanted

@@ -26,7 +26,7 @@ def test_padded_rows_need_their_mask_and_positions_in_every_call(name):
             wrong, right = ([{"attention_mask": own["attention_mask"]} for own in some] for some in (wrong, [right]))
             (right,) = right
         else:
-            wrong.append({"attention_mask": right["attention_mask"]})
+            wrong += [{**right, "position_ids": own} for own in (None, torch.tensor([[stop - 1]]))]
         for given in wrong:
             for call in (model, model.forward, model.base_model):
                 with pytest.raises(CacheError, match="holds padded rows"):

@@ -8,10 +8,13 @@ import sys
 import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask, sliding_window_causal_mask_function
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
@@ -66,6 +69,16 @@ def setting(owner, name, value):
         delattr(owner, name) if old is None else setattr(owner, name, old)
 
 
+@contextmanager
+def registered(registry, function=None, **bound):
+    registry["sdpa"] = function or partial(registry._global_mapping["sdpa"], **bound)
+    try:
+        yield
+    finally:
+        del registry["sdpa"]
+
+
+NARROW = {"mask_function": sliding_window_causal_mask_function(4), "allow_is_causal_skip": False}
 # Each changes a model's keys within a block.
 CHANGES = {
     "weights": lambda model: written(attention(model).v_proj.weight),
@@ -83,6 +96,8 @@ ALL_CHANGES = CHANGES | {
     "one value": lambda model: written(attention(model).v_proj.weight, (7, 9)),
     "hook": lambda model: attention(model).register_forward_hook(lambda module, args, out: (out[0] + 1, *out[1:])),
     "autocast": lambda model: torch.autocast("cpu"),
+    "bound attention": lambda model: registered(ALL_ATTENTION_FUNCTIONS, is_causal=False),
+    "bound mask": lambda model: registered(ALL_MASK_ATTENTION_FUNCTIONS, lambda **given: sdpa_mask(**given | NARROW)),
 }
 quiet = pytest.mark.filterwarnings("ignore:The prefix store was skipped", "ignore:The model's", "ignore:Each request")
 
