@@ -75,9 +75,9 @@ class Walk:
             self._sentry.follow(registry._global_mapping, registry._local_mapping)
         self._sentry.include(part.sentry for part in self._parts)
         self.may_change_itself = any(map(_may_change_itself, self.classes))
-        self._version = self._without_tensors(model, [hook for hooks in global_hooks for hook in hooks.values()])
+        self._outline = self._without_tensors(model, [hook for hooks in global_hooks for hook in hooks.values()])
         self._list_tensors()
-        self._seen = _Seen([], [], [], [], [], True, self._version)
+        self._seen = _Seen([], [], [], [], [], True, self._outline)
 
     def _part(self, kind: Any, origin: Any, *arguments: Any) -> Any:
         key = kind, id(arguments[0])
@@ -145,8 +145,8 @@ class Walk:
         inner = {id(part.attributes["_parameters"]) for part in self.modules if part.name is not None}
         self._named: dict[str, list[Place]] = {WEIGHTS: [place for place in weights if id(place[0]) in inner]}
         named = dict(chain.from_iterable(part.tensors.items() for part in self._parts))
-        self._named.update({name: own for name, own in named.items() if name in self._version.facts})
-        names = {name for name, _ in self._version.adapter}
+        self._named.update({name: own for name, own in named.items() if name in self._outline.facts})
+        names = {name for name, _ in self._outline.adapter}
         adapters = {id(p.attributes["_parameters"]) for p in self.modules if names.intersection(p.path.split("."))}
         self._of_adapter = [(home, key) for home, key in weights if id(home) in adapters or key in names]
         places = {(id(home), key): (home, key) for home, key in chain(weights, buffers, *self._named.values())}
@@ -202,12 +202,12 @@ class Walk:
         # A compiler takes the values of a tensor that is no buffer for constants.
         loose = [marks[name] for part in self.modules for name in (part.tensors.keys() & marks) - part.stored]
         adapter = [home[key] for home, key in self._of_adapter]
-        version = self._version._replace(
+        version = self._outline._replace(
             marks=marks,
             why_freed=why_freed(*tensors),
             addresses=hash((*map(id, tensors), *addresses)),
-            objects=hash((self._version.objects, *sorted(loose))),
-            adapter=self._version.adapter | {mark[id(w)] for w in adapter if not w.is_meta},
+            objects=hash((self._outline.objects, *sorted(loose))),
+            adapter=self._outline.adapter | {mark[id(w)] for w in adapter if not w.is_meta},
         )
         writes, is_on_host = list(compress(writes, counts_writes)), all(weight.is_cpu for weight in weights)
         return _Seen(addresses, counts_writes, writes, glimpses, starts, is_on_host, version)
