@@ -19,13 +19,6 @@ from cachekit.store.prefixes import Prefixes
 _DISK_BYTES = 16 << 30
 
 
-def _count(name: str, doc: str) -> Any:
-    def set_count(store: "PrefixCache", value: int) -> None:
-        setattr(store.prefixes, name, value)
-
-    return property(lambda store: getattr(store.prefixes, name), set_count, doc=doc)
-
-
 class PrefixCache:
     """A store of computed prompts, so that a later prompt computes only what follows its longest stored prefix.
 
@@ -36,10 +29,6 @@ class PrefixCache:
     `max_disk_bytes` there, 16 GiB by default, for other processes. Those files reveal the prompts. Threads may share
     one store.
     """
-
-    hits = _count("hits", "How many calls or requests have reused a stored prefix, in any of their rows.")
-    misses = _count("misses", "How many calls or requests have reused none.")
-    tokens_reused = _count("tokens_reused", "How many tokens the store has saved from being computed.")
 
     def __init__(
         self, max_bytes: float, *, directory: str | os.PathLike[str] | None = None, max_disk_bytes: float | None = None
@@ -56,6 +45,21 @@ class PrefixCache:
 
     def __repr__(self) -> str:
         return f"PrefixCache({self.nbytes} of {self.prefixes.max_bytes} bytes, {self.hits} hits, {self.misses} misses)"
+
+    @property
+    def hits(self) -> int:
+        """How many calls or requests have reused a stored prefix, in any of their rows."""
+        return self.prefixes.hits
+
+    @property
+    def misses(self) -> int:
+        """How many calls or requests have reused none."""
+        return self.prefixes.misses
+
+    @property
+    def tokens_reused(self) -> int:
+        """How many tokens the store has saved from being computed."""
+        return self.prefixes.tokens_reused
 
     @property
     def nbytes(self) -> int:
