@@ -42,7 +42,7 @@ class Survivors(Page):
             self.data[first:] = pages
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Survivors, (self.layout, self.counts, self.data[self._starts[0] :].clone())  # without the addresses
+        return Survivors, (self.layout, self.counts, self.all_pages.clone())  # without the addresses
 
     @classmethod
     def of(cls, layout: Layout, kept: torch.Tensor, read: Callable[[int], Pair], queries: torch.Tensor | None) -> Self:
@@ -74,6 +74,11 @@ class Survivors(Page):
             if len(pages):
                 codes, ranges = (self.shape.fields[name].within(pages)[:, 0] for name in ("key_codes", "key_ranges"))
                 codes.copy_(encode_for(moment, own[:, 0].float().mT, ranges, bits))
+
+    @property
+    def all_pages(self) -> torch.Tensor:
+        """uint8 `[pages, bytes]`, lane after lane."""
+        return self.data[self._starts[0] :]
 
     def pages(self, lane: int) -> torch.Tensor:
         """uint8 `[pages, bytes]`, head after head."""

@@ -6,7 +6,8 @@ import re
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -16,32 +17,43 @@ from safetensors.torch import save, save_file
 
 from cachekit.errors import CacheError
 from cachekit.memory.parts import Tensors
-from cachekit.store.plumbing import is_utf8
 
-# The first release's drafts are files, and name no writer.
-_DRAFT = re.compile(r"\.cachekit-(?:(?P<host>[0-9a-f]{8})-(?P<process>\d+)-\w+|[0-9a-f]{16})\.tmp")
+_DRAFTS = re.compile(r"\.cachekit-(?P<host>[0-9a-f]{8})-(?P<process>\d+)-\w+\.tmp")
 _DRAFT_SECONDS = 24 * 3600  # after which one of another machine is taken for dead
 
 
-def write_atomically(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
-    """A file that is there keeps its mode, and a link goes on pointing to it."""
+@contextmanager
+def replacing(path: Path, drafts: Path) -> Iterator[Path]:
+    """Yields a private file in the folder `drafts`, which takes the place of `path` if the block ends well."""
+    descriptor, draft = tempfile.mkstemp(prefix="draft-", dir=drafts)
+    try:
+        os.close(descriptor)
+        yield Path(draft)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def write_durably(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    """Flushed to the disk. A file that is there keeps its mode, and a link goes on pointing to it."""
     target, host = Path(os.path.realpath(path)), xxhash.xxh32_hexdigest(os.fsencode(platform.node()))
     try:
         if target.exists() and not target.is_file():
             raise CacheError(f"Cannot write {path}: it is a folder, a pipe or a device. Give a file's name.")
         _remove_dead_drafts(target.parent, host)
         # A folder, as safetensors makes a draft of its own.
-        with tempfile.TemporaryDirectory(".tmp", f".cachekit-{host}-{os.getpid()}-", target.parent) as folder:
-            (draft := Path(folder, "state")).touch()
-            mode = (target if target.exists() else draft).stat().st_mode  # safetensors would make it private
-            if is_utf8(draft):
+        with (
+            tempfile.TemporaryDirectory(".tmp", f".cachekit-{host}-{os.getpid()}-", target.parent) as folder,
+            replacing(target, Path(folder)) as draft,
+        ):
+            (new := Path(folder, "new")).touch()  # to learn the mode of a new file
+            if os.fsencode(draft).decode(errors="replace") == str(draft):
                 save_file(tensors, draft, metadata)
-            else:
+            else:  # safetensors takes only names in UTF-8
                 draft.write_bytes(save(tensors, metadata))
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.chmod(mode)
-            draft.replace(target)
+            shutil.copymode(target if target.exists() else new, draft)
     except (OSError, SafetensorError) as error:
         raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -49,8 +61,8 @@ def write_atomically(path: Path, tensors: Tensors, metadata: dict[str, str]) -> 
 def _remove_dead_drafts(folder: Path, host: str) -> None:
     for draft in folder.glob(".cachekit-*.tmp"):
         with suppress(OSError):
-            if (found := _DRAFT.fullmatch(draft.name)) and (
+            if (found := _DRAFTS.fullmatch(draft.name)) and (
                 (found["host"] == host and not psutil.pid_exists(int(found["process"])))
                 or time.time() - draft.stat().st_mtime > _DRAFT_SECONDS
             ):
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+                shutil.rmtree(draft)

@@ -24,7 +24,7 @@ from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
 from cachekit.prompts.row import rows_of
 from cachekit.steps.settings import compiling_of
-from cachekit.store.atomic import write_atomically
+from cachekit.store.atomic import write_durably
 from cachekit.store.indexed import Records, from_file, holds_unpacked
 from cachekit.store.pieces import compressed_from, compressed_length, compressed_records, held_from, pieces_of
 from cachekit.store.plumbing import checksum, open_tensors
@@ -74,7 +74,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     tensors = {name: (t if name.startswith("cache") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
     text = json.dumps(header)
     metadata = {"format": "cachekit", "version": str(version), "state": text, "checksum": checksum(text, tensors)}
-    write_atomically(Path(path), tensors, metadata)
+    write_durably(Path(path), tensors, metadata)
 
 
 def _describe_prompt(runner: Runner, prompt: Prompt, header: dict[str, Any], tensors: Tensors, least: int) -> int:
@@ -134,7 +134,7 @@ def _read_checked(path: Path) -> tuple[str, Tensors]:
                 raise CacheError(
                     f"{path} has the newer format version {version}; this cachekit reads {VERSION}. Upgrade cachekit."
                 )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = file.read()
     except OSError as error:
         raise CacheError(f"Cannot read {path}: {error.strerror or error}.") from error
     except SafetensorError as error:

@@ -4,19 +4,25 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from io import BufferedReader
+from math import prod
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load
 
+from cachekit.memory.allocation import allocate
 from cachekit.memory.parts import Tensors
 from cachekit.model.digests import digest
 
 _MOST_HEADER = 100_000_000  # bytes, as in safetensors
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool},
+    **{"U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64},
+}
 
 
 def checksum(text: str, tensors: Tensors) -> str:
@@ -26,43 +32,46 @@ def checksum(text: str, tensors: Tensors) -> str:
     return total.hexdigest()
 
 
-def is_utf8(path: Path) -> bool:
-    """safetensors takes no other name."""
-    return os.fsencode(path).decode(errors="replace") == str(path)
-
-
 class TensorFile:
-    """Like `safe_open`, which maps the header even with backend="pread".
+    """Reads each tensor straight into memory of its own.
 
-    A mapped file kills the process with SIGBUS if it is cut short, or deleted over NFS, while it is read.
+    safetensors' `load` holds the file twice. Its `safe_open` maps the header even with backend="pread", and a mapped
+    file kills the process with SIGBUS if it is cut short, or deleted over NFS, while it is read.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BufferedReader) -> None:
         self._file, size = file, int.from_bytes(file.read(8), "little")
         try:
-            self._metadata = json.loads(file.read(size if size <= _MOST_HEADER else 0)).get("__metadata__") or {}
+            self._header = json.loads(file.read(size if size <= _MOST_HEADER else 0))
+            self._metadata = self._header.pop("__metadata__", None) or {}
             if not all(isinstance(value, str) for value in self._metadata.values()):
                 raise ValueError("the metadata is not text")
-        except (AttributeError, RecursionError, ValueError) as error:
+        except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise SafetensorError("it has no safetensors header") from error
 
     def metadata(self) -> dict[str, str]:
         return self._metadata
 
-    def keys(self) -> list[str]:
-        return list(self._tensors)
-
-    def get_tensor(self, name: str) -> torch.Tensor:
-        return self._tensors[name]
-
-    @cached_property
-    def _tensors(self) -> Tensors:
-        self._file.seek(0)
-        return load(self._file.read())
+    def read(self) -> Tensors:
+        """All tensors. They lie end to end, so nothing is allocated that the file does not hold."""
+        file, tensors, done = self._file, {}, 0
+        size = os.fstat(file.fileno()).st_size - file.tell()
+        try:
+            for name, own in sorted(self._header.items(), key=lambda item: item[1]["data_offsets"]):
+                (start, stop), dtype = own["data_offsets"], _DTYPES[own["dtype"]]
+                if start != done or stop > size or stop - start != prod(map(int, own["shape"])) * dtype.itemsize:
+                    raise ValueError(name)
+                tensors[name] = allocate(own["shape"], dtype, torch.device("cpu"))
+                done += file.readinto(tensors[name].view(-1).view(torch.uint8).numpy().data)
+        except (KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+            raise SafetensorError("its tensors are not where its header says") from error
+        if done != size:
+            raise SafetensorError("it does not end with its last tensor")
+        return tensors
 
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[TensorFile]:
     """The file may change meanwhile, so check what it gives against its checksum."""
-    with path.open("rb", buffering=0) as file:
+    with path.open("rb") as file:
         yield TensorFile(file)

@@ -134,7 +134,7 @@ if not (writer := os.fork()):
 while not os.waitpid(writer, os.WNOHANG)[0]:
     try:
         with open_tensors(path) as file:
-            checksum("", {name: file.get_tensor(name) for name in file.keys()})
+            checksum("", file.read())
     except SafetensorError:
         pass
 """

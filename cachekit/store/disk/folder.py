@@ -6,7 +6,6 @@ drops an entry before any of its parts, and nobody has to count who uses a part.
 
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,6 +17,7 @@ from safetensors.torch import save
 
 from cachekit.errors import CacheError
 from cachekit.memory.parts import Tensors
+from cachekit.store.atomic import replacing
 from cachekit.store.plumbing import checksum, open_tensors
 
 VERSION = 1
@@ -53,8 +53,7 @@ class Folder:
         """Its text and its tensors. It may have been dropped, which is a `FileNotFoundError`."""
         try:
             with open_tensors(path) as file:
-                metadata = file.metadata() or {}
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                metadata, tensors = file.metadata(), file.read()
             found = checksum(text := metadata.get("text", ""), tensors)
             # A part is named by its checksum, so one that is whole but misplaced shows too.
             if found == metadata.get("checksum") and (path.parent.name != "parts" or found == path.stem):
@@ -70,13 +69,8 @@ class Folder:
         data = save(tensors, metadata | {"checksum": checksum(text, tensors)})
         for folder in (self.root, path.parent.parent, path.parent):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(prefix="draft-", dir=path.parent)  # for its owner alone
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with replacing(path, path.parent) as draft:
+            draft.write_bytes(data)
         self._bytes_left -= max(len(data), _LEAST_BYTES)
         self._entries_left -= path.parent.name != "parts"
 

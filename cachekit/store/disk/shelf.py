@@ -12,11 +12,13 @@ import numpy as np
 import torch
 import xxhash
 
+from cachekit.engine.resume import resumed
 from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Regime, Sequence
 from cachekit.prompts.row import Row, common_length
-from cachekit.store.disk.entries import Entry, Home, NotFinite, Parts, part_names
+from cachekit.store.disk.entries import FolderParts, Home, NotFinite, part_names
 from cachekit.store.disk.folder import Damaged, Folder
 from cachekit.store.disk.journal import Journal
+from cachekit.store.entry import Entry
 from cachekit.store.tree import Tree
 
 _NAMES_A_LOOKUP = 64  # a shelf with n times as many entries is listed at every nth lookup
@@ -33,7 +35,7 @@ class Shelf:
     def __init__(self, folder: Folder, name: str, home: Home, complain: Callable[[Exception], None]) -> None:
         self.folder, self.complain = folder, complain
         self.entries, self.notes = folder.root / name / "entries", folder.root / name / "notes"
-        self.parts = Parts(folder, folder.root / name / "parts", home)
+        self.parts = FolderParts(folder, folder.root / name / "parts", home)
         self._lock = threading.Lock()  # for the index
         self._tree: Tree[str] = Tree()
         self._known: set[str] = set()
@@ -57,7 +59,8 @@ class Shelf:
                     if (common := common_length(keys, row.keys)) <= max(best.length, least):
                         break
                     self.parts.check_finite(entry)
-                    if (found := self.parts.outline(entry, row, regime, common)).length > max(best.length, least):
+                    found = resumed(self.parts.outline(entry), row, regime, common)  # so only what it needs is read
+                    if found.length > max(best.length, least):
                         best, chosen = found, name
                 name = chosen or ""
                 return self.parts.read(best), shared, chosen
@@ -73,7 +76,7 @@ class Shelf:
         with suppress(Damaged, FileNotFoundError):
             for part in part_names(self._read(name)[1]) if checks_parts else ():
                 with suppress(Damaged, FileNotFoundError, NotFinite):
-                    self.parts.checked(part)
+                    self.parts.get(part)
         (self.entries / name).unlink(missing_ok=True)
         with self._lock:
             self._until_listing = 0  # entries seldom go alone either
@@ -122,7 +125,7 @@ class Shelf:
 
     def write(self, keys: np.ndarray, sequence: Sequence) -> None:
         if not self.mark_used(name := name_of(keys), needs_logits=sequence.logits is not None):
-            entry = self.parts.written(sequence)
+            entry = {"finite": True, **self.parts.written(sequence)}  # release 0.2.0 also kept what had overflowed
             self.folder.write(self.entries / name, json.dumps(entry), {"keys": torch.from_numpy(keys)})
             self.folder.mark_used(self._paths(name, entry))
             self._journal.add(name)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
+from cachetools import LRUCache, cached
 
 from cachekit.errors import one_line
 from cachekit.hf.contents import EMPTY, Regime, Sequence
@@ -53,7 +54,8 @@ class Disk:
     def __init__(self, directory: Path, max_bytes: int, max_backlog: int) -> None:
         self.folder, self._max_backlog = Folder(directory, max_bytes), max(max_backlog, _LEAST_BACKLOG)
         self.shelf = lru_cache(_SHELVES)(self._shelf)
-        self._homes: dict[Hashable, Home | None] = {}
+        remember = cached(LRUCache(_SHELVES), key=lambda profile, plan, *key: key, lock=threading.Lock())
+        self._home = remember(self._new_home)
         self._said: set[str] = set()
         self._process: int | None = None
         self._notice_fork()
@@ -71,14 +73,9 @@ class Disk:
         if is_sharded(profile.model):
             self._warn("ranks", "every rank must find the same prefixes")
             return None
-        if (key := (identity, memory)) not in (homes := self._homes):
-            homes = self._homes = {
-                **dict(list(homes.items())[-_SHELVES:]),
-                key: self._new_home(profile, plan, identity),
-            }
-        return homes[key]
+        return self._home(profile, plan, identity, memory)
 
-    def _new_home(self, profile: Profile, plan: CachePlan, identity: Identity) -> Home | None:
+    def _new_home(self, profile: Profile, plan: CachePlan, identity: Identity, memory: str) -> Home | None:
         devices, code = devices_of(profile.model, profile.device), [own.what for own in profile.foreign]
         try:
             facts = folder_name(profile, identity, devices), code, plan.specs, plan.packing, plan.sizing.offloaded
