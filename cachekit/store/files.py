@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,22 +15,21 @@ from transformers import GenerationConfig
 from cachekit.engine.runner import Runner, state_runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.hf.contents import EMPTY, Contents, Regime, Sequence
+from cachekit.hf.contents import EMPTY, Contents
 from cachekit.hf.factory import build_cache
-from cachekit.memory.parts import Record, Tensors
+from cachekit.memory.parts import Tensors
 from cachekit.model.content import check_file, file_identity
 from cachekit.model.identity import Identity
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
-from cachekit.prompts.row import rows_of
 from cachekit.steps.settings import compiling_of
+from cachekit.store import old_files, rows
 from cachekit.store.atomic import write_durably
-from cachekit.store.indexed import Records, from_file, holds_unpacked
-from cachekit.store.pieces import compressed_from, compressed_length, compressed_records, held_from, pieces_of
-from cachekit.store.plumbing import checksum, open_tensors
+from cachekit.store.entry import copies
+from cachekit.store.plumbing import checksum, open_tensors, under
 
-VERSION = 3
+VERSION = 4
 
 
 class Saved(NamedTuple):
@@ -47,58 +47,39 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     plan, prompt, identity = cache.plan, contents.prompt, runner.profile.watch.identify()
     assert contents.identity is not None
     contents.identity.check(identity)
-    tensors = {"tokens": prompt.tokens, "mask": prompt.mask, "finished": contents.stopped, "logits": contents.logits}
+    tensors = {"tokens": prompt.tokens, "mask": prompt.mask, "finished": contents.stopped}
     tensors |= {f"embeds/{row}": embeds for row, embeds in enumerate(prompt.embeds or ())}
     tensors |= {f"source/{name}": tensor for name, tensor in (prompt.source.tensors if prompt.source else {}).items()}
-    pieces = []
-    for row, (records, long_rope) in enumerate(found := pieces_of(cache.core, contents)):
-        folder = "cache" if len(found) == 1 else f"cache{row}"
-        tensors |= {f"{folder}/{part}/{name}": t for part, own in records.items() for name, t in own.tensors.items()}
-        pieces.append({"lengths": {part: own.length for part, own in records.items()}, "long": long_rope})
-        own = contents.sequences[row]
-        if (old := own.compressed) and old.logits is not None and old.length < own.length:
-            records, folder = compressed_records(cache.core, old.held), f"compressed{row}"
-            tensors |= {f"{folder}/{part}/{n}": t for part, own in records.items() for n, t in own.tensors.items()}
-            tensors[f"{folder}/logits"] = old.logits
-            pieces[-1]["compressed"] = {part: own.length for part, own in records.items()}
-    header: dict[str, Any] = {
+    media = [_written_media(own, _media_folder(index), tensors) for index, own in enumerate(prompt.media)]
+    entries, parts = rows.written(contents.sequences, plan.packing)
+    header = {
         **file_identity(runner.profile, identity),
         "options": {**options_of(plan.sizing, plan.packing), "prefill_chunk_size": options.prefill_chunk_size},
-        **(pieces[0] if len(pieces) == 1 else {"rows": pieces}),
+        "kinds": [spec.kind for spec in plan.specs],
+        "entries": entries,
+        "media": media[0] if media else None,
+        "more_media": media[1:],
+        "two_way": prompt.two_way,
+        "first_position": runner.first_position,
         "messages": messages,
     }
-    version = _describe_prompt(
-        runner, prompt, header, tensors, 3 if plan.sizing.rolls or any(contents.compressed) else 1
-    )
-    # safetensors takes neither views nor tensors that share memory. The cache's are copies already.
-    tensors = {name: (t if name.startswith("cache") else t.clone()).cpu().contiguous() for name, t in tensors.items()}
-    text = json.dumps(header)
-    metadata = {"format": "cachekit", "version": str(version), "state": text, "checksum": checksum(text, tensors)}
+    text, tensors = json.dumps(header), copies(tensors) | parts
+    metadata = {"format": "cachekit", "version": str(VERSION), "state": text, "checksum": checksum(text, tensors)}
     write_durably(Path(path), tensors, metadata)
 
 
-def _describe_prompt(runner: Runner, prompt: Prompt, header: dict[str, Any], tensors: Tensors, least: int) -> int:
-    """Add the media, and return the oldest format version that can say all that there is to say."""
-    described = []
-    for index, media in enumerate(prompt.media):
-        folder, plain = _media_folder(index), {}
-        for name, value in media.inputs.items():
-            if isinstance(value, torch.Tensor):
-                tensors[f"{folder}inputs/{name}"] = value
-            elif any(isinstance(item, torch.Tensor) for item in tree_leaves(value)):
-                raise CacheError(f"Cannot save {name}, as it is a list of tensors. Pass it to prefill as one tensor.")
-            else:
-                plain[name] = value
-        tensors |= {folder + name: getattr(media, name) for name in ("tokens", "mask", "positions")}
-        described.append({"inputs": plain, **{n: getattr(media, n) for n in ("offsets", "rows", "start", "stop")}})
-    header["media"] = described[0] if described else None
-    shift = runner.first_position if runner.profile.traits.first_position else 0
-    lengths = set(header.get("lengths", {}).values()) - {0}
-    needs_more = least > 1 or prompt.two_way or shift or any(media.start for media in prompt.media)
-    if lengths == {prompt.length} and not needs_more:
-        return 1
-    header |= {"more_media": described[1:], "two_way": prompt.two_way, "first_position": runner.first_position}
-    return max(least, 2)
+def _written_media(media: Media, folder: str, tensors: Tensors) -> dict[str, Any]:
+    """Adds its tensors to `tensors`, and returns the rest."""
+    plain = {}
+    for name, value in media.inputs.items():
+        if isinstance(value, torch.Tensor):
+            tensors[f"{folder}inputs/{name}"] = value
+        elif any(isinstance(item, torch.Tensor) for item in tree_leaves(value)):
+            raise CacheError(f"Cannot save {name}, as it is a list of tensors. Pass it to prefill as one tensor.")
+        else:
+            plain[name] = value
+    tensors |= {folder + name: getattr(media, name) for name in ("tokens", "mask", "positions")}
+    return {"inputs": plain, **{name: getattr(media, name) for name in ("offsets", "rows", "start", "stop")}}
 
 
 def _media_folder(index: int) -> str:
@@ -107,14 +88,14 @@ def _media_folder(index: int) -> str:
 
 def read(path: str | os.PathLike[str], model: Any) -> Saved:
     runner = state_runner(model)
-    text, tensors = _read_checked(Path(path))
+    version, text, tensors = _read_checked(Path(path))
     try:
         header = json.loads(text)
         check_file(path, header, runner.profile, identity := runner.profile.watch.identify())
-        return _rebuild(header, tensors, runner, identity)
+        return _rebuild(version, header, tensors, runner, identity)
     except CacheError:
         raise
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise _damaged(path, f"its contents contradict each other: {error}") from error
 
 
@@ -122,7 +103,7 @@ def _damaged(path: object, reason: str) -> CacheError:
     return CacheError(f"{path} is truncated or damaged ({reason}). Prefill and save it again.")
 
 
-def _read_checked(path: Path) -> tuple[str, Tensors]:
+def _read_checked(path: Path) -> tuple[int, str, Tensors]:
     try:
         with open_tensors(path) as file:
             metadata = file.metadata() or {}
@@ -141,76 +122,64 @@ def _read_checked(path: Path) -> tuple[str, Tensors]:
         raise _damaged(path, str(error)) from error
     if checksum(text := metadata.get("state", ""), tensors) != metadata.get("checksum"):
         raise _damaged(path, "its checksum does not match")
-    return text, tensors
+    return int(version), text, tensors
 
 
-def _rebuild(header: dict[str, Any], tensors: Tensors, runner: Runner, identity: Identity) -> Saved:
-    def folder(prefix: str) -> Tensors:
-        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
-
-    def own(name: str) -> torch.Tensor:
-        return tensors[name].clone()  # or the file would stay mapped
-
-    media = []
-    for index, saved in enumerate([header["media"], *header.get("more_media", ())] if header["media"] else ()):
-        home = _media_folder(index)
-        inputs = {**saved["inputs"], **{name: t.clone() for name, t in folder(f"{home}inputs/").items()}}
-        ids, mask, positions = (own(home + name) for name in ("tokens", "mask", "positions"))
-        columns = saved.get("start", 0), saved.get("stop", ids.shape[1])
-        media.append(Media(inputs, ids, mask, positions, tuple(saved["offsets"]), tuple(saved["rows"]), *columns))
-    # Format 1 knows no prompt that attends both ways, and no first position other than the RoBERTa family's.
-    two_way = header.get("two_way", tensors["tokens"].shape[1] if runner.profile.why_two_way and not media else 0)
-    runner.first_position = header.get("first_position", runner.first_position - runner.profile.traits.first_position)
-    embeds = tuple(own(f"embeds/{row}").to(runner.device) for row in range(len(folder("embeds/"))))
-    source = {name: tensor.to(runner.device, copy=True) for name, tensor in folder("source/").items()}
-    prompt = Prompt(
-        own("tokens"),
-        own("mask"),
-        embeds or None,
-        tuple(media),
-        Source(source["hidden"], source.get("mask"), source.get("tokens")) if source else None,
-        two_way,
-    )
-    options = merge_options(runner.model.generation_config, None, header["options"])
-    runner.chunk = options.prefill_chunk_size
-    plan, pieces = make_plan(runner.model, memory_of(options), prompt.rows), header.get("rows", [header])
-    if holds_unpacked(plan, pieces[0]["lengths"]):  # it stays exact, as it was saved
+def _rebuild(version: int, header: dict[str, Any], tensors: Tensors, runner: Runner, identity: Identity) -> Saved:
+    model, profile, is_old = runner.model, runner.profile, version < 4
+    prompt = _read_prompt(header, tensors, runner)
+    # Version 1 knows no first position other than the RoBERTa family's.
+    runner.first_position = header.get("first_position", runner.first_position - profile.traits.first_position)
+    options = merge_options(model.generation_config, None, header["options"])
+    runner.chunk, plan = options.prefill_chunk_size, make_plan(model, memory_of(options), prompt.rows)
+    if is_old and old_files.holds_unpacked(header, plan):  # it stays exact, as it was saved
         plan = replace(plan, packing=None)
-        options = merge_options(runner.model.generation_config, None, header["options"] | options_of(plan.sizing, None))
-    cache, homes = build_cache(runner.model, plan, check=False), runner.homes(plan, prompt.source)
-    batched = [tensors["finished"], tensors["logits"], *source.values()]
-    if prompt.mask.shape != prompt.tokens.shape or any(len(tensor) != prompt.rows for tensor in batched):
-        raise ValueError("the tensors do not fit the tokens")
-
-    def records_in(home: str, lengths: dict[str, int], totals: tuple[int, ...]) -> Records:
-        records = {part: Record(length, folder(f"{home}/{part}/")) for part, length in lengths.items()}
-        runner.add_layers(cache, 1 + max(int(part.partition(".")[0]) for part in records), prompt.source)
-        return {
-            part: Record(found.length, {n: t.to(homes.get(part, runner.device)) for n, t in found.tensors.items()})
-            for part, found in from_file(cache.core, records, totals).items()
-        }
-
-    held, long_rope = [], []
-    for index, piece in enumerate(pieces):
-        by_row = "rows" in header
-        home, totals = (f"cache{index}", prompt.totals[index : index + 1]) if by_row else ("cache", prompt.totals)
-        records = records_in(home, piece["lengths"], totals)
-        held += held_from(cache.core, records, totals, None if "more_media" in header else prompt.length)
-        long_rope += [bool(piece["long"])] * len(totals)
+        options = merge_options(model.generation_config, None, header["options"] | options_of(plan.sizing, None))
+    cache = build_cache(model, plan, check=False)
+    if is_old:
+        target = _target(runner, cache, old_files.layer_count(header), prompt.source)
+        sequences = old_files.read(header, tensors, target, prompt, bool(profile.foreign))
+    elif header["kinds"] == [spec.kind for spec in plan.specs]:
+        target = _target(runner, cache, max(own["layers"] for own in header["entries"] if own), prompt.source)
+        sequences = rows.read(header["entries"], tensors, target, plan.packing)
+        logits = {own.logits.shape for own in sequences if own.logits is not None}
+        if tuple(own.length for own in sequences) != prompt.totals or list(map(len, logits)) != [1]:
+            raise ValueError("the rows do not fit the tokens")
+    else:
+        warnings.warn(
+            "This state was saved with a release of transformers or cachekit that keeps this model's layers otherwise, "
+            "so its tokens are computed again. Save it anew to spare the next load that.",
+            stacklevel=1,
+        )
+        sequences = [EMPTY] * prompt.rows
     runner.compile_for(cache, compiling_of(None, options))
-    rows = zip(rows_of(prompt), held, own("logits").to(runner.device), long_rope, strict=True)
-    sequences = [
-        Sequence(h, logits, Regime(long, row.two_way), bool(runner.profile.foreign)) if row.total else EMPTY
-        for row, h, logits, long in rows
-    ]
-    for index, sequence in enumerate(sequences):
-        if 0 < (length := compressed_length(sequence.held)) < sequence.length:
-            records = records_in(home := f"compressed{index}", pieces[index]["compressed"], (length,))
-            logits = own(f"{home}/logits").to(runner.device)
-            then = replace(sequence, held=compressed_from(cache.core, records, sequence.held), logits=logits)
-            sequences[index] = replace(sequence, compressed=then)
-        elif length:
-            sequences[index] = replace(sequence, compressed=sequence)
-    why_no_padding = runner.profile.why_no_padding(prompt.length)
-    contents = Contents(prompt, tuple(sequences), identity, why_no_padding, finished=own("finished"))
+    why_no_padding = profile.why_no_padding(prompt.length)
+    contents = Contents(prompt, tuple(sequences), identity, why_no_padding, finished=tensors["finished"])
     return Saved(runner, cache, contents, options, header["messages"])
+
+
+def _read_prompt(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Prompt:
+    media, tokens = [], tensors["tokens"]
+    for index, saved in enumerate([header["media"], *header.get("more_media", ())] if header["media"] else ()):
+        own = under(_media_folder(index), tensors)
+        given = saved["inputs"] | under("inputs/", own), own["tokens"], own["mask"], own["positions"]
+        columns = saved.get("start", 0), saved.get("stop", own["tokens"].shape[1])
+        media.append(Media(*given, tuple(saved["offsets"]), tuple(saved["rows"]), *columns))
+    embeds = tuple(tensors[f"embeds/{row}"].to(runner.device) for row in range(len(under("embeds/", tensors))))
+    encoded = {name: own.to(runner.device) for name, own in under("source/", tensors).items()}
+    if tensors["mask"].shape != tokens.shape or {len(t) for t in (tensors["finished"], *encoded.values())} != {
+        len(tokens)
+    }:
+        raise ValueError("the tensors do not fit the tokens")
+    source = Source(encoded["hidden"], encoded.get("mask"), encoded.get("tokens")) if encoded else None
+    # Version 1 knows no prompt that attends both ways.
+    two_way = header.get("two_way", tokens.shape[1] if runner.profile.why_two_way and not media else 0)
+    return Prompt(tokens, tensors["mask"], embeds or None, tuple(media), source, two_way)
+
+
+def _target(runner: Runner, cache: Cache, layers: int, source: Source | None) -> rows.Target:
+    runner.add_layers(cache, layers, source)
+    core, homes = cache.core, runner.homes(cache.plan, source)
+    paged = {layer.index: layer.spec for layer in core.own_layers if layer.is_paged}
+    kinds = {number: core.pager.kinds[number] for number in core.pager.with_streams(paged)}
+    return rows.Target(len(core.layers), paged, kinds, core.parts(), core.parts(cross=True), homes, runner.device)

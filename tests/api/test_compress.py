@@ -330,11 +330,14 @@ def test_keep_is_a_share(keep):
         cachekit.prefill(tiny("llama"), tokens(1, 9)).compress(keep)
 
 
-@pytest.mark.parametrize("name", ["surviving_counts", "surviving_keys"])
+@pytest.mark.parametrize("name", ["counts", "pages"])
 def test_a_file_whose_survivors_do_not_fit_is_damaged(name, tmp_path):
+    def change(header, tensors):
+        (part,) = header["entries"][0]["tracks"][0]["runs"]["survivors"]["pages"]
+        own = tensors[key := f"parts/{part}/{name}"]
+        tensors[key] = own + 40 if name == "counts" else own[1:].clone()
+
     compressed(tiny("llama"))[0].save(path := tmp_path / "state")
-    name = f"cache/0.tokens/{name}"
-    changed = (lambda own: own + 40) if "counts" in name else (lambda own: own[:, 1:].clone())
-    rewrite(path, lambda header, tensors: tensors.update({name: changed(tensors[name])}))
+    rewrite(path, change)
     with pytest.raises(CacheError, match="damaged"):
         cachekit.load(path, tiny("llama"))

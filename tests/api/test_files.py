@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import cachekit
 from cachekit import CacheError
+from cachekit.memory.pages import Layout
 from cachekit.store import atomic, files
 from tests import zoo
 from tests.fixtures import released, states, unpaged
@@ -114,21 +115,109 @@ def test_other_formats_are_named(saved, metadata, message):
         cachekit.load(saved, tiny("gemma2"))
 
 
+def track(header, row=0):
+    """That of the layers without a window."""
+    return next(own for own in header["entries"][row]["tracks"] if not own["window"])
+
+
+def run(header, kind):
+    return track(header)["runs"][kind]
+
+
+def more_sinks(header, tensors):
+    header["options"]["cache_config"].update(sink_length=10**7)
+    for row in range(2):
+        track(header, row)["runs"]["sinks"]["size"] = 10**7
+
+
+def narrower_second_row(header, tensors):
+    own = track(header, 1)
+    own["heads"] = [[1, *heads[1:]] for heads in own["heads"]]
+    for part in (part for run in own["runs"].values() for part in run["pages"]):
+        tensors.update({name: t[:, :1].clone() for name, t in tensors.items() if name.startswith(f"parts/{part}/")})
+
+
 @pytest.mark.parametrize(
     "change",
     [
-        lambda header, tensors: header["lengths"].update({"1.tokens": 10**12}),
+        lambda header, tensors: track(header).update(length=10**12),
         lambda header, tensors: header["options"]["cache_config"].update(sink_length=10**12),
         lambda header, tensors: header["options"]["cache_config"].update(key_bits=2),
-        lambda header, tensors: tensors.pop("cache/1.tokens/key_ranges"),
-        lambda header, tensors: tensors["cache/1.tokens/origins"].fill_(-5),
-        lambda header, tensors: header.pop("lengths"),
+        lambda header, tensors: tensors.pop(f"parts/{run(header, 'blocks')['pages'][0]}/key_ranges"),
+        lambda header, tensors: header.pop("entries"),
+        lambda header, tensors: header["entries"][0]["tracks"].pop(),
+        lambda header, tensors: track(header)["heads"][0].__setitem__(0, 10**6),
+        lambda header, tensors: track(header)["heads"][1].__setitem__(2, "torch.float64"),
+        lambda header, tensors: track(header).update(window=8),
+        lambda header, tensors: track(header)["layers"].append(0),
+        lambda header, tensors: run(header, "exact")["pages"].pop(),
+        lambda header, tensors: run(header, "exact").update(base=run(header, "exact")["base"] + 1),
+        lambda header, tensors: run(header, "blocks")["pages"].__delitem__(slice(1, None)),
+        lambda header, tensors: run(header, "blocks")["pages"].__setitem__(1, run(header, "blocks")["pages"][0]),
+        more_sinks,
+        narrower_second_row,
     ],
 )
-def test_a_header_that_contradicts_the_tensors_is_refused(saved, change):
+def test_a_header_that_contradicts_the_tensors_is_refused_before_a_page_is_allocated(saved, change, monkeypatch):
+    rewrite(saved, change)
+    monkeypatch.setattr(Layout, "new_page", lambda *args: pytest.fail("a page was allocated"))
+    with pytest.raises(CacheError, match="damaged"):
+        cachekit.load(saved, tiny("gemma2"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header, tensors: header["entries"].pop(),
+        lambda header, tensors: header["entries"].__setitem__(0, None),
+        lambda header, tensors: tensors["mask"][0, :5].fill_(False),
+    ],
+)
+def test_rows_that_do_not_fit_the_tokens_are_refused(saved, change):
     rewrite(saved, change)
     with pytest.raises(CacheError, match="damaged"):
         cachekit.load(saved, tiny("gemma2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("v1/packed", lambda header, tensors: header["lengths"].update({"1.tokens": 10**12})),
+        ("v1/packed", lambda header, tensors: header["options"]["cache_config"].update(sink_length=10**12)),
+        ("v1/packed", lambda header, tensors: header["options"]["cache_config"].update(key_bits=2)),
+        ("v1/packed", lambda header, tensors: tensors.pop("cache/1.tokens/key_ranges")),
+        ("v1/packed", lambda header, tensors: tensors["cache/1.tokens/origins"].fill_(-5)),
+        ("v1/packed", lambda header, tensors: header.pop("lengths")),
+        ("v3/compressed", lambda header, tensors: tensors["cache0/1.tokens/surviving_counts"].add_(40)),
+    ],
+)
+def test_an_old_header_that_contradicts_the_tensors_is_refused(name, change, tmp_path):
+    (path := tmp_path / "state").write_bytes((states.FOLDER / f"{name}.safetensors").read_bytes())
+    rewrite(path, change)
+    with pytest.raises(CacheError, match="damaged"):
+        cachekit.load(path, states.model_for("plain"))
+
+
+def test_what_rows_share_is_saved_once_and_shared_again(tmp_path):
+    model, sizes = tiny("falcon_h1"), []
+    for rows in (1, 8):
+        (state := cachekit.prefill(model, tokens(1, 300)).fork(rows)).save(path := tmp_path / "state")
+        sizes.append(path.stat().st_size)
+    loaded = cachekit.load(path, model)
+    assert sizes[1] < 1.25 * sizes[0] and loaded.cache.nbytes == state.cache.nbytes
+    loaded.extend(tokens(8, 3))
+    assert_right(model, loaded)
+
+
+def test_layers_that_were_saved_together_load_onto_a_device_each(saved, monkeypatch):
+    def tracks():
+        return files.read(saved, tiny("gemma2")).contents.sequences[0].held.tracks
+
+    together, other = tracks()[1, 3], torch.device("cpu", 0)  # torch tells it from "cpu"
+    monkeypatch.setattr(files.Runner, "homes", lambda *args: {"3.tokens": other})
+    apart = tracks()[3,]
+    assert apart.layout.device == other and len(apart.pages) == len(together.pages)
+    assert torch.equal(apart.blocks.pages[0].field("key_codes"), together.blocks.pages[0].field("key_codes")[1:])
 
 
 def test_a_header_cannot_make_load_allocate(saved):
@@ -159,16 +248,9 @@ def test_files_of_every_version_open_whole(version, name):
     close(states.continued(state, name), expected)
 
 
-def test_a_state_is_saved_in_the_oldest_format_that_describes_it(saved):
-    def version():
-        with safe_open(saved, "pt") as file:
-            return int(file.metadata()["version"])
-
-    assert version() == 1
-    states.with_a_later_image(states.model_for("later-image")).save(saved)
-    assert version() == 2
-    states.compressed(states.model_for("compressed")).save(saved)
-    assert version() == files.VERSION == max(version for version, _ in states.CASES)
+def test_every_state_is_saved_in_the_newest_format(saved):
+    with safe_open(saved, "pt") as file:
+        assert int(file.metadata()["version"]) == files.VERSION
 
 
 @pytest.mark.parametrize("name", released.STATES)

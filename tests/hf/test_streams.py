@@ -70,7 +70,8 @@ def test_transformers_own_layers_open_what_pages_saved(tmp_path, monkeypatch):
     cachekit.prefill(model, tokens(2, 23), left_padded(23, 0, 6)).save(tmp_path / "state")
     for name in UNEVEN:
         monkeypatch.delitem(kinds._KINDS, name)
-    state = cachekit.load(tmp_path / "state", model)
+    with pytest.warns(UserWarning, match="computed again"):
+        state = cachekit.load(tmp_path / "state", model)
     assert state.cache.plan.has_stock_layers
     state.extend(tokens(2, 9))
     assert_right(model, state)

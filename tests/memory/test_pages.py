@@ -5,13 +5,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cachekit.hf.contents import Sequence
 from cachekit.kernels.interface import Direction
 from cachekit.memory import transfer
+from cachekit.memory.group import Group
+from cachekit.memory.held import Held
 from cachekit.memory.pager import Kind
 from cachekit.memory.pages import Page
-from cachekit.memory.records import alone, groups_from, records_of
 from cachekit.memory.span import Span
 from cachekit.plan.packing import Packing
+from cachekit.store import rows
 from tests.memory.stored import Stored
 
 moves = st.lists(
@@ -21,6 +24,14 @@ moves = st.lists(
 
 def noise(count, seed, rows=2):
     return torch.randn(2, rows, 2, count, 8, generator=torch.Generator().manual_seed(seed))
+
+
+def saved_and_loaded(track):
+    paging, sequence = track.layout.paging, Sequence(Held(track.length, {(0, 1): track}, layers=2))
+    kinds = dict.fromkeys((0, 1), Kind(paging.window, paging.packing))
+    target = rows.Target(2, {}, kinds, {}, {}, {}, track.layout.device)
+    (loaded,) = rows.read(*rows.written((sequence,), paging.packing), target, paging.packing)
+    return loaded.held.tracks[0, 1]
 
 
 @settings(max_examples=120)
@@ -46,9 +57,10 @@ def test_forks_that_grow_and_are_cut_never_see_each_other(window, recent, moves)
         for track in fork.group.tracks:
             most = track.layout.paging.page_counts(max(own.group.length for own, _ in forks))
             assert all(len(track.runs[kind].pages) <= count for kind, count in most.items())
-            saved = alone((0, 1), track)
-            (loaded,) = groups_from(records_of(saved), dict.fromkeys((0, 1), Kind(window, packing)), (track.length,))
-            assert all(map(torch.equal, *(Span(group.columns(), 1).ordered() for group in (saved, loaded))))
+            if track.length:
+                pair = track, saved_and_loaded(track)
+                groups = (Group((0, 1), track.length, (own,), (0,)) for own in pair)
+                assert all(map(torch.equal, *(Span(group.columns(), 1).ordered() for group in groups)))
 
 
 def test_only_the_first_fork_writes_in_place_and_forks_pack_a_page_once():
