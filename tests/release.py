@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 
 OPTIONS = """
 import sys, transformers
-from cachekit.versions import SUPPORTED, new_options
+from cachekit.plan.table import new_options
+from cachekit.versions import SUPPORTED
 print(f"transformers {transformers.__version__}, and cachekit allows {SUPPORTED}")
 sys.exit(f"Generation options that cachekit does not know: {', '.join(new_options())}" if new_options() else 0)
 """

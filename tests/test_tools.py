@@ -27,7 +27,7 @@ def test_each_check_of_a_release_runs_on_that_release_and_counts(failing, status
 
 
 def test_a_release_with_a_new_option_fails(monkeypatch):
-    monkeypatch.setattr("cachekit.versions._KNOWN_OPTIONS", vars(transformers.GenerationConfig()).keys() - {"top_k"})
+    monkeypatch.setattr("cachekit.plan.table.OPTIONS", vars(transformers.GenerationConfig()).keys() - {"top_k"})
     with pytest.raises(SystemExit, match="does not know: top_k"):
         exec(release.OPTIONS, {})
 

@@ -8,22 +8,9 @@ from transformers import GenerationConfig, MaxLengthCriteria
 
 from cachekit.errors import CacheError
 from cachekit.model.profile import Profile
+from cachekit.plan.table import OPTIONS, By, new_options, not_honoured
 from cachekit.prompts.prompt import EMBEDDED, Prompt, as_tensor, checked_tokens
 from cachekit.prompts.upstream import generation_rules
-from cachekit.versions import new_options
-
-# What only `generate` does, with the value that leaves each off.
-_GENERATE_ONLY = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    **dict.fromkeys(
-        "penalty_alpha dola_layers constraints force_words_ids prompt_lookup_num_tokens assistant_early_exit use_mtp "
-        "is_assistant speculation_type "
-        "token_healing return_dict_in_generate output_scores output_logits output_attentions "
-        "output_hidden_states".split(),
-        False,
-    ),
-}
 
 
 class Rules(NamedTuple):
@@ -33,9 +20,10 @@ class Rules(NamedTuple):
 
 
 def check_honoured(options: GenerationConfig, loop: str, way_out: str, allowed: Collection[str] = ()) -> None:
-    for name, off in _GENERATE_ONLY.items():
-        if (value := getattr(options, name, None)) and value != off and name not in allowed:
-            raise CacheError(f"{loop} and cannot honour {name}={value!r}. Use {way_out}, or pass {name}={off or None}.")
+    for name in not_honoured(By.LOOPS, lambda name: getattr(options, name, None)):
+        if name not in allowed:
+            value, off = getattr(options, name), OPTIONS[name].off
+            raise CacheError(f"{loop} and cannot honour {name}={value!r}. Use {way_out}, or pass {name}={off}.")
     for name, unset in new_options().items():
         if getattr(options, name, unset) not in (None, unset):
             raise CacheError(f"cachekit does not know transformers' option {name}. Use {way_out}.")

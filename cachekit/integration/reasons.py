@@ -9,10 +9,10 @@ from cachekit.errors import CacheError, one_line
 from cachekit.plan.options import is_offloaded, is_served
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
+from cachekit.plan.table import By, new_options, not_honoured
 from cachekit.prompts.media import has_media
 from cachekit.prompts.upstream import syncs_ranks
 from cachekit.steps.limits import can_replay, obstacle
-from cachekit.versions import new_options
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PLAIN = frozenset(
@@ -21,11 +21,6 @@ _PLAIN = frozenset(
 
 if TYPE_CHECKING:
     from cachekit.integration.request import GenerateRequest
-
-_STOCK_ONLY = (
-    "output_attentions output_hidden_states is_assistant assistant_early_exit use_mtp speculation_type "
-    "penalty_alpha dola_layers constraints force_words_ids"
-).split()
 
 
 def against_our_cache(request: "GenerateRequest", unknown_inputs: list[str]) -> Iterator[str]:
@@ -40,9 +35,7 @@ def against_our_cache(request: "GenerateRequest", unknown_inputs: list[str]) -> 
     if "custom_generate" in given:
         yield "custom_generate has a loop of its own"
     yield from filter(None, [profile.why_own_loop()])
-    yield from (f"cachekit does not serve {name}" for name in _STOCK_ONLY if request.option(name))
-    if (request.option("num_beam_groups") or 1) != 1:
-        yield "cachekit does not serve num_beam_groups"
+    yield from (f"cachekit does not serve {name}" for name in not_honoured(By.PATCH, request.option))
     for name, unset in new_options().items():
         if request.option(name) not in (None, unset):
             yield f"cachekit does not know transformers' option {name}"

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from cachekit.errors import CacheError, unknown_option, whole_number
 from cachekit.plan.packing import ROLLING_KEYS, Packing, config_keys, packing_of
 from cachekit.plan.sizing import Sizing
-from cachekit.plan.values import check_values
+from cachekit.plan.table import OPTIONS, check_values, with_role
 
 Memory = tuple[Sizing, Packing | None]
 
@@ -19,11 +19,9 @@ Memory = tuple[Sizing, Packing | None]
 _STATIC: tuple[str, ...] = ("static", "sliding_window", "hybrid", "hybrid_chunked")
 _STATIC += ("offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked")
 _GROWING = (None, "dynamic", "offloaded")
-_COUNTS = ("max_cache_len", "prefill_chunk_size", "max_new_tokens", "max_length", "num_beams", "num_return_sequences")
 _KEEP_FIRST = 4
-_NEVER_OFF = frozenset({"max_length", "min_length", "num_beams", "num_return_sequences", "use_cache"})
 
-CACHE_OPTIONS = frozenset({"cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"})
+CACHE_OPTIONS = with_role("cache")
 GENERATION_OPTIONS = frozenset(name for name in vars(GenerationConfig()) if not name.startswith("_"))
 
 
@@ -61,8 +59,8 @@ def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> Ge
     earlier = [name for config in (defaults, given) for name in getattr(config, "_given_as_none", ())]
     merged._given_as_none = (*earlier, *(name for name, value in overrides.items() if value is None))
     check_values({name: getattr(merged, name) for name in sorted(GENERATION_OPTIONS)})
-    for name in _COUNTS:
-        if (value := getattr(merged, name)) is not None:
+    for name, option in OPTIONS.items():
+        if option.form.is_count and (value := getattr(merged, name)) is not None:
             setattr(merged, name, whole_number(name, value))
     # A checkpoint saved during training often says use_cache=False, so only the caller's word counts.
     if overrides.get("use_cache") is False:
@@ -72,7 +70,8 @@ def merge_options(defaults: Any, given: Any, overrides: Mapping[str, Any]) -> Ge
 
 def switched_off(options: GenerationConfig) -> dict[str, None]:
     """The options that the caller set to None. As in `generate`, no default takes their place."""
-    names = set(getattr(options, "_given_as_none", ())) - _NEVER_OFF - CACHE_OPTIONS
+    names = set(getattr(options, "_given_as_none", ())) - CACHE_OPTIONS
+    names -= {name for name, option in OPTIONS.items() if option.needs_value}
     return dict.fromkeys(name for name in sorted(names) if getattr(options, name) is None)
 
 

@@ -10,7 +10,8 @@ import transformers
 
 import cachekit
 from cachekit import CacheError, decode, prefill
-from cachekit.versions import SUPPORTED, new_options
+from cachekit.plan.table import new_options
+from cachekit.versions import SUPPORTED
 from tests import media_zoo, zoo
 from tests.helpers import FIVE, MEMORY, as_stock, assert_right, close, left_padded, served, tiny, tokens
 

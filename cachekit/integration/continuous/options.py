@@ -13,19 +13,18 @@ from cachekit.batching.prefilling import round_tokens
 from cachekit.errors import CacheError, unknown_option
 from cachekit.integration.settings import ActivePatches
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, rolling_keys
+from cachekit.plan.table import with_role
 from cachekit.steps.settings import Compile, compiling_of
 
 SAMPLING = {"temperature": float, "top_k": int, "top_p": float}
-_NOT_OPTIONS = {"use_cache", "transformers_version", "continuous_batching_config"}
-_START_TOKENS = {"bos_token_id", "decoder_start_token_id", "pad_token_id"}
 
 
 def batcher_for(
     model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: ActivePatches
 ) -> Batcher:
     """As in transformers, what `config` leaves unset is off, whatever the model or `generate` would default to."""
-    options = {name: getattr(config, name) for name in GENERATION_OPTIONS - _NOT_OPTIONS - _START_TOKENS}
-    options |= {name: value for name in _START_TOKENS if (value := getattr(config, name)) is not None}
+    options = {name: getattr(config, name) for name in GENERATION_OPTIONS - with_role("config") - with_role("start")}
+    options |= {name: value for name in with_role("start") if (value := getattr(config, name)) is not None}
     options |= {"eos_token_id": None, "max_new_tokens": None, "num_return_sequences": 1}
     options["return_dict_in_generate"] = None  # each result is a `GenerationOutput`
     if config.max_length == model.generation_config.max_length:
