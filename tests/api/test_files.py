@@ -250,7 +250,7 @@ def test_files_of_every_version_open_whole(version, name):
 
 def test_every_state_is_saved_in_the_newest_format(saved):
     with safe_open(saved, "pt") as file:
-        assert int(file.metadata()["version"]) == files.VERSION
+        assert int(file.metadata()["version"]) == files.VERSION == max(version for version, _ in states.CASES)
 
 
 @pytest.mark.parametrize("name", released.STATES)
