@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import CompileConfig, QuantizedCache, StaticCache
+from transformers import QuantizedCache, StaticCache
 
 from cachekit.api.decode import decode
 from cachekit.api.prefill import prefill
@@ -49,8 +49,6 @@ def contenders(model: Any, ids: torch.Tensor, new: int, workload: Workload) -> d
         found[name] = ours(**options)
         if workload.compile:
             found[f"{name}-compiled"] = ours(compile=True, **options)
-            if workload.only and f"{name}-whole" in workload.only:  # minutes to compile, so only by name
-                found[f"{name}-whole"] = ours(compile_config=CompileConfig(fullgraph=True), **options)
     if workload.background:
         found["cachekit-background"] = ours(compile="background")
     return found
