@@ -26,6 +26,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.__main__ import PROGRAM, app_for
 from cachekit.errors import one_line
 from cachekit.formatting import table
 
@@ -38,31 +39,38 @@ Report = dict[str, Any]
 @dataclass(frozen=True)
 class Part:
     model: str
+    benchmark: str  # "step" is `cachekit bench`, and the rest are in benchmarks/
     options: str
     seconds: int  # its limit
     warm: bool = True  # whether its compiling is done beforehand
 
 
 STEPS = "--tokens 192 --block 32 --quantized --only"
-REQUESTS = "--requests --batch 96 --prompt-tokens 100-1024 --new-tokens 50-400 --only cachekit"
+REQUESTS = "--batch 96 --prompt-tokens 100-1024 --new-tokens 50-400 --only cachekit"
 PARTS = {
-    "short": Part(LLAMA, f"--context 512 {STEPS} stock-generate,cachekit,cachekit-compiled,cachekit-4bit", 60),
-    "long": Part(LLAMA, f"--context 32768 {STEPS} cachekit,cachekit-compiled,cachekit-4bit", 60),
-    "batch": Part(LLAMA, f"--context 1024 --batch 64 {STEPS} cachekit,cachekit-4bit", 45),
-    "small": Part(QWEN, f"--context 512 {STEPS} cachekit,cachekit-compiled", 45),
-    "prefill": Part(LLAMA, "--prefill --context 32768 --quantized", 60),
+    "short": Part(LLAMA, "step", f"--context 512 {STEPS} stock-generate,cachekit,cachekit-compiled,cachekit-4bit", 60),
+    "long": Part(LLAMA, "step", f"--context 32768 {STEPS} cachekit,cachekit-compiled,cachekit-4bit", 60),
+    "batch": Part(LLAMA, "step", f"--context 1024 --batch 64 {STEPS} cachekit,cachekit-4bit", 45),
+    "small": Part(QWEN, "step", f"--context 512 {STEPS} cachekit,cachekit-compiled", 45),
+    "prefill": Part(LLAMA, "prefill", "--context 32768 --quantized", 60),
     # No other part has two rows, so the first call has something to capture.
-    "calls": Part(LLAMA, "--calls --context 512 --batch 2 --only cachekit", 30, warm=False),
-    "lookup": Part(LLAMA, "--lookup 10 --context 512 --tokens 128", 70),
+    "calls": Part(LLAMA, "calls", "--context 512 --batch 2 --only cachekit", 30, warm=False),
+    "lookup": Part(LLAMA, "lookup", "--lookup 10 --context 512 --tokens 128", 70),
     # These take the median of three rounds, of which the first captures.
-    "requests": Part(LLAMA, REQUESTS, 45, warm=False),
-    "small requests": Part(QWEN, REQUESTS, 30, warm=False),
+    "requests": Part(LLAMA, "requests", REQUESTS, 45, warm=False),
+    "small requests": Part(QWEN, "requests", REQUESTS, 30, warm=False),
 }
-WARMING = "--warmup 2 --tokens 4"
+# These follow a part's own options, and the last of an option counts.
+WARMING = {"step": "--warmup 2 --tokens 4", "prefill": "", "lookup": "--tokens 4"}
+REHEARSING = {
+    "step": "--context 4 --warmup 0 --tokens 4",
+    "prefill": "--context 4",
+    "calls": "--context 4 --tokens 4",
+    "lookup": "--context 4 --tokens 4",
+    "requests": "--batch 2 --prompt-tokens 4 --new-tokens 3",
+}
 TINY = {"model_type": "llama", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2}
-REHEARSING = "--context 4 --warmup 0 --tokens 4"  # the last of an option counts
-REHEARSING_REQUESTS = "--batch 2 --prompt-tokens 4 --new-tokens 3"
 
 
 def _slowdown(result: Report) -> float:
@@ -175,9 +183,9 @@ def _test(rehearsal: bool) -> Report:
 
 @functools.cache
 def _set_up(rehearsal: bool) -> None:
-    from cachekit.cli import bench
+    from cachekit.cli.bench import models
 
-    bench.random_model = functools.cache(bench.random_model)
+    models.random_model = functools.cache(models.random_model)
     if rehearsal:
         import torch
 
@@ -190,18 +198,23 @@ def _set_up(rehearsal: bool) -> None:
         gc.freeze()  # or collecting takes most of the time
 
 
-def _bench(arguments: list[str], rehearsal: bool) -> Report:
+def _bench(benchmark: str, arguments: list[str], rehearsal: bool) -> Report:
     import torch
 
     from cachekit.cli.app import app
-    from cachekit.cli.bench import render
+    from cachekit.cli.bench import speed
+    from cachekit.cli.bench.report import as_text
 
     _set_up(rehearsal)
+    if benchmark == "step":
+        arguments, render = ["bench", *arguments], speed.render
+    else:
+        app, render = app_for(benchmark), importlib.import_module(f"benchmarks.{benchmark}").render
     with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()) as printed:
         warnings.filterwarnings("always", "cachekit")
-        app(["bench", *arguments, "--json"], standalone_mode=False)
+        app([*arguments, "--json"], standalone_mode=False)
     report = json.loads(printed.getvalue().splitlines()[-1])
-    print(text := render(report))
+    print(text := as_text(report, render))
     faults = [f"{name}: {result['failed']}" for name, result in report["contenders"].items() if "failed" in result]
     # After a warning, cachekit goes on by a slower way, whose time would pass for the usual one.
     faults += [said for warning in caught if (said := str(warning.message)).startswith("cachekit")]
@@ -212,8 +225,8 @@ def _bench(arguments: list[str], rehearsal: bool) -> Report:
     return {**report, "text": text, "faults": faults}
 
 
-def _warm(commands: list[list[str]], rehearsal: bool) -> Report:
-    reports = [_bench([*arguments, *WARMING.split()], rehearsal) for arguments in commands]
+def _warm(commands: list[tuple[str, list[str]]], rehearsal: bool) -> Report:
+    reports = [_bench(name, [*arguments, *WARMING[name].split()], rehearsal) for name, arguments in commands]
     return {"faults": [fault for report in reports for fault in report["faults"]]}
 
 
@@ -247,8 +260,7 @@ def run(out: Path, tiny: Path | None, began: float) -> bool:
     results: dict[str, Report] = {}
 
     def command(part: Part) -> list[str]:
-        brief = REHEARSING_REQUESTS if part.options == REQUESTS else REHEARSING
-        options = f"{part.options} {brief if rehearsal else '--device cuda --dtype bf16'}"
+        options = f"{part.options} {REHEARSING[part.benchmark] if rehearsal else '--device cuda --dtype bf16'}"
         return ["--random-weights", str(tiny or part.model), *options.split()]
 
     def say(text: str) -> None:
@@ -269,16 +281,17 @@ def run(out: Path, tiny: Path | None, began: float) -> bool:
         started = time.monotonic()
         workers["tests"].start(_test, rehearsal)
         for model in models:
-            commands = [command(part) for part in parts.values() if part.model == model and part.warm]
+            commands = [(part.benchmark, command(part)) for part in parts.values() if part.model == model and part.warm]
             workers[model].start(_warm, commands[-1:] if rehearsal else commands, rehearsal)
         for name, worker in workers.items():
             finish(name if name == "tests" else f"warming {name}", worker, started, UNTIMED_SECONDS)
         workers["tests"].stop()
         for name, part in parts.items():
-            say(f"## cachekit bench {' '.join(command(part))}")
+            program = "cachekit bench" if part.benchmark == "step" else f"{PROGRAM} {part.benchmark}"
+            say(f"## {program} {' '.join(command(part))}")
             worker, started = workers[part.model], time.monotonic()
             limit = part.seconds + (60 if worker.process is None else 0)  # a new process builds the model again
-            worker.start(_bench, command(part), rehearsal)
+            worker.start(_bench, part.benchmark, command(part), rehearsal)
             finish(name, worker, started, UNTIMED_SECONDS if rehearsal else limit)
     finally:
         for worker in workers.values():

@@ -6,7 +6,6 @@ import pytest
 import transformers
 
 from tests import release, zoo
-from tests.benchmarks import gathered
 from tests.sweep import SECTIONS, faults, survey
 
 
@@ -36,13 +35,3 @@ def test_an_architecture_that_cannot_be_built_is_a_fault_and_no_crash(monkeypatc
     monkeypatch.setitem(zoo.OVERRIDES, "llama", {"num_attention_heads": 0})
     cells, note = survey(next(iter(SECTIONS)), "llama")
     assert cells and faults(cells) == cells and note
-
-
-@pytest.mark.slow
-def test_the_benchmark_of_models_that_gather_gives_a_figure(monkeypatch):
-    monkeypatch.setattr(gathered, "SIZES", {})
-    monkeypatch.setattr(gathered, "CONTEXTS", [8])
-    monkeypatch.setattr(gathered, "THREADS", [1])
-    monkeypatch.setattr("cachekit.cli.bench.floor._BYTES", 1 << 20)
-    (speedup,) = gathered.speedups("bloom")
-    assert float(speedup) > 0

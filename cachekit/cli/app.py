@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from cachekit.cli.bench_command import bench
+from cachekit.cli.bench.command import MOVED, bench
 from cachekit.cli.options import (
     COMPILE,
     STORE_BYTES,
@@ -194,11 +194,15 @@ app.command()(bench)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    run_app(app, "cachekit", (sys.argv[1:] if arguments is None else arguments) or ["--help"])
+
+
+def run_app(app: typer.Typer, name: str, arguments: list[str]) -> None:
+    """Runs a command and exits. Each warning takes one line, and so does an error."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            status = app(arguments or ["--help"], prog_name="cachekit", standalone_mode=False)
+            status = app(arguments, prog_name=name, standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         status = 130
     except BrokenPipeError:
@@ -207,7 +211,10 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if os.environ.get("CACHEKIT_TRACEBACK"):
             raise
-        print(printable(f"cachekit: {_with_flags(one_line(error))}"), file=sys.stderr)
+        message = _with_flags(one_line(error))
+        if arguments[:1] == ["bench"] and (moved := MOVED.get(getattr(error, "option_name", ""))):
+            message = f"That benchmark has moved. In a clone of cachekit, run: python -m benchmarks {moved} MODEL"
+        print(printable(f"cachekit: {message}"), file=sys.stderr)
         status = getattr(error, "exit_code", 1)
     sys.exit(status or 0)
 

@@ -163,16 +163,16 @@ class StoreFolder:
         return self.store_dir and PrefixCache(max_bytes, directory=self.store_dir, max_disk_bytes=self.store_disk)
 
 
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
+def grouped(command: Callable[..., Any]) -> Callable[..., Any]:
     """Shows typer the fields of each dataclass among the command's parameters, as if they were the command's own."""
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @wraps(command)
-    def flat(**given: Any) -> None:
+    def flat(**given: Any) -> Any:
         built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
-        command(**given, **built)
+        return command(**given, **built)
 
     shown = [p.replace(kind=p.KEYWORD_ONLY) for name in own for p in fields.get(name, {name: own[name]}).values()]
     vars(flat)["__signature__"] = inspect.Signature(shown)

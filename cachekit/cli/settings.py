@@ -20,7 +20,6 @@ class ModelSource:
     precision: str
     device: str | None = None
     attention: str | None = None
-    random_weights: bool = False
 
     @property
     def dtype(self) -> str:

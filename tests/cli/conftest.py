@@ -12,7 +12,7 @@ from tests.helpers import SMOL
 def run(capsys, monkeypatch):
     """Runs the command. Returns its status, stdout and stderr."""
 
-    def run(*arguments, stdin=""):
+    def run(*arguments, stdin="", main=main):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
         with pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])

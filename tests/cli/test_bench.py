@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cachekit.cli.bench import contenders, floor, render
+from cachekit.cli.bench import contenders, floor
 from tests.helpers import SMOL
 
 pytestmark = pytest.mark.slow
@@ -44,29 +44,15 @@ def test_planted_facts_are_recalled_from_a_whole_cache_and_lost_with_the_entries
     assert small["cache_bytes"] < exact["cache_bytes"] / 4
 
 
-def test_beams_and_a_window(run, folder):
-    assert json.loads(run("bench", folder, "--beams", 3, "--tokens", 4, "--json")[1])["contenders"]["cachekit"][
-        "same_tokens"
-    ]
+def test_a_window(run):
     report = json.loads(run("bench", SMOL, *QUICK, "--window", 8, "--only", "stock-generate,cachekit", "--json")[1])
-    assert report["same_tokens"] and report["contenders"]["cachekit"]["cache_bytes"] == 10 * 30 * 2 * 3 * 64 * 4
+    assert report["same_tokens"] and report["contenders"]["cachekit"]["cache_bytes"] == 11 * 30 * 2 * 3 * 64 * 4
 
 
-def test_reuse_gives_stocks_first_token(run, folder):
-    results = json.loads(run("bench", folder, "--reuse", "--context", 50, "--json")[1])["contenders"]
-    assert [result["same_tokens"] for name, result in results.items() if name.startswith("cachekit")] == [True] * 4
-
-
-def test_requests_get_the_same_replies_every_way(run, folder):
-    options = ["--requests", "--batch", 3, "--prompt-tokens", "4-30", "--new-tokens", "2-5"]
-    report = json.loads(run("bench", folder, *options, "--json")[1])
-    assert [result["same_replies"] for result in report["contenders"].values()] == [3] * 4
-    assert all(0 < own["median_wait_seconds"] < own["median_seconds"] for own in report["contenders"].values())
-    assert "stock-continuous" in render(report)
-    assert "such as 20-200" in run("bench", folder, "--requests", "--new-tokens", "9-3")[2]
-    assert "go with --requests" in run("bench", folder, "--new-tokens", "9")[2]
-
-
-def test_scoring_picks_stocks_answers(run, folder):
-    report = json.loads(run("bench", folder, "--score", "--context", 10, "--json")[1])
-    assert report["contenders"]["cachekit"]["same_tokens"] and "20 questions" in render(report)
+@pytest.mark.parametrize(
+    ("flags", "name"), [("--reuse", "reuse"), ("--beams=4", "beams"), ("--new-tokens 9 --requests", "requests")]
+)
+def test_a_removed_flag_names_the_new_command(run, flags, name):
+    status, out, err = run("bench", "MODEL", *flags.split())
+    assert (status, out, err.count("\n")) == (2, "", 1) and f"python -m benchmarks {name} MODEL" in err
+    assert "benchmarks" not in run("plan", "MODEL", *flags.split())[2]

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import time
 import warnings
 
@@ -69,12 +70,12 @@ def test_the_summary_tells_met_from_missed_and_unmeasured():
 def test_a_fallback_fails_its_part(monkeypatch):
     monkeypatch.setattr(gpu, "FIGURES", [])
     monkeypatch.setattr(gpu, "_set_up", lambda rehearsal: None)
-    monkeypatch.setattr("cachekit.cli.bench.render", str)
+    monkeypatch.setattr("cachekit.cli.bench.speed.render", str)
 
-    def bench(*arguments):
+    def bench(*arguments, **options):
         warnings.warn("cachekit cannot replay", stacklevel=1)
-        print(json.dumps({"contenders": {"stock": {}}}))
+        print(json.dumps({"setup": {}, "contenders": {"stock": {}}}))
 
-    monkeypatch.setattr("cachekit.cli.bench.run", bench)
-    text, whole = gpu.summary({"short": {**gpu._bench(["model"], rehearsal=True), "seconds": 1}})
+    monkeypatch.setattr(sys.modules["cachekit.cli.app"], "app", bench)
+    text, whole = gpu.summary({"short": {**gpu._bench("step", ["model"], rehearsal=True), "seconds": 1}})
     assert "short: FAILED in 1 s\n  cachekit cannot replay" in text and not whole

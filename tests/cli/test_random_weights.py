@@ -1,15 +1,12 @@
-"""`--random-weights`, and the ways of timing that need no more than it."""
+"""`--random-weights`, and the tests of the step benchmark that need no more than it."""
 
 import json
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from cachekit.cli import random_weights
-from cachekit.cli.bench import contenders, floor, lane
+from cachekit.cli.bench import contenders, floor, lane, random_weights
 from cachekit.cli.settings import ModelSource
 from tests.gpu import TINY
 
@@ -59,8 +56,6 @@ def test_a_file_and_its_folder_give_the_same_weights_in_the_asked_type(config):
         ("CONFIG", {"vocab_size": 1 << 40}, "fewer layers"),
         ("CONFIG --revision v2", {}, "downloads nothing"),
         ("CONFIG --quality LICENSE", {}, "cannot go with --quality"),
-        ("CONFIG --lookup 3 --batch 2", {}, "--batch cannot go with --lookup"),
-        ("CONFIG --prefill --calls", {}, "--calls cannot go with --prefill"),
     ],
 )
 def test_a_mistake_gets_one_line(run, config, arguments, changes, cause):
@@ -88,35 +83,3 @@ def test_a_block_of_steps_has_one_wait_at_each_end(report, monkeypatch):
 
 def test_stock_generate_takes_turns_by_blocks_too(report):
     assert report("--only stock-generate,cachekit --warmup 1 --tokens 5 --block 2")["same_tokens"]
-
-
-def test_lookup_counts_forwards(report, monkeypatch):
-    """With an output layer of zeros every token is 0, so after two of them each draft is accepted."""
-    build = random_weights.random_model
-
-    def constant(source):
-        model, tokenizer = build(source)
-        model.lm_head.weight.zero_()
-        return model, tokenizer
-
-    monkeypatch.setattr("cachekit.cli.bench.random_model", constant)
-    results = report("--lookup 1 --tokens 8 --prompt abc")["contenders"]
-    assert [result["tokens_per_forward"] for result in results.values()] == [8 / 5] * 2
-
-
-def test_a_cold_start_has_empty_caches_and_the_next_has_the_same(report, run, monkeypatch):
-    seen = []
-
-    def process(command, env, **options):
-        folders = [Path(env[name]) for name in ("CACHEKIT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")]
-        seen.append([len(list(folder.iterdir())) for folder in folders])
-        for folder in folders:
-            (folder / "built").touch()
-        status, out, err = run(*command[3:])
-        return SimpleNamespace(returncode=status, stdout=out, stderr=err)
-
-    monkeypatch.setattr("cachekit.cli.bench.cold.subprocess", SimpleNamespace(run=process))
-    found = report("--cold --quantized --tokens 2 --context 3 --dtype bf16")
-    assert list(found["contenders"]) == ["cachekit", "cachekit-again", "cachekit-4bit", "cachekit-4bit-again"]
-    assert seen == [[0, 0, 0], [1, 1, 1]] * 2 and all("wait_seconds" in row for row in found["contenders"].values())
-    assert (found["setup"]["dtype"], found["workload"]["context"]) == ("bfloat16", 3)

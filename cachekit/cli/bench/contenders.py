@@ -1,4 +1,4 @@
-"""The ways of decoding that are compared. Each yields its tokens, with the cache that made them."""
+"""The ways of decoding that are compared. Each yields its tokens, with a function that gives its cache."""
 
 import functools
 import inspect
@@ -10,15 +10,15 @@ from transformers import QuantizedCache, StaticCache
 
 from cachekit.api.decode import decode
 from cachekit.api.prefill import prefill
-from cachekit.cli.bench.workload import Workload
+from cachekit.cli.bench.options import Decoding
 from cachekit.hf.factory import prepare_cache
 
-Steps = Iterator[tuple[torch.Tensor, Any]]
+Steps = Iterator[tuple[torch.Tensor, Callable[[], Any]]]
 Step = Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]
 STOCK = "stock-generate"
 
 
-def contenders(model: Any, ids: torch.Tensor, new: int, workload: Workload) -> dict[str, Callable[[], Steps] | None]:
+def contenders(model: Any, ids: torch.Tensor, new: int, decoding: Decoding) -> dict[str, Callable[[], Steps] | None]:
     """`STOCK` has no steps: `generate` cannot be paused, so the others take their turns from inside it."""
     fitted = ids.shape[1] + new
 
@@ -33,23 +33,23 @@ def contenders(model: Any, ids: torch.Tensor, new: int, workload: Workload) -> d
         return lambda: _decode(model, ids, new, **options)
 
     found: dict[str, Callable[[], Steps] | None] = {STOCK: None, "stock-static": static(fitted)}
-    if workload.compile:
+    if decoding.compile:
         found["stock-compiled"] = static(fitted, dynamic=False)
         found["stock-compiled-dynamic"] = static(fitted, dynamic=True)
     found["cachekit-bare"] = loop(lambda: prepare_cache(model))
     storages: dict[str, dict[str, Any]] = {"cachekit": {}}
-    if slots := workload.reserve:
+    if slots := decoding.reserve:
         found["stock-reserved"] = static(slots)
         storages["cachekit-reserved"] = {"cache_implementation": "static", "max_cache_len": slots}
-    if workload.quantized:
+    if decoding.quantized:
         found["stock-quanto"] = loop(lambda: QuantizedCache("quanto", model.config))
         found["cachekit-4bit-bare"] = loop(lambda: prepare_cache(model, cache_implementation="quantized"))
         storages["cachekit-4bit"] = {"cache_implementation": "quantized"}
     for name, options in storages.items():
         found[name] = ours(**options)
-        if workload.compile:
+        if decoding.compile:
             found[f"{name}-compiled"] = ours(compile=True, **options)
-    if workload.background:
+    if decoding.background:
         found["cachekit-background"] = ours(compile="background")
     return found
 
@@ -62,7 +62,7 @@ def _decode(model: Any, ids: torch.Tensor, new: int, **options: Any) -> Steps:
     state = prefill(model, ids, **options)
     # One more than is taken: a loop that runs a step ahead would have nothing to do for its last token.
     for token in decode(state, max_new_tokens=new + 1):
-        yield token, state.engine.cache
+        yield token, lambda: state.cache  # asking in each step would keep it from running ahead
 
 
 def _steps(model: Any, dynamic: bool | None) -> tuple[Step, Step]:
@@ -88,6 +88,6 @@ def _loop(first: Step, later: Step, ids: torch.Tensor, cache: Any) -> Steps:
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
     token = first(ids, positions, cache)
     while True:
-        yield token, cache
+        yield token, lambda: cache
         positions = positions[:, -1:] + 1
         token = later(token[:, None], positions, cache)

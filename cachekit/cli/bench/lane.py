@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import truediv
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from cachekit.cli.bench.graphs import Graphs
 from cachekit.cli.bench.meters import PeakMemory, cache_bytes, dynamo_counts, now
-from cachekit.errors import one_line
+from cachekit.cli.bench.report import Result, failure
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Lane:
         self.tokens: list[list[int]] = []
         self.dynamo: Counter[str] = Counter()
         self.graphs = Graphs()
-        self.cache: Any = None
-        self.error: str | None = None
+        self.get_cache: Callable[[], Any] = lambda: None
+        self.failure: Result | None = None
 
     def start(self) -> None:
         if not self.seconds:
@@ -60,16 +61,16 @@ class Lane:
 
     def fail(self, error: Exception) -> None:
         self.memory.stop()
-        self.error = one_line(error)[:200]
+        self.failure = failure(error)
 
     @property
     def steps(self) -> list[float]:
         """The seconds of a step, in each measured turn."""
         return list(map(truediv, self.seconds, self.turns.sizes))[self.turns.discarded :]
 
-    def result(self, rows: int, reference: "Lane") -> dict[str, Any]:
-        if self.error is not None:
-            return {"failed": self.error}
+    def result(self, rows: int, reference: "Lane") -> Result:
+        if self.failure is not None:
+            return self.failure
         fast, median, slow = statistics.quantiles(self.steps, n=4, method="inclusive")
         return {
             "first_token_seconds": self.seconds[0],
@@ -79,7 +80,7 @@ class Lane:
             "longest_pause_seconds": max(self.seconds[1:]),
             "tokens_per_second": rows / median,
             "tokens_per_second_quartiles": [rows / slow, rows / fast],
-            "cache_bytes": cache_bytes(self.cache),
+            "cache_bytes": cache_bytes(self.get_cache()),
             "peak_bytes": self.peak,
             "dynamo_changes": dict(self.dynamo),
             "same_tokens": self.tokens == reference.tokens,

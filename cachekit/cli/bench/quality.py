@@ -10,17 +10,24 @@ from transformers import QuantizedCache
 
 from cachekit.cli.bench import recall
 from cachekit.cli.bench.meters import cache_bytes
+from cachekit.cli.bench.options import Workload, chosen
 from cachekit.cli.bench.recall import forward
-from cachekit.cli.bench.workload import Workload
-from cachekit.errors import CacheError, one_line
-from cachekit.formatting import table
+from cachekit.cli.bench.report import Cell, Report, failure, results_table
+from cachekit.errors import CacheError
 from cachekit.hf.factory import prepare_cache
 
 _TOKENS, _FEWEST = 1024, 64
 _STEP = 15  # odd, so that the lengths at which bytes are counted fill pages and blocks to every degree
+_COLUMNS: dict[str, Cell] = {
+    "mean KL": "{mean_kl:.5f}",
+    "top-1": "{top1_agreement:.1%}",
+    "perplexity": "{perplexity:.3f}",
+    "bits a value": "{bits_per_value:.2f}",
+}
 
 
-def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
+@torch.no_grad()
+def measure(model: Any, tokenizer: Any, workload: Workload, with_recall: bool) -> Report:
     """The first quarter of the text is prefilled. The rest is fed `_STEP` tokens at a time, and scored."""
     ids = torch.tensor(
         [tokenizer(workload.prompt, verbose=False)["input_ids"][: workload.context or _TOKENS]], device=model.device
@@ -48,19 +55,20 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
 
     makers = _caches(model)
     fillers = recall.contenders(model, tokenizer, makers)
-    chosen = {"exact", *workload.chosen(dict.fromkeys([*makers, *fillers]))}
+    names = {"exact", *chosen(dict.fromkeys([*makers, *fillers]), workload.only)}
     exact, token_bytes = predictions(cache := prepare_cache(model, cache_implementation="dynamic"))
     if not (values := sum(t.numel() for keys, values, _ in cache for t in (keys, values) if t is not None)):
         raise CacheError("This model has no keys and values to quantize.")
     results: dict[str, Any] = {"exact": scores(exact, token_bytes)}
-    for name in filter(chosen.__contains__, makers):
+    for name in filter(names.__contains__, makers):
         try:
             results[name] = scores(*predictions(makers[name]()))
         except Exception as error:
-            results[name] = {"failed": one_line(error)[:200]}
-    report = {"workload": {"tokens": ids.shape[1], "prefilled": prefilled, "step": _STEP}, "contenders": results}
-    if workload.recall:
-        fillers = {name: own for name, own in fillers.items() if name in chosen}
+            results[name] = failure(error)
+    facts = {"tokens": ids.shape[1], "prefilled": prefilled, "step": _STEP}
+    report: Report = {"mode": "quality", "workload": facts, "contenders": results}
+    if with_recall:
+        fillers = {name: own for name, own in fillers.items() if name in names}
         report["recall"] = recall.measure(model, tokenizer, workload.prompt, workload.context, fillers)
     return report
 
@@ -78,16 +86,7 @@ def _caches(model: Any) -> dict[str, Callable[[], Any]]:
     return {**found, "cachekit-fp8": ours(backend="fp8"), "stock-fp8": partial(QuantizedCache, "fp8", model.config)}
 
 
-def render(report: dict[str, Any]) -> str:
-    rows, failures = [["", "mean KL", "top-1", "perplexity", "bits a value"]], []
-    for name, result in report["contenders"].items():
-        if "failed" in result:
-            rows.append([name, "failed"])
-            failures.append(f"{name} failed: {result['failed']}")
-        else:
-            forms = "{mean_kl:.5f} {top1_agreement:.1%} {perplexity:.3f} {bits_per_value:.2f}"
-            rows.append([name, *forms.format(**result).split()])
+def render(report: Report) -> str:
     title = "{tokens} tokens: {prefilled} prefilled, the rest fed {step} at a time".format(**report["workload"])
-    return "\n".join(
-        [title, table(rows), *failures, *([recall.render(report["recall"])] if "recall" in report else [])]
-    )
+    text = f"{title}\n{results_table(report['contenders'], _COLUMNS)}"
+    return f"{text}\n{recall.render(report['recall'])}" if "recall" in report else text

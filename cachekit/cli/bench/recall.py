@@ -12,9 +12,9 @@ import torch
 from cachekit.api.prefill import prefill
 from cachekit.api.state import DecodeState
 from cachekit.cli.bench.meters import cache_bytes, seconds_each
+from cachekit.cli.bench.report import Cell, Report, failure, results_table, size
 from cachekit.engine.reread import Heard, Rereading
-from cachekit.errors import CacheError, one_line
-from cachekit.formatting import format_bytes, table
+from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.kernels.products import fast_products
 from cachekit.model.kinds import context_of
@@ -86,7 +86,7 @@ def contenders(model: Any, tokenizer: Any, caches: dict[str, Callable[[], Any]])
     return found | {name: partial(filled, make) for name, make in caches.items() if name.startswith("stock")}
 
 
-def measure(model: Any, tokenizer: Any, text: str, length: int | None, fillers: dict[str, Filler]) -> dict[str, Any]:
+def measure(model: Any, tokenizer: Any, text: str, length: int | None, fillers: dict[str, Filler]) -> Report:
     """The caches know nothing of the questions, and each question gets a copy of its own."""
     length = min(length or _TOKENS, (context_of(model.config) or _TOKENS + _ROOM) - _ROOM)
     ids, facts = _planted(tokenizer, text, max(length, _TOKENS_A_FACT))
@@ -97,7 +97,7 @@ def measure(model: Any, tokenizer: Any, text: str, length: int | None, fillers: 
             results[name] = {"recalled": sum(_recalls(model, cache, *fact) for fact in facts)}
             results[name]["cache_bytes"], caches[name] = cache_bytes(cache), cache
         except Exception as error:
-            results[name] = {"failed": one_line(error)[:200]}
+            results[name] = failure(error)
     token, seconds = torch.tensor([ids[-1:]], device=model.device), {name: list[float]() for name in caches}
     for _ in range(_STEPS):
         for name, cache in caches.items():
@@ -142,14 +142,8 @@ def _fork(cache: Any) -> Any:
     return twin
 
 
-def render(report: dict[str, Any]) -> str:
-    rows, failures = [["", "recalled", "cache", "ms a step"]], []
-    for name, result in report["contenders"].items():
-        if "failed" in result:
-            rows.append([name, "failed"])
-            failures.append(f"{name} failed: {result['failed']}")
-        else:
-            rows.append(
-                [name, str(result["recalled"]), format_bytes(result["cache_bytes"]), f"{result['step_ms']:.1f}"]
-            )
-    return "\n".join(["{tokens} tokens with {facts} facts planted".format(**report), table(rows), *failures])
+def render(report: Report) -> str:
+    columns: dict[str, Cell] = {"recalled": "{recalled}", "cache": size("cache_bytes"), "ms a step": "{step_ms:.1f}"}
+    return "{tokens} tokens with {facts} facts planted\n".format(**report) + results_table(
+        report["contenders"], columns
+    )

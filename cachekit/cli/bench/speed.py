@@ -10,11 +10,26 @@ from cachekit.cli.bench.contenders import STOCK, Steps, contenders, is_quantized
 from cachekit.cli.bench.floor import bandwidth, step_bytes
 from cachekit.cli.bench.graphs import graph_seconds, watching
 from cachekit.cli.bench.lane import Lane, Schedule
-from cachekit.cli.bench.workload import Workload
+from cachekit.cli.bench.options import Decoding, Workload, chosen
+from cachekit.cli.bench.report import Cell, Report, results_table, same_tokens, size
 from cachekit.errors import CacheError
-from cachekit.formatting import format_bytes, table
 
 _BLOCK = 16  # steps a turn on a GPU, where a wait after each would keep the host from running ahead
+_COLUMNS: dict[str, Cell] = {
+    "first token": "{first_token_seconds:.2f} s",
+    "ms/step": "{step_ms:.2f}",
+    "floor (step/floor)": "{floor_ms:.2f} ({over_floor:.2f})",
+    "graph (step/graph)": "{graph_ms:.2f} ({over_graph:.2f})",
+    "slowest (/step)": "{slowest_step_ms:.2f} ({slowest_over_median:.2f})",
+    "tokens/s (quartiles)": (
+        "{tokens_per_second:.1f} ({tokens_per_second_quartiles[0]:.1f}-{tokens_per_second_quartiles[1]:.1f})"
+    ),
+    "speedup": "{speedup:.2f}",
+    "cache": size("cache_bytes"),
+    "peak": size("peak_bytes"),
+    "dynamo": lambda result: str(sum(result["dynamo_changes"].values())),
+    "tokens": same_tokens,
+}
 
 
 class _Host:
@@ -33,13 +48,9 @@ class _Host:
         pass
 
 
-def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
-    ids, new = workload.ids(tokenizer, model.device, workload.context), 1 + workload.warmup + workload.tokens
-    if workload.reserve is not None and workload.reserve < ids.shape[1] + new:
-        raise CacheError(f"--reserve must be at least {ids.shape[1] + new}, the tokens of this run.")
-    block = min(workload.block or (1 if model.device.type == "cpu" else _BLOCK), workload.tokens // 2)
-    turns = Schedule.of(workload.warmup, workload.tokens, block)
-    makers = workload.chosen(contenders(model, ids, new, workload))
+def _take_turns(
+    model: Any, ids: torch.Tensor, makers: dict[str, Callable[[], Steps] | None], turns: Schedule
+) -> dict[str, Lane]:
     lanes = {name: Lane(model.device, turns) for name in makers}
     guests: dict[str, Steps] = {}
     taken = 0
@@ -47,14 +58,14 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
     def turn() -> None:
         nonlocal taken
         for name, make in makers.items():
-            if make is not None and (lane := lanes[name]).error is None:
+            if make is not None and (lane := lanes[name]).failure is None:
                 with watching(lane.graphs):
                     lane.start()
                     try:
                         if name not in guests:
                             guests[name] = make()
                         for _ in range(turns.sizes[taken]):
-                            token, lane.cache = next(guests[name])
+                            token, lane.get_cache = next(guests[name])
                             lane.take(token)
                     except Exception as error:
                         lane.fail(error)
@@ -65,74 +76,54 @@ def measure(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
         host.start()
         try:
             streamer, mask = _Host(host, turn), torch.ones_like(ids)
-            options = {"max_new_tokens": new, "streamer": streamer, "return_dict_in_generate": True}
-            host.cache = model.generate(ids, attention_mask=mask, **options).cache
+            options = {"max_new_tokens": sum(turns.sizes), "streamer": streamer, "return_dict_in_generate": True}
+            cache = model.generate(ids, attention_mask=mask, **options).cache
+            host.get_cache = lambda: cache
         except Exception as error:
             host.fail(error)
     while taken < len(turns.sizes):
         turn()
+    return lanes
 
-    reference = min(lanes.values(), key=lambda lane: lane.error is not None)  # the first that finished
-    results = {name: lane.result(workload.batch, reference) for name, lane in lanes.items()}
+
+@torch.no_grad()
+def measure(model: Any, tokenizer: Any, workload: Workload, decoding: Decoding) -> Report:
+    ids, warmup, tokens = workload.ids(tokenizer, model.device), decoding.warmup, decoding.tokens
+    (rows, context), new = ids.shape, 1 + warmup + tokens
+    if decoding.reserve is not None and decoding.reserve < context + new:
+        raise CacheError(f"--reserve must be at least {context + new}, the tokens of this run.")
+    block = min(decoding.block or (1 if model.device.type == "cpu" else _BLOCK), tokens // 2)
+    makers = chosen(contenders(model, ids, new, decoding), workload.only)
+    lanes = _take_turns(model, ids, makers, Schedule.of(warmup, tokens, block))
+
+    finished = {name: lane for name, lane in lanes.items() if lane.failure is None}
+    reference = next(iter((finished or lanes).values()))
+    bytes_per_second, results = bandwidth(model.device), {}
     for name, lane in lanes.items():
-        if lane.error is None and lane.graphs.latest is not None:
-            results[name]["graph_ms"] = 1000 * graph_seconds(lane.graphs.latest, model.device, block)
-            results[name]["over_graph"] = results[name]["step_ms"] / results[name]["graph_ms"]
-    finished = [result for result in results.values() if "failed" not in result]
-    speed, middle = bandwidth(model.device), ids.shape[1] + workload.warmup + workload.tokens // 2
-    for name, result in results.items():
-        if "failed" not in result:
+        # The graph comes first. Reading a state's cache takes one more step, which may free the graph's pages.
+        graph = lane.graphs.latest if name in finished else None
+        graph_ms = graph and 1000 * graph_seconds(graph, model.device, block)
+        result = results[name] = lane.result(rows, reference)
+        if graph_ms:
+            result |= {"graph_ms": graph_ms, "over_graph": result["step_ms"] / graph_ms}
+        if name in finished:
             with suppress(CacheError):  # for a model that only stock serves
-                result["floor_ms"] = 1000 * step_bytes(model, workload.batch, middle, is_quantized(name)) / speed
+                read = step_bytes(model, rows, context + warmup + tokens // 2, is_quantized(name))
+                result["floor_ms"] = 1000 * read / bytes_per_second
                 result["over_floor"] = result["step_ms"] / result["floor_ms"]
     return {
-        "workload": {
-            "batch": ids.shape[0],
-            "context": ids.shape[1],
-            "warmup": workload.warmup,
-            "tokens": workload.tokens,
-            "block": block,
-        },
-        "bytes_per_second": speed,
+        "mode": "speed",
+        "workload": {"batch": rows, "context": context, "warmup": warmup, "tokens": tokens, "block": block},
+        "bytes_per_second": bytes_per_second,
         "contenders": results,
-        "same_tokens": bool(finished) and all(result["same_tokens"] for result in finished),
+        "same_tokens": bool(finished) and all(results[name]["same_tokens"] for name in finished),
     }
 
 
-def render(report: dict[str, Any]) -> str:
-    graphs = any("graph_ms" in result for result in report["contenders"].values())
-    times = ["ms/step", "floor (step/floor)", *["graph (step/graph)"] * graphs, "slowest (/step)"]
-    rows = [["", "first token", *times, "tokens/s (quartiles)", "speedup", "cache", "peak", "dynamo", "tokens"]]
-    failures = []
-    for name, result in report["contenders"].items():
-        if "failed" in result:
-            rows.append([name, "failed"])
-            failures.append(f"{name} failed: {result['failed']}")
-            continue
-        low, high = result["tokens_per_second_quartiles"]
-        rows.append(
-            [
-                name,
-                f"{result['first_token_seconds']:.2f} s",
-                f"{result['step_ms']:.2f}",
-                _with_ratio(result, "floor_ms", "over_floor"),
-                *[_with_ratio(result, "graph_ms", "over_graph")] * graphs,
-                _with_ratio(result, "slowest_step_ms", "slowest_over_median"),
-                f"{result['tokens_per_second']:.1f} ({low:.1f}-{high:.1f})",
-                f"{result['speedup']:.2f}",
-                format_bytes(result["cache_bytes"]),
-                format_bytes(result["peak_bytes"]),
-                str(sum(result["dynamo_changes"].values())),
-                "same" if result["same_tokens"] else "differ",
-            ]
-        )
+def render(report: Report) -> str:
     title = "{batch} x {context} prompt tokens, {warmup} discarded, {tokens} measured".format(**report["workload"])
     if (block := report["workload"]["block"]) > 1:
         title += f" in blocks of {block}"
     title += f"; memory reads at {report['bytes_per_second'] / 1e9:.1f} GB/s"
     verdict = f"All that finished made the same tokens: {'yes' if report['same_tokens'] else 'no'}"
-    return "\n".join([title, table(rows), *failures, verdict])
-
-
-def _with_ratio(result: dict[str, Any], time: str, ratio: str) -> str:
-    return f"{result[time]:.2f} ({result[ratio]:.2f})" if time in result else "-"
+    return "\n".join([title, results_table(report["contenders"], _COLUMNS), verdict])

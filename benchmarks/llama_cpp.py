@@ -1,11 +1,12 @@
-"""Gives llama.cpp's server the weights and the workloads of `cachekit bench`: python -m tests.benchmarks.llama_cpp.
+"""Gives llama.cpp's server the weights and the workloads of the other benchmarks.
 
-It needs gguf, and on PATH a `llama-server` that was built for this processor.
+MODEL is a Llama with SmolLM's tokenizer. It needs gguf, and on PATH a `llama-server` that was built for this processor.
 """
 
 import json
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,14 +16,23 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import gguf
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cachekit.cli.bench.requests import random_asks
-from tests.benchmarks import markdown
-from tests.helpers import SMOL
+from benchmarks.harness import CPU, generate
+from benchmarks.requests import random_asks
+from cachekit.cli.bench.meters import seconds_each
+from cachekit.cli.bench.models import describe, load
+from cachekit.cli.bench.options import Setup, Workload
+from cachekit.cli.bench.report import results_table
+from cachekit.cli.options import Model
 
-PROMPT = "The future of artificial intelligence is"
-STEPS, LONG, SHARED, QUESTION, REQUESTS = 96, 7900, 2000, 20, 32
+STEPS, LONG, SHARED, QUESTION = 96, 7900, 2000, 20
+COLUMNS = {
+    "ms a step, short prompt": "{short_step_ms:.1f}",
+    f"at {LONG:,} tokens": "{long_step_ms:.1f}",
+    f"first token, {SHARED + QUESTION:,} new ones": "{first_token_seconds:.2f} s",
+    f"with {SHARED:,} seen before": "{reused_seconds:.2f} s",
+    "tokens/s, many requests": "{tokens_per_second:.1f}",
+}
 EXACT = {"flash attention": "--flash-attn on", "plain attention": "--flash-attn off"}
 PACKED = "--flash-attn on --cache-type-k q4_0 --cache-type-v q4_0"  # which needs flash attention
 
@@ -87,52 +97,49 @@ def server(path, options):
             process.kill()
 
 
-def seconds(action):
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
-
-
 def step_ms(reply):
     """By the server's own clock. The first token comes from the prefill."""
-    return f"{reply['timings']['predicted_ms'] / (STEPS - 1):.1f}"
+    return reply["timings"]["predicted_ms"] / (STEPS - 1)
 
 
-def measure(path, options, ids, expected, vocab):
+def long_step_ms(complete, ids):
+    return step_ms(complete((ids * LONG)[:LONG], STEPS))
+
+
+def figures(path, options, ids, expected, vocab):
     shared, random = (ids * SHARED)[:SHARED], Random(0)
 
     def first_token(reuse):
-        return f"{seconds(lambda: complete(shared + random.choices(range(vocab), k=QUESTION), 1, reuse)):.2f}"
+        return seconds_each(lambda: complete(shared + random.choices(range(vocab), k=QUESTION), 1, reuse), CPU, 1)
 
     with server(path, f"--parallel 1 {options}") as complete:
         short = complete(ids, STEPS)
         assert short["tokens"][: len(expected)] == expected, "llama.cpp is not running the same model"
         found = {
-            "ms a step, short prompt": step_ms(short),
-            f"ms a step at {LONG:,} tokens": step_ms(complete((ids * LONG)[:LONG], STEPS)),
-            f"Seconds to the first token, {SHARED + QUESTION:,} new ones": first_token(reuse=False),
-            f"The same with {SHARED:,} seen before": first_token(reuse=True),
+            "short_step_ms": step_ms(short),
+            "long_step_ms": long_step_ms(complete, ids),
+            "first_token_seconds": first_token(reuse=False),
+            "reused_seconds": first_token(reuse=True),
         }
-    asks = random_asks(vocab, REQUESTS, (20, 200), (8, 96))
-    options += f" --parallel {REQUESTS} --ctx-size {512 * REQUESTS}"
-    with server(path, options) as complete, ThreadPoolExecutor(REQUESTS) as pool:
-        taken = seconds(lambda: list(pool.map(lambda ask: complete(*ask), asks)))
-    return found | {f"Tokens a second, {REQUESTS} requests": f"{sum(ask.new for ask in asks) / taken:.1f}"}
+    asks = random_asks(vocab)
+    options += f" --parallel {len(asks)} --ctx-size {512 * len(asks)}"
+    with server(path, options) as complete, ThreadPoolExecutor(len(asks)) as pool:
+        seconds = seconds_each(lambda: list(pool.map(lambda ask: complete(*ask), asks)), CPU, 1)
+    return found | {"tokens_per_second": sum(ask.new for ask in asks) / seconds}
 
 
-def main():
-    subprocess.run(["llama-server", "--version"], check=True)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), AutoTokenizer.from_pretrained(SMOL)
-    inputs = tokenizer(PROMPT, return_tensors="pt")
-    ids = inputs["input_ids"][0].tolist()
-    expected = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, len(ids) :].tolist()
+def measure(name: Model):
+    subprocess.run(["llama-server", "--version"], check=True, stdout=sys.stderr)
+    model, tokenizer = load(setup := Setup(name))
+    prompt = Workload().ids(tokenizer, CPU)
+    ids, expected = prompt[0].tolist(), generate(model, prompt, 16)[0].tolist()
     with TemporaryDirectory() as folder:
         write_gguf(model, tokenizer, path := Path(folder, "model.gguf"))
-        columns = [measure(path, options, ids, expected, len(tokenizer)) for options in EXACT.values()]
-        print(markdown(["", *EXACT], *([row, *(own[row] for own in columns)] for row in columns[0])), flush=True)
+        results = {row: figures(path, options, ids, expected, len(tokenizer)) for row, options in EXACT.items()}
         with server(path, f"--parallel 1 {PACKED}") as complete:
-            print(f"ms a step at {LONG:,} tokens, q4_0 cache:", step_ms(complete((ids * LONG)[:LONG], STEPS)))
+            results["q4_0 cache"] = {"long_step_ms": long_step_ms(complete, ids)}
+    return {"setup": describe(setup, model), "contenders": results}
 
 
-if __name__ == "__main__":
-    main()
+def render(report):
+    return results_table(report["contenders"], COLUMNS)

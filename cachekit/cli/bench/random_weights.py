@@ -10,9 +10,9 @@ import psutil
 import torch
 import transformers
 
+from cachekit.cli.bench.shapes import SHAPES
 from cachekit.cli.loading import check_decoder_only, explained, load_config, usable_device
 from cachekit.cli.settings import ModelSource
-from cachekit.cli.shapes import SHAPES
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 
