@@ -31,7 +31,7 @@ def measure(licence: Annotated[Path, Option(help="A text file with the GNU GPL, 
     texts = {"prose": prose, "licence": read_text(licence), "code": read_text(Path(argparse.__file__))}
     reports = {size: {} for size in MODELS}
     for size, name in MODELS.items():
-        model, tokenizer = load(setup := Setup(name, dtype=Dtype.bf16))
+        model, tokenizer = load(setup := Setup(name, precision=Dtype.bf16))
         for kind, text in texts.items():
             # The first report has every quantized cache, and those on the other texts have the recall.
             only = None if (size, kind) == ("135M", "prose") else ",".join(FOUR_BITS if kind == "prose" else SMALLER)

@@ -20,9 +20,12 @@ def first_token(setup, seed, folder):
     ids = torch.cat([tokens(1, PREFIX), tokens(1, QUESTION, seed)], 1).to(model.device)
     started = now(model.device)
     if folder:
-        patch(prefix_cache=PrefixCache(1e9, directory=folder), strict=True)
+        patch(prefix_cache=(store := PrefixCache(1e9, directory=folder)), strict=True)
     token = int(model.generate(ids, max_new_tokens=1)[0, -1])
-    return Run(started, now(model.device) - started, token), describe(setup, model)
+    run = Run(started, now(model.device) - started, token)
+    if folder:
+        store.flush()  # for the next process
+    return run, describe(setup, model)
 
 
 def measure(setup: Setup):

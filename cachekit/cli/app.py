@@ -11,32 +11,28 @@ import typer
 from typer import Argument, Option
 
 from cachekit.cli.bench.command import MOVED, bench
+from cachekit.cli.chat_options import ChatOptions
 from cachekit.cli.options import (
     COMPILE,
     STORE_BYTES,
+    Batch,
     Bits,
     CacheSettings,
     Compile,
-    Compress,
-    Dtype,
     Json,
     Loading,
-    Model,
+    ModelSource,
     NewTokens,
-    Precision,
     Raw,
     Replies,
-    Revision,
     StoreFolder,
-    Trust,
     grouped,
     size_option,
 )
-from cachekit.cli.settings import ModelSource, StateFiles
 from cachekit.cli.textfile import piped_text, read_text
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import printable
-from cachekit.launcher.parent import Launch, run_command
+from cachekit.launcher.parent import run_command
 
 app = typer.Typer(
     help="Generate text through cachekit, run a command with it, plan a cache, or compare it with transformers' own.",
@@ -49,58 +45,37 @@ app = typer.Typer(
 @app.command()
 @grouped
 def generate(
-    model: Model,
+    loading: Loading,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to answer or continue.")] = None,
     *,
     prompt_file: Annotated[Path | None, Option(help="Text to put before PROMPT; - is standard input.")] = None,
     max_new_tokens: NewTokens = 256,
     raw: Raw = False,
-    replies: Replies,
-    memory: CacheSettings,
-    compress: Compress = None,
-    compile: Compile = None,
-    files: StateFiles,
-    folder: StoreFolder,
-    loading: Loading,
-    as_json: Json = False,
+    options: ChatOptions,
 ) -> None:
     """Stream a reply to one prompt. Text that is piped in comes before it."""
     document = None if prompt_file is None else read_text(prompt_file)
-    from cachekit.cli.conversation import ChatSettings, Conversation  # meanwhile, whatever feeds a pipe gets going
+    from cachekit.cli.conversation import Conversation  # meanwhile, whatever feeds a pipe gets going
 
     if not (text := "\n\n".join(filter(None, [piped_text() if document is None else document, prompt]))):
         raise CacheError("The prompt is empty. Give either a PROMPT or --prompt-file, or pipe some text in.")
-    settings = ChatSettings(max_new_tokens, raw, replies, memory, compress, COMPILE[compile], files, folder, as_json)
-    Conversation(loading.source(model), settings).answer(text)
+    Conversation(loading, options, max_new_tokens, raw).answer(text)
 
 
 @app.command()
 @grouped
-def chat(
-    model: Model,
-    *,
-    max_new_tokens: NewTokens = 512,
-    replies: Replies,
-    memory: CacheSettings,
-    compress: Compress = None,
-    compile: Compile = None,
-    files: StateFiles,
-    folder: StoreFolder,
-    loading: Loading,
-    as_json: Json = False,
-) -> None:
+def chat(loading: Loading, options: ChatOptions, max_new_tokens: NewTokens = 512) -> None:
     """Talk to a model, one line a turn, feeding only what is new. Ctrl-C stops a reply, /reset starts anew, and Ctrl-D
     ends it."""
-    from cachekit.cli.conversation import ChatSettings, Conversation
+    from cachekit.cli.conversation import Conversation
 
-    settings = ChatSettings(max_new_tokens, False, replies, memory, compress, COMPILE[compile], files, folder, as_json)
-    Conversation(loading.source(model), settings).chat()
+    Conversation(loading, options, max_new_tokens, raw=False).chat()
 
 
 @app.command()
 @grouped
 def batch(
-    model: Model,
+    loading: Loading,
     file: Annotated[Path, Argument(metavar="FILE", help="JSON Lines of requests; - is standard input.")],
     *,
     output: Annotated[
@@ -115,7 +90,6 @@ def batch(
     memory: CacheSettings,
     compile: Compile = None,
     folder: StoreFolder,
-    loading: Loading,
     as_json: Annotated[bool, Option("--json", help="Print a summary as JSON.")] = False,
 ) -> None:
     """Answer a file of requests. Run it again to go on where it stopped.
@@ -132,9 +106,7 @@ def batch(
 
     defaults = Defaults(max_new_tokens, raw, replies)
     batching = {"max_rows": max_rows, "max_bytes": max_bytes, "compile": COMPILE[compile]}
-    if not run_batch(
-        loading.source(model), memory, defaults, file, output, as_json, prefix_cache=folder.store(0), **batching
-    ):
+    if not run_batch(loading, memory, defaults, file, output, as_json, prefix_cache=folder.store(0), **batching):
         raise typer.Exit(1)
 
 
@@ -155,35 +127,35 @@ def run(
     """Run a command with the patch on in each of its Python processes."""
     if nbits not in (None, 8, 4, 2):
         raise CacheError(f"--nbits {nbits} is not a width that cachekit packs. Use 8, 4 or 2.")
-    directory = None if folder.store_dir is None else str(Path(folder.store_dir).expanduser().absolute())
+    options: dict[str, Any] = {"compile": COMPILE[compile], "strict": strict}
+    if nbits:
+        options |= {"cache_implementation": "quantized", "cache_config": {"nbits": nbits}}
+    directory = folder.store_dir and str(Path(folder.store_dir).expanduser().absolute())
     store = STORE_BYTES if store is None and directory else store
-    run_command(command, Launch(store, directory, folder.store_disk, nbits, COMPILE[compile], strict, log))
+    prefixes = {"max_bytes": store, "directory": directory, "max_disk_bytes": folder.store_disk}
+    run_command(command, options, None if store is None else prefixes, log)
 
 
 @app.command()
 @grouped
 def plan(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, a folder, or a config.json.")],
+    source: ModelSource,
     *,
-    batch: Annotated[int, Option("--batch", "--batch-size", min=1, help="Rows in the batch.")] = 1,
+    batch: Batch = 1,
     length: Annotated[int | None, Option(min=1, help="Tokens a row; the default is the model's context.")] = None,
     room: Annotated[
         int | None, size_option("--memory", help="Print the longest context that fits in this, with the weights.")
     ] = None,
-    dtype: Precision = Dtype.auto,
     memory: CacheSettings,
     as_json: Json = False,
-    revision: Revision = None,
-    trust_remote_code: Trust = False,
 ) -> None:
-    """Print a cache's layers and bytes without loading weights."""
+    """Print a cache's layers and bytes without loading weights. MODEL may also be a config.json."""
     if room is not None and (length or memory.max_cache_len or memory.cache in ("static", "offloaded")):
         raise CacheError("--memory finds the length of a cache that grows. Drop --length, --max-cache-len and --cache.")
     if room is not None and (memory.rolling_length or memory.keep_first is not None):
         raise CacheError("--memory finds the length of a cache that grows. Drop --rolling-length and --keep-first.")
     from cachekit.cli.planning import print_longest, print_plan
 
-    source = ModelSource(model, revision, trust_remote_code, dtype)
     if room is None:
         print_plan(source, memory, batch, length, as_json)
     else:

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,9 @@ from transformers import TextStreamer
 from cachekit.api.decode import decode
 from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState, load
+from cachekit.cli.chat_options import ChatOptions
 from cachekit.cli.loading import load_model
-from cachekit.cli.options import STORE_BYTES, CacheSettings, Replies, StoreFolder, with_sampling
-from cachekit.cli.settings import ModelSource, StateFiles
+from cachekit.cli.options import COMPILE, STORE_BYTES, Loading, with_sampling
 from cachekit.cli.textfile import MOST_TEXT
 from cachekit.cli.turns import Messages, newest_turns
 from cachekit.engine.compression import why_not_compressed
@@ -41,27 +41,6 @@ _WORTH_COMPRESSING = 512  # tokens of a chat
 _NOT_TEXT = "That has bytes which are not text, so it was not sent. Use UTF-8."
 
 
-@dataclass(frozen=True)
-class ChatSettings:
-    max_new_tokens: int
-    raw: bool
-    replies: Replies
-    memory: CacheSettings
-    compress: float | None
-    compile: Any
-    files: StateFiles
-    folder: StoreFolder
-    as_json: bool
-
-    def __post_init__(self) -> None:
-        if self.replies.system is not None and (self.raw or self.files.resume):
-            raise CacheError("--system starts a chat, so it cannot go with --raw or --resume.")
-        if self.files.resume and self.memory.given:
-            raise CacheError("A resumed state keeps the cache that it was saved with. Drop the cache options.")
-        if self.compress is not None and not 0 < self.compress < 1:
-            raise CacheError(f"--compress takes the share to keep, between 0 and 1, not {self.compress:g}. Try 0.3.")
-
-
 class _Streamer(TextStreamer):
     """A reply may repeat escape codes from a document, and the terminal must not obey them."""
 
@@ -70,18 +49,21 @@ class _Streamer(TextStreamer):
 
 
 class Conversation:
-    def __init__(self, source: ModelSource, settings: ChatSettings) -> None:
+    def __init__(self, source: Loading, settings: ChatOptions, max_new_tokens: int, raw: bool) -> None:
+        if settings.replies.system is not None and raw:
+            raise CacheError("--system starts a chat, so it cannot go with --raw.")
+        self.max_new_tokens = max_new_tokens
         self.settings, self.store = settings, prefixes_of(settings.folder.store(STORE_BYTES))
         self.model, self.tokenizer = load_model(source)
-        resume, system, seed = settings.files.resume, settings.replies.system, settings.replies.seed
+        resume, system, seed = settings.resume, settings.replies.system, settings.replies.seed
         self.state = load(resume, self.model) if resume else None
         self.messages: Messages | None = None  # None for plain text
         if self.state is not None:
             if self.state.tokens.shape[0] != 1:
                 raise CacheError(f"{resume} holds a batch. Save one row of it, with state.select([0]).")
-            self.messages = None if settings.raw else self.state.engine.messages
+            self.messages = None if raw else self.state.engine.messages
             self._store(self.state)
-        elif self.tokenizer.chat_template and not settings.raw:
+        elif self.tokenizer.chat_template and not raw:
             self.messages = [] if system is None else [{"role": "system", "content": system}]
         elif system is not None:
             raise CacheError(f"{source.name} has no chat template, so it takes no --system message.")
@@ -105,7 +87,7 @@ class Conversation:
         if isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(errors="surrogateescape")  # or one bad byte would end the chat
         if self.messages is None:
-            resume = self.settings.files.resume
+            resume = self.settings.resume
             cause = f"{resume} is not a saved chat" if self.state else "This model has no chat template"
             raise CacheError(f"{cause}. Use cachekit generate to continue plain text.")
         while True:
@@ -169,25 +151,28 @@ class Conversation:
             streamer.end()
         print(_summary(report, cut_short=cut_by is not None), file=sys.stderr)
         self._store(state)
-        if self.settings.files.save:
-            state.save(self.settings.files.save)
+        if self.settings.save:
+            state.save(self.settings.save)
         self._warn_past_context(state.length)
         if cut_by is not None:
             raise cut_by
 
     def _reset(self) -> None:
         self.messages = [turn for turn in (self.messages or [])[:1] if turn["role"] == "system"]
-        first = self.state and self.state.engine.last.prompt.real(0)[:1].tolist()
+        first = self.state and _ids(self.state)[:1]
         self._drop_compressed()
-        if first and self.settings.files.save:
+        if first and self.settings.save:
             self.state = self._prefill(first)[0]
             self.state.engine.messages = self.messages
-            self.state.save(self.settings.files.save)
+            self.state.save(self.settings.save)
         print("The chat starts anew.", file=sys.stderr)
+
+    def _compressed_tokens(self) -> int:
+        return 0 if self.state is None else self.state.engine.last.compressed[0]
 
     def _drop_compressed(self) -> None:
         """A compressed state is of no use once its beginning has changed."""
-        if self.state is not None and any(self.state.engine.last.compressed):
+        if self._compressed_tokens():
             self.state = None
 
     def _store(self, state: DecodeState) -> None:
@@ -202,7 +187,7 @@ class Conversation:
         limits = self.profile.context, self.plan.sizing.rolls and self.plan.sizing.limit
         if not self.messages or not (limit := min(filter(None, limits), default=0)):
             return self.messages
-        room = limit - min(self.settings.max_new_tokens, limit // 2)
+        room = limit - min(self.max_new_tokens, limit // 2)
         earlier, dropped = newest_turns(self.messages, lambda some: len(self._encode(some, text)), room)
         if dropped:
             self._drop_compressed()
@@ -214,7 +199,7 @@ class Conversation:
         if earlier is not None:
             turns, options = [*earlier, {"role": "user", "content": text}], {"add_generation_prompt": for_a_reply}
             return self.tokenizer.apply_chat_template(turns, **options, return_dict=True)["input_ids"]
-        before = [] if self.state is None else self.state.engine.last.prompt.real(0).tolist()
+        before = [] if self.state is None else _ids(self.state)
         return before + self.tokenizer(text, add_special_tokens=not before)["input_ids"]
 
     def _compress(self, earlier: Messages | None, text: str, ids: list[int], in_chat: bool) -> int | None:
@@ -223,9 +208,9 @@ class Conversation:
             return None
         # A later turn must begin with these very tokens, and templates rewrite what opens a reply.
         ids = ids[: common_length(np.array(ids), np.array(self._encode(earlier, text, for_a_reply=False)))]
-        held = self.state and self.state.engine.last
-        done = held.compressed[0] if held else 0
-        done = done if held and held.prompt.real(0)[:done].tolist() == ids[:done] else 0
+        done = self._compressed_tokens()
+        if self.state is not None and _ids(self.state)[:done] != ids[:done]:
+            done = 0
         if in_chat and len(ids) - done < max(done, _WORTH_COMPRESSING):  # each time reads all of it again
             return None
         self.state, reused = self._prefill(ids)
@@ -258,13 +243,18 @@ class Conversation:
             warnings.warn(message, stacklevel=1)
 
     def _prefill(self, ids: list[int]) -> tuple[DecodeState, int]:
-        settings, cache = self.settings, None if self.state is None else self.state.cache
-        options = {"max_new_tokens": settings.max_new_tokens, **({} if self.state else self.memory)}
+        compile, cache = COMPILE[self.settings.compile], None if self.state is None else self.state.cache
+        options = {"max_new_tokens": self.max_new_tokens, **({} if self.state else self.memory)}
         # The store would compute anew what has been compressed.
-        store = None if self.state is not None and any(self.state.engine.last.compressed) else self.store
+        store = None if self._compressed_tokens() else self.store
         total = self.plan.sizing.held(len(ids))
         with _progress("prefill", total, total - (self.state.length if self.state else 0)) as progress:
-            return run_prefill(self.model, [ids], None, cache, None, settings.compile, options, store, progress)
+            return run_prefill(self.model, [ids], None, cache, None, compile, options, store, progress)
+
+
+def _ids(state: DecodeState) -> list[int]:
+    """Of its one row, without padding."""
+    return state.tokens[0, state.attention_mask[0].bool()].tolist()
 
 
 def _is_text(text: str) -> bool:

@@ -12,7 +12,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from cachekit.cli.settings import ModelSource
+from cachekit.cli.options import Loading, ModelSource
 from cachekit.cli.textfile import read_text
 from cachekit.errors import CacheError, check_layers
 
@@ -57,8 +57,8 @@ def _check_sizes(values: dict[str, Any]) -> None:
             check_layers(value)
 
 
-def load_model(source: ModelSource) -> tuple[Any, Any]:
-    """The model, on its device, and its tokenizer."""
+def load_model(source: Loading, **options: Any) -> tuple[Any, Any]:
+    """The model, on its device, and its tokenizer. `options` go to `from_pretrained`."""
     device = usable_device(source.device)
     if Path(source.name).is_file():
         raise CacheError(f"{source.name} is a file. Pass the folder that holds the model's config and weights.")
@@ -67,7 +67,7 @@ def load_model(source: ModelSource) -> tuple[Any, Any]:
     with explained(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **_hub(source))
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=source.dtype, **source.attention_option, **_hub(source)
+            source.name, dtype=source.dtype, **options, **_hub(source)
         )
     return model.to(device), tokenizer
 

@@ -12,7 +12,6 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from cachekit.cli.settings import ModelSource
 from cachekit.errors import CacheError
 
 
@@ -56,27 +55,34 @@ def size_option(*names: str, help: str) -> Any:
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model.")]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
-Precision = Annotated[Dtype, Option(help="The weights' type; auto takes the checkpoint's.")]
+Precision = Annotated[Dtype, Option("--dtype", help="The weights' type; auto takes the checkpoint's.")]
+Batch = Annotated[int, Option("--batch", "--batch-size", min=1, help="Rows in the batch.")]
 Bits = Annotated[int | None, Option(help="Quantize the cache to 8, 4 or 2 bits.")]
 NewTokens = Annotated[int, Option(min=1, help="Stop a reply after this many tokens.")]
 Raw = Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")]
-Compress = Annotated[
-    float | None, Option(metavar="SHARE", help="Keep only this share of a long text's keys and values, such as 0.3.")
-]
 Compile = Annotated[CompileMode | None, Option(help="Compile the decode step: wait for it, or decode meanwhile.")]
 
 
 @dataclass(frozen=True)
-class Loading:
-    dtype: Precision = Dtype.auto
-    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...; the default is cuda if there is one.")] = None
-    revision: Revision = None
-    trust_remote_code: Trust = False
+class ModelSource:
+    name: Model
+    precision: Precision = Dtype.auto
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False
 
-    def source(self, name: str) -> ModelSource:
-        return ModelSource(name, self.revision, self.trust_remote_code, self.dtype, self.device)
+    @property
+    def dtype(self) -> str:
+        """As torch names it, or "auto"."""
+        return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(self.precision, str(self.precision))
+
+
+@dataclass(frozen=True)
+class Loading(ModelSource):
+    """For the commands that load the weights."""
+
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...; the default is cuda if there is one.")] = None
 
 
 @dataclass(frozen=True)
@@ -163,13 +169,16 @@ class StoreFolder:
         return self.store_dir and PrefixCache(max_bytes, directory=self.store_dir, max_disk_bytes=self.store_disk)
 
 
-def grouped(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Shows typer the fields of each dataclass among the command's parameters, as if they were the command's own."""
+def grouped(command: Any) -> Callable[..., Any]:
+    """Shows typer the fields of each dataclass among the command's parameters, as if they were the command's own.
+
+    A dataclass may have others among its fields.
+    """
     own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups = {name: grouped(p.annotation) for name, p in own.items() if is_dataclass(p.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
-    @wraps(command)
+    @wraps(command, updated=())
     def flat(**given: Any) -> Any:
         built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
         return command(**given, **built)

@@ -12,8 +12,7 @@ import torch
 import transformers
 
 from cachekit.cli.loading import explained, load_config
-from cachekit.cli.options import CacheSettings
-from cachekit.cli.settings import ModelSource
+from cachekit.cli.options import CacheSettings, ModelSource
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes, table
 from cachekit.hf.cache import Cache

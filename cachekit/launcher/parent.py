@@ -6,40 +6,30 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cachekit.errors import CacheError
 
 VARIABLE = "CACHEKIT_RUN"
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What each process is to patch with."""
-
-    store_bytes: int | None
-    store_dir: str | None
-    store_disk_bytes: int | None
-    nbits: int | None
-    compile: bool | str | None
-    strict: bool
-    log: bool
-
-
 class NoCommand(CacheError):
     exit_code = 127  # as in a shell
 
 
-def run_command(command: list[str], launch: Launch) -> NoReturn:
-    """The command takes this process's place, so its signals and its exit status need no passing on."""
+def run_command(command: list[str], options: dict[str, Any], store: dict[str, Any] | None, log: bool) -> NoReturn:
+    """The command takes this process's place, so its signals and its exit status need no passing on.
+
+    Each of its processes gives `options` to `patch`, and `store` to `PrefixCache`.
+    """
     if (program := shutil.which(command[0])) is None:
         raise NoCommand(f"Cannot run {command[0]}: no such program. Check its name, its mode and PATH.")
     startup = str(Path(__file__).parent / "startup")
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != startup]
     path = os.pathsep.join([startup, *(others if others != [""] else ())])
-    environment = {**os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(asdict(launch))}
+    launch = json.dumps({"options": options, "store": store, "log": log})
+    environment = {**os.environ, "PYTHONPATH": path, VARIABLE: launch}
     if sys.platform == "win32":  # its exec returns to the shell at once, and its Ctrl-C reaches the child by itself
         signal.signal(signal.SIGINT, lambda *args: None)
         sys.exit(subprocess.call([program, *command[1:]], env=environment))

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from cachekit.cli.bench import contenders, floor, lane, random_weights
-from cachekit.cli.settings import ModelSource
+from cachekit.cli.options import Loading, ModelSource
 from tests.gpu import TINY
 
 pytestmark = pytest.mark.slow
@@ -32,14 +32,14 @@ def report(run, config, monkeypatch):
 
 @pytest.mark.parametrize(("name", "weights"), [("Llama-3.1-8B", 8_030_261_248), ("qwen3-0.6b", 596_049_920)])
 def test_a_shape_has_as_many_weights_as_its_model(name, weights):
-    config = random_weights.random_config(ModelSource(name, None, False, "auto"))
+    config = random_weights.random_config(ModelSource(name))
     with torch.device("meta"):
         assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() == weights
 
 
 def test_a_file_and_its_folder_give_the_same_weights_in_the_asked_type(config):
     auto, same, half = (
-        random_weights.random_model(ModelSource(str(path), None, False, dtype, "cpu"))[0]
+        random_weights.random_model(Loading(str(path), dtype, device="cpu"))[0]
         for path, dtype in [(config, "auto"), (config.parent, "bf16"), (config, "fp16")]
     )
     assert (auto.dtype, half.dtype, auto.training) == (torch.bfloat16, torch.float16, False)

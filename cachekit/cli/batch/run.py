@@ -15,8 +15,7 @@ from cachekit.cli.batch.lines import Line, read_lines
 from cachekit.cli.batch.requests import Defaults, Requests
 from cachekit.cli.batch.results import Results, open_results
 from cachekit.cli.loading import load_model
-from cachekit.cli.options import CacheSettings
-from cachekit.cli.settings import ModelSource
+from cachekit.cli.options import CacheSettings, Loading
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import printable
 
@@ -71,7 +70,7 @@ class Tally:
 
 
 def run_batch(
-    source: ModelSource,
+    source: Loading,
     cache: CacheSettings,
     defaults: Defaults,
     file: Path,

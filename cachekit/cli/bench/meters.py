@@ -5,6 +5,7 @@ import gc
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -58,10 +59,8 @@ class PeakMemory:
 
 def _release_freed_memory() -> None:
     """Or a contender would reuse, unseen, what the one before it freed."""
-    try:
+    with suppress(AttributeError, OSError):  # only glibc has this
         ctypes.CDLL("libc.so.6").malloc_trim(0)
-    except (AttributeError, OSError):
-        return
 
 
 def cache_bytes(cache: Any) -> int:

@@ -16,7 +16,8 @@ from cachekit.kernels.compiler import processor
 def load(setup: Setup) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     torch.set_num_threads(setup.threads)
-    model, tokenizer = random_model(setup.source) if setup.random_weights else load_model(setup.source)
+    options = {"attn_implementation": str(setup.attention)} if setup.attention else {}
+    model, tokenizer = random_model(setup, **options) if setup.random_weights else load_model(setup, **options)
     if setup.window is not None:
         model = _with_window(model, setup.window)
     # Plain greedy decoding that never stops early, so that every contender does the same work.

@@ -7,8 +7,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Option
 
 from cachekit.cli.bench.shapes import SHAPES
-from cachekit.cli.options import Dtype, Model, Precision, Revision, Trust
-from cachekit.cli.settings import ModelSource
+from cachekit.cli.options import Batch, Dtype, Loading, Precision
 from cachekit.errors import CacheError
 
 T = TypeVar("T")
@@ -25,22 +24,15 @@ class Attention(StrEnum):
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(Loading):
     """The model, and where it runs."""
 
-    name: Model
+    precision: Precision = Dtype.float32
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1, ...")] = "cpu"
     random_weights: Annotated[bool, Option("--random-weights", help=_RANDOM)] = False
     window: Annotated[int | None, Option(min=2, help="Run Llama weights as Mistral with this window.")] = None
-    dtype: Precision = Dtype.float32
     threads: Annotated[int, Option(min=1, help="torch's thread count.")] = 1
-    device: Annotated[str, Option(help="cpu, cuda, cuda:1, ...")] = "cpu"
     attention: Annotated[Attention | None, Option("--attention", "--attn-implementation")] = None
-    revision: Revision = None
-    trust_remote_code: Trust = False
-
-    @property
-    def source(self) -> ModelSource:
-        return ModelSource(self.name, self.revision, self.trust_remote_code, self.dtype, self.device, self.attention)
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ class Workload:
 
     prompt: Annotated[str, Option(help="The prompt.")] = "The future of artificial intelligence is"
     context: Annotated[int | None, Option(min=1, help="Repeat or cut the prompt to this many tokens.")] = None
-    batch: Annotated[int, Option("--batch", "--batch-size", min=1, help="Rows in the batch.")] = 1
+    batch: Batch = 1
     only: Only = None
 
     def ids(self, tokenizer: Any, device: Any, default_length: int | None = None) -> Any:

@@ -12,7 +12,7 @@ import transformers
 
 from cachekit.cli.bench.shapes import SHAPES
 from cachekit.cli.loading import check_decoder_only, explained, load_config, usable_device
-from cachekit.cli.settings import ModelSource
+from cachekit.cli.options import Loading, ModelSource
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 
@@ -31,7 +31,7 @@ class ByteTokenizer:
         return self.vocabulary
 
 
-def random_model(source: ModelSource) -> tuple[Any, ByteTokenizer]:
+def random_model(source: Loading, **options: Any) -> tuple[Any, ByteTokenizer]:
     """The weights are made on the device, in their final type, and are the same in every run."""
     device, config = usable_device(source.device), random_config(source)
     check_decoder_only(source, config)
@@ -39,7 +39,7 @@ def random_model(source: ModelSource) -> tuple[Any, ByteTokenizer]:
         warnings.warn(f"{source.name} describes quantized weights. The random ones are not.", stacklevel=1)
         del config.quantization_config
     dtype = (config.dtype or torch.float32) if source.dtype == "auto" else getattr(torch, source.dtype)
-    options = {"dtype": dtype, "trust_remote_code": source.trust_remote_code, **source.attention_option}
+    options |= {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
 
     def build(where: torch.device) -> Any:
         with explained(source), where:

@@ -1,4 +1,4 @@
-"""Where a command's model and state come from."""
+"""The options that `cachekit generate` and `cachekit chat` share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,33 +7,23 @@ from typing import Annotated
 from safetensors import SafetensorError
 from typer import Option
 
+from cachekit.cli.options import CacheSettings, Compile, Json, Replies, StoreFolder
 from cachekit.errors import CacheError
 
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-
 
 @dataclass(frozen=True)
-class ModelSource:
-    name: str
-    revision: str | None
-    trust_remote_code: bool
-    precision: str
-    device: str | None = None
-    attention: str | None = None
-
-    @property
-    def dtype(self) -> str:
-        return _SHORT_DTYPES.get(self.precision, str(self.precision))
-
-    @property
-    def attention_option(self) -> dict[str, str]:
-        return {"attn_implementation": str(self.attention)} if self.attention else {}
-
-
-@dataclass(frozen=True)
-class StateFiles:
+class ChatOptions:
+    replies: Replies
+    memory: CacheSettings
+    folder: StoreFolder
+    compress: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="Keep only this share of a long text's keys and values, such as 0.3."),
+    ] = None
+    compile: Compile = None
     save: Annotated[Path | None, Option(help="Write the state to this file after each reply.")] = None
     resume: Annotated[Path | None, Option(help="Go on from a file written by --save.")] = None
+    as_json: Json = False
 
     def __post_init__(self) -> None:
         # Checked before a model loads, and before there is a reply to lose.
@@ -43,6 +33,12 @@ class StateFiles:
             raise CacheError(f"{self.save} exists and is not a saved state. Give --save another name, or remove it.")
         if self.resume and not self.resume.is_file():
             raise CacheError(f"Cannot read {self.resume}: no such file.")
+        if self.resume and self.replies.system is not None:
+            raise CacheError("--system starts a chat, so it cannot go with --resume.")
+        if self.resume and self.memory.given:
+            raise CacheError("A resumed state keeps the cache that it was saved with. Drop the cache options.")
+        if self.compress is not None and not 0 < self.compress < 1:
+            raise CacheError(f"--compress takes the share to keep, between 0 and 1, not {self.compress:g}. Try 0.3.")
 
 
 def _is_state(path: Path) -> bool:
