@@ -46,7 +46,8 @@ class Page(Shared):
 
     def __init__(self, data: torch.Tensor, shape: PageShape, used: int = 0) -> None:
         self.data, self.shape = data, shape
-        self.packed: weakref.ref[Page] | None = None  # the block that it ends, so that forks pack that once
+        # The block that it ends and then that block's other pages, so that forks pack it once.
+        self.packed: tuple[weakref.ref[Page], ...] = ()
         self._used = {used}
         self._views: dict[str, tuple[torch.Tensor, ...]] = {}
 

@@ -240,12 +240,13 @@ def _pages(track: Track, due: int) -> Iterator[tuple[int, tuple[Page, ...]]]:
 
 
 def _packed(due: dict[tuple[Page, ...], tuple[Track, int]], spare: Spare) -> dict[tuple[Page, ...], Page]:
-    """A block's last page stands for all of them, as whoever holds it holds the same tokens before it."""
-    done = {pages: twin for pages in due if (twin := pages[-1].packed and pages[-1].packed())}
+    """Each block once. Its last page alone would not tell it: in a first layer, unlike texts can share a page."""
+    known = {pages: [own() for own in pages[-1].packed] for pages in due}
+    done = {pages: own[0] for pages, own in known.items() if own and own[0] and own[1:] == list(pages[:-1])}
     if left := [pages for pages in due if pages not in done]:
         layout = due[left[0]][0].layout
         twins = [spare.take(layout, "blocks") for _ in left]
         pack_pages(left, [track.counted(start) for track, start in map(due.__getitem__, left)], twins, layout)
         for pages, twin in zip(left, twins, strict=True):
-            done[pages], pages[-1].packed = twin, weakref.ref(twin)
+            done[pages], pages[-1].packed = twin, tuple(map(weakref.ref, (twin, *pages[:-1])))
     return done

@@ -106,7 +106,7 @@ def test_bad_calls_change_nothing():
     "change", [lambda m, c: m(tokens(2, 1), cache=c), lambda m, c: c.reset(), lambda m, c: c.reorder_cache([1, 0])]
 )
 def test_a_cache_changed_from_outside_is_noticed(change):
-    model, state, _ = started(("full", "growing"), 20)
+    state = prefill(model := tiny("llama"), tokens(2, 20))
     change(model, state.cache)
     with pytest.raises(CacheError, match="changed from outside"):
         state.step(torch.tensor([4, 5]))

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -72,6 +73,22 @@ def test_only_the_first_fork_writes_in_place_and_forks_pack_a_page_once():
     tail = parent.group.tracks[0].exact.pages[-1]
     assert [track.exact.pages[-1] is tail for track in tracks] == [True, False]
     assert len(tracks[0].blocks.pages) == 1 and tracks[0].blocks.pages == tracks[1].blocks.pages
+
+
+def test_blocks_that_share_only_their_last_page_are_packed_apart():
+    """The folder shares pages by content, and a first layer's keys do not depend on earlier tokens."""
+    texts = [torch.cat([noise(16, seed, rows=1), noise(20, 9, rows=1)], 3) for seed in range(2)]
+    first, second = (Stored(packing=Packing("native", 8, 8, 32, 4, 0)) for _ in texts)
+    for stored, data in zip((first, second), texts, strict=True):
+        stored.add(*data[..., :35, :])
+    (theirs,), (own,) = first.group.tracks, second.group.tracks
+    pages = (own.exact.pages[0], *theirs.exact.pages[1:-1], own.exact.pages[-1])
+    assert len(pages) == 3
+    second.group = replace(second.group, tracks=(replace(own, exact=own.exact.spliced(0, 0, pages).until(35)),))
+    for stored, data in zip((first, second), texts, strict=True):
+        stored.add(*data[..., 35:, :])
+        assert len(stored.group.tracks[0].blocks.pages) == 1
+        torch.testing.assert_close(stored.read(), data, atol=0.08, rtol=0)
 
 
 def test_a_pickle_has_no_address_and_no_stray_memory():
