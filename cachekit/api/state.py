@@ -15,13 +15,13 @@ from cachekit.engine.scoring import score_rows
 from cachekit.engine.state import StateEngine
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.cache import Cache
-from cachekit.hf.contents import Contents, trimmed
+from cachekit.hf.contents import trimmed
 from cachekit.hf.encoder_decoder import EncoderDecoderCache, outer
 from cachekit.hf.layers.base import Rows, repeated_rows, row_list
 from cachekit.integration.patch import generate_from
 from cachekit.prompts.inputs import longer_prompt
 from cachekit.prompts.media import refusing_mismatch
-from cachekit.prompts.prompt import Prompt, as_tensor, checked_tokens
+from cachekit.prompts.prompt import as_tensor, checked_tokens
 from cachekit.store import files
 
 
@@ -86,8 +86,8 @@ class DecodeState:
         if tokens.ndim != 1:
             raise CacheError(f"step takes one token a row, [batch], not {list(tokens.shape)}. For more, use extend.")
         contents = self.engine.contents()
-        new = checked_tokens(tokens[:, None], None, self.engine.runner.profile.vocab, contents.prompt.rows)
-        self._append(contents, contents.prompt.append(*new), is_prompt=False)
+        ids, mask = checked_tokens(tokens[:, None], None, self.engine.runner.profile.vocab, contents.prompt.rows)
+        self.engine.append(contents, contents.prompt.append(ids, mask), ~mask[:, 0], is_prompt=False, lazy=False)
 
     def extend(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **media: Any) -> None:
         """Add `[batch, new]` ids, padded on either side, and update `logits`.
@@ -96,12 +96,9 @@ class DecodeState:
         """
         contents = self.engine.contents()
         prompt = longer_prompt(self.engine.runner.profile, contents.prompt, input_ids, attention_mask, media)
-        with refusing_mismatch(warm=True) if len(prompt.media) > len(contents.prompt.media) else nullcontext():
-            self._append(contents, prompt, is_prompt=True)
-
-    def _append(self, contents: Contents, prompt: Prompt, is_prompt: bool) -> None:
         finished = contents.stopped & ~prompt.mask[:, contents.prompt.length :].any(1)
-        self.engine.append(contents, prompt, finished, is_prompt, lazy=False)
+        with refusing_mismatch(warm=True) if len(prompt.media) > len(contents.prompt.media) else nullcontext():
+            self.engine.append(contents, prompt, finished, is_prompt=True, lazy=False)
 
     def rewind(self, length: int) -> None:
         """Go back to the first `length` columns: at least 1, and all that are compressed.

@@ -1,6 +1,5 @@
 """The part of a round that makes tokens: one for each request, and more where its draft was right."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import compress
@@ -11,10 +10,11 @@ import torch
 from cachekit.batching.drafts import proposals
 from cachekit.batching.job import Job
 from cachekit.batching.sampling import Choice
-from cachekit.engine.advance import Advance, gains_from_padding
+from cachekit.engine.advance import Advance, gains_from_padding, graph_rows
 from cachekit.engine.feed import fed_alone
 from cachekit.engine.regime import needs_own_forwards
 from cachekit.engine.runner import Runner
+from cachekit.engine.step import can_step, step
 from cachekit.engine.verify import Verification, verifications
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Sequence
@@ -51,12 +51,24 @@ class Decoding:
                 job.sequence = sequence
 
     def _feed(self, jobs: list[Job]) -> None:
-        if together := [job for job in jobs if not self._is_alone(job)]:
+        together = [job for job in jobs if not self._is_alone(job)]
+        if together and all(job.total - job.sequence.length == 1 for job in together) and self._can_step(together):
+            longer = self._step(together, torch.tensor([[int(job.row.ids[-1])] for job in together], device="cpu"))
+        else:
             rows, sequences = [job.row for job in together], [job.sequence for job in together]
-            for job, new in zip(together, Advance(self.runner, self.cache, rows, sequences).to_the_end(), strict=True):
-                job.sequence = new
+            longer = Advance(self.runner, self.cache, rows, sequences).to_the_end() if together else []
+        for job, sequence in zip(together, longer, strict=True):
+            job.sequence = sequence
         for job in filter(self._is_alone, jobs):
             job.sequence = fed_alone(self.runner, self.cache, job.row, job.sequence)
+
+    def _can_step(self, jobs: list[Job]) -> bool:
+        return can_step(self.runner, self.cache, [job.row for job in jobs], [job.sequence for job in jobs])
+
+    def _step(self, jobs: list[Job], tokens: torch.Tensor) -> list[Sequence]:
+        spare = graph_rows(self.runner, len(jobs)) - len(jobs)
+        rows = [job.row for job in (*jobs, *jobs[:1] * spare)]
+        return step(self.runner, self.cache, rows, [*(job.sequence for job in jobs), *[None] * spare], tokens)
 
     def _room(self, job: Job) -> float:
         """How many tokens may follow the job's in one forward."""
@@ -70,21 +82,16 @@ class Decoding:
     def _fed_ahead(self, choice: Choice) -> dict[Job, Sequence]:
         """Where the next step is a replay, launch it before its tokens reach the host. The device then never waits."""
         stepper = self.runner.stepper
-        if not (stepper and stepper.has_replayed) or self.profile.rope_threshold or self.profile.watch.latest.hooked:
+        if not (stepper and stepper.has_replayed) or self.profile.watch.latest.hooked:
             return {}
         places = [place for place, job in enumerate(choice.jobs) if self._can_go_ahead(job)]
-        if not (jobs := [choice.jobs[place] for place in places]):
-            return {}
-        runner, rows = copy.copy(self.runner), [job.row.extended([0]) for job in jobs]
-        advance = Advance(runner, self.cache, rows, [job.sequence for job in jobs])
-        if len(list(advance.batches({index: row.total for index, row in enumerate(rows)}))) > 1:
+        if not (jobs := [choice.jobs[place] for place in places]) or not self._can_step(jobs):
             return {}
         tokens = choice.tokens.clamp(max=self.profile.vocab - 1)[:, None]
         if len(jobs) < len(tokens):
-            tokens = tokens[to_device(torch.tensor(places, device="cpu"), runner.device)]
-        runner.arriving = tokens
+            tokens = tokens[to_device(torch.tensor(places, device="cpu"), self.runner.device)]
         with suppress(Exception):  # the next round meets it again, and finds whose fault it is
-            return dict(zip(jobs, advance.to_the_end(), strict=True))
+            return dict(zip(jobs, self._step(jobs, tokens), strict=True))
         return {}
 
     def _can_go_ahead(self, job: Job) -> bool:

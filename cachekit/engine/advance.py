@@ -34,6 +34,17 @@ def tokens_worth_a_forward(device: torch.device) -> int:
     return ACCELERATOR_FORWARD if gains_from_padding(device) else WORTH_A_FORWARD
 
 
+def graph_rows(runner: Runner, rows: int) -> int:
+    """A graph serves one batch size, so fillers bring a step up to one of a few."""
+    return padded_rows(rows, bool(runner.stepper.compiling.mode)) if runner.stepper else rows
+
+
+def checkpoint_is_due(cache: Cache, sequence: Sequence, length: int) -> bool:
+    # A checkpoint costs a window, so at this spacing they take a quarter of what full layers would, at most.
+    since = length - (sequence.checkpoints[-1].length if sequence.checkpoints else 0)
+    return since >= max(_CHECKPOINT_SPACING, 4 * cache.plan.widest_window)
+
+
 class Advance:
     """Extends each row's sequence to a goal, in as few forwards as it can. Each row comes out as if it ran alone.
 
@@ -126,9 +137,8 @@ class Advance:
     # The forwards.
 
     def _forward_rows(self, stops: Goals, is_step: bool) -> list[int | None]:
-        """A graph serves one batch size, so fillers, which are None, bring a step up to one of a few."""
-        stepper = self.runner.stepper
-        size = padded_rows(len(stops), bool(stepper.compiling.mode)) if stepper and is_step else len(stops)
+        """With None for each filler."""
+        size = graph_rows(self.runner, len(stops)) if is_step else len(stops)
         return [*stops, *[None] * (size - len(stops))]
 
     def open(self, stops: Goals, is_draft: bool = False) -> tuple[Batch, int, Owners]:
@@ -190,7 +200,4 @@ class Advance:
                     self.sequences[owner] = new
 
     def _is_due(self, index: int, length: int) -> bool:
-        # A checkpoint costs a window, so at this spacing they take a quarter of what full layers would, at most.
-        checkpoints = self.sequences[index].checkpoints
-        since = length - (checkpoints[-1].length if checkpoints else 0)
-        return since >= max(_CHECKPOINT_SPACING, 4 * self.cache.plan.widest_window)
+        return checkpoint_is_due(self.cache, self.sequences[index], length)

@@ -1,6 +1,5 @@
 """Feeds a token while it is still on its way to the host, so that the device never waits between two steps."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,8 +7,10 @@ import torch
 
 from cachekit.engine.feed import fed
 from cachekit.engine.runner import Runner
+from cachekit.engine.step import can_step
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
+from cachekit.prompts.row import rows_of
 
 
 def read_back(*tensors: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -33,9 +34,8 @@ def can_feed_ahead(runner: Runner, cache: Cache, contents: Contents) -> bool:
     return (
         runner.stepper is not None
         and runner.stepper.has_replayed
-        and not (profile.foreign or profile.watch.latest.hooked or profile.rope_threshold or prompt.two_way)
-        and not any(contents.missing)
-        and all(own.length for own in contents.sequences)
+        and not (profile.watch.latest.hooked or any(contents.missing))
+        and can_step(runner, cache, rows_of(prompt), list(contents.sequences))
         # A token that ends the text may lie past the model's positions or the cache's limit, and is then never fed.
         and max(prompt.totals) < (profile.context or float("inf"))
         and prompt.length < (cache.plan.sizing.limit or float("inf"))
@@ -48,9 +48,7 @@ def fed_ahead(runner: Runner, cache: Cache, contents: Contents, tokens: torch.Te
     The result's prompt has zeros in their place, and the caller replaces it once it has the tokens.
     """
     prompt = contents.prompt.append(contents.prompt.tokens.new_zeros(len(real), 1), real[:, None])
-    runner = copy.copy(runner)
-    runner.arriving = tokens.clamp(0, runner.profile.vocab - 1)[:, None]  # a pad token may be any number
     try:
-        return fed(runner, cache, replace(contents, prompt=prompt))
+        return fed(runner, cache, replace(contents, prompt=prompt), tokens[:, None])
     except torch.OutOfMemoryError:  # it may be the last token, which needs no forward
         return replace(contents, prompt=prompt)

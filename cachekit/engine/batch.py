@@ -16,6 +16,23 @@ from cachekit.prompts.row import Row
 _NEVER = 1 << 40  # a row that begins at this column stores nothing
 
 
+def source_of(rows: list[Row]) -> Source | None:
+    """What the encoder made of these rows' inputs."""
+    sources = [(row.prompt.source, row.index) for row in rows if row.prompt.source]
+    return Source.joined(sources) if sources else None
+
+
+def show_rows(
+    runner: Runner, cache: Cache, held: list[Held | None], start: int, pads: list[int], source: Source | None
+) -> tuple[int, ...]:
+    """Have the cache hold these rows in `start` columns. Returns the column from which each is stored."""
+    lead = next(filter(None, held))
+    stored_pads = tuple(pad if own else _NEVER for pad, own in zip(pads, held, strict=True))
+    runner.add_layers(cache, lead.layers, source)
+    cache.core.show([own or Held(0, {}, lead.state, lead.cross) for own in held], start, stored_pads)
+    return stored_pads
+
+
 class Batch:
     """`rows` hold `held` in `start` columns, and each begins at its column in `pads`.
 
@@ -28,14 +45,8 @@ class Batch:
         self.runner, self.cache, self.rows, self.start, self.pads = runner, cache, rows, start, pads
         self.is_live = [own is not None for own in held]
         self.lead = self.is_live.index(True)
-        lead = held[self.lead]
-        assert lead is not None
-        self.stored_pads = tuple(pad if live else _NEVER for pad, live in zip(pads, self.is_live, strict=True))
-        sources = [(row.prompt.source, row.index) for row in rows if row.prompt.source]
-        self.source = Source.joined(sources) if sources else None
-        runner.add_layers(cache, lead.layers, self.source)
-        filler = Held(0, {}, lead.state, lead.cross)
-        cache.core.show([own or filler for own in held], start, self.stored_pads)
+        self.source = source_of(rows)
+        self.stored_pads = show_rows(runner, cache, held, start, pads, self.source)
 
     def collect(self, undone: list[int] | None = None) -> list[Held]:
         """Without the last `undone` tokens of each row, for which the cache must have been recording."""
@@ -48,9 +59,6 @@ class Batch:
 
     def feed(self, stop: int, keep: int = 1) -> torch.Tensor:
         """Feed the columns up to `stop`, and return the logits after the last `keep`, `[rows, keep, vocab]`."""
-        if (arriving := self.runner.arriving) is not None:
-            tokens = F.pad(arriving, (0, 0, 0, spare)) if (spare := len(self.rows) - len(arriving)) else arriving
-            return self._forward({"input_ids": tokens}, stop, self._positions(stop))
         tokens = self._tokens(self.start, stop)
         has_embeds = any(row.embedded for row in self.rows) and (tokens == EMBEDDED).any()
         inputs = {"inputs_embeds": self._embeds(tokens)} if has_embeds else {"input_ids": tokens}
@@ -76,13 +84,8 @@ class Batch:
         """`[rows, stop - start]`. Padding is the caller's where that is a token, as foreign code may look at it."""
         sources = [place if live else self.lead for place, live in enumerate(self.is_live)]
         rows, pads = [self.rows[place] for place in sources], [self.pads[place] for place in sources]
-        prompt, padded = rows[0].prompt, list(zip(rows, pads, strict=True))
-        if all(row.prompt is prompt and stop - pad == row.total and not row.is_extended for row, pad in padded):
-            tokens, real = (t[[row.index for row in rows], start - stop :] for t in (prompt.tokens, prompt.mask))
-            if real.shape[1] == stop - start and real.all():  # the usual step of a state
-                return tokens
         lines = np.zeros((len(rows), stop - start), np.int64)
-        for line, (row, pad) in zip(lines, padded, strict=True):
+        for line, row, pad in zip(lines, rows, pads, strict=True):
             own = row.ids[max(start - pad, 0) : max(stop - pad, 0)]
             line[max(pad - start, 0) :][: len(own)] = own
             if start < pad:

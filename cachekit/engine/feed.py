@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
-from cachekit.engine.advance import Advance, Goals, gains_from_padding, tokens_worth_a_forward
+import torch
+
+from cachekit.engine.advance import Advance, Goals, checkpoint_is_due, gains_from_padding, tokens_worth_a_forward
 from cachekit.engine.regime import in_lockstep, regimes
 from cachekit.engine.runner import Runner
 from cachekit.engine.sharing import shared_beginnings
+from cachekit.engine.step import can_step, step
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import EMPTY, Contents, Sequence, trimmed
@@ -116,9 +119,38 @@ class Feed(Advance):
         return list(range(self.prompt.rows) if self.lockstep or (self.runner.stepper and is_step) else stops)
 
 
-def fed(runner: Runner, cache: Cache, contents: Contents) -> Contents:
-    """`contents` with nothing missing. Call it inside `Core.commit`."""
-    return Feed(runner, cache, contents).run() if needs_feeding(runner, contents) else contents
+def fed(runner: Runner, cache: Cache, contents: Contents, arriving: torch.Tensor | None = None) -> Contents:
+    """`contents` with nothing missing. Call it inside `Core.commit`.
+
+    Tokens that are `arriving`, `[rows, 1]` on the device, take the place of the last column. See `can_feed_ahead`.
+    """
+    if not needs_feeding(runner, contents):
+        return contents
+    prompt, missing, rows = contents.prompt, contents.missing, rows_of(contents.prompt)
+    going = {index: contents.sequences[index] for index, count in enumerate(missing) if count}
+    lacks_last_column = prompt.mask[:, -1].tolist() == missing
+    if not (lacks_last_column and can_step(runner, cache, [rows[index] for index in going], list(going.values()))):
+        assert arriving is None
+        return Feed(runner, cache, contents).run()
+
+    check_fits(runner.profile, cache.plan, prompt)
+    places = list(range(prompt.rows) if runner.stepper else going)  # in a graph, finished rows keep their places
+    tokens = prompt.tokens[:, -1:].contiguous() if arriving is None else arriving
+    if arriving is not None or len(going) < len(places):
+        tokens = tokens.clamp(0, runner.profile.vocab - 1)  # a pad token may be any number
+    tokens = tokens if len(places) == prompt.rows else tokens[places]
+    longer = step(runner, cache, [rows[index] for index in places], list(map(going.get, places)), tokens)
+    return _after_step(runner, cache, contents, dict(zip(going, longer, strict=True)))
+
+
+def _after_step(runner: Runner, cache: Cache, contents: Contents, longer: dict[int, Sequence]) -> Contents:
+    if contents.identity is not None and cache.plan.forgets:
+        longer |= {i: own.checkpointed() for i, own in longer.items() if checkpoint_is_due(cache, own, own.length)}
+    sequences = tuple(longer.get(index, own) for index, own in enumerate(contents.sequences))
+    sequences = sequences if len(longer) == len(sequences) else trimmed(sequences)
+    why_no_padding = runner.profile.why_no_padding(contents.prompt.length)
+    cache.core.reserve(contents := replace(contents, sequences=sequences, why_no_padding=why_no_padding))
+    return contents
 
 
 def fed_alone(runner: Runner, cache: Cache, row: Row, sequence: Sequence) -> Sequence:

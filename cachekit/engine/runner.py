@@ -45,7 +45,6 @@ class Runner:
         self.compiling = Compiling(False)
         self.stepper: Stepper | None = None
         self.resets_rotary = False  # for unrelated rows that take turns
-        self.arriving: torch.Tensor | None = None  # the next step's tokens, `[rows, 1]`, while only the device has them
 
     def compiling_for(self, given: Any, compile: Compile, options: Any) -> Compiling:
         """Whoever compiled the `given` model wants a compiled step, and only ours is one graph over this cache."""
@@ -89,7 +88,7 @@ class Runner:
         device, encoded = self.device, None if source is None else (source.hidden, source.mask)
 
         def arguments() -> dict[str, Any]:
-            moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
+            moved = {name: _moved(value, device) for name, value in inputs.items()}
             mask = unpadded(pads, stop).to(device, torch.long) if any(pads) else None
             cache.cachekit_padding = Padding(mask, pads) if self._defers_masks else None
             places = None if positions is None else positions.to(device)
@@ -171,6 +170,12 @@ class Runner:
         twin = copy.copy(self)
         twin.call, twin.stepper = model, None
         return twin
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):  # as a rule, and a tree is slow to walk
+        return value.to(device)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 
 def state_runner(model: Any) -> Runner:

@@ -33,7 +33,7 @@ class StateEngine:
         self.runner, self.cache, self.options = runner, cache, options
         self.messages: list[dict[str, str]] | None = None  # the command line's conversation, which is saved along
         self._owner = object()
-        identity = self._commit(compute).identity
+        identity = self._noted(cache.core.commit(lambda: replace(compute(), owner=self._owner))).identity
         assert identity is not None
         self.changes = Changes(runner.profile.watch, identity)
 
@@ -53,15 +53,15 @@ class StateEngine:
         return self.changes.notice(self.runner, self.cache, contents, can_wait)
 
     def commit(self, compute: Callable[[], Contents]) -> Contents:
-        def signed() -> Contents:
-            forwards, contents = self.cache.core.forwards, compute()
-            return contents if self.cache.core.forwards == forwards else self.changes.signed(contents)
+        self.changes.behind, forwards = None, self.cache.core.forwards
+        return self._noted(self.cache.core.commit(lambda: self._signed(compute(), forwards)))
 
-        self.changes.behind = None
-        return self._commit(signed)
+    def _signed(self, contents: Contents, forwards: int) -> Contents:
+        """As this state's, and as the present model's too if the cache has had more than `forwards`."""
+        contents = contents if self.cache.core.forwards == forwards else self.changes.signed(contents)
+        return contents if contents.owner is self._owner else replace(contents, owner=self._owner)
 
-    def _commit(self, compute: Callable[[], Contents]) -> Contents:
-        contents = self.cache.core.commit(lambda: replace(compute(), owner=self._owner))
+    def _noted(self, contents: Contents) -> Contents:
         self._tokens = replace(contents, sequences=())
         return contents
 
@@ -78,20 +78,21 @@ class StateEngine:
 
         If `lazy`, the new tokens may stay unfed until their logits are asked for.
         """
-
-        def compute() -> Contents:
-            before = contents
-            if (is_prompt or before.after_prompt) and self.cache.plan.forgets:
-                # Callers rewind to where a prompt begins or ends, and these layers cannot go back by themselves.
-                check_fits(self.runner.profile, self.cache.plan, prompt)
-                before = checkpointed(self.cache, fed(self.runner, self.cache, before))
-            longer = replace(before, prompt=prompt, finished=finished, after_prompt=is_prompt)
-            self.cache.plan.sizing.check(prompt.length)
-            longer = rolled(self.runner.profile, self.cache.plan.sizing, longer)
-            return longer if lazy and self.changes.can_wait else fed(self.runner, self.cache, longer)
-
-        if self.commit(compute).prompt.length < prompt.length:
+        self.changes.behind = None
+        longer = self._noted(self.cache.core.commit(self._longer, contents, prompt, finished, is_prompt, lazy))
+        if longer.prompt.length < prompt.length:
             self.changes.after_roll()
+
+    def _longer(self, old: Contents, prompt: Prompt, finished: torch.Tensor, is_prompt: bool, lazy: bool) -> Contents:
+        runner, cache, forwards = self.runner, self.cache, self.cache.core.forwards
+        if (is_prompt or old.after_prompt) and cache.plan.forgets:
+            # Callers rewind to where a prompt begins or ends, and these layers cannot go back by themselves.
+            check_fits(runner.profile, cache.plan, prompt)
+            old = checkpointed(cache, fed(runner, cache, old))
+        cache.plan.sizing.check(prompt.length)
+        longer = replace(old, prompt=prompt, finished=finished, after_prompt=is_prompt)
+        longer = rolled(runner.profile, cache.plan.sizing, longer)
+        return self._signed(longer if lazy and self.changes.can_wait else fed(runner, cache, longer), forwards)
 
     def append_ahead(
         self, contents: Contents, tokens: torch.Tensor, arrival: Callable[[], tuple[Prompt, torch.Tensor]]

@@ -35,11 +35,11 @@ class Core(Rectangle):
 
     # cachekit's own forwards.
 
-    def commit(self, compute: Callable[[], Contents]) -> Contents:
+    def commit(self, compute: Callable[..., Contents], *arguments: Any) -> Contents:
         """Take the result as the contents. `compute` may use the layers, and if it fails nothing has changed."""
         try:
             self.is_running = True
-            self._contents = contents = compute()
+            self._contents = contents = compute(*arguments)
             self._show_contents()
         except BaseException:
             self._show_contents()

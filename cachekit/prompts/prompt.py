@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -139,7 +140,9 @@ class Prompt:
         return self.tokens[row][self.mask[row]]
 
     def append(self, tokens: torch.Tensor, mask: torch.Tensor) -> "Prompt":
-        return replace(self, tokens=torch.cat([self.tokens, tokens], 1), mask=torch.cat([self.mask, mask], 1))
+        longer = replace(self, tokens=torch.cat([self.tokens, tokens], 1), mask=torch.cat([self.mask, mask], 1))
+        vars(longer)["totals"] = tuple(map(add, self.totals, mask.sum(1).tolist()))  # so that no step counts them all
+        return longer
 
     def cut(self, length: int) -> "Prompt":
         embeds = self.embeds and tuple(e[:count] for e, count in zip(self.embeds, self.counts(length), strict=True))

@@ -34,10 +34,6 @@ class Row:
     def ids(self) -> np.ndarray:
         return self.prompt.real(self.index).numpy()
 
-    @property
-    def is_extended(self) -> bool:
-        return self.total > self.prompt.totals[self.index]
-
     def extended(self, ids: Sequence[int] | np.ndarray) -> "Row":
         """With tokens after its prompt's. It costs far less than a longer prompt."""
         longer = object.__new__(Row)
