@@ -70,7 +70,7 @@ def all_that_a_state_does(model, path, **options):
     state.rewind(38)
     state.step([4, 5, 6, 7])
     assert_right(model, state)
-    assert compiler.runs in (3, 3 * 4)  # whole, or by layer
+    assert compiler.runs == 3
     return state
 
 

@@ -22,13 +22,7 @@ def inductor_options(config: CompileConfig) -> dict[str, Any]:
     return {**options, "triton.cudagraphs": False}
 
 
-def compiled(
-    function: Callable[..., Any],
-    config: CompileConfig,
-    defaults: dict[str, Any] | None = None,
-    around: Callable[[Any], Any] = lambda graph: graph,
-) -> Callable[..., Any]:
-    """`defaults` are inductor's options where `config` has none. Dynamo calls what `around` makes of each graph."""
+def compiled(function: Callable[..., Any], config: CompileConfig) -> Callable[..., Any]:
     # Dynamo keeps graphs, and a limit on their number, with the code object. Each function gets its own.
     name = f"cachekit_graph_{next(_numbers)}"
     entry = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
@@ -38,12 +32,12 @@ def compiled(
         backend = torch._dynamo.lookup_backend(config.backend)
 
         def other(module: Any, inputs: Any, **given: Any) -> Any:
-            return around(backend(without_unused(module), inputs, **given))
+            return backend(without_unused(module), inputs, **given)
 
         return torch.compile(entry, backend=other, mode=mode, options=config.options, **settings)
-    options = {**(defaults or {}), **inductor_options(config)}
+    options = inductor_options(config)
 
     def inductor(module: Any, inputs: Any) -> Any:
-        return around(torch._inductor.compile(speed_up_products(module), inputs, options))
+        return torch._inductor.compile(speed_up_products(module), inputs, options)
 
     return torch.compile(entry, backend=inductor, **settings)

@@ -13,7 +13,6 @@ from cachekit.errors import one_line
 from cachekit.memory.parts import Tensors
 from cachekit.steps.background import Build
 from cachekit.steps.compiled import compiled
-from cachekit.steps.layered import Layered
 from cachekit.steps.settings import Compiling
 from cachekit.steps.traced import Step
 
@@ -24,36 +23,26 @@ _KEPT = 32  # programs for each model
 
 @dataclass(eq=False)
 class Program:
-    by_layer: bool
     function: Function | None = None  # None while a child process builds it, and after a failure
     build: Build | None = None
     checked: bool = False
     failure: str | None = None
     is_hopeless: bool = False
-    addresses: int | None = None
     free_axes: dict[str, int] = field(default_factory=dict)
 
     def prepare(self, model: Any, step: Step, inputs: Tensors, compiling: Compiling) -> None:
         """Set `function`, or start or poll the build that will."""
         with _lock:
-            if self.function is None and self.by_layer:
-                self.function = Layered(model, step, compiling.config)
-            elif self.function is None and compiling.mode is True:
+            if self.function is None and compiling.mode is True:
                 self.function = partial(compiled(_whole, compiling.config), step)
             elif self.function is None:
                 self.build = self.build or Build(model, step, inputs, self.free_axes, compiling.config)
                 if (function := self.build.result()) is not None:
                     self.function, self.build = function, None
 
-    def follow(self, addresses: int) -> None:
-        """Call before each step, with the watch's reading."""
-        if isinstance(self.function, Layered) and addresses != self.addresses:
-            self.function.shortcuts = {}
-        self.addresses = addresses
-
     def fail(self, error: Exception) -> None:
         # Then the compiler is at fault, and another form of the step would fail too.
-        never_ran = self.function is None and not self.by_layer
+        never_ran = self.function is None
         self.is_hopeless = never_ran or isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
         self.function, self.build, self.failure = None, None, one_line(error)[:300].rstrip(".")
 
@@ -72,16 +61,16 @@ _lock = threading.RLock()
 _programs: "weakref.WeakKeyDictionary[Any, dict[Any, Program]]" = weakref.WeakKeyDictionary()
 
 
-def program_for(model: Any, facts: Any, step: Step, shapes: Shapes, compiling: Compiling, by_layer: bool) -> Program:
+def program_for(model: Any, facts: Any, step: Step, shapes: Shapes, compiling: Compiling) -> Program:
     """`facts` holds whatever else a graph depends on."""
     free = {} if compiling.config.dynamic is False else _free_axes(shapes)
     sizes = tuple(
         (name, *[n for axis, n in enumerate(shape) if axis != free.get(name)]) for name, shape in shapes.items()
     )
-    key = facts, step, sizes, by_layer, compiling.mode, repr(compiling.config)
+    key = facts, step, sizes, compiling.mode, repr(compiling.config)
     with _lock:
         known = _programs.setdefault(model, {})
-        known[key] = program = known.pop(key, None) or Program(by_layer, free_axes=free)
+        known[key] = program = known.pop(key, None) or Program(free_axes=free)
         if len(known) > _KEPT:
             del known[next(iter(known))]
     return program

@@ -149,13 +149,9 @@ class Stepper:
         """The first of `calls` that compiles, and its program. A program's check takes the step, and gives logits."""
         version, autocast = self.watch.latest, facts[0]
         facts = *facts, version.structure, version.objects, self.model.dtype, self.model.device, torch.get_num_threads()
-        forms, failures = [(call, False) for call in calls], replays_of(self.model).failures
-        wants_whole = self.compiling.mode == "background" or self.compiling.config.fullgraph
-        if calls[0].step.reach and calls[0].encoded is None and not wants_whole:
-            forms.insert(0, (calls[0], True))
-        for call, by_layer in forms:
-            program = program_for(self.model, facts, call.step, call.input_shapes, self.compiling, by_layer)
-            program.follow(version.addresses)
+        failures = replays_of(self.model).failures
+        for call in calls:
+            program = program_for(self.model, facts, call.step, call.input_shapes, self.compiling)
             if not self.compiling.insists and failures.skips(program):
                 return call, None, None
             error = None

@@ -93,16 +93,13 @@ class TracedPager:
         """The real pager knows the layer already."""
 
     def length(self, layer: int) -> torch.Tensor:
-        return self.start + self.new[key] if (key := self._key(layer)) in self.new else self.start
-
-    def _key(self, layer: int) -> int:
-        return layer
+        return self.start + self.new[layer] if layer in self.new else self.start
 
     def mask_sizes(self, layer: int, new: int) -> tuple[int, int]:
         return self.width, 0
 
     def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        self.new[self._key(layer)] = keys.shape[2]
+        self.new[layer] = keys.shape[2]
         return ops.update(layer, keys, values, self.width, self.direct)
 
 

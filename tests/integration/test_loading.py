@@ -136,10 +136,7 @@ def test_a_model_that_its_owner_compiled(tmp_path, how):
     else:
         model.forward = torch.compile(model.forward, backend=compiler.compile, fullgraph=True)
     list(decode(state := prefill(model, IDS, compile_config=compiler.config), max_new_tokens=20))
-    assert torch.equal(state.tokens, expected) and (len(compiler.graphs), compiler.runs) == (
-        1,
-        19 * 4 if how == "wrapped" else 19,
-    )
+    assert torch.equal(state.tokens, expected) and (len(compiler.graphs), compiler.runs) == (1, 19)
     with cachekit.patch():
         assert torch.equal(model.generate(IDS, max_new_tokens=20), expected)
     torch._dynamo.reset()

@@ -50,7 +50,7 @@ def test_the_step_after_an_image_is_compiled_once(name):
     expected = model.generate(**inputs, max_new_tokens=12)
     list(cachekit.decode(state := cachekit.prefill(model, **inputs, compile_config=compiler.config), max_new_tokens=12))
     graphs, before = len(compiler.graphs), compiler.runs
-    assert torch.equal(state.tokens, expected) and 1 <= sum("cachekit" in graph.code for graph in compiler.graphs) <= 2
+    assert torch.equal(state.tokens, expected) and sum("cachekit" in graph.code for graph in compiler.graphs) == 1
     with cachekit.patch(strict=True):
         assert torch.equal(model.generate(**inputs, max_new_tokens=12, compile_config=compiler.config), expected)
-    assert (len(compiler.graphs), compiler.runs) == (graphs, before + 11 * 4)
+    assert (len(compiler.graphs), compiler.runs) == (graphs, before + 11)

@@ -1,5 +1,4 @@
 import re
-from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ from transformers import CompileConfig
 
 import cachekit
 from cachekit import CacheError, decode, prefill
-from cachekit.steps.shortcut import Shortcut
 from tests import zoo
 from tests.helpers import MEMORY, Counting, assert_right, close, left_padded, longrope, options_for, tiny, tokens
 from tests.steps.attributes import ATTRIBUTE_CHANGES, with_attributes
@@ -31,16 +29,8 @@ def beside_eager(model, config, length=5, count=20, **options):
     return worst
 
 
-# The kinds of layer that each has. The others are compiled whole.
-BY_LAYER = {
-    **dict.fromkeys("gptj llama gemma mistral mixtral phi phi3 mamba persimmon falcon gpt_neox".split(), 1),
-    **dict.fromkeys("starcoder2 stablelm falcon_h1".split(), 1),
-    **dict.fromkeys("qwen2 gemma2 qwen3_5_text gpt_oss".split(), 2),
-}
-
-
 @pytest.mark.parametrize("name", [*NAMED, "gpt_oss", "deepseek_v3", "llama4_text", "falcon_h1", "gemma4_text"])
-def test_one_graph_for_each_kind_of_layer_serves_every_length_and_cache(name):
+def test_one_graph_serves_every_length_and_cache(name):
     model, compiler = tiny(name), Counting()
     assert beside_eager(model, compiler.config) < 1e-3
     assert beside_eager(model, compiler.config, 60, 8, **MEMORY["static"]) < 1e-3
@@ -50,48 +40,37 @@ def test_one_graph_for_each_kind_of_layer_serves_every_length_and_cache(name):
     for token in tokens(12, 2):
         state.step(token)
     assert_right(model, state)
-    assert (len(compiler.graphs), compiler.runs) == ((BY_LAYER[name], 40 * 4) if name in BY_LAYER else (1, 40))
+    assert (len(compiler.graphs), compiler.runs) == (1, 40)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "falcon_h1"])
-def test_fullgraph_compiles_the_whole_step_with_no_mask_and_no_gather(name):
+def test_a_direct_step_has_no_mask_and_no_gather(name):
     compiler = Counting()
-    compiler.config.fullgraph = True
     assert beside_eager(tiny(name), compiler.config) < 1e-3
     (graph,) = compiler.graphs
     assert compiler.runs == 20 and re.findall(r"ops\.cachekit\.(\w+)", graph.code) == ["attend"] * 4
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon_h1"])
-def test_only_one_layer_of_a_kind_pays_for_dynamo_and_the_others_follow_a_new_weight(name):
+def test_a_compiled_step_follows_a_new_weight(name):
     model, compiler = zoo.tiny_model(name), Counting()
     for _ in range(2):
         (state := prefill(model, tokens(2, 9), compile_config=compiler.config)).step([4, 5])
-        with mock.patch.object(Shortcut, "__call__", autospec=True, side_effect=Shortcut.__call__) as shortcuts:
-            state.step([6, 7])
-        assert shortcuts.call_count == 3
+        state.step([6, 7])
         assert_right(model, state)
         project = model.model.layers[2].self_attn.o_proj
         project.weight = torch.nn.Parameter(project.weight * 3)
 
 
-def test_layers_stay_alike_once_hidden_states_have_been_asked_for():
+def test_a_step_compiles_once_hidden_states_have_been_asked_for():
     model, compiler = zoo.tiny_model("llama"), Counting()
     model(tokens(1, 4), output_hidden_states=True)
-    assert beside_eager(model, compiler.config, count=3) < 1e-5 and (len(compiler.graphs), compiler.runs) == (1, 12)
+    assert beside_eager(model, compiler.config, count=3) < 1e-5 and (len(compiler.graphs), compiler.runs) == (1, 3)
     assert len(model(tokens(1, 4), output_hidden_states=True).hidden_states) == 5
 
 
-def test_layers_that_differ_in_one_number_do_not_share_a_graph():
-    model, compiler = zoo.tiny_model("llama"), Counting()
-    model.model.layers[2].self_attn.scaling *= 1.01  # too little for the check against an eager step
-    assert beside_eager(model, compiler.config, count=3) < 1e-5 and len(compiler.graphs) == 2
-
-
-def test_a_layer_that_skips_dynamo_does_not_outlive_an_attribute(monkeypatch):
+def test_a_compiled_step_does_not_outlive_an_attribute(monkeypatch):
     model, compiler = with_attributes(monkeypatch), Counting()
-    for layer in model.model.layers:
-        layer.mlp.gain = 1.0  # with a tensor here, no layer would skip dynamo
     for _ in range(2):
         list(decode(state := prefill(model, tokens(1, 9), compile_config=compiler.config), max_new_tokens=4))
         assert_right(model, state)
@@ -104,7 +83,7 @@ def test_inductor(name):
     state = prefill(model, tokens(1, 60), compile=True)
     list(decode(state, max_new_tokens=12))
     assert_right(model, state)
-    assert counters["stats"]["unique_graphs"] == before + BY_LAYER[name]
+    assert counters["stats"]["unique_graphs"] == before + 1
 
 
 def test_our_attention_is_in_the_graph_and_longrope_crosses_its_threshold():
@@ -112,7 +91,7 @@ def test_our_attention_is_in_the_graph_and_longrope_crosses_its_threshold():
     assert beside_eager(model, compiler.config, count=6) < 1e-3
     list(decode(state := prefill(model, tokens(2, 12), compile_config=compiler.config), max_new_tokens=9))
     assert_right(model, state)
-    assert [graph.code.count("ops.cachekit.attend") for graph in compiler.graphs] == [1]
+    assert [graph.code.count("ops.cachekit.attend") for graph in compiler.graphs] == [4]
 
 
 def test_fixed_shapes_take_one_graph_a_doubling_where_a_step_needs_a_mask():
@@ -142,7 +121,7 @@ def test_patched_generate_and_states_share_their_graphs(options, graphs):
         torch.manual_seed(0)
         again = prefill(model, ids, compile_config=compiler.config).generate(max_new_tokens=20, **options)
         assert torch.equal(found, expected) and torch.equal(again, expected)
-    assert 2 <= len(compiler.graphs) <= 2 * graphs and compiler.runs > 5
+    assert 1 <= len(compiler.graphs) <= graphs and compiler.runs > 5
 
 
 def test_disable_compile_wins_and_decode_can_turn_compiling_on():
@@ -153,7 +132,7 @@ def test_disable_compile_wins_and_decode_can_turn_compiling_on():
         model.generate(tokens(1, 9), max_new_tokens=3, compile_config=compiler.config, disable_compile=True)
     assert not compiler.graphs
     list(decode(prefill(model, tokens(1, 9)), max_new_tokens=3, compile_config=compiler.config))
-    assert compiler.runs == 2 * 4
+    assert compiler.runs == 2
 
 
 def test_a_hook_added_later_is_not_skipped():

@@ -11,7 +11,6 @@ import cachekit
 from cachekit.model.profile import Profile
 from cachekit.steps.capture import CAPTURERS
 from cachekit.steps.limits import reach_for
-from cachekit.steps.programs import _programs
 from cachekit.steps.replay import replays_of
 from tests import zoo
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
@@ -163,9 +162,7 @@ def compiled(name, model, notes):
     for token in tokens(12, 2, seed=1):
         state.step(token)
     torch._dynamo.reset()
-    if judged(model, state) != "right" or len(compiler.graphs) != graphs or not compiler.runs:
-        return "WRONG"
-    return "by layer" if any(own.by_layer and own.checked for own in _programs[model].values()) else "whole"
+    return judged(model, state) if len(compiler.graphs) == graphs and compiler.runs else "WRONG"
 
 
 def replayed(name, model, notes):
