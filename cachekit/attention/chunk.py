@@ -1,7 +1,7 @@
 """A chunk of a prompt against its history, with no mask. A mask makes torch's attention up to twice as slow."""
 
-import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend
 
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
-from cachekit.errors import CacheError, one_line
-from cachekit.kernels.verdicts import Verdict
+from cachekit.errors import CacheError
+from cachekit.kernels.verdicts import Verdict, warning
 
 aten = torch.ops.aten
 Partial = tuple[torch.Tensor, torch.Tensor]  # the output over some keys, and the log of their summed weights
@@ -19,7 +19,7 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float, int | None],
 # cuDNN plans each new shape, which takes longer than it saves on any but a few large ones.
 _PLANNED_CHUNKS = (8192, 16384)
 _CHECKED_QUERIES = 4
-_works: dict[Any, bool] = {}
+_verdict_on = cache(Verdict)
 
 
 def attend_chunk(
@@ -110,11 +110,11 @@ def _checked(
     """These operators are torch's private ones, so the first result of each kind is compared with the reference."""
     new, count = query.shape[2], keys.shape[2]
     facts = kernel.__name__, query.dtype, query.shape[1], keys.shape[1], query.shape[3], window, count > new
-    if (works := _works.get(key := (query.device, *facts))) is False:
+    if (verdict := _verdict_on(query.device, *facts)).skips():
         return None
-    try:
+    with verdict.guard(warning("cachekit prefills with slower attention, as torch's failed: {}")):
         output = kernel(query, keys, values, scale, window)  # it can fail although its check has passed
-        if not (works or (verdict := Verdict(query.device, *facts)).passed):
+        if not verdict.passed:
             rows = torch.linspace(0, new - 1, _CHECKED_QUERIES, device=query.device).long()
             distance = (rows + count - new)[:, None] - torch.arange(count, device=query.device)
             scoring = Scoring(scale, ((distance >= 0) & (distance < (window or count)))[None, None])
@@ -124,14 +124,8 @@ def _checked(
             if not (output[-1:, rows] - expected).norm() <= 0.02 * expected.norm():
                 raise CacheError("it differs from the reference")
             verdict.keep()
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError, CacheError) as error:
-        warnings.warn(f"cachekit prefills with slower attention, as torch's failed: {one_line(error)}", stacklevel=1)
-        _works[key] = False
-        return None
-    _works[key] = True
-    return output
+        return output
+    return None
 
 
 def is_causal(mask: torch.Tensor, new: int, count: int) -> bool:

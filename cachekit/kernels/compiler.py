@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import secrets
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import llvmlite.binding as llvm
 import torch
 import xxhash
 
+from cachekit.kernels.disk import cache_folder, instruction_set, keep_file
 from cachekit.kernels.interface import (
     AttentionVariant,
     LinearRowsVariant,
@@ -27,16 +27,6 @@ from cachekit.kernels.interface import (
 Kernel = Callable[[Any], int]
 _lock = threading.Lock()
 _engines: list[Any] = []  # each owns the memory of its code
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("CACHEKIT_CACHE"):
-        return Path(folder)
-    try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cachekit")
-    except RuntimeError:  # no home, as for a container's nameless user
-        # A folder that cannot exist, so nothing is kept. In a shared one, others could plant code.
-        return Path(os.devnull, "cachekit")
 
 
 @cache
@@ -52,15 +42,6 @@ def thread_team() -> int:
 def processor() -> str:
     """LLVM's name for this processor, which says what is fast on it."""
     return llvm.get_host_cpu_name()
-
-
-def instruction_set() -> tuple[str, str, str]:
-    """What native code on disk is filed under. In a virtual machine, a processor may lack some of its features."""
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system
-        features = ""
-    return llvm.get_process_triple(), processor(), features
 
 
 def switched_off() -> bool:
@@ -95,8 +76,9 @@ def _load(variant: Variant) -> Kernel:
     machine = llvm.Target.from_default_triple().create_target_machine(processor(), features, opt=3, jit=True)
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     name = xxhash.xxh3_128_hexdigest(sources + repr((variant, instruction_set(), llvm.llvm_version_info)).encode())
-    if (code := _read(name)) is None:
-        _write(name, code := _compile(machine, variant, wide="+avx512f" in features))
+    if (code := _read(file := cache_folder() / "kernels" / name)) is None:
+        code = _compile(machine, variant, wide="+avx512f" in features)
+        keep_file(file, xxhash.xxh3_128_digest(code) + code)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -124,18 +106,9 @@ def _compile(machine: Any, variant: Variant, wide: bool) -> bytes:
     return machine.emit_object(module)
 
 
-def _read(name: str) -> bytes | None:
+def _read(file: Path) -> bytes | None:
     with suppress(OSError):
-        data = (cache_folder() / "kernels" / name).read_bytes()
+        data = file.read_bytes()
         if data[:16] == xxhash.xxh3_128_digest(data[16:]):  # damaged code would crash the process
             return data[16:]
     return None
-
-
-def _write(name: str, code: bytes) -> None:
-    with suppress(OSError):  # without a writable folder, the next process compiles again
-        folder = cache_folder() / "kernels"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = folder / f"{secrets.token_hex(8)}.tmp"
-        draft.write_bytes(xxhash.xxh3_128_digest(code) + code)
-        draft.replace(folder / name)

@@ -1,48 +1,98 @@
-"""Remembers on disk which checks have passed, so that no token waits for one twice on a machine."""
+"""The self-check of every fast path: a kernel, a form of the step, a compiled step or a replay.
 
-from contextlib import suppress
-from functools import cache
-from importlib import metadata
-from pathlib import Path
+Each is compared with the plain way on first use. If that or a later use fails, it is reported once and the plain way
+takes over.
+
+    if not verdict.skips():
+        with verdict.guard(warning("The fast way failed: {}")):
+            if not verdict.passed:
+                compare()  # raises if the two differ
+                verdict.keep()
+            return fast()
+    return plain()
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 
 import torch
-import xxhash
 
-from cachekit.kernels.compiler import cache_folder, instruction_set
+from cachekit.errors import one_line
+from cachekit.kernels.disk import cache_folder, file_name, keep_file
 
-_PACKAGES = ("torch", "transformers", "triton", "llvmlite")
+Report = Callable[[str, Exception], None]  # takes a failure's reason and its error
+_PAUSE = 4  # uses that are skipped after running out of memory, and this many times more after each further time
 
 
 class Verdict:
-    """That the check which `facts` describe has passed. Their `repr` must be the same in every process.
+    """What is known of one fast path. With `facts` that describe it, a pass is also noted on disk for later processes.
 
-    A failure is not kept: its cause may go away, and its warning should be seen.
+    A failure is not noted there: its cause may go away, and its warning should be seen.
     """
 
     def __init__(self, device: torch.device, *facts: object) -> None:
-        name = xxhash.xxh3_128_hexdigest(repr((_software(), _hardware(device), facts)).encode())
-        self.file = cache_folder() / "verdicts" / name
+        self.device = device
+        self.file = cache_folder() / "verdicts" / file_name(device, *facts) if facts else None
+        self.failure: str | None = None  # the reason, once it has failed for good
+        self._pause = self._left_to_skip = 0
 
-    @property
+    @cached_property
     def passed(self) -> bool:
-        with suppress(OSError):
-            return self.file.is_file()
-        return False
+        return self.file is not None and os.path.isfile(self.file)
 
     def keep(self) -> None:
-        with suppress(OSError):  # without a writable folder, the next process checks again
-            self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.file.touch()
+        """Note that the check has passed."""
+        self.passed, self._pause = True, 0
+        if self.file is not None:
+            keep_file(self.file, b"")
+
+    def skips(self) -> bool:
+        """Whether to take the plain way this time. Each call counts towards the end of a pause."""
+        if self._left_to_skip:
+            self._left_to_skip -= 1
+            return True
+        return self.failure is not None
+
+    @contextmanager
+    def guard(self, report: Report | None = None, waits_for_memory: bool = False) -> Iterator[None]:
+        """Takes an error in the block as the fast path's failure. The code after the block then runs.
+
+        A lack of memory is not the fast path's fault. It is raised, or with `waits_for_memory` it starts a pause.
+        """
+        earlier = sys.exception()
+        try:
+            yield
+        except Exception as error:  # a compiler, a driver or a model's code can fail in any way
+            reason, lacks_memory = one_line(error)[:300].rstrip("."), _is_out_of_memory(error, earlier)
+            if is_capturing(self.device) or (lacks_memory and not waits_for_memory):
+                raise
+            is_news = not (lacks_memory and self._pause)
+            if lacks_memory:
+                self._pause = self._left_to_skip = _PAUSE * (self._pause or 1)
+            else:
+                self.passed, self.failure = False, reason
+            if report is not None and is_news:
+                report(reason, error)
 
 
-@cache
-def _software() -> tuple[object, ...]:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    versions = [[found.version for found in metadata.distributions(name=name)] for name in _PACKAGES]
-    return xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sources))), versions
+def warning(text: str) -> Report:
+    """Warns with the reason in place of the `{}` in `text`."""
+    return lambda reason, error: warnings.warn(text.format(reason), stacklevel=1)
 
 
-def _hardware(device: torch.device) -> tuple[object, ...]:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), torch.version.cuda
-    return device.type, instruction_set()
+def is_capturing(device: torch.device) -> bool:
+    """Then no check can read its result back, and an error may be the capture's fault."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _is_out_of_memory(error: BaseException | None, earlier: BaseException | None) -> bool:
+    """The driver and cuBLAS say so only in words. Ending a capture that has failed can raise a second error."""
+    if error is None or error is earlier:  # which the caller was already handling
+        return False
+    if isinstance(error, RuntimeError) and ("out of memory" in str(error) or "ALLOC_FAILED" in str(error)):
+        return True
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or _is_out_of_memory(error.__context__, earlier)

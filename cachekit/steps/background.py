@@ -16,12 +16,11 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
 import xxhash
 from transformers import CompileConfig, GenerationConfig
 
 from cachekit.errors import CacheError
-from cachekit.kernels.compiler import cache_folder, instruction_set
+from cachekit.kernels.disk import cache_folder, file_name, keep_file
 from cachekit.memory.parts import Tensors
 from cachekit.steps.traced import Step
 
@@ -75,18 +74,8 @@ class Build:
         sources = [
             Path(file) for name in sorted(describer.modules) if (file := getattr(sys.modules[name], "__file__", None))
         ]
-        sources += sorted(Path(__file__).parents[1].rglob("*.py"))
-        device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else ""
-        versions = (
-            torch.__version__,
-            transformers.__version__,
-            instruction_set(),
-            torch.backends.cpu.get_cpu_capability(),
-            device,
-        )
-        name = xxhash.xxh3_128_hexdigest(
-            b"".join([job.getvalue(), repr(versions).encode(), *map(Path.read_bytes, sources)])
-        )
+        digest = xxhash.xxh3_128_hexdigest(b"".join([job.getvalue(), *map(Path.read_bytes, sources)]))
+        name = file_name(model.device, digest, torch.backends.cpu.get_cpu_capability())
         self.device, self.package = model.device, cache_folder() / "steps" / f"{name}.pt2"
         self.child: subprocess.Popen[bytes] | None = None
         self.job = None if self.package.exists() else job.getvalue()
@@ -126,9 +115,7 @@ class Build:
             raise CacheError(
                 reason.read_text() if reason.exists() else f"the compiler ended with {self.child.returncode}"
             )
-        with suppress(OSError):  # without a writable folder, the next process compiles again
-            self.package.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            Path(shutil.copy(built, self.package.with_name(self.folder.name))).replace(self.package)
+        keep_file(self.package, built.read_bytes())
         return _Loaded(built, self.device)
 
 

@@ -1,8 +1,9 @@
-"""One step on one cache, and the ways to take it through a graph."""
+"""One step on one cache: what a graph is given, and how its result becomes part of the cache."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter, ge
 from typing import Any
 
 import torch
@@ -12,151 +13,134 @@ from cachekit.hf.core import Core
 from cachekit.memory.allocation import to_device
 from cachekit.memory.group import Write
 from cachekit.memory.parts import Tensors
-from cachekit.memory.span import Span
 from cachekit.model.convention import Encoded
+from cachekit.model.profile import Profile
 from cachekit.steps import ops
-from cachekit.steps.autocast import autocast_within, no_kept_casts
-from cachekit.steps.programs import Function
-from cachekit.steps.replay import Replay
-from cachekit.steps.traced import Step, held_tensors, padding_mask
+from cachekit.steps.autocast import autocast_dtype, autocast_within
+from cachekit.steps.limits import padded_count, reach_for
+from cachekit.steps.traced import Step, held_tensors
 
 Forward = Callable[[], torch.Tensor]
+Function = Callable[[Any, Tensors], torch.Tensor]  # a `Step`, or what a compiler has made of one
 
 
 @dataclass
 class StepCall:
-    model: Any
-    step: Step
+    profile: Profile
     core: Core
-    given: Tensors  # what changes with each step: tokens or embeds, positions, pads and the length
+    tokens: torch.Tensor  # or their embeddings
+    positions: torch.Tensor
+    pads: list[int]
+    length: int  # of the cache before the step
     encoded: Encoded | None
-    width: int  # the columns that the model is told of
-    stop: int
     eager: Forward
-    extra: int = 0  # tokens at the end of `given` that only fill a replay's size
-    fails_eagerly: bool = False  # then no graph is at fault
+    width: int  # of the mask, if the step needs one
+    replays: bool  # whether a replay may take it
+
+    def __post_init__(self) -> None:
+        self.model, self.version, self.new = self.profile.model, self.profile.watch.latest, self.tokens.shape[1]
+        self.count = padded_count(self.new) if self.replays else self.new  # the tokens that a replay is given
+        self.reach = reach_for(self.length + self.count)
+        self._read_cache()
+
+    def _read_cache(self) -> None:
+        self.groups = sorted(self.core.pager.distinct(), key=attrgetter("layers"))
+        self.state, self.constants = held_tensors(self.core, self.encoded)
+
+    # What a graph of it depends on.
 
     @property
-    def new(self) -> int:
-        return self.given["positions"].shape[-1]
+    def facts(self) -> tuple[Any, ...]:
+        """How the model computes, in the same words in every process."""
+        return autocast_dtype(self.model.device.type), self.version.training, self.version.numbers
 
     @property
     def layouts(self) -> tuple[Any, ...]:
-        return tuple(sorted((own.layers, own.layout, own.has_survivors) for own in self.core.pager.distinct()))
+        return tuple([(group.layers, group.layout, group.has_survivors) for group in self.groups])
 
     @property
     def shapes(self) -> tuple[Any, ...]:
-        """All that a graph of it fixes, besides the model and the width."""
-        state, constants = held_tensors(self.core, self.encoded)
-        return *self.layouts, *[(name, t.shape, t.dtype) for name, t in (self.given | state | constants).items()]
+        """All that a replay fixes, besides the model and the width."""
+        tokens = len(self.tokens), self.count, self.tokens.shape[2:], self.tokens.dtype
+        held = [(name, tensor.shape, tensor.dtype) for name, tensor in (self.state | self.constants).items()]
+        return tokens, self.positions.shape[:-1], self.layouts, *held
 
     @property
-    def input_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of `inputs`, with no copy to the device."""
-        state, constants = held_tensors(self.core, self.encoded)
-        shapes = {name: tuple(tensor.shape) for name, tensor in (self.given | state | constants).items()}
-        return shapes if self.step.reach else shapes | {"mask": (*shapes["pads"], self.width)}
+    def stores_padding(self) -> bool:
+        """Then only a mask can hide it."""
+        return not all(all(map(ge, group.pads, self.pads)) for group in self.groups)
 
-    def padded(self, count: int) -> "StepCall":
-        """With its last token and position repeated, up to `count`."""
-        if count == self.new:
-            return self
-        given = dict(self.given)
-        for name in given.keys() & {"tokens", "embeds", "positions"}:
-            axis = given[name].ndim - 1 if name == "positions" else 1
-            last = given[name].narrow(axis, self.new - 1, 1)
-            given[name] = torch.cat([given[name], *[last] * (count - self.new)], axis)
-        return replace(self, given=given, extra=count - self.new)
+    # Taking it.
 
-    @cached_property
-    def _on_device(self) -> Tensors:
-        given = {name: to_device(tensor, self.model.device) for name, tensor in self.given.items()}
-        return _for_step(given, self.step, self.width)
+    def given(self, count: int) -> Tensors:
+        """What changes with each step. The last token and position are repeated up to `count`."""
+        return {
+            "tokens" if self.tokens.ndim == 2 else "embeds": _padded(self.tokens, 1, count),
+            "positions": _padded(self.positions, -1, count),
+            "pads": torch.tensor(self.pads, device="cpu"),
+            "length": torch.tensor(self.length, device="cpu"),
+        }
 
-    @property
-    def inputs(self) -> Tensors:
-        state, constants = held_tensors(self.core, self.encoded)
-        return self._on_device | state | constants
+    def inputs(self, step: Step, count: int) -> Tensors:
+        device = self.model.device
+        given = {name: to_device(tensor, device) for name, tensor in self.given(count).items()}
+        return step.inputs(given, self.width) | self.state | self.constants
 
-    def run(self, function: Function, fixed: bool = False) -> torch.Tensor:
-        """With `fixed`, attention sees the cache as it would in a captured step."""
-        writes = self._writes(0 if fixed else None)
-        for write in writes if fixed else ():
-            write.fix(self.width, bool(self.step.reach))
-        with ops.bound(_storing(writes)):
-            logits = function(self.model, self.inputs)
-        return self._taken(writes, logits)
+    def run(self, step: Step, function: Function, as_captured: bool = False) -> torch.Tensor:
+        count = self.count if as_captured else self.new
+        writes = self.fixed_writes(step) if as_captured else self.writes(count, origin=None)
+        with ops.bound(writes):
+            logits = function(self.model, self.inputs(step, count))
+        return self.finish(writes, logits, count)
 
-    def capture(self, function: Function) -> Replay:
-        """Changes nothing: what the capture writes is dropped."""
-        writes, model, step, width = self._writes(0), self.model, self.step, self.width
-        store, kind = _storing(writes), self.model.device.type
-
-        def action(given: Tensors, held: Tensors) -> torch.Tensor:
-            with ops.bound(store), no_kept_casts(kind):
-                return function(model, _for_step(given, step, width) | held)
-
-        tables = [table for write in writes for table in write.fix(width, bool(step.reach))]
-        return Replay(action, self.given, *held_tensors(self.core, self.encoded), tables, model.device)
-
-    def replay(self, replay: Replay) -> torch.Tensor:
-        writes = self._writes(0)
-        tables = [table for write in writes for table in write.tables]
-        return self._taken(writes, replay(self.given, *held_tensors(self.core, self.encoded), tables))
-
-    def _writes(self, origin: int | None) -> list[Write]:
+    def writes(self, count: int, origin: int | None = 0) -> list[Write]:
         pager = self.core.pager
-        groups = sorted(pager.distinct(), key=lambda group: group.layers)
-        return [Write(group, self.new, pager.undo, pager.spare, origin=origin) for group in groups]
+        return [Write(group, count, pager.undo, pager.spare, origin=origin) for group in self.groups]
 
-    def _taken(self, writes: list[Write], logits: torch.Tensor) -> torch.Tensor:
-        pager = self.core.pager
-        pager.regroup(list(pager.groups), [write.result(write.before.layers, self.extra) for write in writes])
+    def fixed_writes(self, step: Step) -> list[Write]:
+        """Through these, attention sees the cache only as tables that other steps' can be loaded into."""
+        writes = self.writes(self.count)
+        for write in writes:
+            write.fix(step.reach or self.width, direct=bool(step.reach))
+        return writes
+
+    def finish(self, writes: list[Write], logits: torch.Tensor, count: int) -> torch.Tensor:
+        """Keep the real tokens among the `count` that were written, and return their logits."""
+        pager, extra = self.core.pager, count - self.new
+        pager.regroup(list(pager.groups), [write.result(write.before.layers, extra) for write in writes])
         for part in self.core.parts().values():  # a graph runs none of their Python
-            part.length = part.length and self.stop
-        return logits[:, : -self.extra] if self.extra else logits
+            part.length = part.length and self.length + self.new
+        return logits[:, :-extra] if extra else logits
 
-    def checked(self, forward: Forward) -> torch.Tensor:
-        """Take the step with `forward` if it agrees with the eager one. If not, nothing has changed."""
-        undo = self.core.layers_undo_point()
+    # Checking a graph against the eager step.
+
+    @contextmanager
+    def taken_back(self, only_on_error: bool = False) -> Iterator[None]:
+        undo, undoes = self.core.layers_undo_point(), True
+        self._read_cache()
         try:
-            self.fails_eagerly = True
-            expected = self.eager().float()
-            self.fails_eagerly = False
-            undo()
-            logits = forward()
-            found, expected = (
-                t.where(expected.isfinite(), 0) for t in (logits[:, -expected.shape[1] :].float(), expected)
-            )
-            error = float((found - expected).norm() / expected.norm().clamp(min=1e-20))
-            kind = logits.device.type
-            casts = torch.is_autocast_enabled(kind) or autocast_within(self.model.modules(), kind)
-            if not error < (0.1 if casts or self.model.dtype.itemsize < 4 else 0.005):
-                raise CacheError(f"its logits differ from an eager step's by {error:.1%}")
-        except BaseException:
-            undo()
-            raise
-        return logits
+            yield
+            undoes = not only_on_error
+        finally:
+            if undoes:
+                undo()
+                self._read_cache()
+
+    def eager_logits(self) -> torch.Tensor:
+        """Changes nothing. Call it outside a verdict's guard, as an error here is no graph's fault."""
+        with self.taken_back():
+            return self.eager().float()
+
+    def require_near(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
+        found, expected = (t.where(expected.isfinite(), 0) for t in (logits[:, -expected.shape[1] :].float(), expected))
+        error = float((found - expected).norm() / expected.norm().clamp(min=1e-20))
+        kind = logits.device.type
+        casts = torch.is_autocast_enabled(kind) or autocast_within(self.model.modules(), kind)
+        if not error < (0.1 if casts or self.model.dtype.itemsize < 4 else 0.005):
+            raise CacheError(f"its logits differ from an eager step's by {error:.1%}")
 
 
-def _storing(writes: list[Write]) -> ops.Store:
-    by_layer = {layer: write for write in writes for layer in write.before.layers}
-
-    def store(layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span:
-        if not (write := by_layer[layer]).done:  # its layers are alike
-            write.before.check_takes(keys, values)
-        return write.add(layer, keys, values, later=True)
-
-    return store
-
-
-def _for_step(given: Tensors, step: Step, width: int) -> Tensors:
-    # Fresh copies have the strides, and the freedom from inference mode, that the graph was traced with.
-    inputs = {
-        name: torch.empty(t.shape, dtype=t.dtype if name == "embeds" else torch.long, device=t.device).copy_(t)
-        for name, t in given.items()
-    }
-    if step.reach is None:
-        inputs["mask"] = padding_mask(inputs, width)
-        del inputs["pads"]
-    return inputs
+def _padded(tensor: torch.Tensor, axis: int, count: int) -> torch.Tensor:
+    if not (missing := count - tensor.shape[axis]):
+        return tensor
+    return torch.cat([tensor, *[tensor.narrow(axis, -1, 1)] * missing], axis)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from cachekit.model.kinds import context_of, decoder_of, mask_ignores_window, rotary_threshold
+from cachekit.model.kinds import decoder_of, mask_ignores_window, rotary_threshold
+from cachekit.model.walk import Version
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.plan import CachePlan
@@ -34,6 +35,11 @@ def can_replay(model: Any, plan: CachePlan) -> bool:
     )
 
 
+def runs_other_code(version: Version) -> bool:
+    """Within a forward. Code that only makes its inputs has run by then."""
+    return version.hooked or any(code.input_step is None for code in version.foreign)
+
+
 def reach_for(stop: int) -> int:
     """The columns that a direct step's tables have room for. Spare room costs a few bytes a page, and no time."""
     return round_up(stop, 1 << 17, 1)
@@ -41,7 +47,7 @@ def reach_for(stop: int) -> int:
 
 def padded_count(new: int) -> int:
     """A replay serves one number of tokens, so a step that checks drafts is padded to one of a few."""
-    return next(count for count in (1, 4, SHORT_STEP) if count >= new)
+    return 1 if new == 1 else 4 if new <= 4 else SHORT_STEP
 
 
 def padded_rows(rows: int, compiled: bool) -> int:
@@ -49,11 +55,11 @@ def padded_rows(rows: int, compiled: bool) -> int:
     return round_up(rows, 1, 1 if compiled else 2)
 
 
-def width_for(config: Any, sizing: Sizing, stop: int, replayed: bool, fixed: bool) -> int:
+def width_for(context: int | None, sizing: Sizing, stop: int, replayed: bool, fixed: bool) -> int:
     """Columns of the mask for a step that ends at `stop`. A replay, or a graph of `fixed` shapes, serves one width."""
     if sizing.reserved and (replayed or fixed):
         width = sizing.slots(stop)
     else:
         width = round_up(stop, 256, 1) if fixed else round_up(stop, 512, 4) if replayed else round_up(stop, 64, 16)
     # Some models slice tables as long as their context by the mask's width.
-    return min([width, *(limit for limit in (sizing.limit, context_of(config)) if limit and limit >= stop)])
+    return min([width, *(limit for limit in (sizing.limit, context) if limit and limit >= stop)])

@@ -3,7 +3,7 @@
 They find their cache when they run, so one graph serves any cache: growing or static, plain or packed, of any size.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -16,19 +16,21 @@ from cachekit.attention.scoring import Scoring
 from cachekit.errors import NotDirect
 from cachekit.hf.handle import handles
 from cachekit.kernels.products import linear
-
-Store = Callable[[int, torch.Tensor, torch.Tensor], Any]  # takes a layer's new keys and values, and returns its span
+from cachekit.memory.group import Write
+from cachekit.memory.span import Span
 
 
 class _Binding:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.spans: dict[int, Any] = {}
+    def __init__(self, writes: list[Write]) -> None:
+        self.writes = {layer: write for write in writes for layer in write.before.layers}
+        self.spans: dict[int, Span] = {}
 
-    def span(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
+    def span(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span:
         """The first operator to need a layer's new tokens stores them."""
         if layer not in self.spans:
-            self.spans[layer] = self.store(layer, keys, values)
+            if not (write := self.writes[layer]).done:  # its layers are alike
+                write.before.check_takes(keys, values)
+            self.spans[layer] = write.add(layer, keys, values, later=True)
         return self.spans[layer]
 
 
@@ -36,9 +38,9 @@ _binding: ContextVar[_Binding] = ContextVar("cachekit_binding")
 
 
 @contextmanager
-def bound(store: Store) -> Iterator[None]:
+def bound(writes: list[Write]) -> Iterator[None]:
     """Point the operators at one cache, for one step."""
-    token = _binding.set(_Binding(store))
+    token = _binding.set(_Binding(writes))
     try:
         yield
         for span in _binding.get().spans.values():

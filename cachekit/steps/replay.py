@@ -1,58 +1,86 @@
 """Captures a step on the device and replays it."""
 
+import threading
+import warnings
 import weakref
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 
 from cachekit.kernels.verdicts import Verdict
-from cachekit.memory.parts import Tensors
-from cachekit.memory.table import Table
+from cachekit.steps import ops
+from cachekit.steps.autocast import no_kept_casts
+from cachekit.steps.call import StepCall
 from cachekit.steps.capture import CAPTURERS, turn_on
-from cachekit.steps.failures import Failures
 from cachekit.steps.inputs import Inputs
+from cachekit.steps.programs import Program
+from cachekit.steps.traced import Step
+from cachekit.steps.trials import new_verdict, shared_verdict
+
+_KEPT = 64  # replays for each model, which all its states and calls share
+_replays: "weakref.WeakKeyDictionary[Any, LRUCache[Any, Replay]]" = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
 
 
 class Replay:
     """A step that reads its pages from tables and all else from buffers of its own, so it serves any cache."""
 
-    def __init__(
-        self,
-        step: Callable[[Tensors, Tensors], torch.Tensor],
-        given: Tensors,
-        state: Tensors,
-        constants: Tensors,
-        tables: list[Table],
-        device: torch.device,
-    ) -> None:
-        self.checked, self.device, self.length = False, device, int(given["length"])
-        self.verdict: Verdict | None = None  # where other processes learn that its check has passed
-        self._inputs = inputs = Inputs(given, tables, device)
-        self._held = held = {name: tensor.clone() for name, tensor in (state | constants).items()}
-        self._state = [held[name] for name in state]
-        self._sources = {name: weakref.ref(tensor) for name, tensor in constants.items()}
-        self._results = results = [torch.empty(0, device=device)]
+    def __init__(self, call: StepCall, step: Step, program: Program | None) -> None:
+        """Captures `call`, and changes nothing: what the capture writes is dropped."""
+        self.step, self.program, self.device = step, program, call.model.device
+        self.key = _key(call, step, program)
+        # What a compiler builds is checked in every process.
+        self.verdict = Verdict(self.device) if program else new_verdict(call, "replay", self.key[-1])
+        self._captured_at = call.length
+
+        model, width, writes = call.model, call.width, call.fixed_writes(step)
+        function, kind = program.forward if program else step, self.device.type
+        tables = [table for write in writes for table in write.tables]
+        self._inputs = inputs = Inputs(call.given(call.count), tables, self.device)
+        self._held = held = {name: tensor.clone() for name, tensor in (call.state | call.constants).items()}
+        self._state = [held[name] for name in call.state]
+        self._sources = {name: weakref.ref(tensor) for name, tensor in call.constants.items()}
+        self._results = results = [torch.empty(0, device=self.device)]
 
         def action() -> None:
-            results[0] = step(inputs.given, held)
+            with ops.bound(writes), no_kept_casts(kind):
+                results[0] = function(model, step.inputs(inputs.given, width) | held)
 
-        self._replay = CAPTURERS[device.type](action, device)
+        self._replay = CAPTURERS[kind](action, self.device)
 
-    def __call__(self, given: Tensors, state: Tensors, constants: Tensors, tables: list[Table]) -> torch.Tensor:
-        """Writes to `state`, and to the pages in `tables`."""
+    def __call__(self, call: StepCall) -> torch.Tensor:
+        """Takes the step."""
+        writes, state = call.writes(call.count), list(call.state.values())
         with turn_on(self.device):
-            self._inputs.load(given, tables)
-            for name, tensor in constants.items():
+            self._inputs.load(call.given(call.count), [table for write in writes for table in write.tables])
+            for name, tensor in call.constants.items():
                 if self._sources.pop(name, type(None))() is not tensor:
                     self._held[name].copy_(tensor)
                 self._sources[name] = weakref.ref(tensor)
             if state:
-                torch._foreach_copy_(self._state, list(state.values()))
+                torch._foreach_copy_(self._state, state)
             self._replay()
             if state:
-                torch._foreach_copy_(list(state.values()), self._state)
-            return self._results[0].clone()  # the next replay writes there again
+                torch._foreach_copy_(state, self._state)
+            logits = self._results[0].clone()  # the next replay writes there again
+        return call.finish(writes, logits, call.count)
+
+    def run_first(self, call: StepCall) -> torch.Tensor | None:
+        """Takes the step before the check has passed. None, with nothing changed, if the replay is wrong."""
+        # A count that was frozen in Python shows only at another position than the capture's.
+        if call.length == self._captured_at:
+            return call.eager()
+        expected, kind = call.eager_logits(), _kind(call, self.step, self.program)
+        with _guard(kind), call.taken_back(only_on_error=True):
+            call.require_near(logits := self(call), expected)
+            kind.keep()
+            self.verdict.keep()
+            return logits
+        with _lock:
+            replays_of(call.model).pop(self.key, None)
+        return None
 
     def launch(self) -> None:
         """Replays the bare graph once, with its last inputs."""
@@ -60,17 +88,48 @@ class Replay:
             self._replay()
 
 
-class Replays(dict[Any, Replay]):
-    """A model's captured steps, which all its states and calls share. The last was used last."""
+def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | None:
+    """The model's replay for this call, which is captured now if there is none. None if that fails."""
+    key, known = _key(call, step, program), replays_of(call.model)
+    with _lock:
+        if key in known:
+            return known[key]
+    if (kind := _kind(call, step, program)).skips():
+        return None
+    with _lock:  # free old graphs' memory before the next is captured
+        for stale in [other for other in known if other[0] != key[0]]:
+            del known[stale]
+        if len(known) == _KEPT:
+            known.popitem()
+    with _guard(kind):
+        replay = Replay(call, step, program)
+        with _lock:
+            known[key] = replay
+        if replay.verdict.passed:
+            kind.keep()
+        return replay
+    return None
 
-    def __init__(self) -> None:
-        self.failures = Failures()
+
+def replays_of(model: Any) -> "LRUCache[Any, Replay]":
+    return _replays.setdefault(model, LRUCache(_KEPT))
 
 
-def replays_of(model: Any) -> Replays:
-    if (known := _replays.get(model)) is None:
-        known = _replays.setdefault(model, Replays())
-    return known
+def _key(call: StepCall, step: Step, program: Program | None) -> tuple[Any, ...]:
+    """Its first part changes when a module, a tensor or another object of the model is replaced."""
+    model = call.version.structure, call.version.addresses, call.version.objects
+    return model, program, (call.facts, bool(step.reach), step.reach or call.width, call.shapes)
 
 
-_replays: "weakref.WeakKeyDictionary[Any, Replays]" = weakref.WeakKeyDictionary()
+def _kind(call: StepCall, step: Step, program: Program | None) -> Verdict:
+    """What fails for one batch size or length would fail for the next, and each failed capture leaks memory."""
+    facts = "replay", program, call.model.dtype, call.layouts, call.count, bool(step.reach)
+    return shared_verdict(call, *facts, on_disk=False)
+
+
+def _guard(kind: Verdict) -> AbstractContextManager[None]:
+    def report(reason: str, error: Exception) -> None:
+        then = "It goes on without" if kind.failure else "It will try again later"
+        warnings.warn(f"cachekit cannot replay this model's step ({reason}). {then}.", stacklevel=1)
+
+    return kind.guard(report, waits_for_memory=True)

@@ -1,5 +1,6 @@
 """Reads `compile`, `compile_config` and `disable_compile`."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,3 +42,9 @@ def compiling_of(compile: Compile, options: Any, lenient: bool = False) -> Compi
     if compile == "background" and (config.backend != "inductor" or config.fullgraph):
         raise CacheError("compile='background' uses inductor and cannot promise a full graph. Pass compile=True.")
     return Compiling(compile or True, config, lenient)
+
+
+def give_up(compiling: Compiling, reason: str, cause: Exception | None = None) -> None:
+    if compiling.insists:
+        raise CacheError(f"Cannot compile this model's step: {reason}. Pass compile=False.") from cause
+    warnings.warn(f"cachekit cannot compile this model's step: {reason}. It goes on without.", stacklevel=1)

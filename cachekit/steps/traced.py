@@ -52,25 +52,38 @@ class Step:
         arguments = self.convention.arguments(given, cache, inputs["length"], mask, inputs["positions"], encoded, 0)
         return model(**arguments).logits
 
+    def inputs(self, given: Tensors, width: int) -> Tensors:
+        """Fresh copies have the strides, and the freedom from inference mode, that the graph was traced with."""
+        inputs = {
+            name: torch.empty(t.shape, dtype=t.dtype if name == "embeds" else torch.long, device=t.device).copy_(t)
+            for name, t in given.items()
+        }
+        if self.reach is None:
+            inputs["mask"] = _padding_mask(inputs, width)
+            del inputs["pads"]
+        return inputs
+
     def _mask(self, inputs: Tensors) -> torch.Tensor:
         if self.reach is None:
             return inputs["mask"]
         if torch.compiler.is_compiling():
-            return padding_mask(inputs, self.reach)
+            return _padding_mask(inputs, self.reach)
         pads = inputs["pads"]
-        return LazyMask.of((len(pads), self.reach), torch.long, pads.device, partial(padding_mask, inputs, self.reach))
+        return LazyMask.of((len(pads), self.reach), torch.long, pads.device, partial(_padding_mask, inputs, self.reach))
 
 
 step_for = lru_cache(maxsize=None)(Step)  # equal steps are one object, which is quick to look up
 
 
-def padding_mask(inputs: Tensors, width: int) -> torch.Tensor:
+def _padding_mask(inputs: Tensors, width: int) -> torch.Tensor:
     columns, stop = torch.arange(width, device=inputs["pads"].device), inputs["length"] + inputs["positions"].shape[-1]
     return ((columns >= inputs["pads"][:, None]) & (columns < stop)).long()
 
 
 def held_tensors(core: Core, encoded: Encoded | None) -> tuple[Tensors, Tensors]:
     """What a graph writes by itself, which is recurrent state, and what it only reads."""
+    if encoded is None and not core.parts() and not core.parts(cross=True):
+        return {}, {}
 
     def of(cross: bool) -> Tensors:
         parts = [(name, part) for name, part in core.parts(cross).items() if isinstance(part, LazyPart)]

@@ -2,60 +2,62 @@
 
 import random
 import sys
+import threading
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cachekit.errors import CacheError
 from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.verdicts import Verdict
-from cachekit.model.watch import Watch
 from cachekit.steps.call import StepCall
+from cachekit.steps.limits import padded_count, runs_other_code
+from cachekit.steps.traced import Step, step_for
 
-_KEPT = 256  # answers for each model
-_answers: "weakref.WeakKeyDictionary[Any, dict[Any, bool]]" = weakref.WeakKeyDictionary()
-
-
-def passes(trial: Callable[[StepCall], Any], call: StepCall, watch: Watch, facts: tuple[Any, ...]) -> bool:
-    """Whether `trial` raises nothing. It runs once for a model's code and these `facts`, and changes nothing."""
-    known, key = _answers.setdefault(call.model, {}), (trial, watch.latest.structure, watch.latest.objects, facts)
-    if (answer := known.get(key)) is None:
-        verdict = verdict_on(watch, trial.__name__, facts)
-        if not (answer := verdict is not None and verdict.passed):
-            undo = call.core.layers_undo_point()
-            try:
-                trial(call)
-                if verdict is not None:
-                    verdict.keep()
-                answer = True
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # a model's code can fail in any way
-                if call.fails_eagerly:
-                    raise
-            finally:
-                undo()
-        if len(known) >= _KEPT:
-            known.clear()
-        known[key] = answer
-    return answer
+_KEPT = 256  # verdicts for each model
+_verdicts: "weakref.WeakKeyDictionary[Any, LRUCache[Any, Verdict]]" = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
 
 
-def runs_direct(call: StepCall) -> None:
-    call.checked(lambda: call.run(call.step, fixed=True))
+def steps_for(call: StepCall) -> list[Step]:
+    """The forms in which a graph can take this call, the best first."""
+    if call.version.training and not _is_steady(call):
+        return []
+    specs = tuple(layer.spec for layer in call.core.own_layers)
+    direct, masked = (step_for(call.profile.convention, specs, reach) for reach in (call.reach, None))
+    return [direct, masked] if _runs_direct(call, direct) else [masked]
 
 
-def is_steady(call: StepCall) -> None:
+def _runs_direct(call: StepCall, step: Step) -> bool:
+    if runs_other_code(call.version) or call.version.compiled or call.stores_padding:
+        return False
+    verdict = shared_verdict(call, "direct", call.layouts, padded_count(call.new), call.tokens.ndim)
+    if not (verdict.passed or verdict.skips()):
+        expected = call.eager_logits()
+        with verdict.guard(), call.taken_back():
+            call.require_near(call.run(step, step, as_captured=True), expected)
+            verdict.keep()
+    return verdict.passed
+
+
+def _is_steady(call: StepCall) -> bool:
     """For training mode: the step must draw no random number and leave the model as it is."""
-    state = random.getstate()
-    with _Steady({t.data_ptr() for t in (*call.model.parameters(), *call.model.buffers())}):
-        call.eager()
-    if random.getstate() != state:
-        raise CacheError("it draws random numbers")
+    if runs_other_code(call.version):
+        return False
+    verdict = shared_verdict(call, "steady")
+    if not (verdict.passed or verdict.skips()):
+        weights, state = {t.data_ptr() for t in (*call.model.parameters(), *call.model.buffers())}, random.getstate()
+        with verdict.guard(), call.taken_back():
+            with _Steady(weights):
+                call.eager()
+            if random.getstate() != state:
+                raise CacheError("it draws random numbers")
+            verdict.keep()
+    return verdict.passed
 
 
 class _Steady(TorchDispatchMode):
@@ -79,14 +81,22 @@ class _Steady(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def verdict_on(watch: Watch, *facts: Any) -> Verdict | None:
-    """For a check on the model's step. Its weights' values play no part, and all of its code does."""
-    if watch.latest.foreign:  # what that does cannot be told from its name
-        return None
-    homes = [
-        *(sys.modules.get(cls.__module__) for cls in watch.walk.classes),
-        *(p.origin for p in watch.walk.functions),
-    ]
+def shared_verdict(call: StepCall, *facts: Any, on_disk: bool = True) -> Verdict:
+    """The one verdict that all states and calls have for these `facts`, while the model's code stays as it is."""
+    key = call.version.structure, call.version.objects, call.facts, facts
+    with _lock:
+        known = _verdicts.setdefault(call.model, LRUCache(_KEPT))
+        if key not in known:
+            known[key] = new_verdict(call, *facts) if on_disk else Verdict(call.model.device)
+        return known[key]
+
+
+def new_verdict(call: StepCall, *facts: Any) -> Verdict:
+    """For a check on the model's step. On disk, its weights' values play no part and all of its code does."""
+    model, walk = call.model, call.profile.watch.walk
+    if call.version.foreign:  # what that does cannot be told from its name
+        return Verdict(model.device)
+    homes = [sys.modules.get(cls.__module__) for cls in walk.classes] + [part.origin for part in walk.functions]
     files = [Path(name) for name in sorted({getattr(home, "__file__", None) or "" for home in homes})]
     written = [file.stat().st_mtime_ns for file in files if file.is_file()]
-    return Verdict(watch.model.device, watch.model.dtype, watch.latest.numbers, written, switched_off(), facts)
+    return Verdict(model.device, model.dtype, call.facts, written, switched_off(), facts)

@@ -1,5 +1,6 @@
 """A chunk's attention on CUDA, with torch's operators replaced by what their documentation says they compute."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from cachekit.attention import chunk
+from cachekit.kernels.verdicts import Verdict
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
@@ -38,7 +40,7 @@ def shapes(monkeypatch):
 
     operators = SimpleNamespace(_flash_attention_forward=flash, _scaled_dot_product_cudnn_attention=cudnn)
     monkeypatch.setattr(chunk, "aten", operators)
-    monkeypatch.setattr(chunk, "_works", {})
+    monkeypatch.setattr(chunk, "_verdict_on", cache(Verdict))
     return seen
 
 
@@ -82,6 +84,6 @@ def test_a_kernel_that_is_wrong_is_left_after_one_warning(shapes):
 
 def test_a_kernel_is_checked_once_on_a_machine(shapes, monkeypatch):
     first = chunk._checked(chunk._with_flash, *case(32, 64), 0.2, None)
-    monkeypatch.setattr(chunk, "_works", {})
+    monkeypatch.setattr(chunk, "_verdict_on", cache(Verdict))
     monkeypatch.setattr(chunk, "attend_exact", None)
     assert torch.equal(chunk._checked(chunk._with_flash, *case(32, 64), 0.2, None), first)

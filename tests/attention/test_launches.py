@@ -1,5 +1,6 @@
 """Launches that a GPU would refuse."""
 
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -36,7 +37,7 @@ def test_a_copy_that_cannot_launch_falls_back_although_its_check_has_passed(monk
 
 
 def test_so_does_a_prefills_attention(monkeypatch):
-    monkeypatch.setattr(chunk, "_works", {})
+    monkeypatch.setattr(chunk, "_verdict_on", cache(Verdict))
     monkeypatch.setattr(Verdict, "passed", True)
     kernel = mock.Mock(side_effect=RuntimeError("No execution plans"), __name__="kernel")
     with pytest.warns(UserWarning, match="slower attention"):
@@ -44,11 +45,12 @@ def test_so_does_a_prefills_attention(monkeypatch):
 
 
 def test_a_capture_that_fails_does_not_count_against_a_kernel(monkeypatch):
-    monkeypatch.setattr(triton_checks, "verdicts", known := {("copy", device := torch.device("cuda"), ()): True})
+    (verdict := Verdict(device := torch.device("cuda"))).keep()
+    monkeypatch.setattr(triton_checks, "verdicts", {("copy", device, ()): verdict})
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(ZeroDivisionError):
         triton_checks.checked("copy", device, (), pytest.fail, lambda: 1 / 0)
-    assert all(known.values())
+    assert verdict.passed
 
 
 def test_only_a_grids_first_axis_grows_with_rows_and_columns(monkeypatch):

@@ -197,7 +197,7 @@ def launches(monkeypatch):
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
     state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **options_for(memory))
     state.step([4, 5])
-    assert len(launches) > 4 and all(triton_checks.verdicts.values())
+    assert len(launches) > 4 and all(verdict.passed for verdict in triton_checks.verdicts.values())
     assert_right(tiny(name), state)
 
 
@@ -225,7 +225,7 @@ def test_a_compressed_state_decodes_through_the_kernel(launches):
         state.compress(0.5)
     state.step([4])
     assert any(name == "attention" and variant.survivors for name, _, variant in triton_checks.verdicts)
-    assert all(triton_checks.verdicts.values())
+    assert all(verdict.passed for verdict in triton_checks.verdicts.values())
     close(state.logits[0], masked_logits(model, state.tokens, kept[0])[-1])
 
 

@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -138,10 +137,8 @@ def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch
 
 @pytest.fixture
 def homeless(fresh, monkeypatch):
-    def home():
-        raise RuntimeError("Could not determine home directory.")
-
-    monkeypatch.setattr(Path, "home", home)
+    monkeypatch.setattr(pytest.importorskip("pwd"), "getpwuid", {}.__getitem__)  # which knows no user
+    monkeypatch.delenv("HOME", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.chdir(fresh)
     return fresh

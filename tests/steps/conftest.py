@@ -11,5 +11,5 @@ def device(monkeypatch):
     stand_in = Device(monkeypatch)
     monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in.capture)
     monkeypatch.setattr(replay, "_replays", weakref.WeakKeyDictionary())
-    monkeypatch.setattr(trials, "_answers", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(trials, "_verdicts", weakref.WeakKeyDictionary())
     return stand_in

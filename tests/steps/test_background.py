@@ -46,7 +46,7 @@ def sampled(model, compile, pause=None):
 def test_the_compiled_step_takes_over_unnoticed_and_is_kept_for_the_next_process():
     model, before = two_layers(), dict(counters["stats"])
     assert sampled(model, "background", wait_for_child) == sampled(model, False)
-    assert [program.checked for program in _programs[model].values()] == [True] and counters["stats"] == before
+    assert [program.verdict.passed for program in _programs[model].values()] == [True] and counters["stats"] == before
     script = """
 import torch
 from cachekit.steps.background import Build
@@ -54,7 +54,7 @@ from tests.steps.test_background import _programs, sampled, two_layers
 torch.set_num_threads(1)
 model, Build._launch = two_layers(seed=1), None
 sampled(model, "background")
-assert [program.checked for program in _programs[model].values()] == [True]
+assert [program.verdict.passed for program in _programs[model].values()] == [True]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -352,5 +352,5 @@ def test_the_compiled_step_is_what_gets_captured(monkeypatch):
     model, compiler = zoo.tiny_model("falcon_h1"), Counting()
     steps(state := cachekit.prefill(model, tokens(2, 9), compile_config=compiler.config), 6)
     assert len(compiler.graphs) == 1 and compiler.runs == 5
-    assert [own.checked for own in replay.replays_of(model).values()] == [True]
+    assert [own.verdict.passed for own in replay.replays_of(model).values()] == [True]
     assert_right(model, state)

@@ -10,7 +10,6 @@ import torch
 import cachekit
 from cachekit.model.profile import Profile
 from cachekit.steps.capture import CAPTURERS
-from cachekit.steps.limits import reach_for
 from cachekit.steps.replay import replays_of
 from tests import zoo
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
@@ -173,8 +172,8 @@ def replayed(name, model, notes):
         result = judged(model, state)
     if device.replays < 11:
         return "eager" if result == "right" else result
-    steps = [facts for _, _, facts in replays_of(model)]
-    return result if result != "right" else "direct" if reach_for(1) in steps[0] else "masked"
+    first, *_ = replays_of(model).values()
+    return result if result != "right" else "direct" if first.step.reach else "masked"
 
 
 def padding_for(model):
