@@ -13,7 +13,6 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.model.convention import Encoded
-from cachekit.model.kinds import context_of
 from cachekit.model.profile import Profile
 from cachekit.model.storage import require_storage
 from cachekit.model.walk import Version
@@ -113,14 +112,14 @@ class Stepper:
             raise CacheError(version.why_freed)
         require_storage(tokens, positions)
         stop = length + (padded_count(new) if replays else new)
-        width = width_for(self._context, cache.plan.sizing, stop, replays, self.compiling.config.dynamic is False)
+        is_fixed = self.compiling.config.dynamic is False
+        width = width_for(self.profile.context, cache.plan.sizing, stop, replays, is_fixed)
         return StepCall(self.profile, core, tokens, positions, pads, length, encoded, eager, width, replays)
 
     def _follow(self, version: Version) -> None:
         """Work out all that depends only on the model, which has changed."""
         self._allows_graphs = not (self.profile.why_random() or self._keeps_changing(version))
         self._allows_replays = self.replays and not runs_other_code(version)
-        self._context = context_of(self.model.config)
         # A graph calls the model and not its wrappers, so it takes on their autocast.
         wrappers = takewhile(partial(is_not, self.model), self.profile.given.modules())
         self._autocast: Callable[[], Any] = autocast_within([*wrappers, self.model], self.kind) or nullcontext

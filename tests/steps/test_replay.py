@@ -9,7 +9,7 @@ import transformers
 
 import cachekit
 from cachekit.integration.stand_in import StandIn
-from cachekit.steps import capture, replay
+from cachekit.steps import capture, replay, stepper
 from tests import zoo
 from tests.api.test_rolling import predicted
 from tests.helpers import (
@@ -85,6 +85,17 @@ def test_a_rolling_context_keeps_its_graph_and_its_tokens(device):
         result = model.generate(tokens(1, 9), cache_config={"rolling_length": 16}, **options, **LOGITS)
     assert device.captures == 1 and device.replays > 60 and result.sequences[0, 9:].tolist() == new
     close(torch.cat(result.logits), predicted(model, tokens(1, 9)[0].tolist(), new, length=16))
+    assert_right(model, state)
+
+
+def test_a_ready_replay_repeats_no_decision_until_something_changes(device):
+    steps(state := cachekit.prefill(model := tiny("llama"), tokens(2, 9)), 3)
+    with mock.patch.object(stepper, "steps_for", wraps=stepper.steps_for) as decided:
+        steps(state, 5)
+        assert decided.call_count == 0
+        state.select([1])
+        steps(state, 5)
+        assert decided.call_count == 3  # to capture, to check, and to find it checked
     assert_right(model, state)
 
 
@@ -233,9 +244,9 @@ def test_drafts_of_any_length_share_three_graphs(device, kind):
     model, options, tolerance = set_up(kind)
     cache = (state := cachekit.prefill(model, ids := tokens(1, 30), **options)).cache
     for new in [*range(1, 17), 3, 9, 1]:
-        ids, stepper = torch.cat([ids, tokens(1, new, new)], 1), state.engine.runner.stepper
+        ids, own = torch.cat([ids, tokens(1, new, new)], 1), state.engine.runner.stepper
         eager = partial(lambda given: model(given, cache=cache).logits, ids[:, -new:])
-        logits = stepper.run(cache, ids[:, -new:], torch.arange(ids.shape[1])[None, -new:], [0], None, eager)
+        logits = own.run(cache, ids[:, -new:], torch.arange(ids.shape[1])[None, -new:], [0], None, eager)
         close(logits[0], logits_along(model, ids[0], ids.shape[1] - new), tolerance)
     assert (device.captures, device.replays) == (3, 16)
 
