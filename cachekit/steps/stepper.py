@@ -52,7 +52,7 @@ class Stepper:
         self._has_warned = False
         self._constants: set[tuple[str, int]] = set()
         self._loses = lru_cache(None)(partial(graph_loses, self.model))  # by the tokens in a step
-        self._version: Version | None = None  # of the model, as `_follow` last saw it
+        self._followed: Version | None = None  # the model, as `_follow` last saw it
 
     def run(
         self,
@@ -99,7 +99,7 @@ class Stepper:
         keeps_states = any(new > 1 or getattr(part, "depth", 0) for part in core.parts().values())
         if max(pads) >= length or new > SHORT_STEP or keeps_states:
             return None
-        if (version := self.watch.latest) is not self._version:
+        if (version := self.watch.latest) is not self._followed:
             self._follow(version)
         if not self._allows_graphs:
             return None
@@ -125,7 +125,7 @@ class Stepper:
         self._autocast: Callable[[], Any] = autocast_within([*wrappers, self.model], self.kind) or nullcontext
         # Checked graphs, by `_key`. The model owns them, and may drop one at any time.
         self._ready: WeakValueDictionary[Any, Replay | Program] = WeakValueDictionary()
-        self._version = version
+        self._followed = version
 
     def _keeps_changing(self, version: Version) -> bool:
         """Each set of constants takes a graph of its own, which a few steps do not pay for."""
