@@ -68,8 +68,7 @@ def decode(
         engine.options.compile_config,
         engine.options.disable_compile,
     ):
-        runner = copy.copy(runner)  # forks share the old one
-        runner.compile_for(engine.cache, compiling_of(runner.compiling.mode or None, options))
+        runner = runner.compiled_for(engine.cache, compiling_of(runner.compiling.mode or None, options))
     choose = Chooser(processors, criteria, bool(options.do_sample), pad, generator, runner.compiling)
     if runner is not engine.runner:
         engine.runner, engine.options = runner, copy.copy(engine.options)

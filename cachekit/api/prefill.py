@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from cachekit.prompts.inputs import inferred_mask, whole_prompts
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.source import encoded_prompt
 from cachekit.steps.settings import Compile
-from cachekit.steps.stepper import stepper_for
 from cachekit.store.prefixes import Prefixes
 
 
@@ -75,7 +75,7 @@ def run_prefill(
     }
     runner = state_runner(model)
     profile, options = runner.profile, merge_options(runner.model.generation_config, generation_config, overrides)
-    runner.chunk, compiling = options.prefill_chunk_size, runner.compiling_for(model, compile, options)
+    runner, compiling = replace(runner, chunk=options.prefill_chunk_size), runner.compiling_for(model, compile, options)
     if profile.has_encoder:
         prompts = [encoded_prompt(profile, options, input_ids, attention_mask, inputs)]
     else:
@@ -94,7 +94,8 @@ def run_prefill(
     held = usable_contents(runner, cache, prompt, profile.watch.identify())
     if was_built:
         check_rolls_as(cache.plan.sizing, generation_config)
-    stepper = stepper_for(profile, cache, compiling)  # may refuse, which must come before any forward
+    decoding = runner.compiled_for(cache, compiling)
+    prefilling = replace(runner, output_flags=output_flags, progress=progress)
     scope = store and store.scopes.name
     if store is not None and store.warn_if_unusable(profile, prompt.rows, scope):
         store.count(reused=0)
@@ -104,16 +105,14 @@ def run_prefill(
     prompts = store.readings(profile, prompts, key) if store and key else prompts
 
     def attempt(prompt: Prompt) -> Filled:
-        return store.fill(runner, cache, prompt, key) if store and key else fill(runner, cache, held, prompt)
+        return store.fill(prefilling, cache, prompt, key) if store and key else fill(prefilling, cache, held, prompt)
 
     def compute() -> Contents:
         nonlocal reused
-        runner.output_flags, runner.progress = output_flags, progress
         contents, reused = first_that_fits(prompts, held, attempt)
-        runner.output_flags, runner.progress, runner.compiling, runner.stepper = {}, None, compiling, stepper
         return contents
 
-    return DecodeState(StateEngine(runner, cache, options, compute)), reused
+    return DecodeState(StateEngine(decoding, cache, options, compute)), reused
 
 
 def _warn_of_padding(prompt: Prompt, options: GenerationConfig) -> None:

@@ -1,6 +1,7 @@
 """The log-probabilities of continuations, for many contexts at once."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ def score(model: Any, pairs: Iterable[tuple[Any, Any]], *, prefix_cache: Any = N
     for name in sorted(overrides.keys() - known):
         raise unknown_option(name, known, f"score takes {', '.join(sorted(known))}.")
     options = merge_options(runner.model.generation_config, None, overrides)
-    runner.chunk, runner.resets_rotary = options.prefill_chunk_size, True
+    runner = replace(runner, chunk=options.prefill_chunk_size)
     cache = build_cache(runner.model, make_plan(runner.model, memory_of(options)).unreserved())
     checked = [_checked(runner, cache, place, pair) for place, pair in enumerate(pairs)]
     if store is not None and store.warn_if_unusable(profile, 1, store.scopes.name):

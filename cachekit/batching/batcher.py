@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,8 +57,8 @@ class Batcher:
         self.intake = Intake(runner, generation_config, overrides, tokenizer)
         plan = make_plan(runner.model, memory_of(options := self.intake.options))
         cache = build_cache(runner.model, plan.unreserved())
-        runner.chunk, runner.resets_rotary = options.prefill_chunk_size, True
-        runner.compile_for(cache, runner.compiling_for(model, compile, options))
+        runner = replace(runner, chunk=options.prefill_chunk_size)
+        runner = runner.compiled_for(cache, runner.compiling_for(model, compile, options))
         budget = Budget(runner, cache.plan, max_bytes, reserves=plan.sizing.reserved)
         self.scheduler = Scheduler(runner, cache, budget, max_rows, store)
         self._turn, self._news = threading.RLock(), threading.Condition()

@@ -42,7 +42,7 @@ class DraftModel:
         token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
         (row,) = rows_of(Prompt(token, token == 0))
         self.sizes = Sizes(self.fed([row], [EMPTY])[0].held, row, self.cache.plan.has_stock_layers)
-        runner.compile_for(self.cache, Compiling(None))
+        self.runner = runner.compiled_for(self.cache, Compiling(None))
 
     def fed(self, rows: list[Row], sequences: list[Sequence]) -> list[Sequence]:
         with self.cache.core.running():

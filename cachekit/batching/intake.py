@@ -139,7 +139,7 @@ class Intake:
             raise CacheError(
                 f"The prompt has {prompt.length} tokens, and the model positions for {context}. Shorten it."
             )
-        if self.runner.chunk is not None and self.runner.chunk < prompt.two_way:
+        if (chunk := self.options.prefill_chunk_size) is not None and chunk < prompt.two_way:
             raise CacheError(f"The prompt cannot go in chunks: {self.profile.why_two_way}. Drop prefill_chunk_size.")
         return prompt
 

@@ -40,7 +40,8 @@ class Changes:
             unfed, self.behind = replace(contents, sequences=self.behind), None
             contents = cache.core.commit(lambda: unfed)
         if other_code and self._frozen.can_run and any(contents.missing):
-            twin, maker = runner.through(self._frozen.model()), replace(old, data=now.data)  # it shares the weights
+            # The twin shares the weights.
+            twin, maker = replace(runner, call=self._frozen.model(), stepper=None), replace(old, data=now.data)
             contents = cache.core.commit(lambda: fed(twin, cache, contents).made_also_by(maker))
         if other_code or now.version.numbers != old.version.numbers:
             self._frozen = Frozen(watch)

@@ -1,6 +1,5 @@
 """Keeps the keys and values that score highest, over all heads, and frees the rest."""
 
-import copy
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -76,8 +75,7 @@ def _refuse(reason: str | None) -> None:
 
 class _Compression:
     def __init__(self, runner: Runner, plan: CachePlan, keep: float, rereading: Rereading) -> None:
-        self.runner, self.keep, self.rereading = copy.copy(runner), keep, rereading
-        self.runner.stepper = None
+        self.runner, self.keep, self.rereading = replace(runner, stepper=None), keep, rereading
         plan = replace(plan, sizing=Sizing(offloaded=plan.sizing.offloaded))  # a repeated chunk may pass any limit
         self.cache, self.exact_cache = (build_cache(runner.model, own) for own in (plan, replace(plan, packing=None)))
 

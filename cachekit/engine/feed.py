@@ -49,9 +49,9 @@ class Feed(Advance):
 
     def _row_by_row(self) -> Contents:
         """The model picks its rotary frequencies for a whole batch, by the longest row."""
-        self.runner.resets_rotary, sequences = True, []
+        runner, sequences = replace(self.runner, resets_rotary=True), []
         for row, sequence in zip(self.rows, self.sequences, strict=True):
-            feed = Feed(self.runner, self.cache, Contents(row.as_prompt(), (sequence,), None))
+            feed = Feed(runner, self.cache, Contents(row.as_prompt(), (sequence,), None))
             sequences.append(feed.run().sequences[0] if row.total else sequence)
             self.computed += feed.computed
         return replace(self.contents, sequences=tuple(sequences))

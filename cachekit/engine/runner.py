@@ -1,8 +1,7 @@
 """One forward of a model over a cache."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,31 +27,44 @@ _STEP_INPUTS = frozenset(
     "attention_mask cache cache_position decoder_attention_mask decoder_position_ids encoder_outputs logits_to_keep "
     "position_ids use_cache".split()
 )
+_NOT_COMPILING = Compiling(False)
 
 
 class NotFilled(CacheError):
     """A forward left the cache with other tokens than it was given."""
 
 
+@dataclass(frozen=True, eq=False)
 class Runner:
-    """Calls the model, eagerly or through the graph that its `stepper` has."""
+    """Calls the model, eagerly or through the graph that its `stepper` has. For other settings, `replace` it."""
 
-    def __init__(self, profile: Profile, chunk: int | None = None) -> None:
-        self.profile, self.model, self.call, self.chunk = profile, profile.model, profile.call, chunk
-        self.first_position = profile.first_position
-        self.output_flags: dict[str, Any] = {}  # output_hidden_states and output_attentions, during a prefill
-        self.progress: Callable[[int], None] | None = None  # is told how many columns have been fed
-        self.compiling = Compiling(False)
-        self.stepper: Stepper | None = None
-        self.resets_rotary = False  # for unrelated rows that take turns
+    profile: Profile
+    call: Any  # the model, or what wraps it
+    first_position: int
+    chunk: int | None = None
+    compiling: Compiling = _NOT_COMPILING
+    stepper: Stepper | None = None
+    resets_rotary: bool = True  # or a model with dynamic frequencies keeps those of its longest input, as in `generate`
+    # These two are for a prefill.
+    output_flags: dict[str, Any] = field(default_factory=dict)  # output_hidden_states and output_attentions
+    progress: Callable[[int], None] | None = None  # is told how many columns have been fed
+
+    @classmethod
+    def of(cls, profile: Profile, **settings: Any) -> "Runner":
+        return cls(profile, profile.call, profile.first_position, **settings)
 
     def compiling_for(self, given: Any, compile: Compile, options: Any) -> Compiling:
         """Whoever compiled the `given` model wants a compiled step, and only ours is one graph over this cache."""
         implied = compile is None and self.call is not given
         return compiling_of(implied or compile, options, lenient=implied)
 
-    def compile_for(self, cache: Cache, compiling: Compiling) -> None:
-        self.stepper, self.compiling = stepper_for(self.profile, cache, compiling), compiling
+    def compiled_for(self, cache: Cache, compiling: Compiling) -> "Runner":
+        """It may refuse, so call it before any forward."""
+        return replace(self, stepper=stepper_for(self.profile, cache, compiling), compiling=compiling)
+
+    @property
+    def model(self) -> Any:
+        return self.profile.model
 
     @property
     def device(self) -> torch.device:
@@ -165,12 +177,6 @@ class Runner:
         cache.core.show([], 0)
         self.forward(cache, {"input_ids": token}, 0, 1, [0], token, source and source.select([0]))
 
-    def through(self, model: Any) -> "Runner":
-        """One that calls `model`, a twin of its own."""
-        twin = copy.copy(self)
-        twin.call, twin.stepper = model, None
-        return twin
-
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):  # as a rule, and a tree is slow to walk
@@ -182,4 +188,4 @@ def state_runner(model: Any) -> Runner:
     """Refuses a model that only its own `generate` can run."""
     if reason := (profile := Profile(model)).why_no_state():
         raise CacheError(f"{reason}.")
-    return Runner(profile)
+    return Runner.of(profile)

@@ -1,8 +1,7 @@
 """The log-probabilities of given tokens, as decoding would have found them, in far fewer forwards."""
 
-import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -83,8 +82,7 @@ def score_rows(
     runner: Runner, plan: CachePlan, contents: Contents, tokens: torch.Tensor, mask: torch.Tensor
 ) -> torch.Tensor:
     """For `[batch, new]` after contents that lack nothing, and have as many rows or one."""
-    runner, cache = copy.copy(runner), build_cache(runner.model, plan.unreserved())
-    runner.stepper, runner.resets_rotary = None, True
+    runner, cache = replace(runner, stepper=None), build_cache(runner.model, plan.unreserved())
     contexts, found = rows_of(contents.prompt), []
     for first in range(0, len(tokens), ROWS_AT_A_TIME):
         continuations = []

@@ -66,8 +66,8 @@ class BatchSpeculation:
     def run(self, served: ServedCall, shown: Any) -> Any:
         """`shown` is the cache as the caller is to see it."""
         cache = build_cache(served.runner.model, served.cache.plan.unreserved())
-        served.runner.resets_rotary = True
-        scheduler = Scheduler(served.runner, cache, Budget(served.runner, cache.plan, inf), len(self.ids), None)
+        runner = served.runner = replace(served.runner, resets_rotary=True)
+        scheduler = Scheduler(runner, cache, Budget(runner, cache.plan, inf), len(self.ids), None)
         jobs, streamed = self._jobs(served.prefilled), 0
         scheduler.arrivals += jobs
         while scheduler.has_work:

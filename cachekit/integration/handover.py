@@ -54,7 +54,7 @@ def _keep_images(request: GenerateRequest, given: DecoderInputs, held: Prompt) -
     prompts = [held] if request.origin else whole_prompts(request.profile, given.ids, given.mask, request.media, held)
     if not any(_needs_the_cache(request, prompt) for prompt in prompts):
         return False
-    runner, cache = Runner(request.profile), request.cache
+    runner, cache = Runner.of(request.profile, resets_rotary=False), request.cache
     contents = usable_contents(runner, cache, prompts[0], request.profile.watch.identify(), bool(request.origin))
 
     def up_to_the_text(prompt: Prompt) -> Filled:

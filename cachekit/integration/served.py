@@ -17,8 +17,7 @@ from cachekit.hf.contents import Contents
 from cachekit.hf.layers.base import repeated_rows
 from cachekit.integration.request import GenerateRequest
 from cachekit.prompts.prompt import Prompt
-from cachekit.steps.settings import compiling_of
-from cachekit.steps.stepper import stepper_for
+from cachekit.steps.settings import compiling_of, give_up
 from cachekit.store.scopes import Unclear
 
 
@@ -42,12 +41,11 @@ class ServedCall:
         self.is_seen = bool(config.return_dict_in_generate) or (request.has_our_cache and request.origin is None)
         self.outlives = self.is_seen or request.has_our_cache or self.store is not None
 
-        self.runner = runner = Runner(self.profile, config.prefill_chunk_size)
-        if request.origin is not None:
-            runner.first_position = request.origin.first_position
+        runner = Runner.of(self.profile, chunk=config.prefill_chunk_size, resets_rotary=request.origin is not None)
+        self.runner = runner = replace(runner, first_position=(request.origin or runner).first_position)
         config.compile_config = request.option("compile_config")  # not generate's copy of it
         compiling = compiling_of(request.compile, config, lenient=request.origin is None)
-        stepper = stepper_for(self.profile, cache, compiling)  # may refuse, which must come before any forward
+        decoding = runner.compiled_for(cache, compiling)
         identity = self.profile.watch.identify() if self.outlives else None
         held = usable_contents(runner, cache, prompts[0], identity, is_live=request.origin is not None)
         reply = config.max_new_tokens or config.max_length - prompts[0].length
@@ -55,7 +53,7 @@ class ServedCall:
         self.key = self.store.key(self.profile, cache, identity, request.scope) if self.store else None
         prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
-        runner.stepper = stepper
+        self.runner = decoding
         self.tokens = sum(total - cache.plan.sizing.dropped(total) for total in self.prompt.totals)
         self.pads = [self.prompt.length - total for total in self.prompt.totals for _ in range(self.copies)]
         self.identity = self.prefilled.identity  # of all who have made keys in this call
@@ -101,6 +99,11 @@ class ServedCall:
             offsets = self.prompt.offsets if self.prompt.media else [self.runner.first_position]
             positions = (real.cumsum(1) - 1).clamp(min=0) + torch.tensor(offsets, device="cpu")[:, None]
             model_kwargs["position_ids"] = positions.repeat_interleave(self.copies, 0).to(device)
+
+    def go_on_eagerly(self, reason: str) -> None:
+        if (stepper := self.runner.stepper) is not None and stepper.compiling.mode:
+            give_up(stepper.compiling, reason)
+        self.runner = replace(self.runner, stepper=None)
 
     def check_model(self) -> None:
         """Call before each step, as a processor or a streamer may have changed it."""

@@ -14,7 +14,6 @@ from cachekit.hf.encoder_decoder import inner
 from cachekit.integration.served import ServedCall
 from cachekit.kernels.products import fast_products
 from cachekit.steps.prepared import run_prepared
-from cachekit.steps.stepper import give_up
 
 _STEP_ARGUMENTS = {"cache", "cache_position", "logits_to_keep", "return_dict", "tokenizer", "use_cache"}
 
@@ -156,11 +155,9 @@ class StandIn:
         encoded = served.profile.encoded(inputs["encoder_outputs"], inputs.get("attention_mask")) if prefix else None
         eager, keep = partial(self._eager, runner.device, tokens.numel(), inputs), inputs.get("logits_to_keep") or 0
         check_shown(served.cache)
-        if runner.stepper is not None and others:
-            if runner.stepper.compiling.mode:
-                give_up(runner.stepper.compiling, f"generate gives each step {min(others)}")
-            runner.stepper = None
-        if runner.stepper is None:
+        if others:
+            served.go_on_eagerly(f"generate gives each step {min(others)}")
+        if runner.stepper is None or others:
             return eager()
         if positions is None:
             positions = torch.arange(tokens.shape[1], device="cpu").expand_as(tokens) + cache.get_seq_length()
@@ -172,11 +169,9 @@ class StandIn:
         check_shown(served.cache)
         # A model's own code between two steps may read more of a forward's outputs than a graph gives.
         reads_outputs = any(code.input_step == "_update_model_kwargs_for_generation" for code in served.profile.foreign)
-        if (stepper := served.runner.stepper) is not None and reads_outputs:
-            if stepper.compiling.mode:
-                give_up(stepper.compiling, str(served.profile.why_foreign()))
-            stepper = served.runner.stepper = None
-        if stepper is None:
+        if reads_outputs:
+            served.go_on_eagerly(str(served.profile.why_foreign()))
+        if (stepper := served.runner.stepper) is None:
             return self._model(**inputs)
         outputs: list[Any] = []  # of an eager forward, with the attentions or hidden states that were asked for
 

@@ -129,9 +129,10 @@ def _rebuild(version: int, header: dict[str, Any], tensors: Tensors, runner: Run
     model, profile, is_old = runner.model, runner.profile, version < 4
     prompt = _read_prompt(header, tensors, runner)
     # Version 1 knows no first position other than the RoBERTa family's.
-    runner.first_position = header.get("first_position", runner.first_position - profile.traits.first_position)
+    first_position = header.get("first_position", runner.first_position - profile.traits.first_position)
     options = merge_options(model.generation_config, None, header["options"])
-    runner.chunk, plan = options.prefill_chunk_size, make_plan(model, memory_of(options), prompt.rows)
+    runner = replace(runner, first_position=first_position, chunk=options.prefill_chunk_size)
+    plan = make_plan(model, memory_of(options), prompt.rows)
     if is_old and old_files.holds_unpacked(header, plan):  # it stays exact, as it was saved
         plan = replace(plan, packing=None)
         options = merge_options(model.generation_config, None, header["options"] | options_of(plan.sizing, None))
@@ -152,7 +153,7 @@ def _rebuild(version: int, header: dict[str, Any], tensors: Tensors, runner: Run
             stacklevel=1,
         )
         sequences = [EMPTY] * prompt.rows
-    runner.compile_for(cache, compiling_of(None, options))
+    runner = runner.compiled_for(cache, compiling_of(None, options))
     why_no_padding = profile.why_no_padding(prompt.length)
     contents = Contents(prompt, tuple(sequences), identity, why_no_padding, finished=tensors["finished"])
     return Saved(runner, cache, contents, options, header["messages"])

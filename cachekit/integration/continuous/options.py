@@ -37,7 +37,7 @@ def batcher_for(
     batcher = Batcher(model, max_rows=rows, prefix_cache=patches.prefix_cache, compile=False, **options)
     scheduler = batcher.scheduler
     compiling = compiling_of(_compile(batching, options["compile_config"], patches), batcher.intake.options, True)
-    scheduler.runner.compile_for(scheduler.cache, compiling)
+    scheduler.runner = scheduler.budget.runner = scheduler.runner.compiled_for(scheduler.cache, compiling)
     scheduler.limit_rows(min(scheduler.max_rows, tokens or scheduler.max_rows))
     scheduler.max_tokens = tokens
     scheduler.reuse.shares = batching.allow_block_sharing
