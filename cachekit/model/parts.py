@@ -172,8 +172,9 @@ class ModulePart(Part):
         own, noted = self.attributes, {key: value for key, value in attributes_of(module).items() if _is_public(key)}
         noted |= {key: value for key, value in own["_buffers"].items() if key.startswith("_") and value is not None}
         self.facts[f"{prefix}__class__"] = f"{type(module).__module__}.{type(module).__qualname__}"
-        # Other libraries' code, and whatever stands in a forward, may read any attribute.
+        # Another library's class, forward or hook may read any attribute.
         is_stock = type(module).__module__.startswith(("torch.", "transformers.")) and "forward" not in own
+        is_stock &= bool(self.foreign) or not self.is_hooked
         for key, value in noted.items():
             if key in own and is_stock and not known(key):
                 self.strays.add(prefix + key)
