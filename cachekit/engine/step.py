@@ -39,7 +39,7 @@ def step(
     lengths = [(own or lead).length for own in sequences]
     start, source = max(lengths), source_of(rows)
     pads = [start - length for length in lengths]
-    stored_pads = show_rows(runner, cache, [own and own.held for own in sequences], start, pads, source)
+    stored_pads = show_rows(runner, cache, [own.held if own else None for own in sequences], start, pads, source)
     positions = [
         [length + row.offset(length, runner.first_position)] for row, length in zip(rows, lengths, strict=True)
     ]

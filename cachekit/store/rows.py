@@ -169,7 +169,7 @@ class _Check:
 def _is_whole(track: Track) -> bool:
     """Whether its runs hold each token that a step reads, and end where the next one writes."""
     paging, length = track.layout.paging, index(track.length)
-    exact, blocks, sinks = track.runs.values()
+    (exact, blocks, sinks), heads = track.runs.values(), (paging.keys, paging.values)
     if paging.packing:
         fits = exact.base <= blocks.stop <= length and (exact.base - blocks.base) % exact.size == 0
         fits = fits and (not sinks.pages or (len(sinks.pages) == 1 and index(sinks.base) < length))
@@ -180,7 +180,8 @@ def _is_whole(track: Track) -> bool:
         fits = fits and len(track.survivors.pages) == 1 and track.oldest > 0
     return (
         fits
-        and all(0 < own.number <= _MOST_HEADS and 0 < own.width <= _WIDEST_HEAD for own in (paging.keys, paging.values))
+        and all(0 < own.number <= _MOST_HEADS and 0 <= own.width <= _WIDEST_HEAD for own in heads)
+        and paging.keys.width > 0  # latent attention may have no values
         and -blocks.size < min(index(exact.base), index(blocks.base))
         and exact.base <= length <= exact.stop < length + exact.size
         and track.can_cut(length)

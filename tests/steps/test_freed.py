@@ -71,13 +71,13 @@ def test_a_view_needs_only_what_it_reaches():
             require_storage(view)
 
 
-@pytest.mark.parametrize("which", ["weight", "running_mean", "attribute", "listed"])
+@pytest.mark.parametrize("which", ["weight", "running_mean", "scaling", "listed"])
 def test_each_tensor_of_a_model_is_checked(free, which):
     model = zoo.tiny_model("llama", num_hidden_layers=1)
     model.model.unused = norm = torch.nn.BatchNorm1d(8).eval()
-    norm.attribute, norm.others = torch.ones(8), [torch.ones(8)]
+    norm.scaling, norm.layers = torch.ones(8), [torch.ones(8)]  # names that the model's code could read
     state = cachekit.prefill(model, tokens(1, 9))
-    free(norm.others[0] if which == "listed" else getattr(norm, which))
+    free(norm.layers[0] if which == "listed" else getattr(norm, which))
     with refused():
         state.step([4])
 
