@@ -11,7 +11,7 @@ from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team
 from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearRowsVariant, LinearVariant
 from cachekit.kernels.widened import WIDENED, is_emulated, widened
-from cachekit.model.storage import PLAIN, require_storage
+from cachekit.model.storage import PLAIN, require_contiguous_storage, require_storage
 
 FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
 MAX_ROWS = 128  # beyond, torch's BLAS is as fast
@@ -25,7 +25,6 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
 
 
 def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
-    require_storage(input, weight, bias)
     shape, sizes, dtype, threads = input.shape, weight.shape, input.dtype, torch.get_num_threads()
     if (
         type(input) is torch.Tensor
@@ -51,12 +50,14 @@ def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> t
         and (threads == 1 or thread_team())
         and (kernel := kernel_for(_variant(DTYPES[dtype], rows := count // sizes[1], bias is not None)))
     ):
+        require_contiguous_storage(*((input, weight) if bias is None else (input, weight, bias)))
         output = input.new_empty((*shape[:-1], sizes[0]))
         addresses = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr()
         compiler.launch(
             kernel, LINEAR_ARGUMENTS.pack(0, 0, thread_team(), threads, *addresses, rows, sizes[1], sizes[0])
         )
         return output
+    require_storage(input, weight, bias)
     return None
 
 

@@ -43,3 +43,10 @@ def why_freed(*values: Any) -> str | None:
 def require_storage(*values: Any) -> None:
     if reason := why_freed(*values):
         raise CacheError(reason)
+
+
+def require_contiguous_storage(*tensors: torch.Tensor) -> None:
+    """For plain, contiguous tensors. It runs for each linear layer, where `require_storage` costs 3% of a step."""
+    for tensor in tensors:
+        if tensor.untyped_storage().nbytes() < tensor.nbytes + tensor.storage_offset() * tensor.itemsize:
+            require_storage(tensor)

@@ -1,6 +1,7 @@
 """A layer of keys and values: full, sliding or chunked."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -59,9 +60,12 @@ class AttentionLayer(Layer, CacheLayerMixin):
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Pair:
         """Store `[batch, heads, new, width]` and return all that the new tokens may attend to."""
-        check_pair(key_states, value_states)
-        found = self.pager.update(self.index, key_states, value_states)
-        return handles(found, key_states, value_states, self) if isinstance(found, Span) else found
+        # `fast_products` would be called for each attribute of a tensor.
+        is_plain = type(key_states) is type(value_states) is torch.Tensor
+        with torch._C.DisableTorchFunction() if is_plain else nullcontext():
+            check_pair(key_states, value_states)
+            found = self.pager.update(self.index, key_states, value_states)
+            return handles(found, key_states, value_states, self) if isinstance(found, Span) else found
 
     def get_seq_length(self) -> int:
         return self.pager.length(self.index)
