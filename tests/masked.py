@@ -27,7 +27,8 @@ def _layers_in_order(model):
     """A module may serve several layers, or use another's keys."""
     order, state = [], cachekit.prefill(model, [[5]])
     with listening(lambda layer, *_: order.append(layer)):
-        model(torch.tensor([[5]]), cache=state.cache, use_cache=True)
+        given = {"position_ids": torch.tensor([[1]])} if state.cache.plan.traits.restarts_positions else {}
+        model(torch.tensor([[5]]), cache=state.cache, use_cache=True, **given)
     return order
 
 
