@@ -101,7 +101,7 @@ class CachekitLM(HFLM):
                     max_new_tokens=self.model.generation_config.max_new_tokens,  # which outranks it in `hf` too
                     stopping_criteria=stop_sequences_criteria(self.tokenizer, stop, len(ids), 1),
                 )
-                start = row if self.backend == "causal" else request.job.settings.history
+                start = row if self.backend == "causal" else request.job.sampler.history
                 requests.append((start.tolist(), request))
             return np.array([[*start, *request] for start, request in requests], dtype=object)
 

@@ -68,7 +68,7 @@ def assert_masked(model, state, kept):
 def stored(state, kept):
     """What the first row of a quantized state holds of its compressed tokens, each entry in its column."""
     found = {}
-    for layers, track in state.engine.last.sequences[0].held.tracks.items():
+    for layers, track in state.inner.last.sequences[0].tracks.items():
         for lane, layer in enumerate(layers) if track.compressed else ():
             paging, first = track.layout.paging, track.sinks.size
             found[layer] = [torch.zeros(*kept[layer].shape, own.width) for own in (paging.keys, paging.values)]

@@ -9,15 +9,17 @@ import torch
 from transformers import GenerationConfig
 
 from cachekit.api.state import DecodeState
+from cachekit.engine.engine import Engine
 from cachekit.engine.fill import Filled, fill, first_that_fits, usable_contents
 from cachekit.engine.rolling import rolled_prompt
-from cachekit.engine.runner import state_runner
-from cachekit.engine.state import StateEngine
+from cachekit.engine.runner import compiling_for
+from cachekit.engine.state import InnerState
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import inner
 from cachekit.hf.factory import build_cache
+from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, check_rolls_as, memory_of, merge_options
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.inputs import inferred_mask, whole_prompts
@@ -73,9 +75,9 @@ def run_prefill(
     output_flags = {
         name: overrides.pop(name) for name in overrides.keys() & {"output_attentions", "output_hidden_states"}
     }
-    runner = state_runner(model)
-    profile, options = runner.profile, merge_options(runner.model.generation_config, generation_config, overrides)
-    runner, compiling = replace(runner, chunk=options.prefill_chunk_size), runner.compiling_for(model, compile, options)
+    profile = Profile.for_state(model)
+    options = merge_options(profile.model.generation_config, generation_config, overrides)
+    chunk, compiling = options.prefill_chunk_size, compiling_for(profile, compile, options)
     if profile.has_encoder:
         prompts = [encoded_prompt(profile, options, input_ids, attention_mask, inputs)]
     else:
@@ -84,18 +86,18 @@ def run_prefill(
         if attention_mask is None:
             _warn_of_padding(prompts[0], options)
     prompt = prompts[0]
-    if runner.chunk is not None and runner.chunk < prompt.two_way:
+    if chunk is not None and chunk < prompt.two_way:
         raise CacheError(f"The prompt cannot go in chunks: {profile.why_two_way}. Pass prefill_chunk_size=None.")
     was_built = cache is not None
     if cache is None:
-        cache = build_cache(runner.model, make_plan(runner.model, memory_of(options), prompt.rows))
+        cache = build_cache(profile.model, make_plan(profile.model, memory_of(options), prompt.rows))
     elif clash := sorted(CACHE_OPTIONS.intersection(overrides) - {"prefill_chunk_size"}):
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
-    held = usable_contents(runner, cache, prompt, profile.watch.identify())
+    held = usable_contents(profile.model, cache, prompt, profile.watch.identify())
     if was_built:
         check_rolls_as(cache.plan.sizing, generation_config)
-    decoding = runner.compiled_for(cache, compiling)
-    prefilling = replace(runner, output_flags=output_flags, progress=progress)
+    decoding = (engine := Engine.of(profile, cache, chunk=chunk)).compiled(compiling)
+    prefilling = replace(engine, output_flags=output_flags, progress=progress)
     scope = store and store.scopes.name
     if store is not None and store.warn_if_unusable(profile, prompt.rows, scope):
         store.count(reused=0)
@@ -105,14 +107,14 @@ def run_prefill(
     prompts = store.readings(profile, prompts, key) if store and key else prompts
 
     def attempt(prompt: Prompt) -> Filled:
-        return store.fill(prefilling, cache, prompt, key) if store and key else fill(prefilling, cache, held, prompt)
+        return store.fill(prefilling, prompt, key) if store and key else fill(prefilling, held, prompt)
 
     def compute() -> Contents:
         nonlocal reused
         contents, reused = first_that_fits(prompts, held, attempt)
         return contents
 
-    return DecodeState(StateEngine(decoding, cache, options, compute)), reused
+    return DecodeState(InnerState(decoding, options, compute)), reused
 
 
 def _warn_of_padding(prompt: Prompt, options: GenerationConfig) -> None:

@@ -1,7 +1,6 @@
 """The log-probabilities of continuations, for many contexts at once."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +8,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from cachekit.engine.engine import Engine
 from cachekit.engine.fill import fill
 from cachekit.engine.rolling import rolled_prompt
-from cachekit.engine.runner import Runner, state_runner
 from cachekit.engine.scoring import ROWS_AT_A_TIME, Continuation, Score, feed_continuations, takes_one_forward
 from cachekit.errors import CacheError, unknown_option
-from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
+from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.inputs import whole_prompts
@@ -45,23 +44,23 @@ def score(model: Any, pairs: Iterable[tuple[Any, Any]], *, prefix_cache: Any = N
 
     `overrides` choose the cache, as for `prepare_cache`. With an encoder, the context is the encoder's input.
     """
-    runner, store = state_runner(model), prefixes_of(prefix_cache)
-    profile, known = runner.profile, {*CACHE_OPTIONS, "decoder_start_token_id"}
+    profile, store = Profile.for_state(model), prefixes_of(prefix_cache)
+    known = {*CACHE_OPTIONS, "decoder_start_token_id"}
     for name in sorted(overrides.keys() - known):
         raise unknown_option(name, known, f"score takes {', '.join(sorted(known))}.")
-    options = merge_options(runner.model.generation_config, None, overrides)
-    runner = replace(runner, chunk=options.prefill_chunk_size)
-    cache = build_cache(runner.model, make_plan(runner.model, memory_of(options)).unreserved())
-    checked = [_checked(runner, cache, place, pair) for place, pair in enumerate(pairs)]
+    options = merge_options(profile.model.generation_config, None, overrides)
+    cache = build_cache(profile.model, make_plan(profile.model, memory_of(options)).unreserved())
+    engine = Engine.of(profile, cache, chunk=options.prefill_chunk_size)
+    checked = [_checked(engine, place, pair) for place, pair in enumerate(pairs)]
     if store is not None and store.warn_if_unusable(profile, 1, store.scopes.name):
         store = None
     with torch.no_grad(), cache.core.running():
-        scores = dict(_scores(runner, cache, options, store, checked))
+        scores = dict(_scores(engine, options, store, checked))
     return [scores[place] for place in range(len(checked))]
 
 
-def _checked(runner: Runner, cache: Cache, place: int, pair: Any) -> _Pair:
-    profile = runner.profile
+def _checked(engine: Engine, place: int, pair: Any) -> _Pair:
+    profile = engine.profile
     try:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise CacheError("It must be a pair of the context's ids and the continuation's.")
@@ -69,35 +68,35 @@ def _checked(runner: Runner, cache: Cache, place: int, pair: Any) -> _Pair:
         continuation = np.empty(0, np.int64)
         if isinstance(pair[1], str) or as_tensor("The continuation", pair[1]).numel():
             continuation = token_row("The continuation", pair[1], profile.vocab).numpy()
-        cache.plan.sizing.check((1 if profile.has_encoder else len(context)) + len(continuation))
+        engine.cache.plan.sizing.check((1 if profile.has_encoder else len(context)) + len(continuation))
     except CacheError as error:
         raise CacheError(f"pairs[{place}]: {error}") from None
     return _Pair(place, context.numpy(), continuation)
 
 
 def _scores(
-    runner: Runner, cache: Cache, options: GenerationConfig, store: Prefixes | None, pairs: list[_Pair]
+    engine: Engine, options: GenerationConfig, store: Prefixes | None, pairs: list[_Pair]
 ) -> Iterator[tuple[int, Score]]:
-    profile, last = runner.profile, None
+    profile, cache, last = engine.profile, engine.cache, None
     # Any identity makes a feed keep checkpoints. Only a store needs the true one, which reads every weight.
     identity = profile.watch.unnamed() if store is None else profile.watch.identify()
     key = store.key(profile, cache, identity, store.scopes.name) if store else None
     alone = bool(profile.why_fed_as_given() or profile.why_two_way or profile.dynamic_rope)
     for window in _windows(pairs, 1 if alone else ROWS_AT_A_TIME):
-        prompt = rolled_prompt(cache.plan.sizing, _prompt(runner, options, [pair.context for pair in window]))
+        prompt = rolled_prompt(cache.plan.sizing, _prompt(engine, options, [pair.context for pair in window]))
         contents = Contents.unfed(prompt, identity)
         if store is not None and key is not None:
-            contents = store.fill(runner, cache, prompt, key).contents
-        elif not takes_one_forward(runner, cache):
-            contents = fill(runner, cache, contents if last is None or profile.why_random() else last, prompt).contents
+            contents = store.fill(engine, prompt, key).contents
+        elif not takes_one_forward(engine):
+            contents = fill(engine, contents if last is None or profile.why_random() else last, prompt).contents
         last = contents.select([prompt.rows - 1])
         continuations = [
             Continuation(row, sequence.without_checkpoints(), pair.continuation)
             for row, sequence, pair in zip(rows_of(prompt), contents.sequences, window, strict=True)
         ]
         del contents
-        feed_continuations(runner, cache, continuations)
-        yield from [(pair.place, own.score(runner.device)) for pair, own in zip(window, continuations, strict=True)]
+        feed_continuations(engine, continuations)
+        yield from [(pair.place, own.score(engine.device)) for pair, own in zip(window, continuations, strict=True)]
         del continuations
 
 
@@ -114,14 +113,14 @@ def _windows(pairs: list[_Pair], size: int) -> Iterator[list[_Pair]]:
     yield from filter(None, [window])
 
 
-def _prompt(runner: Runner, options: GenerationConfig, contexts: list[np.ndarray]) -> Prompt:
+def _prompt(engine: Engine, options: GenerationConfig, contexts: list[np.ndarray]) -> Prompt:
     distinct = {context.tobytes(): torch.from_numpy(context) for context in contexts}
-    has_encoder, rows = runner.profile.has_encoder, list(distinct.values())
+    has_encoder, rows = engine.profile.has_encoder, list(distinct.values())
     side = "right" if has_encoder else "left"
     ids, mask = (pad_sequence(own, True, padding_side=side) for own in (rows, list(map(torch.ones_like, rows))))
     if has_encoder:
-        prompt = encoded_prompt(runner.profile, options, ids, mask, {})
+        prompt = encoded_prompt(engine.profile, options, ids, mask, {})
     else:
-        prompt = whole_prompts(runner.profile, ids, mask, {}, None)[0]
+        prompt = whole_prompts(engine.profile, ids, mask, {}, None)[0]
     places = {key: place for place, key in enumerate(distinct)}
     return prompt.select([places[context.tobytes()] for context in contexts])

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +11,11 @@ from cachekit.batching.intake import Intake
 from cachekit.batching.job import Job, Reason
 from cachekit.batching.memory import Budget
 from cachekit.batching.scheduler import Scheduler
-from cachekit.engine.runner import state_runner
+from cachekit.engine.engine import Engine
+from cachekit.engine.runner import compiling_for
 from cachekit.errors import CacheError, byte_count, whole_number
 from cachekit.hf.factory import build_cache
+from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
 from cachekit.plan.options import memory_of
 from cachekit.plan.planner import make_plan
@@ -49,18 +50,16 @@ class Batcher:
         tokenizer: Any = None,
         **overrides: Any,
     ) -> None:
-        runner, store = state_runner(model), prefixes_of(prefix_cache)
+        profile, store = Profile.for_state(model), prefixes_of(prefix_cache)
         max_bytes = None if max_bytes is None else byte_count("max_bytes", max_bytes, 1)
         max_rows = None if max_rows is None else whole_number("max_rows", max_rows)
-        if max_bytes is None and is_sharded(runner.model):
+        if max_bytes is None and is_sharded(profile.model):
             raise CacheError("Each rank has other free memory, and all must run the same requests. Pass max_bytes.")
-        self.intake = Intake(runner, generation_config, overrides, tokenizer)
-        plan = make_plan(runner.model, memory_of(options := self.intake.options))
-        cache = build_cache(runner.model, plan.unreserved())
-        runner = replace(runner, chunk=options.prefill_chunk_size)
-        runner = runner.compiled_for(cache, runner.compiling_for(model, compile, options))
-        budget = Budget(runner, cache.plan, max_bytes, reserves=plan.sizing.reserved)
-        self.scheduler = Scheduler(runner, cache, budget, max_rows, store)
+        self.intake = Intake(profile, generation_config, overrides, tokenizer)
+        plan = make_plan(profile.model, memory_of(options := self.intake.options))
+        engine = Engine.of(profile, build_cache(profile.model, plan.unreserved()), chunk=options.prefill_chunk_size)
+        engine = engine.compiled(compiling_for(profile, compile, options))
+        self.scheduler = Scheduler(engine, Budget(engine, max_bytes, reserves=plan.sizing.reserved), max_rows, store)
         self._turn, self._news = threading.RLock(), threading.Condition()
         self._is_stepping = False
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachekit.batching.job import Job
-from cachekit.engine.advance import gains_from_padding
+from cachekit.engine.chunks import WORTH_A_FORWARD, gains_from_padding
 from cachekit.engine.regime import can_stop, regime_of
-from cachekit.engine.resume import WORTH_A_FORWARD, resumed
-from cachekit.hf.contents import Sequence, trimmed
+from cachekit.engine.resume import resumed
+from cachekit.engine.tree import Tree
+from cachekit.memory.sequence import Sequence, trimmed
 from cachekit.model.profile import Profile
 from cachekit.prompts.row import common_length
-from cachekit.store.tree import Tree
 
 _WORTH_ON_AN_ACCELERATOR = 64
 

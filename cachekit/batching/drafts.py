@@ -9,50 +9,50 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from cachekit.batching.choice import drawn, like_groups
 from cachekit.batching.job import Job
 from cachekit.batching.memory import Sizes
-from cachekit.batching.sampling import drawn, like_groups, shared_scores
-from cachekit.engine.advance import Advance
+from cachekit.engine.engine import Engine
 from cachekit.engine.regime import regime_of
 from cachekit.engine.resume import resumed
-from cachekit.engine.runner import state_runner
+from cachekit.engine.tree import Tree
 from cachekit.errors import CacheError, whole_number
-from cachekit.hf.contents import EMPTY, Sequence
 from cachekit.hf.factory import build_cache
+from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.profile import Profile
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.row import Row, rows_of
 from cachekit.steps.settings import Compiling
-from cachekit.store.tree import Tree
 
 
 class DraftModel:
     def __init__(self, model: Any, target: Profile) -> None:
-        self.runner = runner = state_runner(model)
-        if runner.profile.has_encoder or runner.profile.why_two_way:
+        profile = Profile.for_state(model)
+        if profile.has_encoder or profile.why_two_way:
             raise CacheError("assistant_model must be a causal model with no encoder. Use prompt_lookup_num_tokens.")
-        if runner.profile.vocab != target.vocab:
+        if profile.vocab != target.vocab:
             raise CacheError(
-                f"assistant_model has {runner.profile.vocab} tokens and the model {target.vocab}. "
+                f"assistant_model has {profile.vocab} tokens and the model {target.vocab}. "
                 "On a batch they must share a tokenizer. Pick another, or use prompt_lookup_num_tokens."
             )
-        self.cache, self.device = build_cache(runner.model, make_plan(runner.model, (Sizing(), None))), target.device
+        cache = build_cache(profile.model, make_plan(profile.model, (Sizing(), None)))
+        self.engine, self.device = Engine.of(profile, cache), target.device
         token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
         (row,) = rows_of(Prompt(token, token == 0))
-        self.sizes = Sizes(self.fed([row], [EMPTY])[0].held, row, self.cache.plan.has_stock_layers)
-        self.runner = runner.compiled_for(self.cache, Compiling(None))
+        self.sizes = Sizes(self.fed([row], [EMPTY])[0], row, cache.plan.has_stock_layers)
+        self.engine = self.engine.compiled(Compiling(None))
 
     def fed(self, rows: list[Row], sequences: list[Sequence]) -> list[Sequence]:
-        with self.cache.core.running():
-            return Advance(self.runner, self.cache, rows, sequences).to_the_end()
+        with self.engine.cache.core.running():
+            return self.engine.extend(rows, sequences)
 
     def propose(self, counts: dict[Job, int]) -> dict[Job, list[int]]:
         """A draft is drawn with the noise that its step will have, which makes the two models agree most often."""
-        self.runner.profile.watch.read()
+        self.engine.profile.watch.read()
         drafts: dict[Job, list[int]] = {job: [] for job in counts}
-        going = [job for job in counts if job.total + counts[job] <= (self.runner.profile.context or np.inf)]
+        going = [job for job in counts if job.total + counts[job] <= (self.engine.profile.context or np.inf)]
         self._catch_up(going)
         for ahead in range(max(counts.values())):
             if not (going := [job for job in going if ahead < counts[job]]):
@@ -72,7 +72,7 @@ class DraftModel:
             if not job.drafter.sequence.length:
                 row, (shared, within, beyond) = job.row, donors[job.scope].match(job.row.ids)
                 if donor := beyond or (within and within[-1]):
-                    regime, limit = regime_of(self.runner.profile, row), min(shared, row.total - 1)
+                    regime, limit = regime_of(self.engine.profile, row), min(shared, row.total - 1)
                     job.drafter.sequence = resumed(donor.drafter.sequence, row, regime, limit)
                 (job.drafter.sequence,) = self.fed([row], [job.drafter.sequence])
             donors[job.scope].put(job.row.ids, job)
@@ -80,7 +80,7 @@ class DraftModel:
     def _guess(self, jobs: list[Job], ahead: int, drafts: dict[Job, list[int]]) -> list[Job]:
         """Add a token to the drafts of like jobs, and return those of which the draft model is sure enough to go on."""
         logits = torch.stack([job.drafter.trail[-1].logits for job in jobs]).to(self.device, torch.float32)
-        tokens = drawn(jobs, scores := shared_scores(jobs, logits), ahead)[0]
+        scores, tokens, _ = drawn(jobs, logits, ahead)
         chances = scores.softmax(1).gather(1, tokens[:, None])[:, 0]
         for job, token in zip(jobs, tokens.tolist(), strict=True):
             drafts[job].append(token)
@@ -115,7 +115,7 @@ def drafter_for(options: GenerationConfig, model: DraftModel | None, given: dict
         return Drafter(whole_number("prompt_lookup_num_tokens", count), ngram)
     if model is None:
         return None
-    layers = GenerationConfig._get_default_generation_params(), vars(model.runner.model.generation_config), given
+    layers = GenerationConfig._get_default_generation_params(), vars(model.engine.model.generation_config), given
     own = {name: value for layer in layers for name, value in layer.items() if value is not None}
     if (schedule := own["num_assistant_tokens_schedule"]) not in ("constant", "heuristic", "heuristic_transient"):
         raise CacheError(f"Unknown num_assistant_tokens_schedule {schedule!r}. Use 'constant' or 'heuristic'.")
@@ -136,7 +136,7 @@ def proposals(counts: dict[Job, int], profile: Profile) -> dict[Job, list[int]]:
         drafts |= model.propose(own)
     for job, draft in drafts.items():
         # Nothing follows a stop token, and the place of an image or an embedding holds no id to feed.
-        ends = {*job.settings.stop_tokens, *profile.placeholders}
+        ends = {*job.sampler.stop_tokens, *profile.placeholders}
         del draft[next((at for at, token in enumerate(draft) if token < 0 or token in ends), len(draft)) :]
     return drafts
 

@@ -10,14 +10,14 @@ from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 
 from cachekit.batching.drafts import Drafter, DraftModel, drafter_for
 from cachekit.batching.job import Job
-from cachekit.batching.settings import settings_of
+from cachekit.batching.sampler import JobSampler
+from cachekit.engine.engine import why_no_drafts
 from cachekit.engine.rolling import check_can_roll, rolled_prompt
 from cachekit.engine.rules import check_generator, check_honoured, rules_for
-from cachekit.engine.runner import Runner
-from cachekit.engine.state import StateEngine
-from cachekit.engine.verify import why_no_drafts
+from cachekit.engine.state import InnerState
 from cachekit.errors import CacheError, whole_number
-from cachekit.hf.contents import EMPTY, Contents, trimmed
+from cachekit.hf.contents import Contents
+from cachekit.memory.sequence import EMPTY, trimmed
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
@@ -36,13 +36,13 @@ _ONE_ROW = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attenti
 class Intake:
     """`given` and `overrides` are the batcher's options, and `options` are those over the model's."""
 
-    def __init__(self, runner: Runner, given: Any, overrides: dict[str, Any], tokenizer: Any) -> None:
-        self.runner, self.given, self.tokenizer = runner, given, tokenizer
-        self.profile = Profile(runner.profile.given)  # its own, as other threads add while the batcher steps
+    def __init__(self, profile: Profile, given: Any, overrides: dict[str, Any], tokenizer: Any) -> None:
+        self.given, self.tokenizer = given, tokenizer
+        self.profile = Profile(profile.given)  # its own, as other threads add while the batcher steps
         self._encoder: Identity | None = None  # as it last ran
         self.assistant, self.overrides = overrides.get("assistant_model"), _without_assistant(overrides)
         _check_switches(overrides)
-        self.options = self._over(runner.model.generation_config)
+        self.options = self._over(profile.model.generation_config)
         _check_honoured(self.options)
         self._draft_models: weakref.WeakValueDictionary[int, DraftModel] = weakref.WeakValueDictionary()
         self._own_draft_model = self._draft_model(self.assistant)
@@ -64,33 +64,33 @@ class Intake:
         logprobs: int | None = None,
         **overrides: Any,
     ) -> Job:
-        profile, engine = self.profile, getattr(given, "engine", None)
+        profile, state = self.profile, getattr(given, "inner", None)
         profile.watch.read()
         if reason := profile.why_no_state():  # another adapter may be active by now
             raise CacheError(f"{reason}.")
         for name in sorted(overrides.keys() & _FOR_ALL):
             raise CacheError(f"{name} is the same for all requests. Pass it to Batcher.")
-        check_generator(generator, self.runner.device)
+        check_generator(generator, profile.device)
         if logprobs is not None and whole_number("logprobs", logprobs, 0) > profile.vocab:
             raise CacheError(f"logprobs={logprobs} is more than the model's {profile.vocab} tokens. Ask for fewer.")
         _check_switches(own := _without_assistant(overrides))
         if overrides.get("assistant_model") is not None:
             own.setdefault("prompt_lookup_num_tokens", None)  # the batcher's would come first
-        defaults = self._over(engine.options) if isinstance(engine, StateEngine) else self.options
+        defaults = self._over(state.options) if isinstance(state, InnerState) else self.options
         _check_honoured(options := merge_options(state_defaults(defaults, None, own), None, own))
-        contents = self._of_state(engine, plan) if isinstance(engine, StateEngine) else None
+        contents = self._of_state(state, plan) if isinstance(state, InnerState) else None
         prompt = contents.prompt if contents else self._prompt(given, options, plan)
         check_fits(profile, plan, kept := rolled_prompt(plan.sizing, prompt))
         criteria = self._with_stop_strings(options, stopping_criteria)
         rules = rules_for(profile, prompt, options, logits_processor, criteria, self.tokenizer)
-        settings = settings_of(rules, bool(options.do_sample))
-        check_can_roll(plan.sizing, kept, settings.max_new_tokens, options)
-        settings.generator, settings.logprobs = generator, logprobs
-        settings.clocks = [
-            own for own in settings.budgets if type(own) is MaxTimeCriteria and own not in (criteria or ())
+        sampler = JobSampler(rules, bool(options.do_sample), generator)
+        check_can_roll(plan.sizing, kept, sampler.max_new_tokens, options)
+        sampler.logprobs = logprobs
+        sampler.clocks = [
+            own for own in sampler.budgets if type(own) is MaxTimeCriteria and own not in (criteria or ())
         ]
         start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
-        job = Job(rows_of(kept)[0], settings, start, store and store.scopes.name)
+        job = Job(rows_of(kept)[0], sampler, start, store and store.scopes.name)
         job.version, job.maker = profile.watch.latest, contents.identity if contents else None
         if prompt.source and not contents:
             job.maker = self._encoder = profile.watch.identify(self._encoder)
@@ -101,9 +101,9 @@ class Intake:
             job.end("stop")
         return job
 
-    def _of_state(self, engine: StateEngine, plan: CachePlan) -> Contents:
-        theirs = engine.cache.plan
-        if engine.runner.model is not self.runner.model or engine.runner.first_position != self.runner.first_position:
+    def _of_state(self, state: InnerState, plan: CachePlan) -> Contents:
+        theirs, engine = state.cache.plan, state.engine
+        if engine.model is not self.profile.model or engine.first_position != self.profile.first_position:
             raise CacheError("This state is of another model, or numbers positions otherwise. Pass its tokens instead.")
         if (theirs.packing, theirs.sizing.offloaded) != (plan.packing, plan.sizing.offloaded):
             raise CacheError(
@@ -115,11 +115,9 @@ class Intake:
                 "This state rolls otherwise than the batcher. Give both the same rolling_length and keep_first, or "
                 "pass the state's tokens."
             )
-        if engine.last.prompt.rows != 1:
-            raise CacheError(
-                f"A request is one row, and this state has {engine.last.prompt.rows}. Use fork and select."
-            )
-        return engine.fed()
+        if state.last.prompt.rows != 1:
+            raise CacheError(f"A request is one row, and this state has {state.last.prompt.rows}. Use fork and select.")
+        return state.fed()
 
     def _prompt(self, given: Any, options: GenerationConfig, plan: CachePlan) -> Prompt:
         if isinstance(given, str | bytes):

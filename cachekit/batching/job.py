@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from cachekit.batching.settings import JobSettings
-from cachekit.hf.contents import EMPTY, Sequence
+from cachekit.batching.sampler import JobSampler
+from cachekit.engine.engine import Engine
+from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.identity import Identity
 from cachekit.model.walk import Version
 from cachekit.prompts.row import Row
@@ -34,11 +35,11 @@ class Job:
     `start` is the sequence of the state that it continues, if any.
     """
 
-    def __init__(self, prompt: Row, settings: JobSettings, start: Sequence = EMPTY, scope: Hashable = None) -> None:
-        self.prompt, self.settings, self.start, self.scope = prompt, settings, start, scope
+    def __init__(self, prompt: Row, sampler: JobSampler, start: Sequence = EMPTY, scope: Hashable = None) -> None:
+        self.prompt, self.sampler, self.start, self.scope = prompt, sampler, start, scope
         self.sequence, self._row = start, prompt
         self._earlier = np.empty(0, np.int64)  # the new tokens from before it last rolled
-        self.has_logprobs = settings.logprobs is not None
+        self.has_logprobs = sampler.logprobs is not None
         self.steps: list[NewToken] = []
         self.error: BaseException | None = None
         self._cut_short: Reason | None = None
@@ -76,7 +77,7 @@ class Job:
 
     @property
     def remaining(self) -> int:
-        return self.settings.max_new_tokens - len(self.steps)
+        return self.sampler.max_new_tokens - len(self.steps)
 
     @property
     def is_prefilling(self) -> bool:
@@ -85,8 +86,14 @@ class Job:
 
     def history(self, last: int | None = None) -> np.ndarray:
         """The ids that processors and criteria see, or the `last` of them."""
-        pieces = self.settings.history, self._earlier, self.row.ids[self.prompt.total :]
+        pieces = self.sampler.history, self._earlier, self.row.ids[self.prompt.total :]
         return np.concatenate([own[-last:] for own in pieces])[-last:] if last else np.concatenate(pieces)
+
+    def take(self, sequence: Sequence, start: int) -> None:
+        """A longer sequence, which was computed from `start` on."""
+        self.sequence = sequence
+        if start < self.prompt_tokens and not self.has_rolled:
+            self.computed = min(self.computed + min(sequence.length, self.prompt_tokens) - start, self.prompt_tokens)
 
     def roll(self, row: Row, sequence: Sequence) -> None:
         """The tokens that it keeps become its prompt."""
@@ -99,7 +106,7 @@ class Job:
     def begin(self) -> None:
         """`max_time` counts from here, as the wait for a turn is no part of it."""
         self.started = time.perf_counter()
-        for clock in self.settings.clocks:
+        for clock in self.sampler.clocks:
             clock.initial_timestamp = time.time()
 
     def record(self, step: NewToken) -> None:
@@ -128,5 +135,15 @@ class Job:
         """Once it has ended. Only its results stay."""
         self.sequence, self.start = self.sequence if self.keeps_sequence else EMPTY, EMPTY
         self.keys, self.drafter, self.noise = None, None, {}
-        for name in ("prompt", "_row", "settings"):
+        for name in ("prompt", "_row", "sampler"):
             vars(self).pop(name, None)
+
+
+def extend(engine: Engine, goals: dict[Job, int]) -> None:
+    """Bring jobs to these lengths. If a forward fails, those that have had their own keep the result."""
+    jobs = [job for job, goal in goals.items() if job.sequence.length < goal]
+    for places in engine.apart([job.row for job in jobs]):
+        group = [jobs[place] for place in places]
+        rows, own = [job.row for job in group], {place: goals[job] for place, job in enumerate(group)}
+        for job, sequence in zip(group, engine.extend(rows, [job.sequence for job in group], own), strict=True):
+            job.take(sequence, job.sequence.length)

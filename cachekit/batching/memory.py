@@ -10,13 +10,12 @@ import torch
 
 from cachekit.batching.common import CommonPrefixes
 from cachekit.batching.job import Job
-from cachekit.engine.runner import Runner
+from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
-from cachekit.hf.contents import Sequence
 from cachekit.memory.allocation import device_memory, free_memory
 from cachekit.memory.group import PACKED_BY_LAYER
-from cachekit.memory.held import Held, nbytes_of
+from cachekit.memory.sequence import Sequence, bytes_held
 from cachekit.plan.paging import Paging
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.row import Row
@@ -30,7 +29,7 @@ _ENDLESS = 1 << 24  # tokens
 class Sizes:
     """Bytes of a row, going by one that the model has really made. `row` is the one that `held` is of."""
 
-    def __init__(self, held: Held, row: Row, is_stock: bool) -> None:
+    def __init__(self, held: Sequence, row: Row, is_stock: bool) -> None:
         self.layouts = [track.layout for track in held.tracks.values()]
         state, cross = (own.bundle.nbytes / own.bundle.rows if own else 0 for own in (held.state, held.cross))
         self.state: float = 0 if is_stock else state
@@ -62,20 +61,15 @@ def _new_pages(paging: Paging, length: int, new: int) -> int:
     return min(touched * page, 2 * paging.row_bytes(length + new))  # a window makes no page that it would drop
 
 
-def bytes_held(sequences: Iterable[Sequence]) -> int:
-    """What they have in common counts once."""
-    return sum(map(nbytes_of, {block for own in sequences for block in own.held.blocks_of_memory}))
-
-
 class Budget:
     """`max_bytes`, or else a `share` of what the jobs hold and what the device has free.
 
     With `reserves`, a job runs only once there is room for all the tokens that it may make.
     """
 
-    def __init__(self, runner: Runner, plan: CachePlan, max_bytes: float | None, reserves: bool = False) -> None:
-        self.runner, self.plan, self.reserves = runner, plan, reserves
-        self.device = torch.device("cpu") if plan.sizing.offloaded else runner.device
+    def __init__(self, engine: Engine, max_bytes: float | None, reserves: bool = False) -> None:
+        self.engine, self.plan, self.reserves = engine, engine.cache.plan, reserves
+        self.device = torch.device("cpu") if self.plan.sizing.offloaded else engine.device
         # The rest is for activations. A CPU's memory is everyone else's too.
         self.share = 0.6 if self.device.type in ("cpu", "mps") else 0.8
         self.limit_to(max_bytes)
@@ -103,9 +97,9 @@ class Budget:
 
     def check_fits(self, job: Job) -> None:
         """Going by the plan, as nothing may have been computed yet."""
-        length = self.plan.sizing.held(job.prompt.total + job.settings.max_new_tokens)
+        length = self.plan.sizing.held(job.prompt.total + job.sampler.max_new_tokens)
         self.plan.sizing.check(length)
-        plans = [self.plan, *([job.drafter.model.cache.plan] if job.drafter and job.drafter.model else [])]
+        plans = [self.plan, *([job.drafter.model.engine.cache.plan] if job.drafter and job.drafter.model else [])]
         limit = self._room
         if sum(plan.nbytes_at_most(1, length) for plan in plans) < limit and self.max_bytes is None:
             return
@@ -123,7 +117,7 @@ class Budget:
         """Until some job holds a row, sizes are unknown, and so one job runs alone."""
         for job in jobs:
             if self._sizes is None and job.sequence.length:
-                self._sizes = Sizes(job.sequence.held, job.prompt, self.plan.has_stock_layers)
+                self._sizes = Sizes(job.sequence, job.prompt, self.plan.has_stock_layers)
 
     def spare(self, jobs: Collection[Job], common: CommonPrefixes, drafts: int = 0) -> float:
         """What is left once these jobs have all that they need to make their next tokens, with up to `drafts` each."""
@@ -178,11 +172,11 @@ class Budget:
 
     def _unpaged(self, job: Job) -> float:
         """What a filler row like this job's would take. Only a graph has such rows."""
-        return self._sizes.parts(job.prompt, job.total) if self._sizes and self.runner.stepper else 0
+        return self._sizes.parts(job.prompt, job.total) if self._sizes and self.engine.stepper else 0
 
     def _fillers(self, rows: int) -> float:
         """The bytes of the rows that a graph adds to a batch of `rows`."""
-        return self._widest and 2 * (padded_rows(rows, bool(self.runner.compiling.mode)) - rows) * self._widest
+        return self._widest and 2 * (padded_rows(rows, bool(self.engine.compiling.mode)) - rows) * self._widest
 
     def _need(self, job: Job, drafts: int = 0) -> float:
         if self._sizes is None:
@@ -192,7 +186,7 @@ class Budget:
             need, length = self._sizes.growth(job.prompt, length, max(job.total - length, 1)), job.total
         drafts = min(job.drafter.count, job.remaining, drafts) if job.drafter and not job.is_prefilling else 0
         ahead = self.plan.sizing.held(job.total + job.remaining) - job.total
-        ahead = ahead if self.reserves else drafts or self.runner.stepper is not None
+        ahead = ahead if self.reserves else drafts or self.engine.stepper is not None
         need += self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))
         need += drafts * self._sizes.state  # as it was before each of them
         if job.drafter and (model := job.drafter.model):

@@ -5,10 +5,9 @@ from collections.abc import Collection
 
 from cachekit.batching.common import CommonPrefixes
 from cachekit.batching.job import Job
+from cachekit.engine.engine import Engine
 from cachekit.engine.regime import regime_of
-from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
-from cachekit.hf.cache import Cache
 from cachekit.model.identity import Identity, has_other_code
 from cachekit.store.prefixes import Key, Prefixes, marks_for
 
@@ -16,8 +15,8 @@ from cachekit.store.prefixes import Key, Prefixes, marks_for
 class Reuse:
     """It also notices when the model changes, as keys from before that must serve no other request."""
 
-    def __init__(self, runner: Runner, cache: Cache, store: Prefixes | None, running: Collection[Job]) -> None:
-        self.profile, self.cache, self.store, self.running = runner.profile, cache, store, running
+    def __init__(self, engine: Engine, store: Prefixes | None, running: Collection[Job]) -> None:
+        self.profile, self.cache, self.store, self.running = engine.profile, engine.cache, store, running
         self.shares = True  # among requests
         self.common = CommonPrefixes(self.profile)
         self.caller_has_run = True  # since the weights were last read, so they may have been written in any way

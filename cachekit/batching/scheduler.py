@@ -13,11 +13,10 @@ from cachekit.batching.job import Job
 from cachekit.batching.memory import Budget
 from cachekit.batching.prefilling import Prefilling
 from cachekit.batching.reuse import Reuse
-from cachekit.engine.advance import gains_from_padding
+from cachekit.engine.chunks import gains_from_padding
+from cachekit.engine.engine import Engine
+from cachekit.engine.regime import regime_of, restarted
 from cachekit.engine.rolling import rolled_row
-from cachekit.engine.runner import Runner
-from cachekit.hf.cache import Cache
-from cachekit.hf.contents import EMPTY
 from cachekit.store.prefixes import Prefixes
 
 _CPU_ROWS, _ACCELERATOR_ROWS = 64, 256
@@ -29,15 +28,14 @@ class Scheduler:
     Any thread may append to `arrivals` and `cancelled`. All else is for one thread at a time.
     """
 
-    def __init__(
-        self, runner: Runner, cache: Cache, budget: Budget, max_rows: int | None, store: Prefixes | None
-    ) -> None:
-        self.runner, self.profile, self.cache, self.budget = runner, runner.profile, cache, budget
-        self.limit_rows(max_rows or (_ACCELERATOR_ROWS if gains_from_padding(runner.device) else _CPU_ROWS))
+    def __init__(self, engine: Engine, budget: Budget, max_rows: int | None, store: Prefixes | None) -> None:
+        self.engine, self.profile, self.cache, self.budget = engine, engine.profile, engine.cache, budget
+        self.cache.core.is_running = True  # nobody else sees it, so a batch can stay there from round to round
+        self.limit_rows(max_rows or (_ACCELERATOR_ROWS if gains_from_padding(engine.device) else _CPU_ROWS))
         self.arrivals, self.cancelled = deque[Job](), deque[Job]()
         self.waiting: OrderedDict[Job, None] = OrderedDict()  # these two are ordered sets, oldest first
         self.running: dict[Job, None] = {}
-        self.reuse = Reuse(runner, cache, store, self.running)
+        self.reuse = Reuse(engine, store, self.running)
         self.max_tokens: int | None = None  # in a forward that checks drafts
         self._warned = False
 
@@ -56,15 +54,14 @@ class Scheduler:
         if not self.has_work:
             return
         self.reuse.check_model()
-        as_given = self._must_feed_as_given()
-        with torch.inference_mode(False), torch.no_grad(), self.cache.core.running():
-            self._roll_rows()
-            self._restart_rows()
-            self._prefill(Prefilling(self.runner, self.cache, self.reuse, as_given))
+        self._warn_if_slow()
+        with torch.inference_mode(False), torch.no_grad():
+            self._cut_back_rows()
+            self._prefill(Prefilling(self.engine, self.reuse))
             self._make_room()
             ready = [job for job in self.running if not job.is_prefilling]
-            Decoding(self.runner, self.cache, as_given, self._isolating, self._longest_draft(ready)).run(ready)
-            self.reuse.caller_has_run |= any(job.settings.own or job.settings.criteria for job in ready)
+            Decoding(self.engine, self._isolating, self._longest_draft(ready)).run(ready)
+            self.reuse.caller_has_run |= any(job.sampler.own or job.sampler.criteria for job in ready)
         self.release_ended()
 
     def _queue_arrivals(self) -> None:
@@ -91,6 +88,7 @@ class Scheduler:
         while self.cancelled:
             self._remove(self.cancelled[0])
             self.cancelled.popleft()
+        self.cache.core.keep_only({job.sequence for job in self.running})
 
     def _remove(self, job: Job) -> None:
         self.reuse.common.leave(job)
@@ -98,29 +96,23 @@ class Scheduler:
         self.waiting.pop(job, None)
         job.release()
 
-    def _must_feed_as_given(self) -> bool:
-        """Whether each job needs the very forwards that it would have alone, as beside a hook."""
+    def _warn_if_slow(self) -> None:
         if (reason := self.profile.why_fed_as_given()) and len(self.running) > 1 and not self._warned:
             self._warned = True
             warnings.warn(f"Each request gets forwards of its own, which is slow: {reason}.", stacklevel=1)
-        return bool(reason)
 
-    def _roll_rows(self) -> None:
-        sizing = self.cache.plan.sizing
-        for job in [job for job in self.running if sizing.dropped(job.total)] if sizing.rolls else ():
+    def _cut_back_rows(self) -> None:
+        """A row that rolls, or comes to need other rotary frequencies, is computed again and shares no more."""
+        for job in self.running if self.cache.plan.sizing.rolls or self.profile.rope_threshold else ():
             self._roll(job)
+            if (regime := regime_of(self.profile, job.row)) != regime_of(self.profile, job.prompt):
+                self.reuse.common.leave(job)
+            job.sequence = restarted(self.profile, job.sequence, regime)
 
     def _roll(self, job: Job) -> None:
-        self.reuse.common.leave(job)
-        job.roll(*rolled_row(self.profile, self.cache.plan.sizing, job.row, job.sequence))
-
-    def _restart_rows(self) -> None:
-        """Past its threshold, a model needs all of a row's keys with other rotary frequencies."""
-        for job in self.running if self.profile.rope_threshold is not None else ():
-            if self.profile.is_long(job.total) != self.profile.is_long(job.prompt.total):
-                self.reuse.common.leave(job)
-            if not self.profile.dynamic_rope and job.sequence.regime.long_rope != self.profile.is_long(job.total):
-                job.sequence = EMPTY
+        if self.cache.plan.sizing.dropped(job.total):
+            self.reuse.common.leave(job)
+            job.roll(*rolled_row(self.profile, self.cache.plan.sizing, job.row, job.sequence))
 
     def _isolating(self, action: Callable[[list[Job]], None], jobs: list[Job]) -> None:
         """If `action` fails, try it on each half of the jobs. Only one that fails alone is at fault."""
@@ -163,8 +155,7 @@ class Scheduler:
                 job.end("error", error)
                 self._remove(job)
                 continue
-            if self.cache.plan.sizing.dropped(job.total):  # it was set aside when full
-                self._roll(job)
+            self._roll(job)  # it may have been set aside when full
             stored = prefilling.start(job, self.running, claims)
             self.budget.learn([job])
             if (spare := self.budget.spare_with(job, spare, self.running, self.reuse.common)) < 0 and self.running:
@@ -206,5 +197,6 @@ class Scheduler:
         for job in list(reversed(self.running)):
             self._set_aside(job)
         self.reuse.common.drop()
+        self.cache.core.clear()
         self._rows = self.max_rows
         return held

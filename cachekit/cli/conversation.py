@@ -61,7 +61,7 @@ class Conversation:
         if self.state is not None:
             if self.state.tokens.shape[0] != 1:
                 raise CacheError(f"{resume} holds a batch. Save one row of it, with state.select([0]).")
-            self.messages = None if raw else self.state.engine.messages
+            self.messages = None if raw else self.state.inner.messages
             self._store(self.state)
         elif self.tokenizer.chat_template and not raw:
             self.messages = [] if system is None else [{"role": "system", "content": system}]
@@ -70,13 +70,13 @@ class Conversation:
         self.generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
         self.profile, self._warned = Profile(self.model), False
         self.memory = self._cache_options()
-        self.plan = self.state.engine.cache.plan if self.state else plan_cache(self.model, **self.memory)
+        self.plan = self.state.inner.cache.plan if self.state else plan_cache(self.model, **self.memory)
         if settings.compress is not None and (reason := why_not_compressed(self.profile, self.plan)):
             raise CacheError(f"Cannot compress: {reason}. Drop --compress.")
 
     def _cache_options(self) -> dict[str, Any]:
         if self.state is not None:
-            return options_of(self.state.engine.cache.plan.sizing, self.state.engine.cache.plan.packing)
+            return options_of(self.state.inner.cache.plan.sizing, self.state.inner.cache.plan.packing)
         memory = self.settings.memory
         if self.messages and memory.rolling_length and memory.keep_first is None:  # the system message must stay
             first = common_length(*(np.array(self._encode(self.messages, text)) for text in "ab"))
@@ -134,7 +134,7 @@ class Conversation:
         answer = self.tokenizer.decode(tokens, skip_special_tokens=True)
         if earlier is not None:
             self.messages = [*earlier, {"role": "user", "content": text}, {"role": "assistant", "content": answer}]
-        state.engine.messages = self.messages
+        state.inner.messages = self.messages
         report = {
             "text": answer,
             "tokens": tokens,
@@ -143,7 +143,7 @@ class Conversation:
             "reused_tokens": reused,
             "prefill_seconds": first - started,
             "tokens_per_second": rate,
-            "cache_bytes": state.engine.cache.nbytes,
+            "cache_bytes": state.inner.cache.nbytes,
         }
         if streamer is None:
             print(json.dumps(report), flush=True)
@@ -163,12 +163,12 @@ class Conversation:
         self._drop_compressed()
         if first and self.settings.save:
             self.state = self._prefill(first)[0]
-            self.state.engine.messages = self.messages
+            self.state.inner.messages = self.messages
             self.state.save(self.settings.save)
         print("The chat starts anew.", file=sys.stderr)
 
     def _compressed_tokens(self) -> int:
-        return 0 if self.state is None else self.state.engine.last.compressed[0]
+        return 0 if self.state is None else self.state.inner.last.compressed[0]
 
     def _drop_compressed(self) -> None:
         """A compressed state is of no use once its beginning has changed."""
@@ -176,9 +176,9 @@ class Conversation:
             self.state = None
 
     def _store(self, state: DecodeState) -> None:
-        engine, store, profile = state.engine, self.store, state.engine.runner.profile
+        inner, store, profile = state.inner, self.store, state.inner.engine.profile
         if store is not None and not store.why_unusable(profile, 1, None):
-            store.keep(profile, engine.last, store.key(profile, engine.cache, engine.last.identity, None))
+            store.keep(profile, inner.last, store.key(profile, inner.cache, inner.last.identity, None))
             if store.disk is not None:
                 store.disk.flush()  # the reply has been shown, and a chat may be ended in any way
 
@@ -216,7 +216,7 @@ class Conversation:
         self.state, reused = self._prefill(ids)
         try:
             with _progress("compress", len(ids), len(ids)) as progress:
-                self.state.engine.compress(self.settings.compress, Rereading(self.tokenizer, progress))
+                self.state.inner.compress(self.settings.compress, Rereading(self.tokenizer, progress))
         except CacheError as refusal:
             if not in_chat:
                 raise

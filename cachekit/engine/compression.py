@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from cachekit.engine.feed import fed_alone
+from cachekit.engine.engine import Engine
 from cachekit.engine.reread import FIRST, Rereading, Scores, why_unreadable
-from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError, Compressed
-from cachekit.hf.cache import Cache
-from cachekit.hf.contents import EMPTY, Contents, Sequence, trimmed
+from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
-from cachekit.memory.held import Held
+from cachekit.memory.sequence import EMPTY, Sequence, trimmed
 from cachekit.memory.span import Columns, Pair, Span
 from cachekit.memory.track import Track
 from cachekit.model.profile import Profile
@@ -29,12 +27,12 @@ def check_share(keep: Any) -> None:
         raise CacheError(f"keep is the share of keys and values to keep, above 0 and up to 1, not {keep!r}. Try 0.3.")
 
 
-def compressed(runner: Runner, plan: CachePlan, contents: Contents, keep: float, rereading: Rereading) -> Contents:
+def compressed(engine: Engine, contents: Contents, keep: float, rereading: Rereading) -> Contents:
     """For contents that lack nothing. Each row is compressed by itself, and rows that were one stay so."""
-    _refuse(why_not_compressed(runner.profile, plan) or _why_not_these(runner.profile, contents))
+    _refuse(why_not_compressed(engine.profile, engine.cache.plan) or _why_not_these(engine.profile, contents))
     assert contents.identity is not None
-    contents.identity.check(runner.profile.watch.identify())
-    work, done = _Compression(runner, plan, keep, rereading), dict[Sequence, Sequence]()
+    contents.identity.check(engine.profile.watch.identify())
+    work, done = _Compression(engine, keep, rereading), dict[Sequence, Sequence]()
     with torch.inference_mode(False), torch.no_grad():
         for row, sequence in zip(rows_of(contents.prompt), contents.sequences, strict=True):
             if row.total and sequence not in done:
@@ -74,37 +72,38 @@ def _refuse(reason: str | None) -> None:
 
 
 class _Compression:
-    def __init__(self, runner: Runner, plan: CachePlan, keep: float, rereading: Rereading) -> None:
-        self.runner, self.keep, self.rereading = replace(runner, stepper=None), keep, rereading
+    def __init__(self, engine: Engine, keep: float, rereading: Rereading) -> None:
+        self.keep, self.rereading, plan = keep, rereading, engine.cache.plan
         plan = replace(plan, sizing=Sizing(offloaded=plan.sizing.offloaded))  # a repeated chunk may pass any limit
-        self.cache, self.exact_cache = (build_cache(runner.model, own) for own in (plan, replace(plan, packing=None)))
+        caches = (build_cache(engine.model, own) for own in (plan, replace(plan, packing=None)))
+        self.engine, self.exact_engine = (replace(engine, cache=cache, stepper=None) for cache in caches)
 
     def run(self, row: Row, sequence: Sequence) -> Sequence:
         if sequence.compressed is not None:  # a share is of all entries, so those that were dropped must come back
-            sequence = self._fed(self.cache, row, EMPTY)
+            sequence = _fed(self.engine, row, EMPTY)
         sequence = sequence.without_checkpoints()
-        full = {layers: track for layers, track in sequence.held.tracks.items() if not track.layout.paging.window}
-        with self.cache.core.running():
-            _refuse(why_unreadable(self.runner, self.cache, row, sequence, [n for layers in full for n in layers]))
+        full = {layers: track for layers, track in sequence.tracks.items() if not track.layout.paging.window}
+        with self.engine.cache.core.running():
+            _refuse(why_unreadable(self.engine, row, sequence, [layer for layers in full for layer in layers]))
         if self.keep == 1:
             return sequence
-        exact = self._fed(self.exact_cache, row, EMPTY) if self.cache.plan.packing else sequence
-        with self.exact_cache.core.running():
-            scores, queries = self.rereading.run(self.runner, self.exact_cache, row, exact)
+        exact = _fed(self.exact_engine, row, EMPTY) if self.engine.cache.plan.packing else sequence
+        with self.exact_engine.cache.core.running():
+            scores, queries = self.rereading.run(self.exact_engine, row, exact)
         kept = highest(scores, self.keep)
-        tracks = {layers: _compressed_track(own, layers, kept, queries, exact.held) for layers, own in full.items()}
-        held = replace(sequence.held, tracks=sequence.held.tracks | tracks)
-        (result,) = trimmed((replace(sequence, held=held),), share=1)
+        tracks = {layers: _compressed_track(own, layers, kept, queries, exact) for layers, own in full.items()}
+        (result,) = trimmed([replace(sequence, tracks=sequence.tracks | tracks)], share=1)
         result = replace(result, compressed=result)
         try:
-            self._fed(self.cache, row.extended(row.ids[-1:]), result)
+            _fed(self.engine, row.extended(row.ids[-1:]), result)
         except Compressed:
             _refuse("the model reads its cached keys outside its attention")
         return result
 
-    def _fed(self, cache: Cache, row: Row, sequence: Sequence) -> Sequence:
-        with cache.core.running():
-            return fed_alone(self.runner, cache, row, sequence)
+
+def _fed(engine: Engine, row: Row, sequence: Sequence) -> Sequence:
+    with engine.cache.core.running():
+        return engine.extend([row], [sequence])[0]
 
 
 def highest(scores: Scores, keep: float) -> Scores:
@@ -119,7 +118,7 @@ def highest(scores: Scores, keep: float) -> Scores:
 
 
 def _compressed_track(
-    track: Track, layers: tuple[int, ...], kept: Scores, queries: dict[int, torch.Tensor], exact: Held
+    track: Track, layers: tuple[int, ...], kept: Scores, queries: dict[int, torch.Tensor], exact: Sequence
 ) -> Track:
     def read(lane: int) -> Pair:
         group, own = next((group, own) for group, own in exact.tracks.items() if layers[lane] in group)

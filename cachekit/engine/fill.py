@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import cycle
 from typing import Any, NamedTuple
 
-from cachekit.engine.feed import Feed, fed
+from cachekit.engine.engine import Engine
 from cachekit.engine.resume import matched
-from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.hf.contents import EMPTY, Contents
+from cachekit.hf.contents import Contents
+from cachekit.memory.sequence import EMPTY
 from cachekit.model.identity import Identity
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.media import WrongMedia, refusing_mismatch
@@ -23,25 +23,25 @@ class Filled(NamedTuple):
     reused: int  # real tokens that were not computed
 
 
-def fill(runner: Runner, cache: Cache, held: Contents, prompt: Prompt) -> Filled:
+def fill(engine: Engine, held: Contents, prompt: Prompt) -> Filled:
     """Call it inside `Core.commit`."""
-    start, marks = matched(runner, held, prompt)
+    start, marks = matched(engine, held, prompt)
     if any(old > new for old, new in zip(cycle(held.compressed), start.compressed)):
         warnings.warn(
             "This prompt cannot go on from the cache's compressed tokens, so it is computed anew and held whole. To "
             "keep them, add the new ids to the old ones, and do not tokenize the whole text again.",
             stacklevel=1,
         )
-    return fill_from(runner, cache, start, marks)
+    return fill_from(engine, start, marks)
 
 
-def fill_from(runner: Runner, cache: Cache, start: Contents, marks: list[list[int]]) -> Filled:
+def fill_from(engine: Engine, start: Contents, marks: list[list[int]]) -> Filled:
     if start.identity is not None and start.identity.mixed_code and start.is_empty:
         start = replace(start, identity=replace(start.identity, mixed_code=False))  # none of those keys is left
-    contents = (feed := Feed(runner, cache, start, marks)).run()
+    before, contents = engine.cache.core.computed, engine.complete(start, marks)
     if contents.identity is not None:  # another thread may have changed the model meanwhile
-        contents = contents.made_also_by(runner.profile.watch.identify(contents.identity, can_wait=False))
-    return Filled(contents, sum(contents.prompt.totals) - feed.computed)
+        contents = contents.made_also_by(engine.profile.watch.identify(contents.identity, can_wait=False))
+    return Filled(contents, sum(contents.prompt.totals) - (engine.cache.core.computed - before))
 
 
 def first_that_fits(prompts: list[Prompt], held: Contents, attempt: Callable[[Prompt], Filled]) -> Filled:
@@ -57,13 +57,13 @@ def first_that_fits(prompts: list[Prompt], held: Contents, attempt: Callable[[Pr
     return first_that_fits(prompts[1:], held, attempt)
 
 
-def lined_up(runner: Runner, cache: Cache, contents: Contents) -> Contents:
+def lined_up(engine: Engine, contents: Contents) -> Contents:
     """With nothing missing, and if possible as one rectangle, for which stock layers are computed again."""
-    contents = fed(runner, cache, contents)
+    contents = engine.complete(contents)
     prompt = contents.prompt
-    if cache.core.can_show(contents) or prompt.media or runner.profile.why_no_padding(prompt.length):
+    if engine.cache.core.can_show(contents) or prompt.media or engine.profile.why_no_padding(prompt.length):
         return contents
-    return fed(runner, cache, replace(contents, sequences=(EMPTY,) * prompt.rows))
+    return engine.complete(replace(contents, sequences=(EMPTY,) * prompt.rows))
 
 
 def check_shown(cache: Cache) -> None:
@@ -75,13 +75,13 @@ def check_shown(cache: Cache) -> None:
 
 
 def usable_contents(
-    runner: Runner, cache: Cache, prompt: Prompt, identity: Identity | None, is_live: bool = False
+    model: Any, cache: Cache, prompt: Prompt, identity: Identity | None, is_live: bool = False
 ) -> Contents:
     """What a cache holds, if it is empty or its tokens are known. Without an identity it is for one use.
 
     The cache of a state that `is_live` goes on under a model that has changed, as that state would.
     """
-    check_owner(runner.model, cache)
+    check_owner(model, cache)
     if (contents := cache.core.contents) is None and (cache.get_seq_length() or cache.batch_size > 0):
         raise CacheError(
             "This cache already holds tokens, and cachekit did not see which. Call cache.reset(), or pass a new one."

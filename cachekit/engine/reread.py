@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from cachekit.attention.scoring import Scoring
-from cachekit.engine.feed import fed_alone
-from cachekit.engine.runner import Runner
+from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
-from cachekit.hf.cache import Cache
-from cachekit.hf.contents import Sequence
 from cachekit.hf.routing import listening
+from cachekit.memory.sequence import Sequence
 from cachekit.memory.span import Span
 from cachekit.prompts.row import Row
 
@@ -42,17 +40,17 @@ class Rereading:
         self.asks = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else list[int]() for text in _ASKS]
         self.progress = progress
 
-    def run(self, runner: Runner, cache: Cache, row: Row, sequence: Sequence) -> Heard:
+    def run(self, engine: Engine, row: Row, sequence: Sequence) -> Heard:
         """For the layers that keep every token. Each chunk is repeated after the whole text, and then forgotten."""
-        if max(chain([0], *self.asks)) >= runner.profile.vocab:
+        if max(chain([0], *self.asks)) >= engine.profile.vocab:
             raise CacheError("The tokenizer gives ids that the model does not have. Pass the model's own, or none.")
-        size = _chunk_size(runner, row.total, max(map(len, self.asks)) + _CUE)
+        size = _chunk_size(engine, row.total, max(map(len, self.asks)) + _CUE)
         scores, queries = dict[int, list[torch.Tensor]](), dict[int, torch.Tensor]()
         for start in range(0, row.total, size):
             stop = min(start + size, row.total)
             ids = [*self.asks[bool(start)], *row.ids[max(start - _CUE, 0) : stop].tolist()]
             with listening(listener := _Listener(start, stop, row.total, queries)):
-                fed_alone(runner, cache, row.extended(ids), sequence)
+                engine.extend([row.extended(ids)], [sequence])
             for layer, own in listener.scores.items():
                 scores.setdefault(layer, []).append(own.cpu())
             if self.progress is not None:
@@ -60,16 +58,16 @@ class Rereading:
         return Heard({layer: torch.cat(own, 1) for layer, own in scores.items()}, queries)
 
 
-def why_unreadable(runner: Runner, cache: Cache, row: Row, sequence: Sequence, layers: list[int]) -> str | None:
+def why_unreadable(engine: Engine, row: Row, sequence: Sequence, layers: list[int]) -> str | None:
     """Against scoring these layers, and against their attending to entries that have no columns. It costs one step."""
-    _chunk_size(runner, row.total, _CUE)
+    _chunk_size(engine, row.total, _CUE)
     heard: dict[int, bool] = {}
 
     def note(layer: int, query: torch.Tensor, span: Span, scoring: Scoring | None) -> None:
         heard[layer] = heard.get(layer, True) and scoring is not None and _is_plain(scoring, query.shape[2], span.count)
 
     with listening(note):
-        fed_alone(runner, cache, row.extended(row.ids[[-1, -1]]), sequence)
+        engine.extend([row.extended(row.ids[[-1, -1]])], [sequence])
     if missed := [layer for layer in layers if layer not in heard]:
         return f"layer {missed[0]} alters its cached keys, as latent attention does, or has attention code of its own"
     if odd := [layer for layer in layers if not heard[layer]]:
@@ -84,9 +82,9 @@ def _is_plain(scoring: Scoring, new: int, count: int) -> bool:
     return bool((mask == causal if mask.dtype == torch.bool else torch.where(causal, mask == 0, mask < -1e4)).all())
 
 
-def _chunk_size(runner: Runner, length: int, lead: int) -> int:
+def _chunk_size(engine: Engine, length: int, lead: int) -> int:
     """A chunk and the `lead` tokens before it should stay within the model's context."""
-    profile = runner.profile
+    profile = engine.profile
     if (room := (profile.context or length + lead + CHUNK) - length - lead) >= _LEAST_CHUNK:
         return min(room, CHUNK)
     if profile.has_position_table:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from operator import lt
 
+from cachekit.engine.chunks import WORTH_A_FORWARD
 from cachekit.engine.regime import regimes
 from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
-from cachekit.hf.contents import EMPTY, Contents, Regime, Sequence
+from cachekit.hf.contents import Contents
+from cachekit.memory.sequence import EMPTY, Regime, Sequence
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.row import Row, common_length, rows_of
-
-WORTH_A_FORWARD = 8  # tokens that must be saved for a CPU to gain from splitting a forward
 
 
 def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequence:
@@ -21,7 +21,7 @@ def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequenc
         reach = candidate.length
         if reach > limit or (reach == row.total and candidate.logits is None):
             reach = max(min(limit, row.total - 1), 0)  # the last token is fed again, for its logits
-            while (shorter := row.whole_before(candidate.held.reach(reach))) < reach:
+            while (shorter := row.whole_before(candidate.reach(reach))) < reach:
                 reach = shorter
         if (reach > length or reach == length == candidate.length) and candidate.is_finite:
             best, length = candidate, reach
@@ -30,7 +30,7 @@ def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequenc
     if best is sequence and length == best.length:
         return best
     if length < best.length:
-        best = replace(best, held=best.held.cut(length), logits=None)
+        best = best.cut(length)
     checkpoints = tuple(own for own in sequence.checkpoints if own.length <= length)
     return replace(best, checkpoints=checkpoints, compressed=sequence.compressed)
 

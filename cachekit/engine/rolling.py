@@ -9,7 +9,8 @@ from transformers import GenerationConfig
 from cachekit.engine.regime import regime_of
 from cachekit.engine.resume import resumed
 from cachekit.errors import CacheError
-from cachekit.hf.contents import EMPTY, Contents, Sequence, trimmed
+from cachekit.hf.contents import Contents
+from cachekit.memory.sequence import EMPTY, Sequence, trimmed
 from cachekit.model.profile import Profile
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Prompt

@@ -1,4 +1,4 @@
-"""From generation options to the processors and criteria of a loop that yields one token a row."""
+"""transformers' processors and criteria: what is known of each, and those that a set of options asks for."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -11,6 +11,57 @@ from cachekit.model.profile import Profile
 from cachekit.plan.table import OPTIONS, By, new_options, not_honoured
 from cachekit.prompts.prompt import EMBEDDED, Prompt, as_tensor, checked_tokens
 from cachekit.prompts.upstream import generation_rules
+
+# These read nothing but each row's scores.
+SCORES_ONLY = frozenset(
+    """EpsilonLogitsWarper EtaLogitsWarper InfNanRemoveLogitsProcessor LogitNormalization MinPLogitsWarper
+    SuppressTokensLogitsProcessor TemperatureLogitsWarper TopHLogitsWarper TopKLogitsWarper TopPLogitsWarper
+    TypicalLogitsWarper""".split()
+)
+IN_GRAPH = SCORES_ONLY.union(
+    """EosTokenCriteria ForcedBOSTokenLogitsProcessor MaxLengthCriteria NoRepeatNGramLogitsProcessor
+    RepetitionPenaltyLogitsProcessor StopStringCriteria""".split()
+)
+# These treat each row by itself and keep nothing between calls, so rows need not be equally far.
+BY_ROW = IN_GRAPH.union(
+    """ExponentialDecayLengthPenalty ForcedEOSTokenLogitsProcessor MaxTimeCriteria MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor NoBadWordsLogitsProcessor SequenceBiasLogitsProcessor
+    SuppressTokensAtBeginLogitsProcessor WatermarkLogitsProcessor""".split()
+)
+_OUTSIDE = {
+    "it branches on the length, so each prompt would compile again": """AlternatingCodebooksLogitsProcessor
+    ExponentialDecayLengthPenalty ForcedEOSTokenLogitsProcessor MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor SuppressTokensAtBeginLogitsProcessor""",
+    "it holds the prompt, so each prompt would compile again": """EncoderNoRepeatNGramLogitsProcessor
+    EncoderRepetitionPenaltyLogitsProcessor""",
+    "it reads tokens or scores in Python": """ConfidenceCriteria PrefixConstrainedLogitsProcessor
+    WatermarkLogitsProcessor WhisperTimeStampLogitsProcessor""",
+    "it changes its own state when called": """NoBadWordsLogitsProcessor SequenceBiasLogitsProcessor
+    SynthIDTextWatermarkLogitsProcessor UnbatchedClassifierFreeGuidanceLogitsProcessor""",
+    "it needs a loop of its own": "ClassifierFreeGuidanceLogitsProcessor LinearTemperatureScheduleLogitsProcessor",
+    "it reads the clock": "MaxTimeCriteria",
+}
+OUTSIDE = {name: reason for reason, names in _OUTSIDE.items() for name in names.split()}
+
+
+def stock_name(rule: Any) -> str | None:
+    """None unless it is one of transformers' own."""
+    return type(rule).__name__ if type(rule).__module__.startswith("transformers.generation.") else None
+
+
+def why_outside(rule: Any) -> str | None:
+    """Against compiling it."""
+    if (name := stock_name(rule)) is None:
+        return "it is not one of transformers' own"
+    if isinstance(getattr(rule, "prompt_ignore_length", None), int):
+        return "with prompt_ignore_length, each prompt would compile again"
+    return None if name in IN_GRAPH else OUTSIDE.get(name, "it has not been checked")
+
+
+def keeps_to_itself(rule: Any) -> bool:
+    """Whether nobody can tell that it was called once more."""
+    name = stock_name(rule)
+    return name is not None and "SynthID" not in name and not any(map(callable, vars(rule).values()))
 
 
 class Rules(NamedTuple):

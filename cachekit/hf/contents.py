@@ -1,67 +1,14 @@
 """What is known of a cache's rows. None of it ever changes, so undoing a call is keeping the old `Contents`."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 
-from cachekit.memory.held import Held, compacted
 from cachekit.memory.pages import Shared
+from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.identity import Identity
 from cachekit.prompts.prompt import Prompt
-
-MAX_CHECKPOINTS = 4
-
-
-class Regime(NamedTuple):
-    """What a row's keys depend on, besides the tokens before them."""
-
-    long_rope: bool = False  # they were rotated with the frequencies for long inputs
-    two_way: int = 0  # the leading tokens that attended to each other both ways
-
-
-@dataclass(frozen=True, eq=False)
-class Sequence(Shared):
-    """A row's first `length` real tokens, as far as they have been computed."""
-
-    held: Held = field(default_factory=Held)
-    logits: torch.Tensor | None = None  # `[vocab]`, after those tokens
-    regime: Regime = Regime()  # noqa: RUF009
-    foreign: bool = False  # some tokens were fed beside foreign code
-    checkpoints: tuple["Sequence", ...] = ()  # earlier ones, for layers that cannot be cut back
-    compressed: "Sequence | None" = None  # itself as compression left it; it cannot go back any further
-
-    @property
-    def length(self) -> int:
-        return self.held.length
-
-    @cached_property
-    def is_finite(self) -> bool:
-        """A token that overflows spoils the keys of its whole forward, also those before it, and all later logits."""
-        return not isinstance(self.logits, torch.Tensor) or bool(self.logits.max() < torch.inf)
-
-    def without_checkpoints(self) -> "Sequence":
-        return replace(self, checkpoints=()) if self.checkpoints else self
-
-    def checkpointed(self) -> "Sequence":
-        """With itself as a checkpoint. Past the limit, drops the one that saves the least recomputation."""
-        if not self.length or (self.checkpoints and self.checkpoints[-1].length == self.length):
-            return self
-        kept = [*self.checkpoints, replace(self, checkpoints=())]
-        lengths = [0, *(item.length for item in kept)]
-
-        def worth(index: int) -> float:
-            before, own, after = lengths[index : index + 3]
-            return (own - before) * (after - own) / (self.length - own)  # recent ones count for more
-
-        if len(kept) > MAX_CHECKPOINTS:
-            del kept[min(range(MAX_CHECKPOINTS), key=worth)]
-        return replace(self, checkpoints=tuple(kept))
-
-
-EMPTY = Sequence()
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +27,20 @@ class Contents(Shared):
     @classmethod
     def unfed(cls, prompt: Prompt, identity: Identity | None) -> "Contents":
         return cls(prompt, (EMPTY,) * prompt.rows, identity)
+
+    def computed(self, sequences: tuple[Sequence, ...], why_no_padding: str | None) -> "Contents":
+        return Contents(
+            self.prompt, sequences, self.identity, why_no_padding, self.owner, self.finished, self.after_prompt
+        )
+
+    def longer(self, prompt: Prompt, finished: torch.Tensor | None = None, after_prompt: bool = False) -> "Contents":
+        """With a `prompt` that goes on from its own."""
+        return Contents(prompt, self.sequences, self.identity, self.why_no_padding, self.owner, finished, after_prompt)
+
+    def checkpointed(self) -> "Contents":
+        """With a checkpoint at each row's end, where a caller is likely to come back."""
+        marked = {own: own.checkpointed() for own in set(self.sequences)}
+        return replace(self, sequences=tuple(map(marked.__getitem__, self.sequences)))
 
     def made_also_by(self, maker: Identity) -> "Contents":
         if self.identity is None or self.identity is maker:
@@ -121,22 +82,3 @@ class Contents(Shared):
         sequences, finished = tuple(self.sequences[row] for row in rows), self.finished
         finished = None if finished is None else finished[rows]
         return replace(self, prompt=self.prompt.select(rows), sequences=sequences, finished=finished)
-
-
-def trimmed(sequences: tuple[Sequence, ...], share: float = 0.5) -> tuple[Sequence, ...]:
-    """Copy out what these keep of a batch's state and logits, where that is no more than `share` of it."""
-    every = {item for own in sequences for item in (own, *own.checkpoints)}
-    moved = compacted((own.held for own in every), share)
-    users = Counter(own.logits.untyped_storage().data_ptr() for own in every if own.logits is not None)
-    done: dict[Sequence, Sequence] = {}
-    for own in sorted(every, key=lambda own: bool(own.checkpoints)):  # checkpoints first
-        if (logits := own.logits) is not None:
-            storage = logits.untyped_storage()
-            if (
-                logits.nbytes < storage.nbytes()
-                and users[storage.data_ptr()] * logits.nbytes <= share * storage.nbytes()
-            ):
-                logits = logits.clone()
-        checkpoints = tuple(map(done.__getitem__, own.checkpoints))
-        done[own] = replace(own, held=moved.get(own.held, own.held), logits=logits, checkpoints=checkpoints)
-    return tuple(map(done.__getitem__, sequences))

@@ -1,6 +1,6 @@
 """The inside of a cache: what is known of its rows, and how that changes. `Core.commit` is the way in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,9 @@ from cachekit.hf.bare_calls import BareCall
 from cachekit.hf.contents import Contents
 from cachekit.hf.layers.base import reset_layers
 from cachekit.hf.rectangle import Rectangle
-from cachekit.memory.held import nbytes_of
 from cachekit.memory.parts import Bundle
 from cachekit.memory.room import Room
+from cachekit.memory.sequence import Sequence, nbytes_of
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Prompt
 
@@ -30,6 +30,7 @@ class Core(Rectangle):
         self.is_running = False  # whether the layers are in use for cachekit's own forwards
         self.note: Any = None  # about a call that transformers ran; good until the next write
         self.forwards = 0  # grows with each that writes
+        self.computed = 0  # the real tokens that cachekit's own forwards have taken
         self._contents: Contents | None = None
         self._prompt: Prompt | None = None  # that it begins with, as far as calls from outside have shown it
 
@@ -55,12 +56,17 @@ class Core(Rectangle):
         finally:
             self._show_contents()
 
+    def keep_only(self, sequences: Container[Sequence]) -> None:
+        """Let go of the last batch, unless all its rows are among these and so may take another step together."""
+        if self._batch is None or not all(own in sequences for own in self._batch[0] if own):
+            self.clear()
+
     # Memory.
 
     @property
     def nbytes(self) -> int:
         if not self.is_running and self._contents and not self._is_touched:
-            blocks = {block for own in self._contents.sequences for block in own.held.blocks_of_memory}
+            blocks = {block for own in self._contents.sequences for block in own.blocks_of_memory}
             return sum(map(nbytes_of, blocks)) + self.pager.spare.nbytes + self._stock_copies(blocks)
         parts = [*self.parts().values(), *self.parts(cross=True).values()]
         pages = {page for track in self.pager.tracks for page in track.pages}
@@ -87,7 +93,7 @@ class Core(Rectangle):
 
     def before_forward(self) -> None:
         """Call before the layers are written."""
-        self._shown[False], self.note, self.pager.written = None, None, True
+        self._shown[False], self._batch, self.note, self.pager.written = None, None, None, True
         self.forwards += 1
 
     def admit(self, layer: int, length: int, new: int, given: torch.Tensor | None) -> None:
@@ -129,7 +135,7 @@ class Core(Rectangle):
 
     def reserve(self, contents: Contents) -> None:
         if self.plan.sizing.reserved:
-            tracks = [track for own in contents.sequences for track in own.held.tracks.values()]
+            tracks = [track for own in contents.sequences for track in own.tracks.values()]
             self.room.reserve(tracks, contents.prompt.rows, contents.prompt.length)
 
     def check_rows(self, rows: int) -> None:
@@ -148,7 +154,7 @@ class Core(Rectangle):
         if self._contents is not None and not self.is_running and self.own_layers:
             self.pager.flush()
             if self.pager.edited or (self.pager.written and not self._stopped_part_way(self._contents)):
-                self._contents = None
+                self._contents = self._batch = None
             elif self.pager.written:
                 self._show_contents()
         return self._contents
@@ -161,7 +167,8 @@ class Core(Rectangle):
 
     def leave_note(self, note: Any) -> None:
         self.pager.flush()
-        self._contents, self.note, self._shown = None, note, {}
+        self._contents = self._batch = self.source = None
+        self.note, self._shown = note, {}
         self.pager.edited = False
 
     @property
@@ -178,15 +185,14 @@ class Core(Rectangle):
         """transformers' own layers store their padding, so their rows must all be as long as the cache is."""
         if not self.plan.has_stock_layers or contents.is_empty:
             return True
-        rows = [own.held for own in contents.sequences if own.length]
+        rows = [own for own in contents.sequences if own.length]
         stored = {row.state and (row.state.bundle.length, row.state.cropped) for row in rows}
         return len(stored) == 1 and all(row.columns == contents.columns for row in rows)
 
     def _show_contents(self) -> None:
         contents = self._contents
-        rows = [own.held for own in contents.sequences] if contents and not contents.is_empty else []
-        if contents and rows and self.can_show(contents):
-            self.show(rows, contents.columns)
+        if contents and (columns := contents.columns) and self.can_show(contents):
+            self.show(list(contents.sequences), columns)
         else:
             self.show([], 0)
         self.is_running = False

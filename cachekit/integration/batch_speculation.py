@@ -5,7 +5,6 @@ from math import inf
 from typing import Any
 
 import torch
-import transformers
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers import RepetitionPenaltyLogitsProcessor as RepetitionPenalty
 from transformers.generation import GenerateDecoderOnlyOutput
@@ -13,30 +12,21 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from cachekit.batching.drafts import DraftModel, drafter_for
 from cachekit.batching.job import Job
 from cachekit.batching.memory import Budget
+from cachekit.batching.sampler import JobSampler
 from cachekit.batching.scheduler import Scheduler
-from cachekit.batching.settings import SCORES_ONLY, settings_of
+from cachekit.engine.engine import why_no_drafts
 from cachekit.engine.fill import lined_up
 from cachekit.engine.resume import resumed
 from cachekit.engine.rolling import rolled_prompt
-from cachekit.engine.rules import Rules
-from cachekit.engine.verify import why_no_drafts
+from cachekit.engine.rules import BY_ROW, Rules, stock_name
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.hf.contents import EMPTY, Contents
+from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
 from cachekit.integration.request import GenerateRequest
 from cachekit.integration.served import ServedCall
+from cachekit.memory.sequence import EMPTY
 from cachekit.prompts.row import rows_of
-
-# These treat each row by itself and keep nothing between calls, so rows need not be equally far.
-_BY_ROW = SCORES_ONLY | {
-    getattr(transformers, name)
-    for name in """EosTokenCriteria ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor
-    ForcedEOSTokenLogitsProcessor MaxLengthCriteria MaxTimeCriteria MinLengthLogitsProcessor
-    MinNewTokensLengthLogitsProcessor NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor
-    RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor StopStringCriteria SuppressTokensAtBeginLogitsProcessor
-    WatermarkLogitsProcessor""".split()
-}
 
 
 class BatchSpeculation:
@@ -48,7 +38,7 @@ class BatchSpeculation:
         if reason := why_no_drafts(request.profile, cache.plan):
             raise CacheError(f"A batch of this model cannot speculate: {reason}. Drop the draft model or the lookup.")
         for rule in [*self.processors, *self.criteria]:
-            if type(rule) not in _BY_ROW:
+            if stock_name(rule) not in BY_ROW:
                 raise CacheError(
                     f"With drafts on a batch, or on a rolling or compressed cache, {type(rule).__name__} would not be "
                     "called in step. Drop it or the drafts, or use cachekit.Batcher, where each request has its own."
@@ -65,9 +55,9 @@ class BatchSpeculation:
 
     def run(self, served: ServedCall, shown: Any) -> Any:
         """`shown` is the cache as the caller is to see it."""
-        cache = build_cache(served.runner.model, served.cache.plan.unreserved())
-        runner = served.runner = replace(served.runner, resets_rotary=True)
-        scheduler = Scheduler(runner, cache, Budget(runner, cache.plan, inf), len(self.ids), None)
+        served.engine = replace(served.engine, resets_rotary=True)
+        engine = replace(served.engine, cache=build_cache(served.engine.model, served.cache.plan.unreserved()))
+        scheduler = Scheduler(engine, Budget(engine, inf), len(self.ids), None)
         jobs, streamed = self._jobs(served.prefilled), 0
         scheduler.arrivals += jobs
         while scheduler.has_work:
@@ -96,11 +86,9 @@ class BatchSpeculation:
         for row, sequence, drafter in zip(rows_of(prefilled.prompt), prefilled.sequences, self.drafters, strict=True):
             processors = LogitsProcessorList(_for_row(rule, row.index) for rule in self.processors)
             rules = Rules(self.ids[row.index : row.index + 1], processors, self.criteria)
-            jobs.append(
-                job := Job(row, settings_of(rules, bool(self.config.do_sample)), sequence.without_checkpoints())
-            )
+            jobs.append(job := Job(row, JobSampler(rules, bool(self.config.do_sample)), sequence.without_checkpoints()))
             job.drafter, job.keeps_sequence = drafter, True
-            job.settings.kept = self._kept[job] = {name: [] for name in self.kept}
+            job.sampler.kept = self._kept[job] = {name: [] for name in self.kept}
         return jobs
 
     def _columns(self, jobs: list[Job], start: int = 0) -> torch.Tensor:
@@ -139,4 +127,4 @@ def _contents(served: ServedCall, jobs: list[Job], fed: torch.Tensor) -> Content
         is_beyond = sequence.length > row.total  # `max_time` has cut the batch short
         sequences.append(resumed(sequence, row, sequence.regime, row.total) if is_beyond else sequence)
     contents = replace(served.prefilled, prompt=prompt, sequences=tuple(sequences))
-    return lined_up(served.runner, served.cache, contents)
+    return lined_up(served.engine, contents)

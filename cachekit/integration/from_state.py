@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from cachekit.engine.runner import Runner
+from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
-from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.integration.request import CACHE_NAMES
 from cachekit.model.convention import encoder_outputs
@@ -27,8 +26,8 @@ _FROM_THE_STATE = frozenset(
 )
 
 
-def state_arguments(runner: Runner, cache: Cache, options: GenerationConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
-    profile = runner.profile
+def state_arguments(engine: Engine, options: GenerationConfig, kwargs: dict[str, Any]) -> dict[str, Any]:
+    profile, cache = engine.profile, engine.cache
     media = {name for name, value in kwargs.items() if value is not None and is_media(profile, name)}
     taken = {
         *_FROM_THE_STATE,
@@ -40,7 +39,7 @@ def state_arguments(runner: Runner, cache: Cache, options: GenerationConfig, kwa
         raise CacheError(f"state.generate takes its prompt and cache from the state, so it cannot take {clash[0]}.")
     check_rolls_as(cache.plan.sizing, kwargs.get("generation_config"))
     assert cache.core.contents
-    prompt, model, device = cache.core.contents.prompt, runner.model, runner.device
+    prompt, model, device = cache.core.contents.prompt, engine.model, engine.device
     overrides = {name: value for name, value in kwargs.items() if name in GENERATION_OPTIONS and name != "use_cache"}
     config = merge_options(None, kwargs.get("generation_config") or state_defaults(options, None, kwargs), overrides)
     config.cache_implementation = config.cache_config = config.max_cache_len = None

@@ -1,7 +1,7 @@
 """Gets a caller's cachekit cache ready for a prefill that transformers runs."""
 
+from cachekit.engine.engine import Engine
 from cachekit.engine.fill import Filled, check_shown, fill, first_that_fits, lined_up, usable_contents
-from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.integration.generate_prompt import DecoderInputs
 from cachekit.integration.request import GenerateRequest
@@ -54,8 +54,8 @@ def _keep_images(request: GenerateRequest, given: DecoderInputs, held: Prompt) -
     prompts = [held] if request.origin else whole_prompts(request.profile, given.ids, given.mask, request.media, held)
     if not any(_needs_the_cache(request, prompt) for prompt in prompts):
         return False
-    runner, cache = Runner.of(request.profile, resets_rotary=False), request.cache
-    contents = usable_contents(runner, cache, prompts[0], request.profile.watch.identify(), bool(request.origin))
+    engine, cache = Engine.of(request.profile, request.cache, resets_rotary=False), request.cache
+    contents = usable_contents(engine.model, cache, prompts[0], request.profile.watch.identify(), bool(request.origin))
 
     def up_to_the_text(prompt: Prompt) -> Filled:
         length = max(prompt.media[-1].stop, min(held.agreeing_columns(prompt), prompt.length - 1))
@@ -65,9 +65,9 @@ def _keep_images(request: GenerateRequest, given: DecoderInputs, held: Prompt) -
                 f"transformers must run this call, as {request.reason}. It cannot go on from the images or audio in "
                 "the cache. Pass the whole conversation with all of them, padded on the left."
             )
-        return fill(runner, cache, contents, prompt.cut(length))
+        return fill(engine, contents, prompt.cut(length))
 
-    filled = cache.core.commit(lambda: lined_up(runner, cache, first_that_fits(prompts, contents, up_to_the_text)[0]))
+    filled = cache.core.commit(lambda: lined_up(engine, first_that_fits(prompts, contents, up_to_the_text)[0]))
     check_shown(cache)
     set_position_offsets(request.model, filled.prompt.offsets)
     return _needs_the_cache(request, filled.prompt)

@@ -11,9 +11,8 @@ import transformers
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousMixin
 
-from cachekit.engine.runner import Runner
+from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
-from cachekit.hf.cache import Cache
 from cachekit.hf.hooks import Replacement
 from cachekit.integration import overrides
 from cachekit.integration.call import Call
@@ -47,7 +46,7 @@ _lock = threading.RLock()
 _patches: list["Patch"] = []
 _users = 0  # patches, and calls that are running: their hooks must outlast an unpatch on another thread
 _call: ContextVar[Call | None] = ContextVar("cachekit_call", default=None)
-_origin: ContextVar[Runner | None] = ContextVar("cachekit_origin", default=None)
+_origin: ContextVar[Engine | None] = ContextVar("cachekit_origin", default=None)
 
 
 class Patch:
@@ -104,13 +103,13 @@ def unpatch() -> None:
             _patches[-1].__exit__()
 
 
-def generate_from(runner: Runner, cache: Cache, options: GenerationConfig, kwargs: dict[str, Any]) -> Any:
+def generate_from(engine: Engine, options: GenerationConfig, kwargs: dict[str, Any]) -> Any:
     """`generate` from a state, whether or not the patch is on, and without turning it on for others."""
-    arguments = state_arguments(runner, cache, options, kwargs)
+    arguments = state_arguments(engine, options, kwargs)
     _acquire()
-    token = _origin.set(runner)
+    token = _origin.set(engine)
     try:
-        return runner.model.generate(**arguments)
+        return engine.model.generate(**arguments)
     finally:
         _origin.reset(token)
         _release()

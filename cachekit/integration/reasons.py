@@ -14,11 +14,6 @@ from cachekit.prompts.media import has_media
 from cachekit.prompts.upstream import syncs_ranks
 from cachekit.steps.limits import can_replay, obstacle
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_PLAIN = frozenset(
-    [*"input_ids attention_mask inputs_embeds labels tokenizer assistant_tokenizer".split(), *CACHE_NAMES]
-)
-
 if TYPE_CHECKING:
     from cachekit.integration.request import GenerateRequest
 

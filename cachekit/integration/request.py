@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from cachekit.engine.runner import Runner
+from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import inner
@@ -25,7 +25,7 @@ class GenerateRequest:
     """`arguments` are the call's, by name, and `passed` those that are not None.
 
     `reason` is why the call is left to transformers, or None while cachekit is to serve it.
-    `origin` is the runner of the state that the call continues, if it came through `state.generate`.
+    `origin` is the engine of the state that the call continues, if it came through `state.generate`.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class GenerateRequest:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         patches: ActivePatches,
-        origin: Runner | None,
+        origin: Engine | None,
     ) -> None:
         self.model, self.profile, self.origin = model, Profile(model), origin
         named = [name for name in inspect.signature(generate).parameters if name not in ("self", "kwargs")]

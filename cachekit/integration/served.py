@@ -5,18 +5,21 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from cachekit.engine.ahead import can_feed_ahead, fed_ahead, read_back
-from cachekit.engine.feed import checkpointed, fed
-from cachekit.engine.fill import Filled, fill, first_that_fits, lined_up, usable_contents
+from cachekit.engine.engine import Engine, read_back
+from cachekit.engine.fill import Filled, check_shown, fill, first_that_fits, lined_up, usable_contents
 from cachekit.engine.regime import in_lockstep
 from cachekit.engine.rolling import check_can_roll, rolled, rolled_prompt
-from cachekit.engine.runner import Runner
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
+from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.layers.base import repeated_rows
 from cachekit.integration.request import GenerateRequest
+from cachekit.kernels.products import fast_products
 from cachekit.prompts.prompt import Prompt
+from cachekit.prompts.row import rows_of
+from cachekit.steps.prepared import run_prepared
 from cachekit.steps.settings import compiling_of, give_up
 from cachekit.store.scopes import Unclear
 
@@ -41,19 +44,21 @@ class ServedCall:
         self.is_seen = bool(config.return_dict_in_generate) or (request.has_our_cache and request.origin is None)
         self.outlives = self.is_seen or request.has_our_cache or self.store is not None
 
-        runner = Runner.of(self.profile, chunk=config.prefill_chunk_size, resets_rotary=request.origin is not None)
-        self.runner = runner = replace(runner, first_position=(request.origin or runner).first_position)
+        engine = Engine.of(
+            self.profile, cache, chunk=config.prefill_chunk_size, resets_rotary=request.origin is not None
+        )
+        self.engine = engine = replace(engine, first_position=(request.origin or engine).first_position)
         config.compile_config = request.option("compile_config")  # not generate's copy of it
         compiling = compiling_of(request.compile, config, lenient=request.origin is None)
-        decoding = runner.compiled_for(cache, compiling)
+        decoding = engine.compiled(compiling)
         identity = self.profile.watch.identify() if self.outlives else None
-        held = usable_contents(runner, cache, prompts[0], identity, is_live=request.origin is not None)
+        held = usable_contents(engine.model, cache, prompts[0], identity, is_live=request.origin is not None)
         reply = config.max_new_tokens or config.max_length - prompts[0].length
         check_can_roll(cache.plan.sizing, prompts[0], reply - 1, config)  # the last token is not fed
         self.key = self.store.key(self.profile, cache, identity, request.scope) if self.store else None
         prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
-        self.runner = decoding
+        self.engine = decoding
         self.tokens = sum(total - cache.plan.sizing.dropped(total) for total in self.prompt.totals)
         self.pads = [self.prompt.length - total for total in self.prompt.totals for _ in range(self.copies)]
         self.identity = self.prefilled.identity  # of all who have made keys in this call
@@ -66,24 +71,25 @@ class ServedCall:
         """With each row once for each beam or sample."""
         contents, self.reused = first_that_fits(prompts, held, lambda prompt: self._fill(held, prompt))
         if self.is_seen or self.held_back or self.profile.foreign:
-            contents = lined_up(self.runner, self.cache, contents)
-        contents = checkpointed(self.cache, contents)
+            contents = lined_up(self.engine, contents)
+        if self.outlives and self.cache.plan.forgets:
+            contents = contents.checkpointed()
         if contents.prompt.rows == self.prompt.rows * self.copies:
             return contents
         return contents.select(repeated_rows(self.prompt.rows, self.copies))
 
     def _fill(self, held: Contents, whole: Prompt) -> Filled:
-        self.prompt, runner = whole, self.runner
+        self.prompt, engine = whole, self.engine
         prompt = rolled_prompt(self.cache.plan.sizing, whole.cut(whole.length - self.held_back))
         if self.store is not None and self.key is not None:
-            return self.store.fill(runner, self.cache, prompt, self.key)
+            return self.store.fill(engine, prompt, self.key)
         if self.request.origin is not None and prompt.length == held.prompt.length:
             return Filled(held, sum(prompt.totals))
         if self.copies == 1 or not self.profile.why_fed_as_given():
-            return fill(runner, self.cache, held, prompt)
+            return fill(engine, held, prompt)
         copied = repeated_rows(whole.rows, self.copies)  # each copy may differ
         held = held.select(copied) if held.prompt.rows == whole.rows else held
-        contents, reused = fill(runner, self.cache, held, prompt.select(copied))
+        contents, reused = fill(engine, held, prompt.select(copied))
         return Filled(contents, reused // self.copies)
 
     def lay_out(self, model_kwargs: dict[str, Any], device: torch.device) -> None:
@@ -96,20 +102,20 @@ class ServedCall:
         for name in self.profile.encoder_inputs if self.request.has_encoder else ():
             model_kwargs.pop(name, None)
         if model_kwargs.get("position_ids") is not None:
-            offsets = self.prompt.offsets if self.prompt.media else [self.runner.first_position]
+            offsets = self.prompt.offsets if self.prompt.media else [self.engine.first_position]
             positions = (real.cumsum(1) - 1).clamp(min=0) + torch.tensor(offsets, device="cpu")[:, None]
             model_kwargs["position_ids"] = positions.repeat_interleave(self.copies, 0).to(device)
 
-    def go_on_eagerly(self, reason: str) -> None:
-        if (stepper := self.runner.stepper) is not None and stepper.compiling.mode:
+    def _go_on_eagerly(self, reason: str) -> None:
+        if (stepper := self.engine.stepper) is not None and stepper.compiling.mode:
             give_up(stepper.compiling, reason)
-        self.runner = replace(self.runner, stepper=None)
+        self.engine = replace(self.engine, stepper=None)
 
     def check_model(self) -> None:
         """Call before each step, as a processor or a streamer may have changed it."""
         if self.identity is not None:
             self.identity = self.identity.joined(self.profile.watch.identify(self.identity, can_wait=False))
-        elif self.runner.stepper is not None:
+        elif self.engine.stepper is not None:
             self.profile.watch.read()
 
     def step(self, contents: Contents, tokens: torch.Tensor, stopped: torch.Tensor | None, pads: bool) -> torch.Tensor:
@@ -118,21 +124,64 @@ class ServedCall:
         If the loop `pads` the rows that have `stopped`, they are left out where nobody can tell.
         """
         arrival = read_back(tokens[:, 0], torch.zeros_like(tokens[:, 0]) if stopped is None else stopped)
-        skips = pads and not (self.is_seen or in_lockstep(self.runner, contents.prompt))
-        ahead = self.runs_ahead and can_feed_ahead(self.runner, self.cache, contents)
+        engine = self.engine
+        skips = pads and not (self.is_seen or in_lockstep(engine, contents.prompt))
 
         def compute() -> Contents:
-            real = ~self.stopped if skips else torch.ones_like(self.stopped)  # as of the step before
-            longer = fed_ahead(self.runner, self.cache, contents, tokens[:, 0], real) if ahead else contents
+            prompt, real, ahead = contents.prompt, None, None
+            if self.runs_ahead and engine.replays:
+                real = ~self.stopped if skips else torch.ones_like(self.stopped)  # as of the step before
+                going = [row for row, is_real in enumerate(real.tolist()) if is_real]
+                ahead = engine.run_ahead(rows_of(prompt), contents.sequences, tokens[:, 0], going, prompt)
             arrived, self.stopped = (both := arrival())[0], both[1].bool()
-            if not ahead and self.stopped.all():  # the loop has yet to learn that, as on MPS
-                self._before_overrun = contents
-                return contents
-            real = ~self.stopped if skips and not ahead else real
-            longer = replace(longer, prompt=contents.prompt.append(arrived[:, None], real[:, None]))
-            return fed(self.runner, self.cache, rolled(self.profile, self.cache.plan.sizing, longer))
+            if ahead is None:
+                if self.stopped.all():  # the loop has yet to learn that, as on MPS
+                    self._before_overrun = contents
+                    return contents
+                real = ~self.stopped if skips else None
+            prompt = prompt.append(arrived[:, None], None if real is None else real[:, None])
+            longer = contents.longer(prompt, contents.finished, contents.after_prompt)
+            return engine.complete(rolled(self.profile, self.cache.plan.sizing, longer), ahead=ahead)
 
         return self.cache.core.commit(compute).logits
+
+    def forward(self, inputs: dict[str, Any], others: set[str] | None) -> Any:
+        """A forward with the loop's own `inputs`, as for a draft or beside foreign code.
+
+        A graph cannot take the `others` among them. That is None if an override of the model's has prepared them.
+        """
+        profile, cache, prefix = self.profile, self.cache, self.request.prefix
+        given = [inputs.get(prefix + name) for name in ("input_ids", "inputs_embeds")]
+        tokens = next((own for own in given if own is not None), torch.empty(0, 0, device="cpu"))
+        outputs: list[Any] = []  # of an eager forward, with the attentions or hidden states that were asked for
+
+        def eager() -> torch.Tensor:
+            with fast_products(self.engine.device, profile.model.dtype, tokens.shape[:2].numel()):
+                outputs[:] = [profile.model(**inputs)]
+            return outputs[0].logits
+
+        check_shown(cache)
+        if others is not None:
+            profile.check_positions(cache.get_seq_length() + tokens.shape[1] - min(self.pads))
+        if others:
+            self._go_on_eagerly(f"generate gives each step {min(others)}")
+        # A model's own code between two steps may read more of a forward's outputs than a graph gives.
+        if any(code.input_step == "_update_model_kwargs_for_generation" for code in profile.foreign):
+            self._go_on_eagerly(str(profile.why_foreign()))
+        with profile.watch.own_forward():
+            if (stepper := self.engine.stepper) is None:
+                logits = eager()
+            elif others is None:
+                logits = run_prepared(stepper, cache, inputs, self.pads, eager)
+            else:
+                if (positions := inputs.get(prefix + "position_ids")) is None:
+                    positions = torch.arange(tokens.shape[1], device="cpu").expand_as(tokens) + cache.get_seq_length()
+                encoded = profile.encoded(inputs["encoder_outputs"], inputs.get("attention_mask")) if prefix else None
+                logits = stepper.run(cache, tokens, positions, self.pads, encoded, eager)
+                logits = logits[:, -(inputs.get("logits_to_keep") or 0) :]
+        self.last_logits = logits
+        is_eager = outputs and (stepper is None or others is None)
+        return outputs[0] if is_eager else CausalLMOutputWithPast(logits=logits, cache=outer(cache))
 
     def record(self, generated: torch.Tensor) -> None:
         """Leave the cache with contents that the next call can match against."""
@@ -160,13 +209,7 @@ class ServedCall:
         last = self.last_logits  # it may follow a rejected draft, so it serves only as the sign of an overflow
         spoilt = None if last is None or last.max() < torch.inf else last[0, 0] * torch.nan
         sequences = [
-            replace(
-                old,
-                held=held,
-                logits=spoilt,
-                foreign=old.foreign or foreign,
-                regime=old.regime._replace(long_rope=long_rope),
-            )
-            for old, held in zip(self.prefilled.sequences, core.collect(self.pads), strict=True)
+            replace(own, logits=spoilt, foreign=own.foreign or foreign, regime=own.regime._replace(long_rope=long_rope))
+            for own in filter(None, core.collect(list(self.prefilled.sequences), tuple(self.pads)))
         ]
         return Contents(prompt, tuple(sequences), self.identity)

@@ -8,12 +8,10 @@ import torch
 from transformers import GenerationMixin, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from cachekit.engine.fill import check_shown
+from cachekit.engine.rules import keeps_to_itself
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import inner
 from cachekit.integration.served import ServedCall
-from cachekit.kernels.products import fast_products
-from cachekit.steps.prepared import run_prepared
 
 _STEP_ARGUMENTS = {"cache", "cache_position", "logits_to_keep", "return_dict", "tokenizer", "use_cache"}
 
@@ -69,7 +67,7 @@ class StandIn:
             rules = [*self.criteria, *kwargs.get("logits_processor", [None])]
             streamer = kwargs.get("streamer")
             plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
-            self._may_overrun = plain and all(map(_keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
+            self._may_overrun = plain and all(map(keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
         # The loop records its events on the current device.
         with torch.cuda.device(device if (device := self._model.device).type == "cuda" else -1):
             result = loop(self, *args, **kwargs)
@@ -83,7 +81,7 @@ class StandIn:
         def decide() -> bool:
             if (served := self.served) is None or not self._may_overrun or config.is_assistant:
                 return False
-            stepper = served.runner.stepper
+            stepper = served.engine.stepper
             served.runs_ahead = bool(stepper and stepper.replays and not (served.is_seen or served.profile.foreign))
             if served.runs_ahead:  # a state's fork, which nobody will see, so the loop need not crop it
                 vars(model_kwargs["cache"]).pop("_is_user_defined", None)
@@ -125,7 +123,7 @@ class StandIn:
             return self._model(**inputs)
         served.check_model()
         if not self._is_plain:
-            return self._prepared_step(served, inputs)
+            return served.forward(inputs, None)
         given = {name: value for name, value in inputs.items() if value is not None and value is not False}
         prefix, cache, tokens = served.request.prefix, given["cache"], given[served.request.prefix + "input_ids"]
         known = {prefix + name for name in ("input_ids", "position_ids", "attention_mask")} | _STEP_ARGUMENTS
@@ -142,57 +140,9 @@ class StandIn:
         if served.runs_ahead and self.criteria and self.criteria.stopped is not None and self.criteria.stopped.all():
             self._overran(tokens.device)
             return CausalLMOutputWithPast(logits=served.prefilled.logits[:, None], cache=cache)
-        served.profile.check_positions(served.cache.get_seq_length() + tokens.shape[1] - min(served.pads))
-        with served.profile.watch.own_forward():
-            outputs = self._rectangle_step(served, inputs, others)
-        served.last_logits = outputs.logits
-        return outputs
-
-    def _rectangle_step(self, served: ServedCall, inputs: dict[str, Any], others: set[str]) -> Any:
-        """With transformers' inputs, as for a draft. A graph cannot take the `others` among them."""
-        runner, prefix, cache = served.runner, served.request.prefix, inputs["cache"]
-        tokens, positions = inputs[prefix + "input_ids"], inputs.get(prefix + "position_ids")
-        encoded = served.profile.encoded(inputs["encoder_outputs"], inputs.get("attention_mask")) if prefix else None
-        eager, keep = partial(self._eager, runner.device, tokens.numel(), inputs), inputs.get("logits_to_keep") or 0
-        check_shown(served.cache)
-        if others:
-            served.go_on_eagerly(f"generate gives each step {min(others)}")
-        if runner.stepper is None or others:
-            return eager()
-        if positions is None:
-            positions = torch.arange(tokens.shape[1], device="cpu").expand_as(tokens) + cache.get_seq_length()
-        logits = runner.stepper.run(inner(cache), tokens, positions, served.pads, encoded, lambda: eager().logits)
-        return CausalLMOutputWithPast(logits=logits[:, -keep:], cache=cache)
-
-    def _prepared_step(self, served: ServedCall, inputs: dict[str, Any]) -> Any:
-        """With inputs that an override of the model's has prepared."""
-        check_shown(served.cache)
-        # A model's own code between two steps may read more of a forward's outputs than a graph gives.
-        reads_outputs = any(code.input_step == "_update_model_kwargs_for_generation" for code in served.profile.foreign)
-        if reads_outputs:
-            served.go_on_eagerly(str(served.profile.why_foreign()))
-        if (stepper := served.runner.stepper) is None:
-            return self._model(**inputs)
-        outputs: list[Any] = []  # of an eager forward, with the attentions or hidden states that were asked for
-
-        def eager() -> torch.Tensor:
-            outputs[:] = [self._model(**inputs)]
-            return outputs[0].logits
-
-        logits = run_prepared(stepper, served.cache, inputs, served.pads, eager)
-        return outputs[0] if outputs else CausalLMOutputWithPast(logits=logits, cache=served.cache)
+        return served.forward(inputs, others)
 
     def _overran(self, device: torch.device) -> None:
         """The step too many must not use up random numbers."""
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         self._rewind_generator = partial(generator.set_state, generator.get_state())
-
-    def _eager(self, device: torch.device, rows: int, inputs: dict[str, Any]) -> Any:
-        with fast_products(device, self._model.dtype, rows):
-            return self._model(**inputs)
-
-
-def _keeps_to_itself(rule: Any) -> bool:
-    """Whether nobody can tell that this processor or criterion was called once more."""
-    own = type(rule).__module__.startswith("transformers.generation.")
-    return own and not any(map(callable, vars(rule).values())) and "SynthID" not in type(rule).__name__

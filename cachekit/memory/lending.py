@@ -69,7 +69,7 @@ class LendingPager(Pager):
         if self._loans:
             self._loans = {layer: loan for layer, loan in self._loans.items() if layer not in layers}
 
-    def show(self, groups: Iterable[Group], pads: tuple[int, ...] | None = None) -> None:
+    def show(self, groups: dict[int, Group], pads: tuple[int, ...] | None = None) -> None:
         self._loans, self._watched, self._attached = {}, {}, {}
         super().show(groups, pads)
 

@@ -40,7 +40,7 @@ class Pager:
     def __init__(self, plan: CachePlan) -> None:
         self.plan, self.sizing = plan, plan.sizing
         self.kinds: dict[int, Kind] = {}
-        self.groups: dict[int, Group] = {}  # by layer, for those that hold something
+        self.groups: dict[int, Group] = {}  # by layer, for those that hold something. Replaced, never changed
         self.pads: tuple[int, ...] | None = None  # of the rows of the groups that are yet to be made
         self.mask: torch.Tensor | None = None  # of the bare forward that is running
         self.is_spread = False  # whether the layers lie on several devices, so that none are grouped
@@ -174,8 +174,8 @@ class Pager:
         while self._writes:
             self._close(next(iter(self._writes.values()))[0])
 
-    def show(self, groups: Iterable[Group], pads: tuple[int, ...] | None = None) -> None:
-        self.groups, self.pads = {layer: group for group in groups for layer in group.layers}, pads
+    def show(self, groups: dict[int, Group], pads: tuple[int, ...] | None = None) -> None:
+        self.groups, self.pads = groups, pads
         self._writes, self.mask = {}, None
         self.written = self.edited = False
 

@@ -31,6 +31,14 @@ class Profile:
         self.given, self.model = given, unwrap(given)
         self.config, self.traits = self.model.config, traits_of(self.model.config)
         self.name = self.config.model_type or type(self.model).__name__
+        self._random: tuple[Any, str | None] = None, None  # a version, and `why_random` for it
+
+    @classmethod
+    def for_state(cls, given: Any) -> "Profile":
+        """Refuses a model that only its own `generate` can run."""
+        if reason := (profile := cls(given)).why_no_state():
+            raise CacheError(f"{reason}.")
+        return profile
 
     # How to call it.
 
@@ -173,7 +181,12 @@ class Profile:
 
     def why_random(self) -> str | None:
         """Why two forwards of the same tokens may give other keys."""
-        for module in self.watch.modules if self.watch.latest.training else ():
+        if (version := self.watch.latest) is not self._random[0]:
+            self._random = version, self._why_random() if version.training else None
+        return self._random[1]
+
+    def _why_random(self) -> str | None:
+        for module in self.watch.modules:
             own = vars(module)
             rates = [own["p"]] if "Dropout" in type(module).__name__ and "p" in own else []
             rates += [value for name, value in own.items() if name.endswith(("dropout", "layerdrop", "jitter_noise"))]

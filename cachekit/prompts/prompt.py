@@ -12,9 +12,30 @@ from torch.utils._pytree import tree_flatten
 
 from cachekit.errors import CacheError
 from cachekit.memory.allocation import copy_of
+from cachekit.memory.pages import Shared
 from cachekit.model.digests import digest
 
 EMBEDDED = -1
+
+
+class Growing:
+    """An array that is extended along its last axis without a copy, and yet never changes for those who hold it."""
+
+    def __init__(self, values: np.ndarray, buffer: np.ndarray | None = None) -> None:
+        self.values = values
+        self._buffers = {} if buffer is None else {0: buffer}  # it begins with `values`, and has room after them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Growing, (self.values,)
+
+    def extended(self, new: np.ndarray) -> "Growing":
+        start = self.values.shape[-1]
+        stop, buffer = start + new.shape[-1], self._buffers.pop(0, None)  # only the first to go on gets the room
+        if buffer is None or stop > buffer.shape[-1]:
+            buffer = np.zeros((*new.shape[:-1], stop + stop // 8 + 64), self.values.dtype)
+            buffer[..., :start] = self.values
+        buffer[..., start:stop] = new
+        return Growing(buffer[..., :stop], buffer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +72,7 @@ class Media:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Source(Shared):
     """What an encoder made of its input. Each tensor has the batch on axis 0."""
 
     hidden: torch.Tensor
@@ -139,9 +160,18 @@ class Prompt:
     def real(self, row: int) -> torch.Tensor:
         return self.tokens[row][self.mask[row]]
 
-    def append(self, tokens: torch.Tensor, mask: torch.Tensor) -> "Prompt":
-        longer = replace(self, tokens=torch.cat([self.tokens, tokens], 1), mask=torch.cat([self.mask, mask], 1))
-        vars(longer)["totals"] = tuple(map(add, self.totals, mask.sum(1).tolist()))  # so that no step counts them all
+    @cached_property
+    def arrays(self) -> tuple[Growing, Growing]:
+        """`tokens` and `mask`, for NumPy."""
+        return Growing(self.tokens.numpy()), Growing(self.mask.numpy())
+
+    def append(self, tokens: torch.Tensor, mask: torch.Tensor | None = None) -> "Prompt":
+        """With `[batch, new]`, which are all real if there is no mask. Its time does not grow with the prompt."""
+        real = np.ones(tokens.shape, bool) if mask is None else mask.numpy()
+        arrays = self.arrays[0].extended(tokens.numpy()), self.arrays[1].extended(real)
+        tensors = torch.from_numpy(arrays[0].values), torch.from_numpy(arrays[1].values)
+        longer = Prompt(*tensors, self.embeds, self.media, self.source, self.two_way)
+        vars(longer).update(arrays=arrays, totals=tuple(map(add, self.totals, real.sum(1).tolist())))
         return longer
 
     def cut(self, length: int) -> "Prompt":
@@ -196,9 +226,9 @@ def checked_tokens(
         raise CacheError(f"Token ids must be integers, not {tokens.dtype}.")
     mask = checked_mask(attention_mask, tokens.shape)
     tokens = tokens.to("cpu", torch.long, copy=True)
-    if (bad := mask & ((tokens < 0) | (tokens >= vocab))).any():
+    if len(bad := (ids := tokens.numpy())[mask.numpy() & (ids.view(np.uint64) >= vocab)]):  # negative ones wrap
         raise CacheError(
-            f"Token id {int(tokens[bad][0])} is outside the model's vocabulary, 0 to {vocab - 1}. "
+            f"Token id {bad[0]} is outside the model's vocabulary, 0 to {vocab - 1}. "
             "Use the tokenizer that belongs to this model."
         )
     return tokens, mask

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from cachekit.prompts.prompt import Media, Prompt
+from cachekit.prompts.prompt import Growing, Media, Prompt
 
 
 class Placed(NamedTuple):
@@ -31,20 +31,32 @@ class Row:
         ]
 
     @cached_property
+    def _ids(self) -> Growing:
+        return Growing(self.prompt.real(self.index).numpy())
+
+    @property
     def ids(self) -> np.ndarray:
-        return self.prompt.real(self.index).numpy()
+        return self._ids.values
+
+    @property
+    def last(self) -> int:
+        """Its last id. A step reads no other."""
+        tokens, mask = self.prompt.arrays
+        if self.total == self.prompt.totals[self.index] and mask.values[self.index, -1]:
+            return tokens.values[self.index, -1]
+        return self.ids[-1]
 
     def extended(self, ids: Sequence[int] | np.ndarray) -> "Row":
         """With tokens after its prompt's. It costs far less than a longer prompt."""
         longer = object.__new__(Row)
-        vars(longer).update(vars(self), ids=np.append(self.ids, np.asarray(ids, np.int64)), total=self.total + len(ids))
+        vars(longer).update(vars(self), _ids=self._ids.extended(np.asarray(ids)), total=self.total + len(ids))
         vars(longer).pop("keys", None)
         return longer
 
-    def as_prompt(self) -> Prompt:
+    def as_prompt(self, total: int | None = None) -> Prompt:
+        """With the tokens that were added to it, up to `total` in all."""
         prompt = self.prompt if self.prompt.rows == 1 else self.prompt.select([self.index])
-        added = torch.from_numpy(self.ids[None, prompt.totals[0] :])
-        return prompt.append(added, torch.ones_like(added, dtype=torch.bool))
+        return prompt.append(torch.from_numpy(self.ids[None, prompt.totals[0] : total]))
 
     @cached_property
     def keys(self) -> np.ndarray:

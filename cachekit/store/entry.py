@@ -13,10 +13,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from cachekit.hf.contents import Regime, Sequence
-from cachekit.memory.held import Held
 from cachekit.memory.pages import Layout, Page, Run
 from cachekit.memory.parts import Bundle, Record, Slice, Tensors
+from cachekit.memory.sequence import Regime, Sequence
 from cachekit.memory.survivors import Survivors
 from cachekit.memory.track import Track
 from cachekit.plan.packing import Packing
@@ -89,16 +88,15 @@ class Parts(ABC):
     # Writing.
 
     def written(self, sequence: Sequence) -> Entry:
-        held, logits = sequence.held, sequence.logits
         return {
-            "length": held.length,
-            "layers": held.layers,
+            "length": sequence.length,
+            "layers": sequence.layers,
             "regime": sequence.regime,
             "foreign": sequence.foreign,
-            "tracks": [self._written_track(*item) for item in held.tracks.items()],
-            "state": held.state and self._written_slice(held.state),
-            "cross": held.cross and self._written_slice(held.cross),
-            "logits": None if logits is None else {"part": self._write_tensors({"logits": logits})},
+            "tracks": [self._written_track(*item) for item in sequence.tracks.items()],
+            "state": sequence.state and self._written_slice(sequence.state),
+            "cross": sequence.cross and self._written_slice(sequence.cross),
+            "logits": None if sequence.logits is None else {"part": self._write_tensors({"logits": sequence.logits})},
         }
 
     def _written_track(self, layers: tuple[int, ...], track: Track) -> Entry:
@@ -156,8 +154,8 @@ class Parts(ABC):
     def outline(self, entry: Entry) -> Sequence:
         """The sequence with names in place of its parts. It can be cut and checked before any of them is read."""
         tracks = {tuple(own["layers"]): self._outlined_track(own) for own in entry["tracks"]}
-        held = Held(entry["length"], tracks, _outlined(entry["state"]), _outlined(entry["cross"]), entry["layers"])
-        return Sequence(held, entry["logits"] and entry["logits"]["part"], Regime(*entry["regime"]), entry["foreign"])
+        held = entry["length"], tracks, _outlined(entry["state"]), _outlined(entry["cross"]), entry["layers"]
+        return Sequence(*held, entry["logits"] and entry["logits"]["part"], Regime(*entry["regime"]), entry["foreign"])
 
     def _outlined_track(self, own: Entry) -> Track:
         keys, values = (Heads(n, width, getattr(torch, name.removeprefix("torch."))) for n, width, name in own["heads"])
@@ -171,10 +169,10 @@ class Parts(ABC):
         return Track(layout, own["length"], padding=frozenset(own["padding"]), **runs)
 
     def read(self, outline: Sequence) -> Sequence:
-        held, logits = outline.held, outline.logits
-        tracks = {layers: self._read_track(track) for layers, track in held.tracks.items()}
-        held = replace(held, tracks=tracks, state=self._read_slice(held.state), cross=self._read_slice(held.cross))
-        return replace(outline, held=held, logits=None if logits is None else self._tensors(str(logits))["logits"])
+        tracks = {layers: self._read_track(track) for layers, track in outline.tracks.items()}
+        state, cross = self._read_slice(outline.state), self._read_slice(outline.cross)
+        logits = None if outline.logits is None else self._tensors(str(outline.logits))["logits"]
+        return replace(outline, tracks=tracks, state=state, cross=cross, logits=logits)
 
     def _read_track(self, track: Track) -> Track:
         runs: dict[str, Any] = {

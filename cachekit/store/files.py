@@ -12,14 +12,15 @@ from safetensors import SafetensorError
 from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig
 
-from cachekit.engine.runner import Runner, state_runner
+from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
-from cachekit.hf.cache import Cache
-from cachekit.hf.contents import EMPTY, Contents
+from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
 from cachekit.memory.parts import Tensors
+from cachekit.memory.sequence import EMPTY
 from cachekit.model.content import check_file, file_identity
 from cachekit.model.identity import Identity
+from cachekit.model.profile import Profile
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
@@ -35,16 +36,15 @@ VERSION = 4
 class Saved(NamedTuple):
     """All that a state is made of."""
 
-    runner: Runner
-    cache: Cache
+    engine: Engine
     contents: Contents
     options: GenerationConfig
     messages: list[dict[str, str]] | None
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    runner, cache, contents, options, messages = saved
-    plan, prompt, identity = cache.plan, contents.prompt, runner.profile.watch.identify()
+    engine, contents, options, messages = saved
+    plan, prompt, identity = engine.cache.plan, contents.prompt, engine.profile.watch.identify()
     assert contents.identity is not None
     contents.identity.check(identity)
     tensors = {"tokens": prompt.tokens, "mask": prompt.mask, "finished": contents.stopped}
@@ -53,14 +53,14 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     media = [_written_media(own, _media_folder(index), tensors) for index, own in enumerate(prompt.media)]
     entries, parts = rows.written(contents.sequences, plan.packing)
     header = {
-        **file_identity(runner.profile, identity),
+        **file_identity(engine.profile, identity),
         "options": {**options_of(plan.sizing, plan.packing), "prefill_chunk_size": options.prefill_chunk_size},
         "kinds": [spec.kind for spec in plan.specs],
         "entries": entries,
         "media": media[0] if media else None,
         "more_media": media[1:],
         "two_way": prompt.two_way,
-        "first_position": runner.first_position,
+        "first_position": engine.first_position,
         "messages": messages,
     }
     text, tensors = json.dumps(header), copies(tensors) | parts
@@ -87,12 +87,12 @@ def _media_folder(index: int) -> str:
 
 
 def read(path: str | os.PathLike[str], model: Any) -> Saved:
-    runner = state_runner(model)
+    profile = Profile.for_state(model)
     version, text, tensors = _read_checked(Path(path))
     try:
         header = json.loads(text)
-        check_file(path, header, runner.profile, identity := runner.profile.watch.identify())
-        return _rebuild(version, header, tensors, runner, identity)
+        check_file(path, header, profile, identity := profile.watch.identify())
+        return _rebuild(version, header, tensors, profile, identity)
     except CacheError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
@@ -125,23 +125,22 @@ def _read_checked(path: Path) -> tuple[int, str, Tensors]:
     return int(version), text, tensors
 
 
-def _rebuild(version: int, header: dict[str, Any], tensors: Tensors, runner: Runner, identity: Identity) -> Saved:
-    model, profile, is_old = runner.model, runner.profile, version < 4
-    prompt = _read_prompt(header, tensors, runner)
+def _rebuild(version: int, header: dict[str, Any], tensors: Tensors, profile: Profile, identity: Identity) -> Saved:
+    model, is_old = profile.model, version < 4
+    prompt = _read_prompt(header, tensors, profile)
     # Version 1 knows no first position other than the RoBERTa family's.
-    first_position = header.get("first_position", runner.first_position - profile.traits.first_position)
+    first_position = header.get("first_position", profile.first_position - profile.traits.first_position)
     options = merge_options(model.generation_config, None, header["options"])
-    runner = replace(runner, first_position=first_position, chunk=options.prefill_chunk_size)
     plan = make_plan(model, memory_of(options), prompt.rows)
     if is_old and old_files.holds_unpacked(header, plan):  # it stays exact, as it was saved
         plan = replace(plan, packing=None)
         options = merge_options(model.generation_config, None, header["options"] | options_of(plan.sizing, None))
-    cache = build_cache(model, plan, check=False)
+    engine = Engine(profile, build_cache(model, plan, check=False), profile.call, first_position)
     if is_old:
-        target = _target(runner, cache, old_files.layer_count(header), prompt.source)
+        target = _target(engine, old_files.layer_count(header), prompt.source)
         sequences = old_files.read(header, tensors, target, prompt, bool(profile.foreign))
     elif header["kinds"] == [spec.kind for spec in plan.specs]:
-        target = _target(runner, cache, max(own["layers"] for own in header["entries"] if own), prompt.source)
+        target = _target(engine, max(own["layers"] for own in header["entries"] if own), prompt.source)
         sequences = rows.read(header["entries"], tensors, target, plan.packing)
         logits = {own.logits.shape for own in sequences if own.logits is not None}
         if tuple(own.length for own in sequences) != prompt.totals or list(map(len, logits)) != [1]:
@@ -153,34 +152,34 @@ def _rebuild(version: int, header: dict[str, Any], tensors: Tensors, runner: Run
             stacklevel=1,
         )
         sequences = [EMPTY] * prompt.rows
-    runner = runner.compiled_for(cache, compiling_of(None, options))
+    engine = replace(engine, chunk=options.prefill_chunk_size).compiled(compiling_of(None, options))
     why_no_padding = profile.why_no_padding(prompt.length)
     contents = Contents(prompt, tuple(sequences), identity, why_no_padding, finished=tensors["finished"])
-    return Saved(runner, cache, contents, options, header["messages"])
+    return Saved(engine, contents, options, header["messages"])
 
 
-def _read_prompt(header: dict[str, Any], tensors: Tensors, runner: Runner) -> Prompt:
+def _read_prompt(header: dict[str, Any], tensors: Tensors, profile: Profile) -> Prompt:
     media, tokens = [], tensors["tokens"]
     for index, saved in enumerate([header["media"], *header.get("more_media", ())] if header["media"] else ()):
         own = under(_media_folder(index), tensors)
         given = saved["inputs"] | under("inputs/", own), own["tokens"], own["mask"], own["positions"]
         columns = saved.get("start", 0), saved.get("stop", own["tokens"].shape[1])
         media.append(Media(*given, tuple(saved["offsets"]), tuple(saved["rows"]), *columns))
-    embeds = tuple(tensors[f"embeds/{row}"].to(runner.device) for row in range(len(under("embeds/", tensors))))
-    encoded = {name: own.to(runner.device) for name, own in under("source/", tensors).items()}
+    embeds = tuple(tensors[f"embeds/{row}"].to(profile.device) for row in range(len(under("embeds/", tensors))))
+    encoded = {name: own.to(profile.device) for name, own in under("source/", tensors).items()}
     if tensors["mask"].shape != tokens.shape or {len(t) for t in (tensors["finished"], *encoded.values())} != {
         len(tokens)
     }:
         raise ValueError("the tensors do not fit the tokens")
     source = Source(encoded["hidden"], encoded.get("mask"), encoded.get("tokens")) if encoded else None
     # Version 1 knows no prompt that attends both ways.
-    two_way = header.get("two_way", tokens.shape[1] if runner.profile.why_two_way and not media else 0)
+    two_way = header.get("two_way", tokens.shape[1] if profile.why_two_way and not media else 0)
     return Prompt(tokens, tensors["mask"], embeds or None, tuple(media), source, two_way)
 
 
-def _target(runner: Runner, cache: Cache, layers: int, source: Source | None) -> rows.Target:
-    runner.add_layers(cache, layers, source)
-    core, homes = cache.core, runner.homes(cache.plan, source)
+def _target(engine: Engine, layers: int, source: Source | None) -> rows.Target:
+    engine.add_layers(layers, source)
+    core, homes = engine.cache.core, engine.homes(source)
     paged = {layer.index: layer.spec for layer in core.own_layers if layer.is_paged}
     kinds = {number: core.pager.kinds[number] for number in core.pager.with_streams(paged)}
-    return rows.Target(len(core.layers), paged, kinds, core.parts(), core.parts(cross=True), homes, runner.device)
+    return rows.Target(len(core.layers), paged, kinds, core.parts(), core.parts(cross=True), homes, engine.device)

@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
-from cachekit.hf.contents import EMPTY, Regime, Sequence
 from cachekit.kernels.interface import Direction
 from cachekit.memory import streams
 from cachekit.memory.blocks import joined
 from cachekit.memory.group import Group, Write
-from cachekit.memory.held import Held
 from cachekit.memory.pager import Kind, stream_number
 from cachekit.memory.pages import Layout, Run, Spare
 from cachekit.memory.parts import Bundle, Record, Slice, Tensors
+from cachekit.memory.sequence import EMPTY, Regime, Sequence
 from cachekit.memory.span import SIDES
 from cachekit.memory.survivors import Survivors
 from cachekit.memory.track import Track, settled
@@ -63,15 +62,16 @@ def read(header: dict[str, Any], tensors: Tensors, target: Target, prompt: Promp
         raise ValueError("the rows have different layers")
     rows = zip(rows_of(prompt), held, tensors["logits"].to(target.device), long_rope, strict=True)
     sequences = [
-        Sequence(own, logits, Regime(long, row.two_way), foreign) if row.total else EMPTY
+        replace(own, logits=logits, regime=Regime(long, row.two_way), foreign=foreign) if row.total else EMPTY
         for row, own, logits, long in rows
     ]
     for index, sequence in enumerate(sequences):
-        if 0 < (length := _compressed_length(sequence.held)) < sequence.length:
+        if 0 < (length := _compressed_length(sequence)) < sequence.length:
             saved = under(f"compressed{index}/", tensors)
             records = _records(target, saved, pieces[index]["compressed"], (length,))
-            then, logits = _compressed_from(target, records, sequence.held), saved["logits"].to(target.device)
-            sequences[index] = replace(sequence, compressed=replace(sequence, held=then, logits=logits))
+            then, logits = _compressed_from(target, records, sequence), saved["logits"].to(target.device)
+            then = replace(then, logits=logits, regime=sequence.regime, foreign=foreign)
+            sequences[index] = replace(sequence, compressed=then)
         elif length:
             sequences[index] = replace(sequence, compressed=sequence)
     return sequences
@@ -123,7 +123,7 @@ def _columns(entries: torch.Tensor, pool: int, length: int, totals: tuple[int, .
     return Record(length, tensors), streams.pick(entries, counts[:, -1:] // pool)[:, 0]
 
 
-def _compressed_from(target: Target, records: Records, now: Held) -> Held:
+def _compressed_from(target: Target, records: Records, now: Sequence) -> Sequence:
     """The row as compression left it. Its survivors are saved only with the row as it is `now`."""
     length = _compressed_length(now)
     cut = {layers: track.cut(length) for layers, track in now.tracks.items() if track.compressed}
@@ -135,13 +135,13 @@ def _compressed_from(target: Target, records: Records, now: Held) -> Held:
     return replace(held, tracks=held.tracks | cut)
 
 
-def _compressed_length(held: Held) -> int:
+def _compressed_length(held: Sequence) -> int:
     if len(lengths := {track.compressed for track in held.tracks.values()} - {0}) > 1:
         raise ValueError("the layers have compressed different tokens")
     return max(lengths, default=0)
 
 
-def _held_from(target: Target, records: Records, totals: tuple[int, ...], length: int | None) -> list[Held]:
+def _held_from(target: Target, records: Records, totals: tuple[int, ...], length: int | None) -> list[Sequence]:
     """For rows of `totals` real tokens, in a rectangle of `length` if that is known. A misfit is a `ValueError`."""
     filled = {name: own for name, own in records.items() if own.tensors or own.length}
     parts, lengths = target.state | target.cross, {own.length for own in filled.values()} - {0}
@@ -161,7 +161,9 @@ def _held_from(target: Target, records: Records, totals: tuple[int, ...], length
     rows = []
     for row, total in enumerate(totals):
         state, constant = (Slice(bundle, row) if bundle else None for bundle in bundles)
-        rows.append(Held(total, {group.layers: group.tracks[row] for group in groups}, state, constant, target.layers))
+        rows.append(
+            Sequence(total, {group.layers: group.tracks[row] for group in groups}, state, constant, target.layers)
+        )
     return rows
 
 

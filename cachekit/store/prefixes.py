@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 
+from cachekit.engine.engine import Engine
 from cachekit.engine.fill import Filled, fill_from
 from cachekit.engine.regime import regimes
 from cachekit.engine.resume import parting, resumed
-from cachekit.engine.runner import Runner
+from cachekit.engine.tree import Tree
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Contents, Regime, Sequence, trimmed
-from cachekit.memory.held import nbytes_of
+from cachekit.hf.contents import Contents
+from cachekit.memory.sequence import EMPTY, MAX_CHECKPOINTS, Regime, Sequence, nbytes_of, trimmed
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.prompts.prompt import Prompt
@@ -28,7 +30,6 @@ from cachekit.store.disk.entries import Home
 from cachekit.store.disk.shelf import Shelf, name_of
 from cachekit.store.disk.tier import Disk
 from cachekit.store.scopes import Scopes, Unclear
-from cachekit.store.tree import Tree
 from cachekit.store.turns import Shapes, Turns, can_follow
 
 # Chat templates rewrite the last few tokens of a turn, so a checkpoint is kept this far before a prompt's end.
@@ -72,7 +73,7 @@ class Prefixes:
             self._entries: OrderedDict[_Entry, None] = OrderedDict()  # the last was used last
             self._holders: Counter[Any] = Counter()  # of each page and bundle
             self._models: Counter[Any] = Counter()  # their entries
-            self._notes: OrderedDict[tuple[Key, str], list[Shapes]] = OrderedDict()  # see `turns`
+            self._notes: LRUCache[tuple[Key, str], list[Shapes]] = LRUCache(_NOTES)  # see `turns`
             self.nbytes = 0
 
     def count(self, reused: int) -> None:
@@ -126,7 +127,8 @@ class Prefixes:
         return shared == len(keys)
 
     def _noted(self, key: Key, tokens: np.ndarray) -> list[Shapes]:
-        found = self._notes.get((key, name_of(tokens)), [])
+        with self._lock:
+            found = self._notes.get((key, name_of(tokens)), [])
         if self.disk and (shelf := self._shelf(key)):
             with self.disk.forgiving():
                 found = found + [own for own in shelf.note(tokens) or () if own not in found]
@@ -135,22 +137,19 @@ class Prefixes:
     def _note(self, key: Key, tokens: np.ndarray, shapes: Shapes) -> None:
         latest = [shapes, *(own for own in self._noted(key, tokens) if own != shapes)][:_SHAPES_A_NOTE]
         with self._lock:
-            self._notes[place := (key, name_of(tokens))] = latest
-            self._notes.move_to_end(place)
-            if len(self._notes) > _NOTES:
-                self._notes.popitem(last=False)
+            self._notes[key, name_of(tokens)] = latest
         if self.disk and (shelf := self._shelf(key)):
             self.disk.later(partial(shelf.write_note, tokens, latest))
 
-    def fill(self, runner: Runner, cache: Cache, prompt: Prompt, key: Key) -> Filled:
+    def fill(self, engine: Engine, prompt: Prompt, key: Key) -> Filled:
         """Compute `prompt` from the longest stored prefix of each row, and store it. Call it inside `Core.commit`."""
         rows = rows_of(prompt)
-        found = [self.find(key, row, regime) for row, regime in zip(rows, regimes(runner, prompt, rows), strict=True)]
+        found = [self.find(key, row, regime) for row, regime in zip(rows, regimes(engine, prompt, rows), strict=True)]
         start = Contents(prompt, tuple(sequence for sequence, _ in found), key.identity)
         marks = [marks_for(row, *own) for row, own in zip(rows, found, strict=True)]
-        filled = fill_from(runner, cache, start, marks)
+        filled = fill_from(engine, start, marks)
         self.count(min(sum(own.length for own in start.sequences), filled.reused))
-        self.keep(runner.profile, filled.contents, key, rows)
+        self.keep(engine.profile, filled.contents, key, rows)
         return filled
 
     def find(self, key: Key, row: Row, regime: Regime) -> tuple[Sequence, int]:
@@ -189,7 +188,7 @@ class Prefixes:
                 self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own))
 
     def _insert(self, entry: _Entry) -> None:
-        if entry.own_bytes + sum(map(nbytes_of, entry.sequence.held.blocks_of_memory)) <= self.max_bytes:
+        if entry.own_bytes + sum(map(nbytes_of, entry.sequence.blocks_of_memory)) <= self.max_bytes:
             with self._lock:
                 try:
                     entry = self._insert_locked(entry)
@@ -211,12 +210,11 @@ class Prefixes:
                 return within[-1]
             self._remove(within[-1])
         if other := beyond or (within and within[-1]):  # it may have computed the same tokens by itself
-            held = entry.sequence.held.sharing(other.sequence.held, shared)
-            entry = replace(entry, sequence=replace(entry.sequence, held=held))
+            entry = replace(entry, sequence=entry.sequence.sharing(other.sequence, shared))
         self._trees.setdefault(entry.key, Tree()).put(entry.keys, entry)
         self._entries[entry] = None
         self._models[entry.key.identity.model] += 1
-        blocks = entry.sequence.held.blocks_of_memory
+        blocks = entry.sequence.blocks_of_memory
         self.nbytes += entry.own_bytes + sum(nbytes_of(block) for block in blocks if block not in self._holders)
         self._holders.update(blocks)
         for model in [model for model in self._models if model() is None]:  # once for each model that has gone
@@ -231,17 +229,16 @@ class Prefixes:
         (tree := self._trees[entry.key]).remove(entry.keys)
         if not tree.children:
             del self._trees[entry.key]
-        blocks = entry.sequence.held.blocks_of_memory
+        blocks = entry.sequence.blocks_of_memory
         self.nbytes -= entry.own_bytes + sum(nbytes_of(block) for block in blocks if _released(self._holders, block))
         _released(self._models, entry.key.identity.model)
 
 
 def _wait_for(sequence: Sequence) -> None:
     """Its forwards may only be queued, and whoever finds it may read it on another stream."""
-    held = sequence.held
-    records = [record for own in (held.state, held.cross) if own for record in own.bundle.records.values()]
+    records = [record for own in (sequence.state, sequence.cross) if own for record in own.bundle.records.values()]
     devices = {tensor.device for record in records for tensor in record.tensors.values()}
-    for device in devices | {track.layout.device for track in held.tracks.values()}:
+    for device in devices | {track.layout.device for track in sequence.tracks.values()}:
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from cachekit.hf.contents import EMPTY, Sequence
-from cachekit.memory.held import Held
 from cachekit.memory.pager import Kind
 from cachekit.memory.parts import Part, Record, Slice, Tensors
+from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.memory.track import Track
 from cachekit.model.kinds import LayerSpec
 from cachekit.plan.packing import Packing
@@ -54,7 +53,7 @@ def read(entries: list[Entry | None], tensors: Tensors, target: Target, packing:
     rows = [
         replace(parts.read(own), compressed=old and parts.read(old)) for own, old in zip(outlines, earlier, strict=True)
     ]
-    groups = {layers for own in rows for layers in own.held.tracks}
+    groups = {layers for own in rows for layers in own.tracks}
     if any(len(parts.homes_of([f"{layer}.tokens" for layer in layers])) > 1 for layers in groups):
         # Layers that shared pages now lie on several devices. Write them apart, and each is read to its own.
         return read(*written(tuple(map(_by_layer, rows)), packing), target, packing)
@@ -63,11 +62,9 @@ def read(entries: list[Entry | None], tensors: Tensors, target: Target, packing:
 
 def _by_layer(own: Sequence) -> Sequence:
     tracks: dict[tuple[int, ...], Track] = {
-        (layer,): track.of_lanes([lane])
-        for layers, track in own.held.tracks.items()
-        for lane, layer in enumerate(layers)
+        (layer,): track.of_lanes([lane]) for layers, track in own.tracks.items() for lane, layer in enumerate(layers)
     }
-    return replace(own, held=replace(own.held, tracks=tracks), compressed=own.compressed and _by_layer(own.compressed))
+    return replace(own, tracks=tracks, compressed=own.compressed and _by_layer(own.compressed))
 
 
 class _FileParts(Parts):
@@ -119,14 +116,14 @@ class _Check:
         self.parts, self.target = parts, target
 
     def of_rows(self, rows: list[Sequence], earlier: list[Sequence | None]) -> None:
-        forms = [self._form(own.held) for own in (*rows, *earlier) if own and own is not EMPTY]
+        forms = [self._form(own) for own in (*rows, *earlier) if own and own is not EMPTY]
         _require(all(form == forms[0] for form in forms), "the rows have different layers")
         for own, old in zip(rows, earlier, strict=True):
-            lengths = {track.compressed for track in own.held.tracks.values()} - {0}
+            lengths = {track.compressed for track in own.tracks.values()} - {0}
             _require(lengths <= {old and old.length}, "the layers have compressed different tokens")
             _require(old is None or 0 < old.length <= own.length, "more tokens are compressed than there are")
 
-    def _form(self, held: Held) -> tuple[dict[int, Paging], list[str]]:
+    def _form(self, held: Sequence) -> tuple[dict[int, Paging], list[str]]:
         """What all rows of a batch must agree on."""
         pagings: dict[int, Paging] = {}
         for layers, track in held.tracks.items():

@@ -10,7 +10,8 @@ from transformers import CompileConfig, GenerationConfig, generation
 
 import cachekit
 from cachekit import CacheError
-from cachekit.api.choice import IN_GRAPH, OUTSIDE, Chooser
+from cachekit.engine.rules import IN_GRAPH, OUTSIDE
+from cachekit.engine.sampler import Sampler
 from cachekit.steps.settings import Compiling
 from tests.helpers import SMOL, Counting, tiny, tokens
 
@@ -66,7 +67,7 @@ def chosen(name, compiling):
     rule = getattr(generation, name)(*ARGUMENTS[name]())
     processors, criteria = ([], [rule]) if isinstance(rule, generation.StoppingCriteria) else ([rule], [])
     random = torch.Generator().manual_seed(0)
-    choose = Chooser(generation.LogitsProcessorList(processors), criteria, True, 0, random, compiling)
+    choose = Sampler(processors, criteria, True, random, 0, compiling)
     history, finished, record = IDS.clone(), torch.zeros(2, dtype=torch.bool), []
     for _ in range(6):
         history, finished, _, spent = choose(history, 2 * torch.randn(2, 128, generator=random), finished)

@@ -226,12 +226,8 @@ def test_it_never_answers_an_ordinary_lookup():
     with served(prefix_cache=store):
         state.generate(max_new_tokens=2)
         list(Batcher(model, prefix_cache=store).add(state, max_new_tokens=2))
-    engine = state.engine
-    store.prefixes.keep(
-        engine.runner.profile,
-        engine.last,
-        store.prefixes.key(engine.runner.profile, engine.cache, engine.last.identity, None),
-    )
+    inner, profile = state.inner, state.inner.engine.profile
+    store.prefixes.keep(profile, inner.last, store.prefixes.key(profile, inner.cache, inner.last.identity, None))
     assert_right(model, store.prefill(model, state.tokens))
     assert store.tokens_reused == 0
     with pytest.warns(UserWarning, match="computed anew and held whole"):

@@ -211,10 +211,10 @@ def test_what_rows_share_is_saved_once_and_shared_again(tmp_path):
 
 def test_layers_that_were_saved_together_load_onto_a_device_each(saved, monkeypatch):
     def tracks():
-        return files.read(saved, tiny("gemma2")).contents.sequences[0].held.tracks
+        return files.read(saved, tiny("gemma2")).contents.sequences[0].tracks
 
     together, other = tracks()[1, 3], torch.device("cpu", 0)  # torch tells it from "cpu"
-    monkeypatch.setattr(files.Runner, "homes", lambda *args: {"3.tokens": other})
+    monkeypatch.setattr(files.Engine, "homes", lambda *args: {"3.tokens": other})
     apart = tracks()[3,]
     assert apart.layout.device == other and len(apart.pages) == len(together.pages)
     assert torch.equal(apart.blocks.pages[0].field("key_codes"), together.blocks.pages[0].field("key_codes")[1:])

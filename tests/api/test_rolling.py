@@ -86,7 +86,7 @@ def test_twenty_times_the_trained_length_takes_flat_memory_and_flat_work(name):
     state = cachekit.prefill(model, tokens(1, 32), **rolling({}, 32))
     for _ in range(5):
         with forwards(model) as seen:
-            sizes.append(max(state.engine.cache.nbytes for _ in cachekit.decode(state, max_new_tokens=140, **ENDLESS)))
+            sizes.append(max(state.inner.cache.nbytes for _ in cachekit.decode(state, max_new_tokens=140, **ENDLESS)))
         work.append(fed(seen))
     assert len(set(sizes)) == 1 and len(set(work[1:])) == 1 and 1.9 * 140 < work[-1] <= 2.3 * 140
     assert_right(model, state)

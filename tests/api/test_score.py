@@ -3,7 +3,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError
-from cachekit.engine import advance, scoring
+from cachekit.engine import chunks
 from tests import media_zoo, zoo
 from tests.batching.helpers import ids, logprobs, predictions
 from tests.helpers import (
@@ -39,7 +39,7 @@ def stepwise(state, continuation):
 @every_kind
 def test_scores_are_the_oracles_in_the_order_given(kind, monkeypatch):
     model, memory, tolerance = set_up(kind)
-    monkeypatch.setattr(advance, "UNPADDED_DEVICES", {"cpu"} if kind[1] == "growing" else set())
+    monkeypatch.setattr(chunks, "UNPADDED_DEVICES", {"cpu"} if kind[1] == "growing" else set())
     for found, pair in zip(cachekit.score(model, iter(PAIRS), **memory), PAIRS, strict=True):
         close(found.logprobs, logprobs(model, *pair, found.logprobs), tolerance)
 
@@ -70,7 +70,7 @@ def test_the_sharing_goes_on_from_one_window_of_pairs_to_the_next(monkeypatch):
 
 
 def test_logits_exist_for_one_chunk_at_a_time(monkeypatch):
-    monkeypatch.setattr(scoring, "_CPU_CHUNK", 32)
+    monkeypatch.setattr(chunks, "_CPU_CHUNK", 32)
     model, sizes, pairs = tiny("llama"), [], [(STEM, ids(100)), *((STEM, ids(9, seed)) for seed in range(9))]
     with watching(model.lm_head, after=lambda logits: sizes.append(logits[..., 0].numel())):
         found = cachekit.score(model, pairs)

@@ -8,7 +8,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError, PrefixCache, prefill
-from cachekit.engine import advance
+from cachekit.engine import chunks
 from cachekit.memory.span import Columns
 from tests import zoo
 from tests.helpers import (
@@ -98,7 +98,7 @@ def test_a_padded_row_is_packed_as_if_it_were_alone(kind):
         alone.step(token[1:])
     assert_right(model, both)
     close(both.logits[1:], alone.logits, 0.02)  # the rounding is the subject, and noise in the batch may flip a code
-    assert pages(both.cache) and both.engine.last.sequences[1].held.length == 87
+    assert pages(both.cache) and both.inner.last.sequences[1].length == 87
 
 
 @every_kind
@@ -156,7 +156,7 @@ def test_memory_goes_back_without_a_garbage_collection(kind):
         list(cachekit.decode(twin := state.fork(2), max_new_tokens=3))
         with served():
             model.generate(twin.tokens, cache=twin.cache, max_new_tokens=3, num_beams=2)
-        held = [own.held for each in (state, twin) for own in each.engine.cache.core.last_known.sequences]
+        held = [own for each in (state, twin) for own in each.inner.cache.core.last_known.sequences]
         alive = [weakref.ref(block) for own in held for block in own.blocks_of_memory]
         del store, state, twin, held
         assert alive and not any(block() for block in alive)
@@ -213,10 +213,7 @@ def test_prefixes_that_were_computed_apart_are_stored_once():
     store.prefill(model, torch.cat([ids, tokens(1, 100, seed=1)], 1))
     state = store.prefill(model, torch.cat([ids[:, :200], tokens(1, 9, seed=2)], 1))
     held = {
-        page
-        for entry in store.prefixes._entries
-        for track in entry.sequence.held.tracks.values()
-        for page in track.pages
+        page for entry in store.prefixes._entries for track in entry.sequence.tracks.values() for page in track.pages
     }
     assert store.hits == 0 and len(held) <= 6 + 2
     assert_right(model, store.prefill(model, state.tokens))
@@ -313,12 +310,12 @@ def test_a_row_that_was_rewound_into_its_padding_has_no_logits_until_it_is_exten
 
 @paged
 def test_an_accelerator_pads_short_prompts_within_bounds_and_stores_no_padding(kind, monkeypatch):
-    monkeypatch.setattr(advance, "UNPADDED_DEVICES", set())
-    monkeypatch.setattr(advance, "ACCELERATOR_FORWARD", 40)
+    monkeypatch.setattr(chunks, "UNPADDED_DEVICES", set())
+    monkeypatch.setattr(chunks, "ACCELERATOR_FORWARD", 40)
     model, options, tolerance = set_up(kind)
     with forwards(model) as seen:
         state = prefill(model, tokens(5, 90), left_padded(90, 0, 80, 20, 85, 89), prefill_chunk_size=100, **options)
     assert seen == [(2, 90), (3, 10)]
-    assert [own.held.length for own in state.engine.last.sequences] == [90, 10, 70, 5, 1]
+    assert [own.length for own in state.inner.last.sequences] == [90, 10, 70, 5, 1]
     state.step(tokens(1, 5)[0])
     assert_right(model, state, tolerance)

@@ -7,7 +7,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError, prefill
-from cachekit.hf.contents import MAX_CHECKPOINTS
+from cachekit.memory.sequence import MAX_CHECKPOINTS
 from tests.helpers import assert_right, every_kind, failing, fed, forwards, left_padded, set_up, tiny, tokens
 
 
@@ -80,7 +80,7 @@ def test_checkpoints_are_bounded():
     state = prefill(tiny("mistral"), tokens(1, 20))
     for _ in range(15):
         state.extend(tokens(1, 20))
-    assert len(state.engine.last.sequences[0].checkpoints) == MAX_CHECKPOINTS
+    assert len(state.inner.last.sequences[0].checkpoints) == MAX_CHECKPOINTS
 
 
 def test_bad_calls_change_nothing():

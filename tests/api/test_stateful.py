@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import cachekit
-from cachekit.engine import advance
+from cachekit.engine import chunks
 from cachekit.steps import capture, replay
 from tests.helpers import GROWING, LOGITS, close, every_kind, failing, left_padded, oracle, set_up, tokens
 from tests.interrupts import at_line
@@ -55,7 +55,7 @@ class Conversation(RuleBasedStateMachine):
     @initialize(length=st.sampled_from([6, 30, 70]), pad=st.sampled_from([0, 0, 4]), accelerator=st.booleans())
     def start(self, length, pad, accelerator):
         """As on an accelerator, prompts are padded and steps replay a graph."""
-        self.patches.setattr(advance, "UNPADDED_DEVICES", set() if accelerator else {"cpu"})
+        self.patches.setattr(chunks, "UNPADDED_DEVICES", set() if accelerator else {"cpu"})
         self.patches.setitem(capture.CAPTURERS, "cpu", Device(self.patches).capture)
         if not accelerator:
             self.patches.delitem(capture.CAPTURERS, "cpu")

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cachekit.engine.tree import Tree
 from cachekit.prompts.row import common_length
-from cachekit.store.tree import Tree
 
 words = st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple)
 

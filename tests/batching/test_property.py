@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cachekit
-from cachekit.engine import advance
+from cachekit.engine import chunks
 from tests.batching.helpers import SAMPLED, Meter, assert_as_alone, ids, seeded
 from tests.helpers import every_kind, failing, set_up, watching
 
@@ -34,7 +34,7 @@ def draw(rng, stems, drafts):
 
 def run_once(kind, seed, monkeypatch):
     (model, memory, tolerance), rng = set_up(kind), random.Random(f"{kind}{seed}")
-    monkeypatch.setattr(advance, "UNPADDED_DEVICES", rng.choice([set(), {"cpu"}]))
+    monkeypatch.setattr(chunks, "UNPADDED_DEVICES", rng.choice([set(), {"cpu"}]))
     largest = cachekit.plan_cache(model, length=104, **{**memory, "max_cache_len": None}).nbytes
     max_bytes = int(largest * rng.choice([1.1, 2.5, 6]))
     store = cachekit.PrefixCache(4 * largest) if rng.random() < 0.3 else None

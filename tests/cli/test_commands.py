@@ -215,7 +215,7 @@ def test_a_full_chat_forgets_whole_turns_but_not_its_system_message(run, folder,
     assert status == 0 and "forgets its oldest" in err and "past the model's context" not in err
     assert max(json.loads(line)["prompt_tokens"] for line in out.splitlines()) <= 96
     model = transformers.AutoModelForCausalLM.from_pretrained(short)
-    system, *turns = (state := cachekit.load(tmp_path / "chat", model)).engine.messages
+    system, *turns = (state := cachekit.load(tmp_path / "chat", model)).inner.messages
     assert system["content"] == "Be brief." and 0 < len(turns) < 18
     assert [turn["content"] + "\n" for turn in turns[::2]] == lines[-len(turns) // 2 :]
     assert_right(model, state)

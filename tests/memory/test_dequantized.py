@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cachekit
-from cachekit.engine import advance
+from cachekit.engine import chunks
 from tests.dequantized import DEFAULTS, Trail
 from tests.helpers import KINDS, LAYERS, PACKED, Counting, close, fed, forwards, left_padded, tokens
 from tests.shallow import shallow
@@ -24,7 +24,7 @@ MODELS = LAYERS | {"mixed": ("qwen2", 56)}  # a sliding and a full layer, with n
 @pytest.fixture(autouse=True)
 def whole_batches(monkeypatch):
     """The oracle repeats whole rectangles, so pad as on an accelerator. test_sharing.py has the rows that go alone."""
-    monkeypatch.setattr(advance, "UNPADDED_DEVICES", set())
+    monkeypatch.setattr(chunks, "UNPADDED_DEVICES", set())
 
 
 def cases(*pairs):

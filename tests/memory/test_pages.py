@@ -6,13 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cachekit.hf.contents import Sequence
 from cachekit.kernels.interface import Direction
 from cachekit.memory import transfer
 from cachekit.memory.group import Group
-from cachekit.memory.held import Held
 from cachekit.memory.pager import Kind
 from cachekit.memory.pages import Page
+from cachekit.memory.sequence import Sequence
 from cachekit.memory.span import Span
 from cachekit.plan.packing import Packing
 from cachekit.store import rows
@@ -28,11 +27,11 @@ def noise(count, seed, rows=2):
 
 
 def saved_and_loaded(track):
-    paging, sequence = track.layout.paging, Sequence(Held(track.length, {(0, 1): track}, layers=2))
+    paging, sequence = track.layout.paging, Sequence(track.length, {(0, 1): track}, layers=2)
     kinds = dict.fromkeys((0, 1), Kind(paging.window, paging.packing))
     target = rows.Target(2, {}, kinds, {}, {}, {}, track.layout.device)
     (loaded,) = rows.read(*rows.written((sequence,), paging.packing), target, paging.packing)
-    return loaded.held.tracks[0, 1]
+    return loaded.tracks[0, 1]
 
 
 @settings(max_examples=120)

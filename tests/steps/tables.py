@@ -8,7 +8,7 @@ import transformers
 from torch._dynamo.utils import counters
 from transformers import CompileConfig
 
-from cachekit.api.choice import OUTSIDE
+from cachekit.engine.rules import OUTSIDE
 from cachekit.steps.settings import Compiling
 from tests.api.test_choice import ARGUMENTS, chosen
 from tests.helpers import MEMORY, tiny

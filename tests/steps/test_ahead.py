@@ -16,7 +16,7 @@ from transformers.generation.utils import DeferredStopCheck
 import cachekit
 from cachekit import CacheError, decode, prefill
 from cachekit.api import decode as decoding
-from cachekit.engine import ahead
+from cachekit.engine.engine import Engine
 from tests import zoo
 from tests.helpers import MEMORY, assert_right, forwards, left_padded, options_for, served, tiny, tokens
 from tests.steps.stand_in import Traffic, capturable
@@ -131,7 +131,7 @@ def test_a_step_that_fails_after_its_launch_leaves_the_state_as_it_was(monkeypat
 
 def test_running_out_of_memory_ahead_costs_no_token(monkeypatch):
     expected = list(decode(prefill(tiny("llama"), IDS, MASK), max_new_tokens=8))
-    monkeypatch.setattr(ahead, "fed", failing := mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(Engine, "_in_places", failing := mock.Mock(side_effect=torch.OutOfMemoryError))
     assert all(map(torch.equal, decode(prefill(tiny("llama"), IDS, MASK), max_new_tokens=8), expected))
     assert failing.called
 
@@ -149,7 +149,7 @@ def test_patched_generate_runs_ahead_unnoticed(device, options):
     model, found, options = tiny("gemma2"), [], {**SAMPLED, **STOPS, **options}
     for patch in (mock.MagicMock(), served()):
         torch.manual_seed(0)
-        with patch, mock.patch("cachekit.integration.served.fed_ahead", wraps=ahead.fed_ahead) as fed:
+        with patch, mock.patch.object(Engine, "run_ahead", autospec=True, side_effect=Engine.run_ahead) as fed:
             result = model.generate(IDS, attention_mask=MASK, **options)
         found.append([getattr(result, "sequences", result), torch.rand(1)])
     assert all(map(torch.equal, *found))

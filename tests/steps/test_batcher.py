@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from cachekit import Batcher
-from cachekit.engine import advance
+from cachekit.engine import chunks
 from tests.batching.helpers import SAMPLED, assert_as_alone, ids, seeded
 from tests.helpers import Counting, options_for, tiny
 from tests.steps.stand_in import Traffic
@@ -32,7 +32,7 @@ def churn(model, seed, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "memory"), [("llama", "growing"), ("gemma2", "packed"), ("falcon_h1", "growing")])
 def test_rows_joining_and_leaving_capture_nothing_for_a_batch_size_seen(device, name, memory, monkeypatch):
-    monkeypatch.setattr(advance, "UNPADDED_DEVICES", set())
+    monkeypatch.setattr(chunks, "UNPADDED_DEVICES", set())
     options = options_for(memory)
     check = churn(tiny(name), 0, **options)
     assert device.captures == len([1, 2, 3, 4, 6, 8])

@@ -22,7 +22,7 @@ def test_the_default_step_replays(kind):
     state = cachekit.prefill(model, tokens(2, 40), left_padded(40, 0, 7), **options)
     list(cachekit.decode(state, max_new_tokens=30))
     assert_right(model, state, tolerance)
-    assert any(own.verdict.passed for own in replays_of(state.engine.runner.model).values())
+    assert any(own.verdict.passed for own in replays_of(state.inner.engine.model).values())
 
 
 @pytest.mark.parametrize("options", [{"compile": True}, {"cache_implementation": "offloaded"}])

@@ -244,7 +244,7 @@ def test_drafts_of_any_length_share_three_graphs(device, kind):
     model, options, tolerance = set_up(kind)
     cache = (state := cachekit.prefill(model, ids := tokens(1, 30), **options)).cache
     for new in [*range(1, 17), 3, 9, 1]:
-        ids, own = torch.cat([ids, tokens(1, new, new)], 1), state.engine.runner.stepper
+        ids, own = torch.cat([ids, tokens(1, new, new)], 1), state.inner.engine.stepper
         eager = partial(lambda given: model(given, cache=cache).logits, ids[:, -new:])
         logits = own.run(cache, ids[:, -new:], torch.arange(ids.shape[1])[None, -new:], [0], None, eager)
         close(logits[0], logits_along(model, ids[0], ids.shape[1] - new), tolerance)

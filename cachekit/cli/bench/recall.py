@@ -77,7 +77,7 @@ def contenders(model: Any, tokenizer: Any, caches: dict[str, Callable[[], Any]])
             whole[bits] = prefill(model, ids, torch.ones_like(ids), **packed if bits else {})
         found = whole[bits].fork()
         if keep:
-            found.engine.compress(keep, rereading)
+            found.inner.compress(keep, rereading)
         return found.cache
 
     found: dict[str, Filler] = {"exact": state, **{f"cachekit-{n}bit": partial(state, bits=n) for n in (4, 2)}}

@@ -37,7 +37,7 @@ def batcher_for(
     batcher = Batcher(model, max_rows=rows, prefix_cache=patches.prefix_cache, compile=False, **options)
     scheduler = batcher.scheduler
     compiling = compiling_of(_compile(batching, options["compile_config"], patches), batcher.intake.options, True)
-    scheduler.runner = scheduler.budget.runner = scheduler.runner.compiled_for(scheduler.cache, compiling)
+    scheduler.engine = scheduler.budget.engine = scheduler.engine.compiled(compiling)
     scheduler.limit_rows(min(scheduler.max_rows, tokens or scheduler.max_rows))
     scheduler.max_tokens = tokens
     scheduler.reuse.shares = batching.allow_block_sharing
@@ -92,11 +92,11 @@ def job_for(batcher: Batcher, state: RequestState, longest: int, logprobs: bool,
     ends = [state.eos_token_id] if isinstance(state.eos_token_id, int) else state.eos_token_id or []
     job = batcher.job(
         state.initial_tokens,
-        generator=torch.Generator(batcher.scheduler.runner.device).manual_seed(seed),
+        generator=torch.Generator(batcher.scheduler.engine.device).manual_seed(seed),
         logprobs=0 if logprobs else None,
         max_new_tokens=min(max(count, 1), longest - length),
         eos_token_id=[token for token in ends if token >= 0] or None,
         **options,
     )
-    job.settings.processed_logprobs = True
+    job.sampler.processed_logprobs = True
     return job

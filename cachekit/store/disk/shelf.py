@@ -13,13 +13,13 @@ import torch
 import xxhash
 
 from cachekit.engine.resume import resumed
-from cachekit.hf.contents import EMPTY, MAX_CHECKPOINTS, Regime, Sequence
+from cachekit.engine.tree import Tree
+from cachekit.memory.sequence import EMPTY, MAX_CHECKPOINTS, Regime, Sequence
 from cachekit.prompts.row import Row, common_length
 from cachekit.store.disk.entries import FolderParts, Home, NotFinite, part_names
 from cachekit.store.disk.folder import Damaged, Folder
 from cachekit.store.disk.journal import Journal
 from cachekit.store.entry import Entry
-from cachekit.store.tree import Tree
 
 _NAMES_A_LOOKUP = 64  # a shelf with n times as many entries is listed at every nth lookup
 _ATTEMPTS = 16  # of a lookup whose entries turn out to be gone or unusable

@@ -16,8 +16,7 @@ import xxhash
 from cachetools import LRUCache, cached
 
 from cachekit.errors import one_line
-from cachekit.hf.contents import EMPTY, Regime, Sequence
-from cachekit.memory.held import nbytes_of
+from cachekit.memory.sequence import EMPTY, Regime, Sequence, nbytes_of
 from cachekit.model.content import devices_of, folder_name
 from cachekit.model.description import Nameless
 from cachekit.model.identity import Identity
@@ -116,7 +115,7 @@ class Disk:
     # Writing.
 
     def keep(self, shelf: Shelf, keys: np.ndarray, sequence: Sequence) -> None:
-        blocks, devices = sequence.held.blocks_of_memory, shelf.parts.home.devices
+        blocks, devices = sequence.blocks_of_memory, shelf.parts.home.devices
         if (nbytes := sum(map(nbytes_of, blocks))) > self.folder.max_bytes:
             return self._warn("size", "a prefix is larger than max_disk_bytes")
         if self._backlog > max(self._max_backlog, 2 * nbytes):  # a long prompt's checkpoints have its pages

@@ -1,0 +1,254 @@
+"""The one way to more tokens, for a state, a patched call and a batcher: `Engine.extend`."""
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
+from math import inf
+
+import torch
+import torch.nn.functional as F
+
+from cachekit.engine.batch import Batch
+from cachekit.engine.forwards import ForwardPlanner, Goals, Scorer, checkpoint_is_due
+from cachekit.engine.regime import in_lockstep, needs_own_forwards, regimes, room_in_regime
+from cachekit.engine.runner import Runner
+from cachekit.hf.contents import Contents
+from cachekit.memory.allocation import to_device
+from cachekit.memory.sequence import Regime, Sequence, trimmed
+from cachekit.model.profile import Profile
+from cachekit.plan.plan import CachePlan
+from cachekit.prompts.limits import check_fits
+from cachekit.prompts.prompt import Prompt
+from cachekit.prompts.row import Row, rows_of
+
+_PLAIN = Regime()
+
+
+class Engine(Runner):
+    """Decides how rows get their tokens. Use it inside `Core.commit` or `Core.running`, which undo a failed forward."""
+
+    def extend(
+        self,
+        rows: list[Row],
+        sequences: Iterable[Sequence],
+        goals: Goals | None = None,
+        *,
+        prompt: Prompt | None = None,
+        marks: list[list[int]] | None = None,
+        scorers: list[Scorer] | None = None,
+        arriving: torch.Tensor | None = None,
+    ) -> list[Sequence]:
+        """Each row's sequence at its length in `goals`, by default with all its tokens. The old ones stay as they are.
+
+        `prompt` is theirs if they are the rows of one. `marks` and `scorers` are as for `ForwardPlanner`, and
+        `arriving` is for `run_ahead`.
+        """
+        result = list(sequences)
+        if goals is None:
+            goals = {index: row.total for index, row in enumerate(rows)}
+        going = [index for index, goal in goals.items() if result[index].length < goal]
+        if arriving is None and not (
+            scorers is None
+            and all(rows[index].total == result[index].length + 1 for index in going)
+            and self._can_step(rows, result, going)
+        ):
+            return self._planned(rows, result, goals, prompt, marks, scorers)
+
+        # A step: one token for each row, in one forward. It needs no plan, and reads no earlier token.
+        places, live = self.places(going, len(rows) if prompt else None), {index: result[index] for index in going}
+        shown = [None if index is None else live.get(index) for index in places]
+        lengths = [(own or live[going[0]]).length for own in shown]
+        start, members = max(lengths), [rows[going[0] if index is None else index] for index in places]
+        batch = self.show(Batch(members, shown, start, [start - length for length in lengths]))
+        tokens = self._last_tokens(batch) if arriving is None else self._in_places(arriving, places)
+        logits = self.forward(batch, start + 1, inputs={"input_ids": tokens}).squeeze(1).unbind()
+        for index, longer in zip(places, self.cache.core.collect(shown, batch.stored_pads, logits), strict=True):
+            if index is not None and longer:
+                result[index] = longer
+        self.cache.core.computed += len(going)
+        return result
+
+    def _can_step(self, rows: list[Row], sequences: list[Sequence], going: list[int]) -> bool:
+        """Whether a token of text after each row that is `going` can share a forward, whatever those tokens are."""
+        profile, lengths, forms = self.profile, set(), set()
+        if (
+            profile.rope_threshold
+            or profile.why_fed_as_given()
+            or self.output_flags
+            or self.cache.plan.has_stock_layers
+        ):
+            return False
+        for index in going:
+            row, length = rows[index], sequences[index].length
+            is_text = length >= row.embedded and not (row.media and length < row.media[-1].stop)
+            if not (length and is_text) or row.two_way or sequences[index].regime != _PLAIN:
+                return False
+            lengths.add(length)
+            forms.add(row.prompt.source and row.prompt.source.form)
+        return len(forms) == 1 and (len(lengths) == 1 or not profile.why_no_padding(max(lengths) + 1))
+
+    def _last_tokens(self, batch: Batch) -> torch.Tensor:
+        ids = [[row.last if own else 0] for row, own in zip(batch.rows, batch.sequences, strict=True)]
+        return torch.tensor(ids, dtype=torch.long, device="cpu")
+
+    def _in_places(self, tokens: torch.Tensor, places: list[int | None]) -> torch.Tensor:
+        chosen = [index for index in places if index is not None]
+        if len(chosen) < len(tokens):
+            tokens = tokens[to_device(torch.tensor(chosen, device="cpu"), tokens.device)]
+        tokens = tokens.clamp(0, self.profile.vocab - 1)[:, None]  # a pad token may be any number
+        return F.pad(tokens, (0, 0, 0, spare)) if (spare := len(places) - len(chosen)) else tokens
+
+    def _planned(
+        self,
+        rows: list[Row],
+        sequences: list[Sequence],
+        goals: Goals,
+        prompt: Prompt | None,
+        marks: list[list[int]] | None,
+        scorers: list[Scorer] | None,
+    ) -> list[Sequence]:
+        profile, runner = self.profile, self
+        if prompt and profile.dynamic_rope and profile.is_long(max(prompt.totals)) and not in_lockstep(self, prompt):
+            # The model picks its rotary frequencies for a whole batch, by the longest row.
+            runner, groups = replace(self, resets_rotary=True), [[row.index] for row in rows if row.total]
+        elif prompt:
+            return ForwardPlanner(self, rows, sequences, prompt, marks).run(goals)
+        else:
+            groups = self.apart(rows)
+        for group in groups:
+            members, own = [rows[index] for index in group], None
+            if prompt or needs_own_forwards(profile, members[0]):
+                check_fits(profile, self.cache.plan, own := members[0].as_prompt(goals[group[0]]))
+                members = rows_of(own)
+            scoring = scorers and [scorers[index] for index in group]
+            planner = ForwardPlanner(runner, members, [sequences[index] for index in group], own, scorers=scoring)
+            for index, longer in zip(group, planner.run(dict(enumerate(map(goals.__getitem__, group)))), strict=True):
+                sequences[index] = longer
+        return sequences
+
+    def apart(self, rows: list[Row]) -> list[list[int]]:
+        """For rows of several prompts: those that may share forwards, and then each of the others by itself."""
+        alone = [needs_own_forwards(self.profile, row) for row in rows]
+        together = [index for index, is_alone in enumerate(alone) if not is_alone]
+        return [*filter(None, [together]), *([index] for index, is_alone in enumerate(alone) if is_alone)]
+
+    def room(self, length: int) -> float:
+        """How many tokens may follow `length` in one forward."""
+        limit = min(self.profile.context or inf, self.cache.plan.sizing.limit or inf)
+        return min(limit - length, room_in_regime(self.profile, length))
+
+    # The rows of one prompt.
+
+    def lacks(self, contents: Contents) -> bool:
+        """Whether a row lacks tokens, or holds keys of another regime than its prompt now needs."""
+        if any(contents.missing):
+            return True
+        if self.profile.rope_threshold is None and not contents.prompt.two_way:
+            return False
+        wanted = regimes(self, contents.prompt, rows_of(contents.prompt))
+        return any(own.length and own.regime != regime for own, regime in zip(contents.sequences, wanted, strict=True))
+
+    def complete(
+        self, contents: Contents, marks: list[list[int]] | None = None, ahead: list[Sequence] | None = None
+    ) -> Contents:
+        """`contents` that lack nothing. A prefill gives `marks`, and `ahead` is what `run_ahead` has computed."""
+        if marks is None and not self.lacks(contents):
+            return contents
+        profile, cache, prompt, missing = self.profile, self.cache, contents.prompt, contents.missing
+        marks = marks or [[]] * prompt.rows if contents.identity is not None and cache.plan.forgets else None
+        if (sequences := ahead) is None:
+            check_fits(profile, cache.plan, prompt)
+            sequences = self.extend(rows_of(prompt), contents.sequences, prompt=prompt, marks=marks)
+        for index, own in enumerate(sequences) if marks else ():
+            if missing[index] and checkpoint_is_due(cache, own, own.length):
+                sequences[index] = own.checkpointed()
+        contents = contents.computed(
+            tuple(sequences) if all(missing) else trimmed(sequences), profile.why_no_padding(prompt.length)
+        )
+        cache.core.reserve(contents)
+        return contents
+
+    # A step ahead of the host.
+
+    @property
+    def replays(self) -> bool:
+        """Whether the last step was a replay that no hook could see, so that the next may be launched early."""
+        return self.stepper is not None and self.stepper.has_replayed and not self.profile.watch.latest.hooked
+
+    def run_ahead(
+        self,
+        rows: list[Row],
+        sequences: Iterable[Sequence],
+        tokens: torch.Tensor,
+        going: list[int],
+        prompt: Prompt | None = None,
+    ) -> list[Sequence] | None:
+        """Feed `[rows]` while they are still on their way to the host, so that the device never waits between steps.
+
+        Only the rows that are `going` take theirs. None unless the engine `replays` and that is a plain step.
+        """
+        held, longest = list(sequences), prompt.length if prompt else max([0, *(rows[index].total for index in going)])
+        # A token that ends the text may lie past the model's positions or the cache's limit, and is then never fed.
+        if not (self.replays and self.room(longest) > 0 and self._can_step(rows, held, going)):
+            return None
+        if any(row.total != own.length for row, own in zip(rows, held, strict=True)):
+            return None
+        try:
+            goals = {index: rows[index].total + 1 for index in going}
+            return self.extend(rows, held, goals, prompt=prompt, arriving=tokens)
+        except torch.OutOfMemoryError:  # it may be the last token, which needs no forward
+            return None
+
+    # Drafts.
+
+    def verify(self, rows: list[Row], sequences: list[Sequence]) -> Generator["Verification", None, None]:
+        """Forwards for rows that each lack equally many tokens. Take each one's `sequences` before the next."""
+        planner = ForwardPlanner(self, rows, sequences)
+        try:
+            for stops in list(planner.batches({index: row.total for index, row in enumerate(rows)})):
+                yield Verification(self, list(stops), *planner.open(stops, is_draft=True)[:2])
+        finally:
+            self.cache.core.stop_recording()
+
+
+class Verification:
+    """One forward with drafts, of which each row then keeps as much as was right.
+
+    `places` are those of its rows among the ones given, and `logits` are `[rows, count, vocab]`.
+    """
+
+    def __init__(self, runner: Runner, places: list[int], batch: Batch, stop: int) -> None:
+        self.places, self._core, self._batch, self._count = places, runner.cache.core, batch, stop - batch.start
+        runner.cache.activate_past_recording(recurrent_states_to_keep=self._count - 1)
+        self.logits = runner.forward(batch, stop, keep=self._count)[: len(places)]
+
+    def sequences(self, kept: list[int]) -> list[Sequence]:
+        """With that many of the forward's tokens in each row."""
+        undone = [self._count - count for count in kept] + [0] * (len(self._batch.rows) - len(kept))
+        for part in self._core.parts().values() if any(undone) else ():
+            part.take_back(undone)
+        longer = self._core.collect(self._batch.sequences, self._batch.stored_pads)
+        return [own.taken_back(count) if count else own for own, count in zip(longer, undone, strict=True) if own]
+
+
+def why_no_drafts(profile: Profile, plan: CachePlan) -> str | None:
+    """Against taking back some tokens of a forward, and in each row another number."""
+    if profile.traits.no_rollback:
+        return f"{profile.name} cannot take a draft back"
+    if plan.why_stock_layers:
+        return f"{plan.why_stock_layers}, and those take back as much in every row"
+    return profile.why_two_way or profile.why_fed_as_given()
+
+
+def read_back(*tensors: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Start one copy of these `[rows]` to the host. The result waits for it, and for nothing that was queued later."""
+    stacked = torch.stack(tensors)
+    if not stacked.is_cuda:
+        return stacked.cpu
+    arriving = stacked.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(stacked.device).record_event()
+
+    def wait() -> torch.Tensor:
+        copied.synchronize()
+        return arriving
+
+    return wait
