@@ -104,6 +104,6 @@ def test_a_floating_point_backend_is_one_class_and_one_row(monkeypatch, tmp_path
     state = all_that_a_state_does(model, tmp_path / "state", cache_implementation="quantized", **options)
     (kernel, reference), token = (state.fork() for _ in range(2)), [4, 5, 6, 7]
     kernel.step(token)
-    monkeypatch.setattr("cachekit.attention.dispatch.attend_on_cpu", lambda *args: None)
+    monkeypatch.setattr("cachekit.hf.routing.attend_on_cpu", lambda *args: None)
     reference.step(token)
     assert 0 < (kernel.logits - reference.logits).abs().max() < 1e-3

@@ -18,9 +18,9 @@ from cachekit.hf.factory import build_cache
 from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
 from cachekit.plan.planner import make_plan
+from cachekit.prompts.checks import as_tensor, token_row
 from cachekit.prompts.inputs import whole_prompts
-from cachekit.prompts.prompt import Prompt, as_tensor, token_row
-from cachekit.prompts.row import common_length, rows_of
+from cachekit.prompts.prompt import Prompt, common_length, rows_of
 from cachekit.prompts.source import encoded_prompt, encoder_vocab
 from cachekit.store.prefixes import Prefixes, prefixes_of
 

@@ -17,9 +17,9 @@ from cachekit.hf.encoder_decoder import EncoderDecoderCache, outer
 from cachekit.hf.layers.base import Rows, repeated_rows, row_list
 from cachekit.integration.patch import generate_from
 from cachekit.memory.sequence import trimmed
+from cachekit.prompts.checks import as_tensor, checked_tokens
 from cachekit.prompts.inputs import longer_prompt
 from cachekit.prompts.media import refusing_mismatch
-from cachekit.prompts.prompt import as_tensor, checked_tokens
 from cachekit.store import files
 
 
@@ -80,12 +80,14 @@ class DecodeState:
 
     def step(self, tokens: torch.Tensor) -> None:
         """Add one token to each row, finished or not, and update `logits`. `tokens` is `[batch]`."""
-        tokens = as_tensor("tokens", tokens)
+        tokens, inner = tokens.cpu() if isinstance(tokens, torch.Tensor) else as_tensor("tokens", tokens), self.inner
         if tokens.ndim != 1:
             raise CacheError(f"step takes one token a row, [batch], not {list(tokens.shape)}. For more, use extend.")
-        contents = self.inner.contents()
-        ids, _ = checked_tokens(tokens[:, None], None, self.inner.engine.profile.vocab, contents.prompt.rows)
-        self.inner.append(contents, lambda: (contents.prompt.append(ids), None))
+        contents, ids, vocab = inner.contents(), tokens.unsqueeze(1), inner.engine.profile.vocab
+        values = tokens.tolist() if tokens.dtype == torch.long else []
+        if len(values) != contents.prompt.rows or min(values) < 0 or max(values) >= vocab:
+            ids, _ = checked_tokens(ids, None, vocab, contents.prompt.rows)  # it is slower, and says what is wrong
+        inner.append(contents, lambda: (contents.prompt.append(ids), None))
 
     def extend(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **media: Any) -> None:
         """Add `[batch, new]` ids, padded on either side, and update `logits`.

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from cachekit.attention.scoring import Scoring, fits_a_kernel
+from cachekit.attention.scoring import Scoring
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import (
     DTYPES,
@@ -17,8 +17,8 @@ from cachekit.kernels.interface import (
     AttentionVariant,
     Blocks,
 )
+from cachekit.memory.pages import Table
 from cachekit.memory.span import Columns, Span
-from cachekit.memory.table import Table
 from cachekit.memory.transfer import is_plain
 
 _ROWS = 4
@@ -122,7 +122,7 @@ def _sinks(query: torch.Tensor, scoring: Scoring) -> torch.Tensor | None:
 def _prepare(
     query: torch.Tensor, span: Span, call: tuple[Any, ...], mask: str | None, causal: bool, softcap: bool, sinks: bool
 ) -> _Launch | None:
-    if not fits_a_kernel(query, span, _WIDEST):
+    if not span.columns.fit_a_kernel(query, _WIDEST):
         return None
     columns, (batch, heads, new, width) = span.columns, query.shape
     (kv_heads, value_width, dtype), packing = columns.paging.values, columns.paging.packing
@@ -151,4 +151,4 @@ def _prepare(
 
 
 def _described(table: Table) -> tuple[int, ...]:
-    return *table.place, table.shape.layer_bytes, *(field.offset for field in table.shape.fields.values())
+    return *table.place, table.shape.layer_bytes, *[field.offset for field in table.shape.fields.values()]

@@ -8,13 +8,12 @@ import torch
 
 from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.exact import attend_exact
-from cachekit.attention.scoring import Scoring, fits_a_kernel
+from cachekit.attention.scoring import Scoring
 from cachekit.kernels.interface import MANTISSA_BITS
 from cachekit.kernels.triton_checks import checked, noise_on, require_near
 from cachekit.memory.group import Group, Write
-from cachekit.memory.pages import Layout, Spare
+from cachekit.memory.pages import Layout, Spare, Table
 from cachekit.memory.span import Span
-from cachekit.memory.table import Table
 from cachekit.memory.track import Track
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.paging import Paging
@@ -45,7 +44,7 @@ def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.T
     """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernels cannot serve."""
     paging, (_, heads, new, _) = span.columns.paging, query.shape
     extras = scoring.mask, scoring.bias, scoring.sinks
-    if not fits_a_kernel(query, span, _WIDEST) or (paging.packing and paging.packing.block > _LONGEST_BLOCK):
+    if not span.columns.fit_a_kernel(query, _WIDEST) or (paging.packing and paging.packing.block > _LONGEST_BLOCK):
         return None
     if any(t is not None and (t.device != query.device or not _is_plain(t)) for t in extras):
         return None

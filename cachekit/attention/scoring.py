@@ -4,9 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from cachekit.kernels.interface import DTYPES
-from cachekit.memory.span import Span
-
 
 @dataclass
 class Scoring:
@@ -37,16 +34,3 @@ def pack_rows(tensor: torch.Tensor, kv_heads: int, group: int, new: int) -> torc
     if tensor.shape[1] == 1:
         return tensor if tensor.shape[2] == 1 else tensor.repeat(1, 1, group, 1)
     return tensor.expand(-1, -1, new, -1).reshape(tensor.shape[0], kv_heads, group * new, -1)
-
-
-def fits_a_kernel(query: torch.Tensor, span: Span, widest: int) -> bool:
-    """Kernels read raw memory, so the query must match the pages in every way."""
-    columns, (batch, heads, _, width) = span.columns, query.shape
-    keys, values = columns.paging.keys, columns.paging.values
-    return (
-        type(query) is torch.Tensor
-        and query.dtype in DTYPES
-        and query.dtype is keys.dtype is values.dtype
-        and (columns.rows, keys.width, values.number, heads % keys.number) == (batch, width, keys.number, 0)
-        and max(width, values.width) <= widest
-    )

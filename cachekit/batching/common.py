@@ -12,7 +12,7 @@ from cachekit.engine.resume import resumed
 from cachekit.engine.tree import Tree
 from cachekit.memory.sequence import Sequence, trimmed
 from cachekit.model.profile import Profile
-from cachekit.prompts.row import common_length
+from cachekit.prompts.prompt import common_length
 
 _WORTH_ON_AN_ACCELERATOR = 64
 

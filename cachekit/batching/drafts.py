@@ -22,8 +22,7 @@ from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.profile import Profile
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import Row, rows_of
+from cachekit.prompts.prompt import Prompt, Row, rows_of
 from cachekit.steps.settings import Compiling
 
 

@@ -14,7 +14,7 @@ from cachekit.engine.engine import Engine
 from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.identity import Identity
 from cachekit.model.walk import Version
-from cachekit.prompts.row import Row
+from cachekit.prompts.prompt import Row
 
 Reason = Literal["stop", "length", "cancelled", "error"]
 _ending = threading.Lock()  # any thread may cancel, and no token may follow that

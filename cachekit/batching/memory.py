@@ -18,7 +18,7 @@ from cachekit.memory.group import PACKED_BY_LAYER
 from cachekit.memory.sequence import Sequence, bytes_held
 from cachekit.plan.paging import Paging
 from cachekit.plan.plan import CachePlan
-from cachekit.prompts.row import Row
+from cachekit.prompts.prompt import Row
 from cachekit.steps.limits import padded_rows
 
 _FRESH = 0.1  # seconds for which a reading of the free memory is trusted

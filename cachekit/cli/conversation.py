@@ -33,7 +33,7 @@ from cachekit.memory.allocation import device_memory
 from cachekit.model.profile import Profile
 from cachekit.plan.options import options_of
 from cachekit.plan.planner import plan_cache
-from cachekit.prompts.row import common_length
+from cachekit.prompts.prompt import common_length
 from cachekit.store.prefixes import prefixes_of
 
 _LONG_PREFILL = 1024

@@ -17,7 +17,7 @@ from cachekit.memory.track import Track
 from cachekit.model.profile import Profile
 from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing
-from cachekit.prompts.row import Row, rows_of
+from cachekit.prompts.prompt import Row, rows_of
 
 LAST = 16  # tokens that every head keeps, as it does the `FIRST`
 

@@ -4,21 +4,20 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from math import inf
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from cachekit.engine.batch import Batch
 from cachekit.engine.forwards import ForwardPlanner, Goals, Scorer, checkpoint_is_due
 from cachekit.engine.regime import in_lockstep, needs_own_forwards, regimes, room_in_regime
-from cachekit.engine.runner import Runner
+from cachekit.engine.runner import Batch, Runner
 from cachekit.hf.contents import Contents
 from cachekit.memory.allocation import to_device
 from cachekit.memory.sequence import Regime, Sequence, trimmed
 from cachekit.model.profile import Profile
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.limits import check_fits
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import Row, rows_of
+from cachekit.prompts.prompt import Prompt, Row, rows_of
 
 _PLAIN = Regime()
 
@@ -60,8 +59,9 @@ class Engine(Runner):
         start, members = max(lengths), [rows[going[0] if index is None else index] for index in places]
         batch = self.show(Batch(members, shown, start, [start - length for length in lengths]))
         tokens = self._last_tokens(batch) if arriving is None else self._in_places(arriving, places)
-        logits = self.forward(batch, start + 1, inputs={"input_ids": tokens}).squeeze(1).unbind()
-        for index, longer in zip(places, self.cache.core.collect(shown, batch.stored_pads, logits), strict=True):
+        logits = self.forward(batch, start + 1, inputs={"input_ids": tokens})
+        lines = logits.squeeze(1).unbind() if len(places) > 1 else [logits.view(-1)]
+        for index, longer in zip(places, self.cache.core.collect(shown, batch.stored_pads, lines), strict=True):
             if index is not None and longer:
                 result[index] = longer
         self.cache.core.computed += len(going)
@@ -88,7 +88,7 @@ class Engine(Runner):
 
     def _last_tokens(self, batch: Batch) -> torch.Tensor:
         ids = [[row.last if own else 0] for row, own in zip(batch.rows, batch.sequences, strict=True)]
-        return torch.tensor(ids, dtype=torch.long, device="cpu")
+        return torch.from_numpy(np.array(ids, np.int64))
 
     def _in_places(self, tokens: torch.Tensor, places: list[int | None]) -> torch.Tensor:
         chosen = [index for index in places if index is not None]
@@ -156,7 +156,8 @@ class Engine(Runner):
         profile, cache, prompt, missing = self.profile, self.cache, contents.prompt, contents.missing
         marks = marks or [[]] * prompt.rows if contents.identity is not None and cache.plan.forgets else None
         if (sequences := ahead) is None:
-            check_fits(profile, cache.plan, prompt)
+            if cache.plan.sizing.limit or prompt.media or prompt.two_way:
+                check_fits(profile, cache.plan, prompt)
             sequences = self.extend(rows_of(prompt), contents.sequences, prompt=prompt, marks=marks)
         for index, own in enumerate(sequences) if marks else ():
             if missing[index] and checkpoint_is_due(cache, own, own.length):

@@ -8,16 +8,14 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 
-from cachekit.engine.batch import Batch
 from cachekit.engine.chunks import chunk_ends, gains_from_padding, scored_tokens, tokens_worth_a_forward
 from cachekit.engine.regime import can_stop, check_one_regime, in_lockstep, regime_of, regimes, restarted
-from cachekit.engine.runner import Runner
+from cachekit.engine.runner import Batch, Runner
 from cachekit.engine.tree import Tree
 from cachekit.hf.cache import Cache
 from cachekit.memory.sequence import EMPTY, Sequence, trimmed
 from cachekit.prompts.media import TOKEN_TYPES
-from cachekit.prompts.prompt import Media, Prompt
-from cachekit.prompts.row import Row
+from cachekit.prompts.prompt import Media, Prompt, Row
 
 _CHECKPOINT_SPACING = 256
 

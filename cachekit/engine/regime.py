@@ -6,8 +6,7 @@ from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.memory.sequence import EMPTY, Regime, Sequence
 from cachekit.model.profile import Profile
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import Row
+from cachekit.prompts.prompt import Prompt, Row
 
 
 def in_lockstep(runner: Runner, prompt: Prompt) -> bool:

@@ -12,7 +12,7 @@ from cachekit.errors import CacheError
 from cachekit.hf.routing import listening
 from cachekit.memory.sequence import Sequence
 from cachekit.memory.span import Span
-from cachekit.prompts.row import Row
+from cachekit.prompts.prompt import Row
 
 FIRST = 4  # tokens on which heads rest the attention that they have no use for
 CHUNK = 1024

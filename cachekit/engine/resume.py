@@ -9,8 +9,7 @@ from cachekit.engine.runner import Runner
 from cachekit.errors import CacheError
 from cachekit.hf.contents import Contents
 from cachekit.memory.sequence import EMPTY, Regime, Sequence
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import Row, common_length, rows_of
+from cachekit.prompts.prompt import Prompt, Row, common_length, rows_of
 
 
 def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequence:

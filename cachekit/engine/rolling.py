@@ -13,8 +13,7 @@ from cachekit.hf.contents import Contents
 from cachekit.memory.sequence import EMPTY, Sequence, trimmed
 from cachekit.model.profile import Profile
 from cachekit.plan.sizing import Sizing
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import Row, rows_of
+from cachekit.prompts.prompt import Prompt, Row, rows_of
 
 
 def check_can_roll(sizing: Sizing, prompt: Prompt, new: int = 0, options: GenerationConfig | None = None) -> None:

@@ -9,7 +9,8 @@ from transformers import GenerationConfig, MaxLengthCriteria
 from cachekit.errors import CacheError
 from cachekit.model.profile import Profile
 from cachekit.plan.table import OPTIONS, By, new_options, not_honoured
-from cachekit.prompts.prompt import EMBEDDED, Prompt, as_tensor, checked_tokens
+from cachekit.prompts.checks import as_tensor, checked_tokens
+from cachekit.prompts.prompt import EMBEDDED, Prompt
 from cachekit.prompts.upstream import generation_rules
 
 # These read nothing but each row's scores.

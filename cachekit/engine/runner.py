@@ -1,36 +1,91 @@
-"""One forward of a model over a cache."""
+"""One forward of a model over a cache: its rows as the left-padded batch that the model expects, and the call."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from cachekit.engine.batch import Batch
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded
 from cachekit.kernels.products import fast_products
-from cachekit.memory.sequence import EMPTY
+from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.sizing import Sizing
-from cachekit.prompts.prompt import Prompt, Source
-from cachekit.prompts.row import rows_of
+from cachekit.prompts.prompt import EMBEDDED, Prompt, Row, Source, rows_of
 from cachekit.steps.limits import padded_rows
 from cachekit.steps.prepared import run_prepared
 from cachekit.steps.settings import Compile, Compiling, compiling_of
 from cachekit.steps.stepper import Stepper, stepper_for
 
+_NEVER = 1 << 40  # a row that begins at this column stores nothing
 # Any other input is part of a prompt, which `generate` passes in its first iteration only.
 _STEP_INPUTS = frozenset(
     "attention_mask cache cache_position decoder_attention_mask decoder_position_ids encoder_outputs logits_to_keep "
     "position_ids use_cache".split()
 )
+LEAST_PRODUCT = 384 * 384  # tokens times the square of the width
 _NOT_COMPILING = Compiling(False)
+
+
+class Batch:
+    """`rows` hold `sequences` in `start` columns, and each begins at its column in `pads`.
+
+    A row whose sequence is None is a filler. It only keeps its place, and nothing is kept of it.
+    """
+
+    def __init__(self, rows: list[Row], sequences: list[Sequence | None], start: int, pads: list[int]) -> None:
+        self.rows, self.sequences, self.start, self.pads = rows, sequences, start, pads
+        self.stored_pads = tuple([pad if own else _NEVER for pad, own in zip(pads, sequences, strict=True)])
+
+    def inputs(self, profile: Profile, stop: int) -> dict[str, Any]:
+        """The ids of the columns up to `stop`, or their embeddings if the caller gave those."""
+        tokens = self._tokens(profile, self.start, stop)
+        if not (any(row.embedded for row in self.rows) and (tokens == EMBEDDED).any()):
+            return {"input_ids": tokens}
+        with torch.no_grad():
+            embeds = profile.model.get_input_embeddings()(tokens.clamp(min=0).to(profile.device))
+        for place, (row, pad) in enumerate(zip(self.rows, self.pads, strict=True)):
+            if self.sequences[place] and row.prompt.embeds:
+                columns = (tokens[place] == EMBEDDED).nonzero()[:, 0]
+                embeds[place, columns] = row.prompt.embeds[row.index][columns + self.start - pad].to(embeds)
+        return {"inputs_embeds": embeds}
+
+    def history(self, profile: Profile, stop: int) -> torch.Tensor:
+        """All ids up to `stop`. Embeddings have none."""
+        tokens = self._tokens(profile, 0, stop)
+        return tokens[:, ~(tokens == EMBEDDED).any(0)]
+
+    def _tokens(self, profile: Profile, start: int, stop: int) -> torch.Tensor:
+        """Fillers copy a real row. Padding is the caller's where that is a token, as foreign code may look at it."""
+        real = [place for place, own in enumerate(self.sequences) if own]
+        lines = np.zeros((len(self.rows), stop - start), np.int64)
+        for place, (line, sequence) in enumerate(zip(lines, self.sequences, strict=True)):
+            row, pad = self.rows[source := place if sequence else real[0]], self.pads[source]
+            own = row.ids[max(start - pad, 0) : max(stop - pad, 0)]
+            line[max(pad - start, 0) :][: len(own)] = own
+            if start < pad:
+                given = row.prompt.tokens[row.index][~row.prompt.mask[row.index]][start : min(pad, stop)].numpy()
+                line[: len(given)] = given * ((given >= 0) & (given < profile.vocab))
+        return torch.from_numpy(lines)
+
+    def positions(self, first: int, stop: int) -> torch.Tensor:
+        """For a model that numbers its tokens from `first`."""
+        lines = []
+        for row, pad, own in zip(self.rows, self.pads, self.sequences, strict=True):
+            if own:
+                count, offset = self.start - pad, row.offset(self.start - pad, first)
+                lines.append([max(token, 0) + offset for token in range(count, stop - pad)])
+            else:  # it stays at its last position, which keeps the batch in its rotary regime
+                lines.append([max(row.total - 1, 0) + first] * (stop - self.start))
+        return torch.from_numpy(np.array(lines, np.int64))
 
 
 class NotFilled(CacheError):
@@ -69,12 +124,6 @@ class Runner:
     def device(self) -> torch.device:
         return self.profile.device
 
-    @property
-    def _defers_masks(self) -> bool:
-        """Other code than the model's own may keep a mask or trace it, so it gets an ordinary tensor."""
-        version = self.profile.watch.latest
-        return not (version.hooked or version.foreign or version.compiled or self.output_flags)
-
     def places(self, going: list[int], rows: int | None) -> list[int | None]:
         """The rows of a step. A graph serves one batch size, so all `rows` of one prompt keep their places.
 
@@ -85,6 +134,12 @@ class Runner:
         if rows is not None:
             return [*range(rows)]
         return [*going, *[None] * (padded_rows(len(going), bool(self.compiling.mode)) - len(going))]
+
+    def products(self, tokens: int) -> AbstractContextManager[Any]:
+        """For an eager forward. Small products cannot win back the cost of watching every torch call."""
+        if tokens * (self.cache.plan.hidden_size or LEAST_PRODUCT) ** 2 < LEAST_PRODUCT:
+            return nullcontext()
+        return fast_products(self.profile.device, self.profile.dtype, tokens)
 
     def show(self, batch: Batch) -> Batch:
         """Have the cache hold its rows. Those that it has just computed are there already."""
@@ -113,11 +168,16 @@ class Runner:
         places = batch.positions(self.first_position, stop) if positions is None else positions
         encoded = (source.hidden, source.mask) if (source := cache.core.source) else None
 
+        shown = outer(cache) if cache.core.cross else cache
+        # Other code than the model's own may keep a mask or the logits, or trace them.
+        version = profile.watch.latest
+        is_unwatched = not (version.hooked or version.foreign or version.compiled or self.output_flags)
+
         def arguments() -> dict[str, Any]:
             moved = {name: _moved(value, device) for name, value in given.items()}
             mask = unpadded(pads, stop).to(device, torch.long) if any(pads) else None
-            cache.cachekit_padding = Padding(mask, pads) if self._defers_masks else None
-            return profile.convention.arguments(moved, outer(cache), start, mask, places.to(device), encoded, keep)
+            cache.cachekit_padding = Padding(mask, pads) if is_unwatched else None
+            return profile.convention.arguments(moved, shown, start, mask, _moved(places, device), encoded, keep)
 
         def eager(prepared: dict[str, Any] | None = None) -> torch.Tensor:
             prepared = prepared or arguments()
@@ -125,13 +185,13 @@ class Runner:
             # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
             keeps_tensors = stop - start > 1 or not start or profile.rope_threshold or cache.plan.has_stock_layers
             with (
-                torch.no_grad() if keeps_tensors else torch.inference_mode(),
-                fast_products(device, self.model.dtype, len(pads) * (stop - start)),
+                torch.no_grad() if keeps_tensors else torch._C._InferenceMode(True),
+                self.products(len(pads) * (stop - start)),
             ):
                 return self.call(**prepared, **self.output_flags).logits
 
         profile.check_positions(stop - min(pads))
-        if (reason := profile.watch.latest.why_freed) and not profile.foreign:  # a hook may gather them
+        if (reason := version.why_freed) and not version.foreign:  # a hook may gather them
             raise CacheError(reason)
         cache.core.before_forward()
         if self.resets_rotary:
@@ -156,6 +216,8 @@ class Runner:
         batch.start = stop
         if self.progress is not None:
             self.progress(stop)
+        if logits.shape[1] == keep and logits.itemsize >= 4 and is_unwatched and not self.stepper:
+            return logits  # nobody else has them
         return logits[:, -keep:].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 
     def _prepared(self, given: dict[str, Any], history: torch.Tensor, start: int, stop: int) -> dict[str, Any]:
@@ -196,7 +258,7 @@ class Runner:
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):  # as a rule, and a tree is slow to walk
-        return value.to(device)
+        return value if value.device == device else value.to(device)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 

@@ -14,7 +14,7 @@ from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
 from cachekit.memory.allocation import to_device
 from cachekit.memory.sequence import EMPTY, Sequence
-from cachekit.prompts.row import Row, rows_of
+from cachekit.prompts.prompt import Row, rows_of
 
 ROWS_AT_A_TIME = 128  # each holds a page and a recurrent state of its own
 

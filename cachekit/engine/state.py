@@ -20,8 +20,7 @@ from cachekit.model.foreign import Foreign
 from cachekit.model.frozen import Frozen
 from cachekit.model.identity import Identity
 from cachekit.prompts.limits import check_fits
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import rows_of
+from cachekit.prompts.prompt import Prompt, rows_of
 
 Arrival = Callable[[], tuple[Prompt, torch.Tensor | None]]  # gives a longer prompt, and the rows that have finished
 
@@ -48,8 +47,9 @@ class InnerState:
     @property
     def last(self) -> Contents:
         """The latest contents, unchecked. Once a caller has written to the cache, they have only their tokens."""
-        known = self.cache.core.last_known
-        return known if known is not None and known.owner is self._owner else self._tokens
+        if (known := self.cache.core.last_known) is not None and known.owner is self._owner:
+            return known
+        return Contents(self._tokens[0], (), self._identity, finished=self._tokens[1])
 
     def contents(self, can_wait: bool = True) -> Contents:
         """Checked: the cache must still be this state's. `can_wait` is for the device, as in `Watch.identify`."""
@@ -140,7 +140,7 @@ class InnerState:
         return contents if contents.owner is self._owner else replace(contents, owner=self._owner)
 
     def _noted(self, contents: Contents) -> Contents:
-        self._tokens = contents.computed((), None)
+        self._tokens = contents.prompt, contents.finished
         return contents
 
     # When the model changes.

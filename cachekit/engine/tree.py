@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from cachekit.prompts.row import common_length
+from cachekit.prompts.prompt import common_length
 
 Value = TypeVar("Value")
 

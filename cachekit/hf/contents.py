@@ -1,7 +1,7 @@
 """What is known of a cache's rows. None of it ever changes, so undoing a call is keeping the old `Contents`."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from operator import attrgetter, sub
 
 import torch
 
@@ -9,6 +9,8 @@ from cachekit.memory.pages import Shared
 from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.identity import Identity
 from cachekit.prompts.prompt import Prompt
+
+_LENGTH = attrgetter("length")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +49,10 @@ class Contents(Shared):
             return self
         return replace(self, identity=self.identity.joined(maker))
 
-    @cached_property
+    @property
     def missing(self) -> list[int]:
         """The real tokens that each row has yet to be fed."""
-        return [total - own.length for total, own in zip(self.prompt.totals, self.sequences, strict=True)]
+        return list(map(sub, self.prompt.totals, map(_LENGTH, self.sequences)))
 
     @property
     def stopped(self) -> torch.Tensor:
@@ -69,7 +71,8 @@ class Contents(Shared):
     @property
     def columns(self) -> int:
         """The length that the cache reports."""
-        return 0 if self.is_empty else max(self.prompt.length - max(self.missing), *(s.length for s in self.sequences))
+        longest = max(map(_LENGTH, self.sequences))
+        return longest and max(self.prompt.length - max(self.missing), longest)
 
     @property
     def logits(self) -> torch.Tensor:

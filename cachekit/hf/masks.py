@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial, update_wrapper
 from operator import ge
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from transformers import masking_utils
 
 from cachekit.errors import NotDirect
+from cachekit.hf.core import Core
 from cachekit.hf.deferred import Deferred
 from cachekit.memory.span import Columns, Span
 
@@ -148,3 +150,36 @@ def _may_be_none(given: dict[str, Any]) -> bool:
     """Where transformers builds no mask, some models' attention decides for itself whether it is causal."""
     count, window = given["kv_length"], given.get("local_size")
     return given.get("allow_is_causal_skip", True) and given["q_length"] in (1, count) and count < (window or count + 1)
+
+
+# The wrappers that `hooks.py` puts around transformers' functions.
+
+
+def reporting_padding(original: Any) -> Any:
+    def preprocess(config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = getattr(cache, "self_attention_cache", cache)
+        if isinstance(core := getattr(ours, "core", None), Core) and not core.is_running:
+            core.pager.mask = attention_mask if isinstance(attention_mask, torch.Tensor) else None
+        padding = getattr(ours, "cachekit_padding", None)
+        if padding is not None and attention_mask is padding.mask:
+            return preprocessed(original, padding, config, inputs_embeds, cache, *args, **kwargs)
+        return original(config, inputs_embeds, attention_mask, cache, *args, **kwargs)
+
+    return preprocess
+
+
+def deferring_masks(original: Any) -> Any:
+    ours = {name: update_wrapper(partial(deferred_mask, builder), builder) for name, builder in BUILDERS.items()}
+
+    def builder_for(interface: Any, name: str) -> Any:
+        builder = original(interface, name)
+        return ours[name] if builder is BUILDERS.get(name) else builder
+
+    return builder_for
+
+
+def telling_windows(original: Any) -> Any:
+    def rule_for(sliding_window: int) -> Sliding:
+        return Sliding(original(sliding_window), sliding_window)
+
+    return rule_for

@@ -1,22 +1,28 @@
-"""Sends keys that come from our cache to our attention, and leaves every other call as it was."""
+"""Sends keys that come from our cache to the attention that serves them best, and leaves other calls as they were."""
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cachekit.attention.chunk import attend_chunk, is_causal
-from cachekit.attention.compressed import check_shows_compressed
-from cachekit.attention.dispatch import attend
+from cachekit.attention.compressed import attend_compressed, check_shows_compressed
+from cachekit.attention.cpu import attend_on_cpu
+from cachekit.attention.cuda import attend_on_cuda
+from cachekit.attention.exact import attend_exact
 from cachekit.attention.scoring import Scoring
-from cachekit.hf.handle import Handle
+from cachekit.errors import CacheError, NotDirect
+from cachekit.hf.layers.attention import Handle
 from cachekit.hf.masks import CausalMask, LazyMask
 from cachekit.memory.span import Span
+from cachekit.memory.transfer import TRITON_DEVICES
+from cachekit.model.storage import require_storage
 from cachekit.plan.packing import SHORT_STEP
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "kwargs"}
@@ -36,6 +42,15 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def routing(original: Any) -> Any:
+    """Wraps `AttentionInterface.get_interface`."""
+
+    def get_interface(*args: Any, **kwargs: Any) -> Any:
+        return partial(route, original(*args, **kwargs))
+
+    return get_interface
 
 
 def route(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -161,3 +176,27 @@ def _inspected(function: Any) -> tuple[str, ...] | None:
         return None
     parameters = frozenset(inspect.signature(function).parameters)
     return (*parameters, *{"sinks"} & set(function.__code__.co_names)) if parameters <= _UNDERSTOOD else None
+
+
+def attend(
+    query: torch.Tensor, span: Span, scoring: Scoring, with_weights: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """query `[batch, heads, new, width]` -> output `[batch, new, heads, value width]`, and the weights if asked for."""
+    require_storage(query, scoring.mask, scoring.bias, scoring.sinks, *span.unstored or ())
+    if (home := span.columns.layout.device) != query.device:  # offloaded: a query is far less to move than its keys
+        output, weights = attend(query.to(home), span, scoring.to(home), with_weights)
+        return output.to(query.device), None if weights is None else weights.to(query.device)
+    if span.columns.is_direct and not (scoring.causal and scoring.bias is None):
+        raise NotDirect("its attention needs a mask or a bias")
+    if span.in_pages and not with_weights:
+        kernel = attend_on_cuda if home.type in TRITON_DEVICES else attend_on_cpu
+        if (found := kernel(query, span, scoring)) is not None:
+            return found, None
+    if span.columns.has_survivors and not with_weights:
+        return attend_compressed(query, span, scoring), None
+    keys, values = span.ordered()
+    if scoring.causal:
+        scoring = replace(scoring, mask=span.columns.causal_mask(query.shape[2]), causal=False)
+    if scoring.mask is None and span.columns.exact.entries is None:
+        raise CacheError("its attention has no mask to hide a graph's empty columns")
+    return attend_exact(query, keys, values, scoring, with_weights)

@@ -26,7 +26,7 @@ from cachekit.hf.factory import build_cache
 from cachekit.integration.request import GenerateRequest
 from cachekit.integration.served import ServedCall
 from cachekit.memory.sequence import EMPTY
-from cachekit.prompts.row import rows_of
+from cachekit.prompts.prompt import rows_of
 
 
 class BatchSpeculation:

@@ -9,7 +9,7 @@ from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
 from cachekit.hf.encoder_decoder import outer
 from cachekit.integration.request import CACHE_NAMES
-from cachekit.model.convention import encoder_outputs
+from cachekit.model.profile import encoder_outputs
 from cachekit.plan.options import (
     CACHE_OPTIONS,
     GENERATION_OPTIONS,

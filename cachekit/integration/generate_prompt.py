@@ -7,11 +7,11 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.integration.request import GenerateRequest
+from cachekit.prompts.checks import checked_mask
 from cachekit.prompts.inputs import longer_prompt, whole_prompts
 from cachekit.prompts.limits import outgrows_its_regime
 from cachekit.prompts.media import WrongMedia, has_media
-from cachekit.prompts.prompt import Prompt, Source, checked_mask
-from cachekit.prompts.row import rows_of
+from cachekit.prompts.prompt import Prompt, Source, rows_of
 
 _DEFAULT_REPLY = 20  # generate's, in tokens
 

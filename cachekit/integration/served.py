@@ -16,9 +16,7 @@ from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.layers.base import repeated_rows
 from cachekit.integration.request import GenerateRequest
-from cachekit.kernels.products import fast_products
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import rows_of
+from cachekit.prompts.prompt import Prompt, rows_of
 from cachekit.steps.prepared import run_prepared
 from cachekit.steps.settings import compiling_of, give_up
 from cachekit.store.scopes import Unclear
@@ -156,7 +154,7 @@ class ServedCall:
         outputs: list[Any] = []  # of an eager forward, with the attentions or hidden states that were asked for
 
         def eager() -> torch.Tensor:
-            with fast_products(self.engine.device, profile.model.dtype, tokens.shape[:2].numel()):
+            with self.engine.products(tokens.shape[:2].numel()):
                 outputs[:] = [profile.model(**inputs)]
             return outputs[0].logits
 

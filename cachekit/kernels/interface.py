@@ -9,7 +9,7 @@ import torch
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 ITEM_SIZES = {name: dtype.itemsize for dtype, name in DTYPES.items()}
 MANTISSA_BITS = {None: 0, torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
-TABLE_HEADER = 3  # each row of a table begins with `low`, `high` and `base`; memory/table.py says what they mean
+TABLE_HEADER = 3  # each row of a table begins with `low`, `high` and `base`; memory/pages.py says what they mean
 STRETCH = 512  # columns in a task, at most
 
 

@@ -9,8 +9,7 @@ from cachekit.backends.native import ROUNDS, Native
 from cachekit.kernels.interface import DTYPES, MANTISSA_BITS
 from cachekit.kernels.triton_checks import checked, noise_on, require_near
 from cachekit.memory import transfer
-from cachekit.memory.pages import Page, Run
-from cachekit.memory.table import Entry, Table
+from cachekit.memory.pages import Entry, Page, Run, Table
 from cachekit.plan.paging import Paging
 
 Pair = tuple[torch.Tensor, torch.Tensor]

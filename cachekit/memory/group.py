@@ -1,20 +1,18 @@
 """Like layers share their pages, and so grow together: one allocation, one table and one packing call for all."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 
 from cachekit.kernels.interface import Direction
 from cachekit.memory.allocation import mismatch, to_device
 from cachekit.memory.blocks import pack
-from cachekit.memory.pages import Layout, Shared, Spare
-from cachekit.memory.span import SIDES, Columns, Pair, Span, Unstored, bytes_table
-from cachekit.memory.table import Entry, Table
+from cachekit.memory.pages import Entry, Layout, Shared, Spare, Table
+from cachekit.memory.span import SIDES, Columns, Pair, Span, Unstored, bytes_table, table_of
 from cachekit.memory.track import Track, settled
 from cachekit.memory.transfer import store, transfer
 from cachekit.plan.packing import SHORT_STEP
-from cachekit.plan.paging import Heads
 
 # Past this many new tokens over all rows, each layer packs its own at once, so that none waits with an exact copy.
 PACKED_BY_LAYER = 1024
@@ -48,7 +46,8 @@ class Group(Shared):
     def check_takes(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         layout, rows = self.layout, len(self.tracks)
         for heads, given in ((layout.paging.keys, keys), (layout.paging.values, values)):
-            if (len(given), Heads.of(given), given.device) != (rows, heads, layout.device):
+            count, number, _, width = given.shape
+            if (count, (number, width, given.dtype), given.device) != (rows, heads, layout.device):
                 raise mismatch((rows, heads.number, None, heads.width), heads.dtype, layout.device, given)
 
     def columns(self, start: int | None = None) -> Columns:
@@ -78,6 +77,11 @@ class Group(Shared):
         return replace(self, layers=layers, tracks=tuple(map(copies.__getitem__, self.tracks)))
 
 
+@lru_cache(maxsize=256)
+def _lanes(layers: tuple[int, ...]) -> dict[int, int]:
+    return {layer: lane for lane, layer in enumerate(layers)}
+
+
 class Write:
     """One forward's `new` columns on their way into a group. `before` stays whole, so dropping this undoes it.
 
@@ -96,7 +100,7 @@ class Write:
     ) -> None:
         self.before, self.new, self.undo, self.spare = before, new, undo, spare
         self.done: set[int] = set()
-        self.lanes = {layer: lane for lane, layer in enumerate(before.layers)}
+        self.lanes = _lanes(before.layers)
         stop, packs = before.length + new, before.layout.paging.packing is not None
         self.settles_early = new > SHORT_STEP and (not packs or new * len(before.tracks) > PACKED_BY_LAYER)
         tracks = []
@@ -107,10 +111,9 @@ class Write:
             else:
                 tracks.append(track.grown(length, spare, padding))
         self.after = Group(before.layers, stop, tuple(tracks), before.pads)
-        fresh = Columns(tracks, before.pads, before.length, stop)
-        self.targets = [fresh.table("exact")]
+        self.targets = [table_of("exact", tracks, before.pads, before.length, stop, before.length)]
         if packs and any(old.fills_sinks and new.length for old, new in zip(before.tracks, tracks, strict=True)):
-            self.targets.append(fresh.table("sinks"))
+            self.targets.append(table_of("sinks", tracks, before.pads, before.length, stop, before.length))
         # A long step attends to its own tokens as they came, as they may be packed or dropped by then.
         seen = before if new > SHORT_STEP else self.after
         self.columns = Columns(seen.tracks, before.pads, before.needed_from, seen.length, origin)
@@ -163,7 +166,7 @@ class Write:
         group = self.after.only(layers)
         group = group.cut(group.length - dropped) if dropped else group
         tracks = group.tracks if self.settles_early else settled(group.tracks, self.undo, self.spare)
-        return Group(layers, group.length, tracks, group.pads)
+        return group if tracks is group.tracks else Group(layers, group.length, tracks, group.pads)
 
     @cached_property
     def _due(self) -> tuple[Columns, Table, list[tuple[int, int, torch.Tensor]]]:

@@ -61,7 +61,8 @@ class LendingPager(Pager):
         return super().update(layer, keys, values)
 
     def flush(self) -> None:
-        self._take_back()
+        if self._loans or self._watched:
+            self._take_back()
         super().flush()
 
     def regroup(self, layers: Iterable[int], groups: Iterable[Group]) -> None:

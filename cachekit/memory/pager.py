@@ -136,8 +136,8 @@ class Pager:
         if layer in self._writes:
             self._close(self._writes[layer][0])
         group, kind = self.groups.get(layer), self.kinds[layer]
-        paging = kind.paging(keys, values)
         if group is None or not group.length:
+            paging = kind.paging(keys, values)
             like = [other for other, its in self.kinds.items() if its == kind and not self.length(other)]
             layers = (layer,) if self.is_spread else tuple(other for other in like if other not in self._writes)
             pads = self.pads if self.pads and len(self.pads) == len(keys) else (0,) * len(keys)
@@ -156,18 +156,23 @@ class Pager:
     def _close(self, write: Write) -> None:
         """Take over what has been written. Layers that were left out go on as a group of their own."""
         before = write.before
+        if len(write.done) == len(before.layers):
+            return self.regroup(before.layers, [write.result(before.layers)])
         done = tuple(layer for layer in before.layers if layer in write.done)
         rest = tuple(layer for layer in before.layers if layer not in write.done)
         groups = [write.result(done)] if done else []
         groups += [before.only(rest)] if rest and before.length else []
-        self.regroup(before.layers, groups)
+        return self.regroup(before.layers, groups)
 
     def regroup(self, layers: Iterable[int], groups: Iterable[Group]) -> None:
         """Put `groups` in the place of all that `layers` hold."""
-        gone = set(layers)
-        kept = {layer: group for layer, group in self.groups.items() if layer not in gone}
-        writes = {layer: write for layer, write in self._writes.items() if layer not in gone}
-        self.groups, self._writes = kept | {layer: group for group in groups for layer in group.layers}, writes
+        held, writes = dict(self.groups), dict(self._writes)
+        for layer in layers:
+            held.pop(layer, None)
+            writes.pop(layer, None)
+        for group in groups:
+            held |= dict.fromkeys(group.layers, group)
+        self.groups, self._writes = held, writes
 
     def flush(self) -> None:
         """Make `groups` say all that there is."""

@@ -1,16 +1,16 @@
 """What a forward's tokens attend to: some columns of a group's rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from cachekit.errors import Compressed, NotDirect
-from cachekit.kernels.interface import Direction
+from cachekit.kernels.interface import DTYPES, Direction
 from cachekit.memory.blocks import unpack
 from cachekit.memory.cuda_blocks import unpack_on_cuda
-from cachekit.memory.table import Entry, Table
+from cachekit.memory.pages import Entry, Table
 from cachekit.memory.track import Track
 from cachekit.memory.transfer import store, transfer
 from cachekit.plan.paging import Field, PageShape
@@ -29,23 +29,17 @@ class Columns:
         self.layout, self.rows, self.paging = tracks[0].layout, len(tracks), tracks[0].layout.paging
         self.start, self.stop, self.origin = start, stop, start if origin is None else origin
         self.count = stop - self.origin
-        self.tracks, self.pads, self._rows = tracks, pads, list(zip(tracks, pads, strict=True))
-        self.has_survivors = any(track.survivors.pages and start < pad + track.compressed for track, pad in self._rows)
+        self.tracks, self.pads, rows = tracks, pads, zip(tracks, pads, strict=True)
+        self.has_survivors = any(start < pad + track.compressed for track, pad in rows if track.survivors.pages)
         self.checked_mask: torch.Tensor | None = None  # one that is known to show all of those
         self.is_direct = False  # in a graph for every length, where only a kernel may read it
 
-    def table(self, kind: str, bounds: Callable[[Track], tuple[int, int]] | None = None) -> Table:
-        """`bounds` narrows it to some of each row's tokens."""
-        entries = []
-        for track, pad in self._rows:
-            low, high = bounds(track) if bounds else (0, track.length)
-            run = getattr(track, kind)
-            entries.append(Entry.of(run, max(low, self.start - pad), min(high, self.stop - pad), pad - self.origin))
-        return Table(entries, self.paging.shapes[kind], self.layout.device)
+    def table(self, kind: str, reads: bool = True) -> Table:
+        return table_of(kind, self.tracks, self.pads, self.start, self.stop, self.origin, reads)
 
     @cached_property
     def exact(self) -> Table:
-        return self.table("exact", lambda track: (track.packed, track.length))
+        return self.table("exact")
 
     @cached_property
     def blocks(self) -> Table:
@@ -53,7 +47,7 @@ class Columns:
 
     @cached_property
     def sinks(self) -> Table:
-        return self.table("sinks", lambda track: (0, track.packed))
+        return self.table("sinks")
 
     @cached_property
     def survivors(self) -> Table:
@@ -81,6 +75,17 @@ class Columns:
             size = packing.block if (packing := self.paging.packing) and table is not self.exact else table.shape.tokens
             table.fix(1 if self.has_survivors and table is self.survivors else tokens // size + 2)
         self.count, self.has_blocks = count, self.paging.packing is not None
+
+    def fit_a_kernel(self, query: torch.Tensor, widest: int) -> bool:
+        """Kernels read raw memory, so the query must match the pages in every way."""
+        (batch, heads, _, width), keys, values = query.shape, self.paging.keys, self.paging.values
+        return (
+            type(query) is torch.Tensor
+            and query.dtype in DTYPES
+            and query.dtype is keys.dtype is values.dtype
+            and (self.rows, keys.width, values.number, heads % keys.number) == (batch, width, keys.number, 0)
+            and max(width, values.width) <= widest
+        )
 
     def causal_mask(self, new: int) -> torch.Tensor:
         """`[rows, 1, new, count]`: what each of the last `new` tokens sees. It reads only tensors, as a graph must."""
@@ -141,6 +146,21 @@ class Columns:
         for dense, found in zip(pair, unpacked, strict=True):
             found = found.take_along_dim((columns - base).clamp(0, found.shape[2] - 1), 2)
             dense.copy_(found.where((columns >= low) & (columns < high), dense))
+
+
+def table_of(
+    kind: str, tracks: Sequence[Track], pads: Sequence[int], start: int, stop: int, origin: int, reads: bool = False
+) -> Table:
+    """One kind of pages, as for `Columns`. What `reads` them takes packed tokens only from blocks and sinks."""
+    entries, layout = [], tracks[0].layout
+    for track, pad in zip(tracks, pads, strict=True):
+        low, high = start - pad, min(track.length, stop - pad)
+        if reads and kind == "exact":
+            low = max(low, track.packed)
+        elif reads and kind == "sinks":
+            high = min(high, track.packed)
+        entries.append(Entry.of(getattr(track, kind), low, high, pad - origin))
+    return Table(entries, layout.paging.shapes[kind], layout.device)
 
 
 def bytes_table(blocks: Table) -> Table:

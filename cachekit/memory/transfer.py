@@ -9,8 +9,7 @@ from cachekit.errors import CacheError
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import SIDE_FIELDS, TRANSFER_ARGUMENTS, Direction, TransferVariant
 from cachekit.kernels.triton_checks import checked
-from cachekit.memory.pages import Page, Run
-from cachekit.memory.table import Entry, Table
+from cachekit.memory.pages import Entry, Page, Run, Table
 from cachekit.model.storage import require_storage
 from cachekit.plan.paging import Field, PageShape
 

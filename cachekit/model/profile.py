@@ -1,20 +1,24 @@
 """All that cachekit knows of one model. Each `why_...` gives a reason against something, or None if it is safe."""
 
+import inspect
 import re
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationMixin
+from transformers.modeling_outputs import BaseModelOutput
 
 from cachekit.errors import CacheError
 from cachekit.model.architectures import traits_of
-from cachekit.model.convention import Convention, Encoded
 from cachekit.model.foreign import Foreign, foreign_name
 from cachekit.model.kinds import context_of, decoder_of, layer_specs, rotary_threshold
+from cachekit.model.walk import Version
 from cachekit.model.watch import Watch
 from cachekit.model.wrappers import uncompiled, unwrap
 
+Encoded = tuple[torch.Tensor, torch.Tensor | None]  # an encoder's output and its mask
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 _POSITION_TABLES = ("embed_positions", "pos_encoding")  # the buffers of GPT-J and CTRL
 _MEDIA = re.compile(
@@ -24,6 +28,75 @@ _MEDIA = re.compile(
 _LOOP_STEPS = ("_sample", "_beam_search", "_assisted_decoding", "_prefill", "_prepare_cache_for_generation")
 
 
+@dataclass
+class EncoderOutput(BaseModelOutput):
+    """Has what any checked model reads from its encoder's output."""
+
+    attention_mask: torch.Tensor | None = None
+    router_logits: None = None
+
+
+def encoder_outputs(hidden: torch.Tensor, mask: torch.Tensor | None) -> EncoderOutput:
+    return EncoderOutput(last_hidden_state=hidden, attention_mask=mask)
+
+
+@dataclass(frozen=True)
+class Convention:
+    parameters: tuple[str, ...]
+    prefix: str  # "decoder_" where the plain names are the encoder's
+    mask_new_tokens_only: bool
+
+    @classmethod
+    def of(cls, model: Any) -> "Convention":
+        prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        return cls(
+            tuple(inspect.signature(model.forward).parameters), prefix, traits_of(model.config).mask_new_tokens_only
+        )
+
+    @property
+    def takes_positions(self) -> bool:
+        return self.prefix + "position_ids" in self.parameters
+
+    @property
+    def is_old(self) -> bool:
+        """Code from the hub may be written for releases that called the cache `past_key_values`."""
+        return "past_key_values" in self.parameters and "cache" not in self.parameters
+
+    def arguments(
+        self,
+        inputs: dict[str, Any],
+        cache: Any,
+        start: int | torch.Tensor,
+        mask: torch.Tensor | None,
+        positions: torch.Tensor | None,
+        encoded: Encoded | None,
+        keep: int,
+    ) -> dict[str, Any]:
+        """For `inputs` that follow `start` columns. `mask` begins at column 0; `keep` counts logits, 0 for all."""
+        prefix, parameters = self.prefix, self.parameters
+        first = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"]
+        given = {prefix + name: value for name, value in inputs.items()}
+        given.update({"past_key_values" if self.is_old else "cache": cache, "use_cache": True, "return_dict": True})
+        if mask is not None:
+            given[prefix + "attention_mask"] = mask[:, start:] if self.mask_new_tokens_only else mask
+        if positions is not None and self.takes_positions:
+            given[prefix + "position_ids"] = positions
+        if encoded is not None:
+            given.update(encoder_outputs=encoder_outputs(*encoded), attention_mask=encoded[1])
+        if "cache_position" in parameters:
+            given["cache_position"] = torch.arange(first.shape[1], device=first.device) + start
+        if "logits_to_keep" in parameters:
+            given["logits_to_keep"] = keep
+        return given
+
+
+class _Now(NamedTuple):
+    version: Version
+    device: torch.device
+    dtype: torch.dtype
+    why_random: str | None
+
+
 class Profile:
     """Made for one call or state. Facts are read when first asked for, as a refused model may lack some."""
 
@@ -31,7 +104,7 @@ class Profile:
         self.given, self.model = given, unwrap(given)
         self.config, self.traits = self.model.config, traits_of(self.model.config)
         self.name = self.config.model_type or type(self.model).__name__
-        self._random: tuple[Any, str | None] = None, None  # a version, and `why_random` for it
+        self._last: _Now | None = None
 
     @classmethod
     def for_state(cls, given: Any) -> "Profile":
@@ -57,7 +130,20 @@ class Profile:
     @property
     def device(self) -> torch.device:
         """Where inputs go. accelerate leaves offloaded weights on the meta device, and moves inputs itself."""
-        return torch.device("cpu") if (device := self.model.device).type == "meta" else device
+        return self._now.device
+
+    @property
+    def _now(self) -> _Now:
+        """Facts that take a walk through the modules, as of the last time that the watch was read."""
+        if (now := self._last) is None or now.version is not self.watch.latest:
+            device, version = self.model.device, self.watch.latest
+            device = torch.device("cpu") if device.type == "meta" else device
+            now = self._last = _Now(version, device, self.model.dtype, self._why_random() if version.training else None)
+        return now
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._now.dtype
 
     @cached_property
     def decoder(self) -> Any:
@@ -181,9 +267,7 @@ class Profile:
 
     def why_random(self) -> str | None:
         """Why two forwards of the same tokens may give other keys."""
-        if (version := self.watch.latest) is not self._random[0]:
-            self._random = version, self._why_random() if version.training else None
-        return self._random[1]
+        return self._now.why_random
 
     def _why_random(self) -> str | None:
         for module in self.watch.modules:

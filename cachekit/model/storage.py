@@ -31,7 +31,9 @@ def has_address(tensor: torch.Tensor) -> bool:
 def why_freed(*values: Any) -> str | None:
     """Names the first plain tensor among these whose memory is not all there."""
     with torch._C.DisableTorchFunction():  # `fast_products` would be called for each attribute of a tensor
-        for value in filter(is_plain, values):
+        for value in values:
+            if value is None or not is_plain(value):
+                continue
             if (has := value.untyped_storage().nbytes()) < (needs := bytes_needed(value)):
                 return (
                     f"A tensor of shape {list(value.shape)} needs {needs:,} bytes and its storage has {has:,}. If FSDP "

@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -121,9 +121,13 @@ class Watch:
             if part in new:
                 self._passing.update(part.facts if repacks(module) else filter(_SET_BY_FORWARDS.search, part.facts))
 
-    @contextmanager
-    def own_forward(self) -> Iterator[None]:
+    def own_forward(self) -> AbstractContextManager[None]:
         """Other libraries' modules, and hooks, may keep notes or tables on the model."""
+        can_change = self.latest.foreign or self.walk.may_change_itself or self.walk.adapted
+        return self._noting_changes() if can_change else nullcontext()
+
+    @contextmanager
+    def _noting_changes(self) -> Iterator[None]:
         before = self.read() if self.latest.foreign or self.walk.may_change_itself else None
         adapted = [] if self.latest.foreign else self.walk.adapted
         switches = list(map(dict_version, adapted))

@@ -8,8 +8,9 @@ import torch
 from cachekit.errors import CacheError, unknown_option
 from cachekit.model.profile import Profile
 from cachekit.plan.options import GENERATION_OPTIONS
+from cachekit.prompts.checks import checked_mask, checked_tokens
 from cachekit.prompts.media import has_media, media_names, readings, with_media
-from cachekit.prompts.prompt import EMBEDDED, Prompt, checked_mask, checked_tokens
+from cachekit.prompts.prompt import EMBEDDED, Prompt
 
 
 def whole_prompts(

@@ -1,16 +1,17 @@
-"""The tokens of a state, and the checks on what a caller passes as tokens."""
+"""The tokens of a batch as its caller padded them, and each of its rows without that padding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from torch.utils._pytree import tree_flatten
 
-from cachekit.errors import CacheError
 from cachekit.memory.allocation import copy_of
 from cachekit.memory.pages import Shared
 from cachekit.model.digests import digest
@@ -23,16 +24,16 @@ class Growing:
 
     def __init__(self, values: np.ndarray, buffer: np.ndarray | None = None) -> None:
         self.values = values
-        self._buffers = {} if buffer is None else {0: buffer}  # it begins with `values`, and has room after them
+        self._room = {} if buffer is None else {0: buffer}  # it begins with `values`, and has room after them
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Growing, (self.values,)
 
-    def extended(self, new: np.ndarray) -> "Growing":
+    def extended(self, count: int, new: Any) -> "Growing":
         start = self.values.shape[-1]
-        stop, buffer = start + new.shape[-1], self._buffers.pop(0, None)  # only the first to go on gets the room
+        stop, buffer = start + count, self._room.pop(0, None)  # only the first to go on gets the room
         if buffer is None or stop > buffer.shape[-1]:
-            buffer = np.zeros((*new.shape[:-1], stop + stop // 8 + 64), self.values.dtype)
+            buffer = np.zeros((*self.values.shape[:-1], stop + stop // 8 + 64), self.values.dtype)
             buffer[..., :start] = self.values
         buffer[..., start:stop] = new
         return Growing(buffer[..., :stop], buffer)
@@ -129,9 +130,9 @@ class Prompt:
 
     @property
     def rows(self) -> int:
-        return self.tokens.shape[0]
+        return len(self.totals)
 
-    @property
+    @cached_property
     def length(self) -> int:
         return self.tokens.shape[1]
 
@@ -167,11 +168,12 @@ class Prompt:
 
     def append(self, tokens: torch.Tensor, mask: torch.Tensor | None = None) -> "Prompt":
         """With `[batch, new]`, which are all real if there is no mask. Its time does not grow with the prompt."""
-        real = np.ones(tokens.shape, bool) if mask is None else mask.numpy()
-        arrays = self.arrays[0].extended(tokens.numpy()), self.arrays[1].extended(real)
-        tensors = torch.from_numpy(arrays[0].values), torch.from_numpy(arrays[1].values)
+        new, real = tokens.shape[1], True if mask is None else mask.numpy()
+        ids, kept = self.arrays[0].extended(new, tokens.numpy()), self.arrays[1].extended(new, real)
+        tensors = torch.from_numpy(ids.values), torch.from_numpy(kept.values)
         longer = Prompt(*tensors, self.embeds, self.media, self.source, self.two_way)
-        vars(longer).update(arrays=arrays, totals=tuple(map(add, self.totals, real.sum(1).tolist())))
+        counts = repeat(new) if mask is None else mask.sum(1).tolist()
+        vars(longer).update(arrays=(ids, kept), totals=tuple(map(add, self.totals, counts)), length=self.length + new)
         return longer
 
     def cut(self, length: int) -> "Prompt":
@@ -211,58 +213,94 @@ def equal(first: Any, second: Any) -> bool:
     return type(first) is type(second) and bool(first == second)
 
 
-def checked_tokens(
-    input_ids: Any, attention_mask: Any, vocab: int, rows: int | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Copies of ids and mask, `[batch, new]`, on the CPU."""
-    tokens = as_tensor("input_ids", input_ids)
-    if tokens.numel() == 0:
-        raise CacheError("The prompt is empty. Pass at least one token; most models start with their BOS token.")
-    if tokens.ndim != 2:
-        raise CacheError(f"input_ids must be [batch, tokens], not {list(tokens.shape)}. For one row, use ids[None].")
-    if rows is not None and tokens.shape[0] != rows:
-        raise CacheError(f"The state has {rows} rows and this call gives {tokens.shape[0]}. Pass tokens for each row.")
-    if tokens.is_floating_point() or tokens.dtype == torch.bool:
-        raise CacheError(f"Token ids must be integers, not {tokens.dtype}.")
-    mask = checked_mask(attention_mask, tokens.shape)
-    tokens = tokens.to("cpu", torch.long, copy=True)
-    if len(bad := (ids := tokens.numpy())[mask.numpy() & (ids.view(np.uint64) >= vocab)]):  # negative ones wrap
-        raise CacheError(
-            f"Token id {bad[0]} is outside the model's vocabulary, 0 to {vocab - 1}. "
-            "Use the tokenizer that belongs to this model."
-        )
-    return tokens, mask
+class Placed(NamedTuple):
+    """The tokens of a row that are read along with images or audio."""
+
+    start: int
+    stop: int
+    media: Media
 
 
-def token_row(name: str, ids: Any, vocab: int) -> torch.Tensor:
-    """A copy of one row of ids, given as `[tokens]` or `[1, tokens]`."""
-    if isinstance(ids, str):
-        raise CacheError(f"{name} must be token ids, not text. Pass tokenizer.encode(text).")
-    tokens = as_tensor(name, ids)
-    if tokens.ndim == 0 or tokens.numel() != tokens.shape[-1]:
-        raise CacheError(f"{name} must be one row of token ids, not {list(tokens.shape)}. Pass each row by itself.")
-    return checked_tokens(tokens.reshape(1, tokens.numel()), None, vocab)[0][0]
+class Row:
+    """One row of a prompt, without its padding."""
+
+    def __init__(self, prompt: Prompt, index: int, two_way: int, media_starts: list[int]) -> None:
+        self.prompt, self.index, self.total, self.two_way = prompt, index, prompt.totals[index], two_way
+        self.embedded = len(prompt.embeds[index]) if prompt.embeds else 0
+        self.media = [
+            Placed(start, start + media.totals[media.rows[index]], media)
+            for start, media in zip(media_starts, prompt.media, strict=True)
+        ]
+
+    @cached_property
+    def _ids(self) -> Growing:
+        return Growing(self.prompt.real(self.index).numpy())
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self._ids.values
+
+    @property
+    def last(self) -> int:
+        """Its last id. A step reads no other."""
+        tokens, mask = self.prompt.arrays
+        if self.total == self.prompt.totals[self.index] and mask.values[self.index, -1]:
+            return tokens.values[self.index, -1]
+        return self.ids[-1]
+
+    def extended(self, ids: Sequence[int] | np.ndarray) -> "Row":
+        """With tokens after its prompt's. It costs far less than a longer prompt."""
+        longer = object.__new__(Row)
+        vars(longer).update(vars(self), _ids=self._ids.extended(len(ids), ids), total=self.total + len(ids))
+        vars(longer).pop("keys", None)
+        return longer
+
+    def as_prompt(self, total: int | None = None) -> Prompt:
+        """With the tokens that were added to it, up to `total` in all."""
+        prompt = self.prompt if self.prompt.rows == 1 else self.prompt.select([self.index])
+        return prompt.append(torch.from_numpy(self.ids[None, prompt.totals[0] : total]))
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """A number for each token. Two rows have the same keys and values for as long as these agree.
+
+        It is the token's id, or a negative hash where more than the ids has a say.
+        """
+        keys, prompt = self.ids.copy(), self.prompt
+        if self.embedded:
+            assert prompt.embeds
+            data = prompt.embeds[self.index].contiguous().view(torch.uint8).cpu().numpy()
+            keys[: self.embedded] = [_hashed(line.data) for line in data]
+        for start, stop, media in self.media:
+            keys[start:stop] = _hashed(media.digest + str(media.rows[self.index]).encode())
+        if len(keys) and (self.two_way or prompt.source):
+            source = prompt.source.digest(self.index) if prompt.source else b""
+            keys[0] = _hashed(source + keys[: max(self.two_way, 1)].tobytes())
+        return keys
+
+    def whole_before(self, length: int) -> int:
+        """The greatest length up to `length` that cuts through nothing that must go in one forward."""
+        if length < self.two_way:
+            return 0
+        return next((start for start, stop, _ in self.media if start < length < stop), length)
+
+    def offset(self, length: int, first_position: int) -> int:
+        """The position of the text token that follows `length` others, less that number."""
+        read = [media for start, _, media in self.media if start < length]
+        return read[-1].offsets[read[-1].rows[self.index]] if read else first_position
 
 
-def checked_mask(attention_mask: Any, shape: torch.Size) -> torch.Tensor:
-    if attention_mask is None:
-        return torch.ones(shape, dtype=torch.bool, device="cpu")
-    mask = as_tensor("attention_mask", attention_mask)
-    if mask.shape != shape:
-        raise CacheError(
-            f"attention_mask is {list(mask.shape)} and the tokens passed with it are {list(shape)}. "
-            "Give one entry for each token of this call; the state keeps the earlier ones."
-        )
-    if not ((mask == 0) | (mask == 1)).all():
-        raise CacheError("attention_mask must hold only 1, for a token, and 0, for padding.")
-    return mask != 0
+def rows_of(prompt: Prompt) -> list[Row]:
+    two_way = prompt.counts(prompt.two_way) if prompt.two_way else (0,) * prompt.rows
+    starts = [prompt.counts(media.start) for media in prompt.media]
+    return [Row(prompt, index, two_way[index], [own[index] for own in starts]) for index in range(prompt.rows)]
 
 
-def as_tensor(name: str, value: Any) -> torch.Tensor:
-    try:
-        return torch.as_tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError, KeyError) as error:
-        raise CacheError(
-            f"{name} must be a tensor, not {type(value).__name__}. "
-            "Tokenize with return_tensors='pt' and pass the result with **."
-        ) from error
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    count = min(len(first), len(second))
+    differs = first[:count] != second[:count]
+    return int(differs.argmax()) if differs.any() else count
+
+
+def _hashed(data: bytes | memoryview) -> int:
+    return -1 - (xxhash.xxh3_64_intdigest(data) >> 1)

@@ -13,7 +13,8 @@ from cachekit.errors import CacheError, unknown_option
 from cachekit.model.profile import Profile
 from cachekit.plan.options import GENERATION_OPTIONS
 from cachekit.plan.sizing import round_up
-from cachekit.prompts.prompt import Prompt, Source, as_tensor, checked_mask, checked_tokens
+from cachekit.prompts.checks import as_tensor, checked_mask, checked_tokens
+from cachekit.prompts.prompt import Prompt, Source
 from cachekit.prompts.upstream import adds_start_token, run_encoder
 
 

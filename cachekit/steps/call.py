@@ -13,8 +13,7 @@ from cachekit.hf.core import Core
 from cachekit.memory.allocation import to_device
 from cachekit.memory.group import Write
 from cachekit.memory.parts import Tensors
-from cachekit.model.convention import Encoded
-from cachekit.model.profile import Profile
+from cachekit.model.profile import Encoded, Profile
 from cachekit.steps import ops
 from cachekit.steps.autocast import autocast_dtype, autocast_within
 from cachekit.steps.limits import padded_count, reach_for

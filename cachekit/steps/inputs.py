@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from cachekit.memory.allocation import to_device
+from cachekit.memory.pages import Table
 from cachekit.memory.parts import Tensors
-from cachekit.memory.table import Table
 
 _ALIGNMENT = 16  # numbers. Compiled kernels assume that their inputs are aligned
 

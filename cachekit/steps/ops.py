@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
 from cachekit.errors import NotDirect
-from cachekit.hf.handle import handles
+from cachekit.hf.layers.attention import handles
+from cachekit.hf.routing import attend
 from cachekit.kernels.products import linear
 from cachekit.memory.group import Write
 from cachekit.memory.span import Span

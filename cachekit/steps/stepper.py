@@ -12,8 +12,7 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
-from cachekit.model.convention import Encoded
-from cachekit.model.profile import Profile
+from cachekit.model.profile import Encoded, Profile
 from cachekit.model.storage import require_storage
 from cachekit.model.walk import Version
 from cachekit.plan.packing import SHORT_STEP

@@ -13,8 +13,8 @@ from cachekit.hf.layers.base import LAYERS
 from cachekit.hf.layers.cross import CrossLayer
 from cachekit.hf.masks import LazyMask, Padding
 from cachekit.memory.parts import LazyPart, Tensors
-from cachekit.model.convention import Convention, Encoded
 from cachekit.model.kinds import LayerSpec
+from cachekit.model.profile import Convention, Encoded
 from cachekit.model.storage import require_storage
 from cachekit.steps import ops
 

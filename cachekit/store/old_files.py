@@ -23,8 +23,7 @@ from cachekit.memory.survivors import Survivors
 from cachekit.memory.track import Track, settled
 from cachekit.memory.transfer import transfer
 from cachekit.plan.plan import CachePlan
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import rows_of
+from cachekit.prompts.prompt import Prompt, rows_of
 from cachekit.store.plumbing import under
 from cachekit.store.rows import Target
 
@@ -259,7 +258,7 @@ def _packed_group(
                 first.pages[0].field(name)[lane] = tensors[f"first_{name}"][row]
         tracks.append(Track(layout, length - pad, exact, blocks, first))
     columns = Group(layers, length, tuple(tracks), pads).columns(packed)
-    for table in (columns.exact, columns.table("sinks")):
+    for table in (columns.exact, columns.table("sinks", reads=False)):
         for lane, tensors in enumerate(held):
             for name in SIDES:
                 transfer(tensors[name], table, name, lane, Direction.WRITE)

@@ -24,8 +24,7 @@ from cachekit.hf.contents import Contents
 from cachekit.memory.sequence import EMPTY, MAX_CHECKPOINTS, Regime, Sequence, nbytes_of, trimmed
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
-from cachekit.prompts.prompt import Prompt
-from cachekit.prompts.row import Row, rows_of
+from cachekit.prompts.prompt import Prompt, Row, rows_of
 from cachekit.store.disk.entries import Home
 from cachekit.store.disk.shelf import Shelf, name_of
 from cachekit.store.disk.tier import Disk

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cachekit.engine.tree import Tree
-from cachekit.prompts.row import common_length
+from cachekit.prompts.prompt import common_length
 
 words = st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple)
 

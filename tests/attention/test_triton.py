@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cachekit
 from cachekit.attention import cuda
 from cachekit.attention.compressed import attend_compressed
-from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
+from cachekit.hf.routing import attend
 from cachekit.kernels import triton_checks
 from cachekit.memory.span import Span, Unstored
 from cachekit.plan.packing import Packing
@@ -185,7 +185,7 @@ def launches(monkeypatch):
     if DEVICE == "cuda":
         pytest.skip("the interpreter is off")
     seen, launch = [], cuda.launch
-    for module in ("attention.dispatch", "memory.transfer"):
+    for module in ("hf.routing", "memory.transfer"):
         monkeypatch.setattr(f"cachekit.{module}.TRITON_DEVICES", {"cpu"})
     monkeypatch.setattr(triton_checks, "verdicts", {})
     monkeypatch.setattr(cuda, "launch", lambda *args: seen.append(1) or launch(*args))

@@ -48,7 +48,7 @@ def test_keys_are_published_only_once_their_stream_has_made_them(monkeypatch):
     wait, store, sizes = prefixes._wait_for, cachekit.PrefixCache(1e8), []
 
     def on_a_gpu(sequence):
-        wait(SimpleNamespace(held=SimpleNamespace(state=None, cross=None, tracks={0: track})))
+        wait(SimpleNamespace(state=None, cross=None, tracks={0: track}))
         sizes.append(store.nbytes)
 
     monkeypatch.setattr(prefixes, "_wait_for", on_a_gpu)

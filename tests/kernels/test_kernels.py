@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 
 import cachekit
+from cachekit.engine.runner import LEAST_PRODUCT
 from cachekit.kernels import compiler, products
 from cachekit.kernels.interface import LinearVariant
 from cachekit.steps.products import speed_up_products
+from tests import zoo
 from tests.helpers import assert_right, close, options_for, tiny, tokens
 from tests.shallow import shallow
 
@@ -85,6 +87,7 @@ def kernel_runs(monkeypatch):
 
     monkeypatch.setattr(products, "processor", lambda: "znver3")
     monkeypatch.setattr(products, "kernel_for", counting)
+    monkeypatch.setattr("cachekit.engine.runner.LEAST_PRODUCT", 1)
     return rows
 
 
@@ -122,6 +125,17 @@ def test_patched_generate_runs_the_linear_kernel(kernel_runs):
         result = model.generate(tokens(2, 20), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
     close(torch.stack(result.logits, 1), model(result.sequences[:, :-1], use_cache=False).logits[:, 19:])
     assert kernel_runs == ["many"] * (LINEARS - 1) + [2] * 3 * LINEARS
+
+
+@pytest.mark.parametrize(("width", "runs"), [(64, 0), (384, 8)])
+def test_a_narrow_model_steps_without_the_linear_kernel(kernel_runs, monkeypatch, width, runs):
+    monkeypatch.setattr("cachekit.engine.runner.LEAST_PRODUCT", LEAST_PRODUCT)
+    model = zoo.tiny_model("llama", hidden_size=width, intermediate_size=width, num_hidden_layers=1)
+    state = cachekit.prefill(model, tokens(2, 5))
+    kernel_runs.clear()
+    state.step([4, 5])
+    assert kernel_runs == [2] * runs
+    assert_right(model, state)
 
 
 def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cachekit.kernels import compiler
-from cachekit.memory import table
+from cachekit.memory import pages
 from cachekit.memory.group import Write
 from cachekit.memory.pages import Spare
 from cachekit.plan.packing import Packing
@@ -29,7 +29,7 @@ def steps(stored, count):
 
 @PACKINGS
 def test_a_step_makes_as_many_calls_at_any_length(monkeypatch, packing):
-    monkeypatch.setattr(table, "_CHECKS", False)
+    monkeypatch.setattr(pages, "_CHECKS", False)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *args: None)
     counts = []
     for length in (256, 2048):

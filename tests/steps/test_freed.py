@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import cachekit
-from cachekit.attention.dispatch import attend
 from cachekit.attention.scoring import Scoring
+from cachekit.hf.routing import attend
 from cachekit.kernels import products, widened
 from cachekit.memory import blocks
 from cachekit.model.storage import require_storage

@@ -15,7 +15,7 @@ import xxhash
 from cachekit.engine.resume import resumed
 from cachekit.engine.tree import Tree
 from cachekit.memory.sequence import EMPTY, MAX_CHECKPOINTS, Regime, Sequence
-from cachekit.prompts.row import Row, common_length
+from cachekit.prompts.prompt import Row, common_length
 from cachekit.store.disk.entries import FolderParts, Home, NotFinite, part_names
 from cachekit.store.disk.folder import Damaged, Folder
 from cachekit.store.disk.journal import Journal

@@ -23,7 +23,7 @@ from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
 from cachekit.plan.plan import CachePlan
-from cachekit.prompts.row import Row
+from cachekit.prompts.prompt import Row
 from cachekit.store.disk.entries import Home
 from cachekit.store.disk.folder import Damaged, Folder
 from cachekit.store.disk.shelf import Shelf
