@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cachekit.batching.batcher import Batcher
     from cachekit.hf.cache import Cache
     from cachekit.hf.factory import prepare_cache
-    from cachekit.integration.patch import patch, unpatch
+    from cachekit.patching.patch import patch, unpatch
     from cachekit.plan.plan import CachePlan
     from cachekit.plan.planner import plan_cache
 
@@ -48,12 +48,12 @@ _HOMES = {
     "PrefixCache": "api.prefix",
     "decode": "api.decode",
     "load": "api.state",
-    "patch": "integration.patch",
+    "patch": "patching.patch",
     "plan_cache": "plan.planner",
     "prefill": "api.prefill",
     "prepare_cache": "hf.factory",
     "score": "api.score",
-    "unpatch": "integration.patch",
+    "unpatch": "patching.patch",
 }
 
 

@@ -190,7 +190,7 @@ def _set_up(rehearsal: bool) -> None:
         import torch
 
         from cachekit.cli.bench import floor
-        from cachekit.steps.replay import CAPTURERS
+        from cachekit.graphs.replay import CAPTURERS
 
         CAPTURERS["cpu"] = lambda action, device: action() or action
         floor._BYTES, compile = 1 << 20, torch.compile

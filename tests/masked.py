@@ -69,11 +69,11 @@ def stored(state, kept):
     """What the first row of a quantized state holds of its compressed tokens, each entry in its column."""
     found = {}
     for layers, track in state.inner.last.sequences[0].tracks.items():
-        for lane, layer in enumerate(layers) if track.compressed else ():
+        for member, layer in enumerate(layers) if track.compressed else ():
             paging, first = track.layout.paging, track.sinks.size
             found[layer] = [torch.zeros(*kept[layer].shape, own.width) for own in (paging.keys, paging.values)]
             for side, (name, dense) in enumerate(zip(("keys", "values"), found[layer], strict=True)):
-                dense[:, :first] = track.sinks.pages[0].view(name, lane)
+                dense[:, :first] = track.sinks.pages[0].view(name, member)
                 for head, own in enumerate(kept[layer]):
-                    dense[head, first:][own[first:]] = track.surviving.read(lane, head)[side]
+                    dense[head, first:][own[first:]] = track.surviving.read(member, head)[side]
     return found

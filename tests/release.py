@@ -34,7 +34,7 @@ def main(arguments=None):
             "-m",
             "pytest",
             "-q",
-            "tests/integration/test_differential.py",
+            "tests/patching/test_differential.py",
             f"--examples={given.examples}",
         ],
         "sweep": ["-m", "tests.sweep", *given.names],

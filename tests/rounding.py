@@ -56,7 +56,7 @@ def following():
 
     def loading(*args):
         write = anew(*args)
-        write.noted = set(write.lanes)  # it is no forward
+        write.noted = set(write.members)  # it is no forward
         return write
 
     def ending(write, layers, dropped=0):
@@ -93,12 +93,12 @@ def _note(rows, write, layers, stop):
         real.append(torch.tensor(flags[first:], dtype=torch.bool))
     columns = before.columns() if given else Columns(after.tracks, after.pads, first, stop)
     for layer in layers:
-        pair = Span(columns, lane := write.lanes[layer], given and given[layer]).from_pages()
+        pair = Span(columns, member := write.members[layer], given and given[layer]).from_pages()
         for place, (row, track, own) in enumerate(zip(rows, before.tracks, real, strict=True)):
             row.past[layer] = [side[place, :, :held][:, own[:held]] for side in pair]
             row.new[layer] = [side[place, :, held:][:, own[held:]] for side in pair]
             if track.compressed:
-                row.survivors[layer] = [track.surviving.read(lane, head) for head in range(pair[0].shape[1])]
+                row.survivors[layer] = [track.surviving.read(member, head) for head in range(pair[0].shape[1])]
 
 
 # Giving an exact cache the same past.

@@ -13,7 +13,7 @@ import typer
 import cachekit
 from cachekit.batching.batcher import Request
 from cachekit.cli.app import app
-from cachekit.integration.patch import Patch
+from cachekit.patching.patch import Patch
 from cachekit.versions import SUPPORTED
 
 ROOT = Path(__file__).parents[1]

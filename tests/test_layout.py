@@ -18,8 +18,8 @@ from tests.rounding import follow
 
 PACKAGE = Path(cachekit.__file__).parent
 # Each may import only those before it.
-ORDER = """errors formatting versions backends model plan kernels memory attention prompts hf steps engine store
-batching integration api lm_eval launcher cli""".split()
+ORDER = """errors formatting versions backends model plan kernels memory attention prompts hf graphs engine store
+batching patching api lm_eval launcher cli""".split()
 TREES = {
     path.relative_to(PACKAGE): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

@@ -71,6 +71,6 @@ def test_it_is_refused_with_the_limit(case, tmp_path):
 
 
 def test_beams_whose_scores_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr("cachekit.integration.call.device_memory", lambda device: 10**6)
+    monkeypatch.setattr("cachekit.patching.call.device_memory", lambda device: 10**6)
     with pytest.raises(cachekit.CacheError, match="Lower num_beams"):
         patched(num_beams=10**4)

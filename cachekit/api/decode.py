@@ -15,9 +15,9 @@ from cachekit.engine.rules import allow_any_length, check_generator, check_honou
 from cachekit.engine.sampler import NO_SCORES, Sampler
 from cachekit.engine.state import InnerState
 from cachekit.errors import CacheError
+from cachekit.graphs.settings import compiling_of
 from cachekit.plan.options import CACHE_OPTIONS, check_rolls_as, merge_options, state_defaults
 from cachekit.prompts.prompt import Prompt
-from cachekit.steps.settings import compiling_of
 
 _ELSEWHERE = {
     "compile": "Pass it to prefill, or pass compile_config=transformers.CompileConfig() here.",
@@ -94,7 +94,7 @@ def _loop(state: InnerState, prompt: Prompt, history: torch.Tensor, sampler: Sam
         if state.last.prompt is not prompt:
             raise CacheError("The state was changed while decode was running on it. Call decode again to go on.")
         state.cache.plan.sizing.check(prompt.length + 1)
-        contents = state.fed(can_wait=False)  # for the device
+        contents = state.completed(can_wait=False)  # for the device
         history, finished, valid, out_of_budget = sampler(history, contents.logits, finished)
         if state.last is not contents:  # a processor has used the state
             contents = state.contents(can_wait=False)

@@ -10,11 +10,12 @@ from transformers import GenerationConfig
 
 from cachekit.api.state import DecodeState
 from cachekit.engine.engine import Engine
-from cachekit.engine.fill import Filled, fill, first_that_fits, usable_contents
+from cachekit.engine.prefill import Prefilled, first_that_fits, prefill_cache, usable_contents
 from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.runner import compiling_for
 from cachekit.engine.state import InnerState
 from cachekit.errors import CacheError
+from cachekit.graphs.settings import Compile
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import inner
@@ -25,7 +26,6 @@ from cachekit.plan.planner import make_plan
 from cachekit.prompts.inputs import inferred_mask, whole_prompts
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.source import encoded_prompt
-from cachekit.steps.settings import Compile
 from cachekit.store.prefixes import Prefixes
 
 
@@ -106,8 +106,8 @@ def run_prefill(
     reused, key = 0, store and store.key(profile, cache, held.identity, scope)
     prompts = store.readings(profile, prompts, key) if store and key else prompts
 
-    def attempt(prompt: Prompt) -> Filled:
-        return store.fill(prefilling, prompt, key) if store and key else fill(prefilling, held, prompt)
+    def attempt(prompt: Prompt) -> Prefilled:
+        return store.prefill(prefilling, prompt, key) if store and key else prefill_cache(prefilling, held, prompt)
 
     def compute() -> Contents:
         nonlocal reused

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState
 from cachekit.errors import CacheError, byte_count
-from cachekit.steps.settings import Compile
+from cachekit.graphs.settings import Compile
 from cachekit.store.disk.tier import Disk, can_name
 from cachekit.store.prefixes import Prefixes
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from cachekit.engine.engine import Engine
-from cachekit.engine.fill import fill
+from cachekit.engine.prefill import prefill_cache
 from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.scoring import ROWS_AT_A_TIME, Continuation, Score, feed_continuations, takes_one_forward
 from cachekit.errors import CacheError, unknown_option
@@ -86,9 +86,11 @@ def _scores(
         prompt = rolled_prompt(cache.plan.sizing, _prompt(engine, options, [pair.context for pair in window]))
         contents = Contents.unfed(prompt, identity)
         if store is not None and key is not None:
-            contents = store.fill(engine, prompt, key).contents
+            contents = store.prefill(engine, prompt, key).contents
         elif not takes_one_forward(engine):
-            contents = fill(engine, contents if last is None or profile.why_random() else last, prompt).contents
+            contents = prefill_cache(
+                engine, contents if last is None or profile.why_random() else last, prompt
+            ).contents
         last = contents.select([prompt.rows - 1])
         continuations = [
             Continuation(row, sequence.without_checkpoints(), pair.continuation)

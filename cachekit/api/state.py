@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from cachekit.engine.fill import check_shown, lined_up
+from cachekit.engine.prefill import check_shown, lined_up
 from cachekit.engine.reread import Rereading
 from cachekit.engine.scoring import score_rows
 from cachekit.engine.state import InnerState
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import EncoderDecoderCache, outer
-from cachekit.hf.layers.base import Rows, repeated_rows, row_list
-from cachekit.integration.patch import generate_from
+from cachekit.hf.layers.base import RowIndices, repeated_rows, row_list
 from cachekit.memory.sequence import trimmed
+from cachekit.patching.patch import generate_from
 from cachekit.prompts.checks import as_tensor, checked_tokens
 from cachekit.prompts.inputs import longer_prompt
 from cachekit.prompts.media import refusing_mismatch
@@ -63,7 +63,7 @@ class DecodeState:
     @property
     def logits(self) -> torch.Tensor:
         """`[batch, vocab]`: each row's prediction after its last real token, or NaN if it has none."""
-        return self.inner.fed().logits
+        return self.inner.completed().logits
 
     @property
     def cache(self) -> Cache | EncoderDecoderCache:
@@ -73,7 +73,7 @@ class DecodeState:
         `attention_mask` for all columns, and `position_ids`.
         """
         inner = self.inner
-        if not inner.cache.core.can_show(contents := inner.fed()):
+        if not inner.cache.core.can_show(contents := inner.completed()):
             inner.commit(lambda: lined_up(inner.engine, contents))
             check_shown(inner.cache)
         return outer(inner.cache)
@@ -107,7 +107,7 @@ class DecodeState:
         """
         self.inner.rewind(whole_number("length", length))
 
-    def select(self, rows: Rows) -> None:
+    def select(self, rows: RowIndices) -> None:
         """Keep the rows with these indices, in this order. A row may be named more than once."""
         chosen = row_list(rows, self.inner.last.prompt.rows)
         contents = self.inner.contents().select(chosen)
@@ -140,7 +140,7 @@ class DecodeState:
         rows = prompt.rows if prompt.rows > 1 else None
         tokens, mask = checked_tokens(input_ids, attention_mask, engine.profile.vocab, rows)
         engine.cache.plan.sizing.check(prompt.length + tokens.shape[1])
-        return score_rows(engine, self.inner.fed(), tokens, mask)
+        return score_rows(engine, self.inner.completed(), tokens, mask)
 
     def compress(self, keep: float, *, tokenizer: Any = None) -> None:
         """Keep the share `keep` of the keys and values, above 0 and up to 1, and free the rest. This is lossy.
@@ -154,7 +154,7 @@ class DecodeState:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to one safetensors file, atomically. `cachekit.load` reads it back, in any process."""
         inner = self.inner
-        files.write(path, files.Saved(inner.engine, inner.fed(), inner.options, inner.messages))
+        files.write(path, files.Saved(inner.engine, inner.completed(), inner.options, inner.messages))
 
 
 def load(path: str | os.PathLike[str], model: Any) -> DecodeState:

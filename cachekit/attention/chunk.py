@@ -9,7 +9,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
 from cachekit.attention.exact import attend_exact
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.errors import CacheError
 from cachekit.kernels.verdicts import Verdict, warning
 
@@ -117,8 +117,8 @@ def _checked(
         if not verdict.passed:
             rows = torch.linspace(0, new - 1, _CHECKED_QUERIES, device=query.device).long()
             distance = (rows + count - new)[:, None] - torch.arange(count, device=query.device)
-            scoring = Scoring(scale, ((distance >= 0) & (distance < (window or count)))[None, None])
-            expected = attend_exact(query[-1:, :, rows].float(), keys[-1:].float(), values[-1:].float(), scoring)[0]
+            weighting = Weighting(scale, ((distance >= 0) & (distance < (window or count)))[None, None])
+            expected = attend_exact(query[-1:, :, rows].float(), keys[-1:].float(), values[-1:].float(), weighting)[0]
             if not expected.isfinite().all():
                 return None  # it shows nothing about the kernel
             if not (output[-1:, rows] - expected).norm() <= 0.02 * expected.norm():

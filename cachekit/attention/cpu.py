@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import (
     DTYPES,
@@ -43,30 +43,30 @@ class _Launch(NamedTuple):
 _launches: WeakKeyDictionary[Columns, _Launch] = WeakKeyDictionary()
 
 
-def attend_on_cpu(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
+def attend_on_cpu(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tensor | None:
     """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernel cannot serve."""
     if type(query) is not torch.Tensor or torch.is_autocast_enabled("cpu"):
         return None
-    if scoring.mask is scoring.bias is scoring.sinks is None:
+    if weighting.mask is weighting.bias is weighting.sinks is None:
         mask = sinks = None
     elif not query.is_cpu:
         return None
     else:
-        mask, sinks = _mask(query, scoring), _sinks(query, scoring)
+        mask, sinks = _mask(query, weighting), _sinks(query, weighting)
         if mask is not None and not (mask.is_cpu and mask.shape[3] == span.count):
             return None
     with torch._C.DisableTorchFunction():  # `fast_products` would be called for each attribute of a tensor
-        return _attend(query, span, scoring, mask, sinks)
+        return _attend(query, span, weighting, mask, sinks)
 
 
 def _attend(
-    query: torch.Tensor, span: Span, scoring: Scoring, mask: torch.Tensor | None, sinks: torch.Tensor | None
+    query: torch.Tensor, span: Span, weighting: Weighting, mask: torch.Tensor | None, sinks: torch.Tensor | None
 ) -> torch.Tensor | None:
     columns, (batch_stride, head_stride, token_stride, channel_stride) = span.columns, query.stride()
     if channel_stride != 1 or not query.is_cpu:
         return None
     kind = None if mask is None else "bool" if mask.dtype is torch.bool else "additive"
-    options = kind, scoring.causal, bool(scoring.softcap), sinks is not None
+    options = kind, weighting.causal, bool(weighting.softcap), sinks is not None
     # A graph's tables move when they are fixed.
     blocks = (columns.sinks.place, columns.blocks.place) if columns.has_blocks else None
     call = query.shape, query.dtype, options, span.count, columns.exact.place, blocks
@@ -87,7 +87,7 @@ def _attend(
     output = query.new_empty(launch.output_shape)
     arguments = LAYER_ARGUMENTS.pack(
         torch.get_num_threads() if launch.has_team else 1,
-        span.lane,
+        span.member,
         output.data_ptr(),
         query.data_ptr(),
         batch_stride,
@@ -96,26 +96,26 @@ def _attend(
         *(_NO_MASK if mask is None else (mask.data_ptr(), *mask.stride()[:3])),
         0 if sinks is None else sinks.data_ptr(),
         *storing,
-        scoring.scale,
-        scoring.softcap or 0.0,
+        weighting.scale,
+        weighting.softcap or 0.0,
     )
     compiler.launch(launch.kernel, launch.arguments + arguments)
     span.unstored = None
     return output
 
 
-def _mask(query: torch.Tensor, scoring: Scoring) -> torch.Tensor | None:
+def _mask(query: torch.Tensor, weighting: Weighting) -> torch.Tensor | None:
     """`[batch, heads, new, columns]`, bool or float32, with the bias in it."""
-    mask = scoring.mask
-    if scoring.bias is not None or (mask is not None and mask.dtype != torch.bool):
-        mask = scoring.additive(torch.float32)
+    mask = weighting.mask
+    if weighting.bias is not None or (mask is not None and mask.dtype != torch.bool):
+        mask = weighting.additive(torch.float32)
         assert mask is not None
         mask = mask.float()
     return None if mask is None else (mask if mask.stride(3) == 1 else mask.contiguous()).expand(*query.shape[:3], -1)
 
 
-def _sinks(query: torch.Tensor, scoring: Scoring) -> torch.Tensor | None:
-    sinks = scoring.sinks
+def _sinks(query: torch.Tensor, weighting: Weighting) -> torch.Tensor | None:
+    sinks = weighting.sinks
     return None if sinks is None else sinks.detach().reshape(query.shape[1]).to("cpu", torch.float32).contiguous()
 
 

@@ -8,7 +8,7 @@ import torch
 
 from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.exact import attend_exact
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.kernels.interface import MANTISSA_BITS
 from cachekit.kernels.triton_checks import checked, noise_on, require_near
 from cachekit.memory.group import Group, Write
@@ -40,10 +40,10 @@ class _Variant(NamedTuple):
     survivors: bool = False
 
 
-def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor | None:
+def attend_on_cuda(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tensor | None:
     """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernels cannot serve."""
     paging, (_, heads, new, _) = span.columns.paging, query.shape
-    extras = scoring.mask, scoring.bias, scoring.sinks
+    extras = weighting.mask, weighting.bias, weighting.sinks
     if not span.columns.fit_a_kernel(query, _WIDEST) or (paging.packing and paging.packing.block > _LONGEST_BLOCK):
         return None
     if any(t is not None and (t.device != query.device or not _is_plain(t)) for t in extras):
@@ -51,9 +51,9 @@ def attend_on_cuda(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.T
     if not all(t is None or _covers(t, query, span) for t in extras[:2]):
         return None
     mask, bias, sinks = (None if t is None else t.dtype for t in extras)
-    variant = _Variant(paging, heads, new > 1, mask, bias, sinks, bool(scoring.softcap), span.columns.has_survivors)
+    variant = _Variant(paging, heads, new > 1, mask, bias, sinks, bool(weighting.softcap), span.columns.has_survivors)
     check = partial(_check, variant, query.device)
-    return checked("attention", query.device, variant, check, partial(launch, query, span, scoring))
+    return checked("attention", query.device, variant, check, partial(launch, query, span, weighting))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -80,32 +80,32 @@ def _check(variant: _Variant, device: torch.device) -> None:
     if variant.survivors:  # in the first row only
         pair = [noise(heads.dtype, heads.number, length, heads.width) for heads in (paging.keys, paging.values)]
         kept = noise(torch.float32, 2, paging.keys.number, length) > 0
-        first = Track.of_survivors(group.layout, kept, lambda lane: (pair[0], pair[1]))
+        first = Track.of_survivors(group.layout, kept, lambda member: (pair[0], pair[1]))
         group = Group(group.layers, length, (first, group.tracks[1]), (0, length))
     span = step(step(group, length)[0].result(group.layers), new)[1]
     query = noise(paging.keys.dtype, 2, variant.heads, new, paging.keys.width)
-    scoring = Scoring(paging.keys.width**-0.5, softcap=2.0 if variant.softcap else None, causal=True)
-    scoring.sinks = noise(variant.sinks, variant.heads) if variant.sinks else None
-    scoring.bias = noise(variant.bias, 1, variant.heads, new, span.count) if variant.bias else None
+    weighting = Weighting(paging.keys.width**-0.5, softcap=2.0 if variant.softcap else None, causal=True)
+    weighting.sinks = noise(variant.sinks, variant.heads) if variant.sinks else None
+    weighting.bias = noise(variant.bias, 1, variant.heads, new, span.count) if variant.bias else None
     if variant.mask:
-        scoring.mask = noise(variant.mask, 2, 1, new, span.count)
-        scoring.mask[..., -new:] = 1  # or a short window might hide everything
-        scoring.mask[..., : length * variant.survivors] = variant.mask == torch.bool
-    given, found = span.unstored, launch(query, span, scoring)
+        weighting.mask = noise(variant.mask, 2, 1, new, span.count)
+        weighting.mask[..., -new:] = 1  # or a short window might hide everything
+        weighting.mask[..., : length * variant.survivors] = variant.mask == torch.bool
+    given, found = span.unstored, launch(query, span, weighting)
 
     keys, values = span.from_pages()
     if given and not (keys[:, :, -new:].equal(given.keys) and values[:, :, -new:].equal(given.values)):
         raise ArithmeticError("it stores wrongly")
-    added, causal = scoring.additive(torch.float32), span.columns.causal_mask(new)
-    reference = replace(scoring, mask=causal, bias=None if added is None else added.float(), causal=False)
+    added, causal = weighting.additive(torch.float32), span.columns.causal_mask(new)
+    reference = replace(weighting, mask=causal, bias=None if added is None else added.float(), causal=False)
     if variant.survivors:
-        expected = attend_compressed(query.float(), span, scoring)
+        expected = attend_compressed(query.float(), span, weighting)
     else:
         expected = attend_exact(query.float(), keys.float(), values.float(), reference)[0]
     require_near(found, expected, 0.003 if query.itemsize == 4 else 0.03)
 
 
-def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
+def launch(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tensor:
     """Two launches, and one more each for blocks and for survivors. No grid depends on the length.
 
     The last stores `span.unstored`.
@@ -131,16 +131,16 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
     output = query.new_empty((batch, new, heads, width))
     shared = {
         **_strided("query", query),
-        **_broadcast("mask", scoring.mask, query),
-        **_broadcast("bias", scoring.bias, query),
+        **_broadcast("mask", weighting.mask, query),
+        **_broadcast("bias", weighting.bias, query),
         "Exact": columns.exact.tensor,
         "exact_row": columns.exact.tensor.shape[1],
         "new": new,
         "unstored": new if span.unstored else 0,
-        "causal": int(scoring.causal),
-        "window": min(paging.window, _NO_WINDOW) if scoring.causal and paging.window else _NO_WINDOW,
-        "scale": float(scoring.scale),
-        "softcap": float(scoring.softcap) if scoring.softcap else None,
+        "causal": int(weighting.causal),
+        "window": min(paging.window, _NO_WINDOW) if weighting.causal and paging.window else _NO_WINDOW,
+        "scale": float(weighting.scale),
+        "softcap": float(weighting.softcap) if weighting.softcap else None,
         "Sums": query.new_empty((batch * new * heads, slots, width), dtype=torch.float32),
         "Logs": query.new_empty((batch * new * heads, slots), dtype=torch.float32),
         "slots": slots,
@@ -148,7 +148,7 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
     }
     with torch.cuda.device(query.device if query.is_cuda else -1):
         if paging.packing:
-            table, at = columns.blocks.tensor, _offsets(columns.blocks, span.lane)
+            table, at = columns.blocks.tensor, _offsets(columns.blocks, span.member)
             kernels.partial_attention[packed_grid](
                 **shared, **first, **settings.blocks, **at, Blocks=table, blocks_row=table.shape[1], first_slot=0
             )
@@ -161,12 +161,12 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
                 Blocks=table if paging.packing else None,
                 blocks_row=table.shape[1],
                 Survivors=table,
-                lane=span.lane,
+                member=span.member,
                 first_slot=packed_grid[1],
             )
         if first:
-            first |= {f"first_{name}": offset for name, offset in _offsets(columns.sinks, span.lane).items()}
-        at = _offsets(columns.exact, span.lane)
+            first |= {f"first_{name}": offset for name, offset in _offsets(columns.sinks, span.member).items()}
+        at = _offsets(columns.exact, span.member)
         kernels.partial_attention[exact_grid](**shared, **first, **settings.exact, **at, first_slot=earlier)
         keys, values = span.unstored[:2] if span.unstored else (query, query)  # of which it then reads nothing
         kernels.merge[(batch * new * heads,)](
@@ -175,7 +175,7 @@ def launch(query: torch.Tensor, span: Span, scoring: Scoring) -> torch.Tensor:
             **at,
             **_strided("keys", keys),
             **_strided("values", values),
-            Sinks=None if scoring.sinks is None else scoring.sinks.reshape(heads).contiguous(),
+            Sinks=None if weighting.sinks is None else weighting.sinks.reshape(heads).contiguous(),
             Output=output,
             packed_slots=earlier if paging.packing else 0,
         )
@@ -202,9 +202,9 @@ def _broadcast(name: str, tensor: torch.Tensor | None, query: torch.Tensor) -> A
     return {**_strided(name, tensor), f"{name}_column": tensor.stride(3)}
 
 
-def _offsets(table: Table, lane: int) -> dict[str, int]:
+def _offsets(table: Table, member: int) -> dict[str, int]:
     """By the kernels' names, for which a block's codes are its `keys` and `values`."""
-    start = lane * table.shape.layer_bytes
+    start = member * table.shape.layer_bytes
     return {name.replace("_codes", "s"): start + field.offset for name, field in table.shape.fields.items()}
 
 

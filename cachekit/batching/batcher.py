@@ -14,12 +14,12 @@ from cachekit.batching.scheduler import Scheduler
 from cachekit.engine.engine import Engine
 from cachekit.engine.runner import compiling_for
 from cachekit.errors import CacheError, byte_count, whole_number
+from cachekit.graphs.settings import Compile
 from cachekit.hf.factory import build_cache
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
 from cachekit.plan.options import memory_of
 from cachekit.plan.planner import make_plan
-from cachekit.steps.settings import Compile
 from cachekit.store.prefixes import prefixes_of
 
 

@@ -19,12 +19,12 @@ _WORTH_ON_AN_ACCELERATOR = 64
 
 @dataclass(frozen=True, eq=False)
 class _Kept:
-    keys: np.ndarray
+    hashes: np.ndarray
     sequence: Sequence
 
 
 class CommonPrefixes:
-    """A job's keys are its prompt's, after one number for its scope and its rotary regime."""
+    """A job's hashes are its prompt's, after one number for its scope and its rotary regime."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile, padded = profile, gains_from_padding(profile.device)
@@ -45,33 +45,33 @@ class CommonPrefixes:
     def join(self, job: Job) -> None:
         self._count += 1
         scope = self._scopes.setdefault(job.scope, [self._count, 0])
-        keys = np.append(2 * scope[0] + self.profile.is_long(job.prompt.total), job.prompt.keys)
-        self._wanted.put(keys, (self._wanted.get(keys) or 0) + 1)
-        job.keys, scope[1] = keys, scope[1] + 1
+        hashes = np.append(2 * scope[0] + self.profile.is_long(job.prompt.total), job.prompt.hashes)
+        self._wanted.put(hashes, (self._wanted.get(hashes) or 0) + 1)
+        job.hashes, scope[1] = hashes, scope[1] + 1
 
     def leave(self, job: Job) -> None:
-        if (keys := job.keys) is None:
+        if (hashes := job.hashes) is None:
             return
         if forks := self.forks(job):  # for those who came too late to ask
             self.offer(job, self._start_for(job, job.sequence, forks[-1]))
         self._forget(job)
-        job.keys = None
-        if (count := self._wanted.get(keys) or 0) > 1:
-            self._wanted.put(keys, count - 1)
+        job.hashes = None
+        if (count := self._wanted.get(hashes) or 0) > 1:
+            self._wanted.put(hashes, count - 1)
         else:
-            self._wanted.remove(keys)
+            self._wanted.remove(hashes)
         self._scopes[job.scope][1] -= 1
         if not self._scopes[job.scope][1]:
             del self._scopes[job.scope]
-        for kept in self._kept.match(keys).within:
-            if self._wanted.match(kept.keys).length < len(kept.keys):
+        for kept in self._kept.match(hashes).within:
+            if self._wanted.match(kept.hashes).length < len(kept.hashes):
                 self._remove(kept)
 
     def forks(self, job: Job) -> list[int]:
         """The lengths at which other prompts part from this one, where that is worth ending a forward."""
         found, prompt = [0], job.prompt
         regime = regime_of(self.profile, prompt)
-        for count, node in self._wanted.path(job.keys) if job.keys is not None else ():
+        for count, node in self._wanted.path(job.hashes) if job.hashes is not None else ():
             if (length := count - 1) == prompt.total:
                 found += [length] * ((node.value or 0) > 1 or (bool(node.children) and length >= self._worth))
             elif length - found[-1] >= self._worth and can_stop(self.profile, prompt, regime, length):
@@ -80,19 +80,19 @@ class CommonPrefixes:
 
     def offer(self, job: Job, sequence: Sequence) -> None:
         """Keep a beginning of the job's prompt."""
-        if job.keys is not None and sequence.length and not job.is_private:
-            keys = job.keys[: sequence.length + 1]
-            if self._kept.get(keys) is None:
-                self._kept.put(keys, kept := _Kept(keys, trimmed((sequence,), share=1)[0]))
+        if job.hashes is not None and sequence.length and not job.is_private:
+            hashes = job.hashes[: sequence.length + 1]
+            if self._kept.get(hashes) is None:
+                self._kept.put(hashes, kept := _Kept(hashes, trimmed((sequence,), share=1)[0]))
                 self._all[kept] = None
 
     def catch_up(self, job: Job, others: Container[Job] = ()) -> None:
         """Let it go on from what is kept, or from what one of `others` holds, if that is further than it is."""
-        if job.keys is None:
+        if job.hashes is None:
             return
-        shared, within, beyond = self._kept.match(job.keys)
+        shared, within, beyond = self._kept.match(job.hashes)
         offers = [(kept.sequence, shared - 1) for kept in (*within[-1:], beyond) if kept]
-        offers += self._donor(job.keys, others) if others else []
+        offers += self._donor(job.hashes, others) if others else []
         for sequence, length in offers:
             if length > job.sequence.length and (length >= self._worth or length == job.prompt.total):
                 job.sequence = max(job.sequence, self._start_for(job, sequence, length), key=lambda own: own.length)
@@ -101,27 +101,27 @@ class CommonPrefixes:
     def note(self, job: Job) -> None:
         """Call when it has computed more, so that later jobs can find it without looking at every other."""
         self._forget(job)
-        if job.keys is not None and job.sequence.length:
-            keys = self._computed[job] = job.keys[: job.sequence.length + 1]
-            jobs = self._holders.get(keys) or {}
+        if job.hashes is not None and job.sequence.length:
+            hashes = self._computed[job] = job.hashes[: job.sequence.length + 1]
+            jobs = self._holders.get(hashes) or {}
             jobs[job] = None
-            self._holders.put(keys, jobs)
+            self._holders.put(hashes, jobs)
 
     def _forget(self, job: Job) -> None:
-        if (keys := self._computed.get(job)) is not None and (jobs := self._holders.get(keys)) and job in jobs:
+        if (hashes := self._computed.get(job)) is not None and (jobs := self._holders.get(hashes)) and job in jobs:
             if len(jobs) == 1:
-                self._holders.remove(keys)
+                self._holders.remove(hashes)
             del jobs[job]
         self._computed.pop(job, None)  # last, so that an interrupt leaves no job in the tree that cannot be found
 
-    def _donor(self, keys: np.ndarray, running: Container[Job]) -> list[tuple[Sequence, int]]:
-        """The sequence of the running job with the longest beginning of `keys`, if any, and that beginning's length."""
+    def _donor(self, hashes: np.ndarray, running: Container[Job]) -> list[tuple[Sequence, int]]:
+        """The sequence of the running job with the longest beginning of `hashes`, if any, and that length."""
         while True:
-            _, within, beyond = self._holders.match(keys)
+            _, within, beyond = self._holders.match(hashes)
             if not (jobs := beyond or (within and within[-1])):
                 return []
-            if (other := next(reversed(jobs))) in running and other.keys is not None and not other.is_private:
-                return [(other.sequence, min(common_length(other.keys, keys) - 1, other.sequence.length))]
+            if (other := next(reversed(jobs))) in running and other.hashes is not None and not other.is_private:
+                return [(other.sequence, min(common_length(other.hashes, hashes) - 1, other.sequence.length))]
             self._forget(other)  # it has been set aside, or the model has changed under it
             jobs.pop(other, None)  # even if an interrupt has left it misplaced
 
@@ -130,13 +130,15 @@ class CommonPrefixes:
 
     def drop(self, but_for: Iterable[Job] = ()) -> None:
         """Forget all that is kept, but for the beginnings of these jobs."""
-        needed = {kept: None for job in but_for if job.keys is not None for kept in self._kept.match(job.keys).within}
+        needed = {
+            kept: None for job in but_for if job.hashes is not None for kept in self._kept.match(job.hashes).within
+        }
         tree: Tree[_Kept] = Tree()
         for kept in needed:
-            tree.put(kept.keys, kept)
+            tree.put(kept.hashes, kept)
         self._kept: Tree[_Kept] = tree
         self._all: dict[_Kept, None] = needed
 
     def _remove(self, kept: _Kept) -> None:
-        self._kept.remove(kept.keys)
+        self._kept.remove(kept.hashes)
         self._all.pop(kept, None)

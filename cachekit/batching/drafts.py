@@ -17,13 +17,13 @@ from cachekit.engine.regime import regime_of
 from cachekit.engine.resume import resumed
 from cachekit.engine.tree import Tree
 from cachekit.errors import CacheError, whole_number
+from cachekit.graphs.settings import Compiling
 from cachekit.hf.factory import build_cache
 from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.profile import Profile
 from cachekit.plan.planner import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Prompt, Row, rows_of
-from cachekit.steps.settings import Compiling
 
 
 class DraftModel:

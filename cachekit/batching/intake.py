@@ -117,7 +117,7 @@ class Intake:
             )
         if state.last.prompt.rows != 1:
             raise CacheError(f"A request is one row, and this state has {state.last.prompt.rows}. Use fork and select.")
-        return state.fed()
+        return state.completed()
 
     def _prompt(self, given: Any, options: GenerationConfig, plan: CachePlan) -> Prompt:
         if isinstance(given, str | bytes):

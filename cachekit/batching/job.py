@@ -44,7 +44,7 @@ class Job:
         self.error: BaseException | None = None
         self._cut_short: Reason | None = None
         self.is_private = start is not EMPTY  # whether its keys may be other than the model would compute now
-        self.keys: np.ndarray | None = None  # of its prompt, while it shares prefixes
+        self.hashes: np.ndarray | None = None  # of its prompt, while it shares prefixes
         self.marks: list[int] = []  # the lengths at which the store is to get its sequence
         self.awaited = 0  # the length of a prefix that another job is about to compute for it
         self.noise: dict[int, torch.Tensor] = {}  # for steps that are yet to be taken, by their number
@@ -134,7 +134,7 @@ class Job:
     def release(self) -> None:
         """Once it has ended. Only its results stay."""
         self.sequence, self.start = self.sequence if self.keeps_sequence else EMPTY, EMPTY
-        self.keys, self.drafter, self.noise = None, None, {}
+        self.hashes, self.drafter, self.noise = None, None, {}
         for name in ("prompt", "_row", "sampler"):
             vars(self).pop(name, None)
 

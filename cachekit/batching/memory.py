@@ -13,13 +13,13 @@ from cachekit.batching.job import Job
 from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
+from cachekit.graphs.limits import padded_rows
 from cachekit.memory.allocation import device_memory, free_memory
 from cachekit.memory.group import PACKED_BY_LAYER
 from cachekit.memory.sequence import Sequence, bytes_held
 from cachekit.plan.paging import Paging
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Row
-from cachekit.steps.limits import padded_rows
 
 _FRESH = 0.1  # seconds for which a reading of the free memory is trusted
 _LEAST_CHUNK = 16  # tokens
@@ -31,7 +31,7 @@ class Sizes:
 
     def __init__(self, held: Sequence, row: Row, is_stock: bool) -> None:
         self.layouts = [track.layout for track in held.tracks.values()]
-        state, cross = (own.bundle.nbytes / own.bundle.rows if own else 0 for own in (held.state, held.cross))
+        state, cross = (own.batch_state.nbytes / own.batch_state.rows if own else 0 for own in (held.state, held.cross))
         self.state: float = 0 if is_stock else state
         self.stock_token: float = state / held.columns if is_stock else 0
         self.cross_token = cross / max(_encoded(row), 1)

@@ -36,11 +36,11 @@ class Prefilling:
     def claim_prefix(self, job: Job, claims: set[bytes]) -> None:
         """Of the jobs that lack the same prefix, the first claims it and the others await it."""
         job.awaited = 0
-        if job.keys is None or not job.is_prefilling or job.is_private or self._is_alone(job):
+        if job.hashes is None or not job.is_prefilling or job.is_private or self._is_alone(job):
             return
         self.common.catch_up(job)
         if fork := next((length for length in self.common.forks(job) if length > job.sequence.length), 0):
-            job.awaited = fork if (prefix := job.keys[: fork + 1].tobytes()) in claims else 0
+            job.awaited = fork if (prefix := job.hashes[: fork + 1].tobytes()) in claims else 0
             claims.add(prefix)
 
     def goals(self, jobs: list[Job], chunk: int) -> dict[Job, int]:
@@ -75,7 +75,7 @@ class Prefilling:
         with refusing_mismatch(warm=False) if has_media else nullcontext():
             for job in goals:  # one that shares forwards has asked the store already
                 if store and not job.sequence.length and self._is_alone(job) and (key := self.reuse.key(job)):
-                    contents, reused = store.fill(self.engine, job.row.as_prompt(goals[job]), key)
+                    contents, reused = store.prefill(self.engine, job.row.as_prompt(goals[job]), key)
                     job.take(contents.sequences[0].without_checkpoints(), reused)
             extend(self.engine, goals)
         for job in goals:

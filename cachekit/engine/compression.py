@@ -120,9 +120,9 @@ def highest(scores: Scores, keep: float) -> Scores:
 def _compressed_track(
     track: Track, layers: tuple[int, ...], kept: Scores, queries: dict[int, torch.Tensor], exact: Sequence
 ) -> Track:
-    def read(lane: int) -> Pair:
-        group, own = next((group, own) for group, own in exact.tracks.items() if layers[lane] in group)
-        keys, values = Span(Columns([own], [0], 0, own.length), group.index(layers[lane])).ordered()
+    def read(member: int) -> Pair:
+        group, own = next((group, own) for group, own in exact.tracks.items() if layers[member] in group)
+        keys, values = Span(Columns([own], [0], 0, own.length), group.index(layers[member])).ordered()
         return keys[0], values[0]
 
     chosen, moments = (torch.stack([own[layer] for layer in layers]) for own in (kept, queries))

@@ -56,8 +56,8 @@ class Engine(Runner):
         places, live = self.places(going, len(rows) if prompt else None), {index: result[index] for index in going}
         shown = [None if index is None else live.get(index) for index in places]
         lengths = [(own or live[going[0]]).length for own in shown]
-        start, members = max(lengths), [rows[going[0] if index is None else index] for index in places]
-        batch = self.show(Batch(members, shown, start, [start - length for length in lengths]))
+        start, batch_rows = max(lengths), [rows[going[0] if index is None else index] for index in places]
+        batch = self.show(Batch(batch_rows, shown, start, [start - length for length in lengths]))
         tokens = self._last_tokens(batch) if arriving is None else self._in_places(arriving, places)
         logits = self.forward(batch, start + 1, inputs={"input_ids": tokens})
         lines = logits.squeeze(1).unbind() if len(places) > 1 else [logits.view(-1)]
@@ -115,12 +115,12 @@ class Engine(Runner):
         else:
             groups = self.apart(rows)
         for group in groups:
-            members, own = [rows[index] for index in group], None
-            if prompt or needs_own_forwards(profile, members[0]):
-                check_fits(profile, self.cache.plan, own := members[0].as_prompt(goals[group[0]]))
-                members = rows_of(own)
+            batch_rows, own = [rows[index] for index in group], None
+            if prompt or needs_own_forwards(profile, batch_rows[0]):
+                check_fits(profile, self.cache.plan, own := batch_rows[0].as_prompt(goals[group[0]]))
+                batch_rows = rows_of(own)
             scoring = scorers and [scorers[index] for index in group]
-            planner = ForwardPlanner(runner, members, [sequences[index] for index in group], own, scorers=scoring)
+            planner = ForwardPlanner(runner, batch_rows, [sequences[index] for index in group], own, scorers=scoring)
             for index, longer in zip(group, planner.run(dict(enumerate(map(goals.__getitem__, group)))), strict=True):
                 sequences[index] = longer
         return sequences

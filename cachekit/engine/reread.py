@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
 from cachekit.hf.routing import listening
@@ -63,8 +63,10 @@ def why_unreadable(engine: Engine, row: Row, sequence: Sequence, layers: list[in
     _chunk_size(engine, row.total, _CUE)
     heard: dict[int, bool] = {}
 
-    def note(layer: int, query: torch.Tensor, span: Span, scoring: Scoring | None) -> None:
-        heard[layer] = heard.get(layer, True) and scoring is not None and _is_plain(scoring, query.shape[2], span.count)
+    def note(layer: int, query: torch.Tensor, span: Span, weighting: Weighting | None) -> None:
+        heard[layer] = (
+            heard.get(layer, True) and weighting is not None and _is_plain(weighting, query.shape[2], span.count)
+        )
 
     with listening(note):
         engine.extend([row.extended(row.ids[[-1, -1]])], [sequence])
@@ -75,9 +77,9 @@ def why_unreadable(engine: Engine, row: Row, sequence: Sequence, layers: list[in
     return None
 
 
-def _is_plain(scoring: Scoring, new: int, count: int) -> bool:
-    if scoring.bias is not None or (mask := scoring.mask) is None:
-        return scoring.bias is None
+def _is_plain(weighting: Weighting, new: int, count: int) -> bool:
+    if weighting.bias is not None or (mask := weighting.mask) is None:
+        return weighting.bias is None
     causal = torch.ones(new, count, dtype=torch.bool, device=mask.device).tril(count - new)
     return bool((mask == causal if mask.dtype == torch.bool else torch.where(causal, mask == 0, mask < -1e4)).all())
 
@@ -102,27 +104,27 @@ class _Listener:
         self.start, self.stop, self.length, self.queries = start, stop, length, queries
         self.scores: Scores = {}
 
-    def __call__(self, layer: int, query: torch.Tensor, span: Span, scoring: Scoring | None) -> None:
-        if scoring is not None and not span.columns.paging.window:
+    def __call__(self, layer: int, query: torch.Tensor, span: Span, weighting: Weighting | None) -> None:
+        if weighting is not None and not span.columns.paging.window:
             with torch.autocast(query.device.type, enabled=False):
-                self._hear(layer, query, span, scoring)
+                self._hear(layer, query, span, weighting)
 
-    def _hear(self, layer: int, query: torch.Tensor, span: Span, scoring: Scoring) -> None:
+    def _hear(self, layer: int, query: torch.Tensor, span: Span, weighting: Weighting) -> None:
         # The rest of the text is left out of the softmax, so that the work does not grow with it.
         held, first = span.ordered()[0][0].to(query.device), min(FIRST, self.start)
         keys = torch.cat([held[:, :first], held[:, self.start : self.stop], held[:, self.length :]], 1).float()
         (heads, new, _), count = query.shape[1:], keys.shape[1]
-        queries = query[0].float().unflatten(0, (len(keys), -1)) * scoring.scale
+        queries = query[0].float().unflatten(0, (len(keys), -1)) * weighting.scale
         self.queries[layer] = (queries.mT @ queries).sum(1).cpu() + self.queries.get(layer, 0)
         places, step = torch.arange(count, device=query.device), max(_WEIGHTS // (heads * count), 1)
         for some, own in zip(queries.split(step, 2), places[-new:].split(step), strict=True):
             logits = (some.flatten(1, 2) @ keys.mT).unflatten(1, (-1, len(own)))
-            if scoring.softcap:
-                logits = (logits / scoring.softcap).tanh_() * scoring.softcap
+            if weighting.softcap:
+                logits = (logits / weighting.softcap).tanh_() * weighting.softcap
             logits[..., -new:].masked_fill_(places[-new:] > own[:, None], -torch.inf)
             total = logits.logsumexp(3, keepdim=True)
-            if scoring.sinks is not None:
-                total = total.logaddexp(scoring.sinks.float().view(len(keys), -1, 1, 1))
+            if weighting.sinks is not None:
+                total = total.logaddexp(weighting.sinks.float().view(len(keys), -1, 1, 1))
             # KVzip takes the largest weight. The sum of squares also counts many smaller ones, and loses less.
             squares = (logits[..., first : first + self.stop - self.start] - total).mul_(2).exp_().sum((1, 2))
             self.scores[layer] = squares + self.scores.get(layer, 0)

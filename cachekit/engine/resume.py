@@ -66,7 +66,7 @@ def matched(runner: Runner, held: Contents, prompt: Prompt) -> tuple[Contents, l
         return Contents.unfed(prompt, held.identity), [[]] * prompt.rows
     rows, old, sequences, marks = rows_of(prompt), rows_of(held.prompt), [], []
     for row, regime in zip(rows, regimes(runner, prompt, rows), strict=True):
-        shared = common_length(row.keys, old[row.index % len(old)].keys)
+        shared = common_length(row.hashes, old[row.index % len(old)].hashes)
         sequence = held.sequences[row.index % len(old)]
         sequences.append(resumed(sequence, row, regime, shared))
         marks.append(parting(sequences[-1], min(shared, sequence.length)))

@@ -11,6 +11,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from cachekit.errors import CacheError
+from cachekit.graphs.limits import padded_rows
+from cachekit.graphs.prepared import run_prepared
+from cachekit.graphs.settings import Compile, Compiling, compiling_of
+from cachekit.graphs.stepper import Stepper, stepper_for
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded
@@ -20,10 +24,6 @@ from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import EMBEDDED, Prompt, Row, Source, rows_of
-from cachekit.steps.limits import padded_rows
-from cachekit.steps.prepared import run_prepared
-from cachekit.steps.settings import Compile, Compiling, compiling_of
-from cachekit.steps.stepper import Stepper, stepper_for
 
 _NEVER = 1 << 40  # a row that begins at this column stores nothing
 # Any other input is part of a prompt, which `generate` passes in its first iteration only.

@@ -10,8 +10,8 @@ from transformers import LogitsProcessorList, MaxLengthCriteria, MaxTimeCriteria
 
 from cachekit.engine.rules import why_outside
 from cachekit.errors import CacheError, one_line
-from cachekit.steps.compiled import compiled
-from cachekit.steps.settings import Compiling
+from cachekit.graphs.compiled import compiled
+from cachekit.graphs.settings import Compiling
 
 NO_SCORES = "The scores to sample from are NaN or all -inf. Ban fewer tokens, or raise the temperature."
 

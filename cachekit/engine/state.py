@@ -28,7 +28,7 @@ Arrival = Callable[[], tuple[Prompt, torch.Tensor | None]]  # gives a longer pro
 class InnerState:
     """An engine, whose cache's contents are this state's for as long as they name it as their owner.
 
-    Every change is a `commit` of new contents. Those may have tokens that no forward has seen yet, until `fed`.
+    Every change is a `commit` of new contents. Those may have tokens that no forward has seen yet, until `completed`.
     When the model changes, the state goes on with its old keys, after one warning.
     """
 
@@ -61,7 +61,7 @@ class InnerState:
         now = self.engine.profile.watch.identify(self._identity, can_wait)
         return contents if now is self._identity else self._follow_the_model(contents, now)
 
-    def fed(self, can_wait: bool = True) -> Contents:
+    def completed(self, can_wait: bool = True) -> Contents:
         """The contents with every token fed, so that they have logits."""
         contents = self.contents(can_wait)
         self._behind = None  # what has been seen stays
@@ -115,11 +115,11 @@ class InnerState:
 
     def compress(self, keep: float, rereading: Rereading) -> None:
         check_share(keep)
-        smaller = compressed(self.engine, self.fed(), keep, rereading)
+        smaller = compressed(self.engine, self.completed(), keep, rereading)
         self.cache.core.reserve(self.commit(lambda: smaller))
 
     def fork(self, rows: list[int]) -> "InnerState":
-        contents, twin = self.fed(), copy.copy(self)
+        contents, twin = self.completed(), copy.copy(self)
         self.cache.core.check_rows(len(rows))
         twin.cache = copy.deepcopy(self.cache)
         twin.engine = replace(self.engine, cache=twin.cache)

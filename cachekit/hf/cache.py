@@ -10,7 +10,7 @@ import transformers
 from cachekit.errors import CacheError
 from cachekit.hf.core import Core
 from cachekit.hf.hooks import Lease
-from cachekit.hf.layers.base import Rows, crop_layers, repeated_rows, row_list, select_rows
+from cachekit.hf.layers.base import RowIndices, crop_layers, repeated_rows, row_list, select_rows
 from cachekit.hf.layers.recurrent import RecurrentLayer
 from cachekit.hf.layers.stock import EmptyLayer
 from cachekit.hf.masks import Padding
@@ -150,12 +150,12 @@ class Cache(transformers.Cache):
         """
         crop_layers(self.core.own_layers, tokens_to_remove)
 
-    def reorder_cache(self, beam_idx: Rows) -> None:
+    def reorder_cache(self, beam_idx: RowIndices) -> None:
         """Keep these rows, in this order. A row may be named more than once, and no keys are copied."""
         if rows := self.core.rows:
             select_rows(self.core.own_layers, row_list(beam_idx, rows))
 
-    def batch_select_indices(self, indices: Rows) -> None:
+    def batch_select_indices(self, indices: RowIndices) -> None:
         """Keep these rows, in this order, as `reorder_cache` does."""
         self.reorder_cache(indices)
 

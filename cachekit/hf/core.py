@@ -15,22 +15,22 @@ from cachekit.hf.layers.cross import CrossLayer
 from cachekit.hf.layers.stock import StockLayer
 from cachekit.memory.group import Group
 from cachekit.memory.lending import LendingPager
-from cachekit.memory.parts import Bundle, Part, Rows, Slice
+from cachekit.memory.parts import BatchState, Part, RowState, StateRows
 from cachekit.memory.room import Room
 from cachekit.memory.sequence import EMPTY, Sequence, groups_of, nbytes_of
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Prompt, Source
 
-Slices = list[Slice | None]
+RowStates = list[RowState | None]
 
 
 class Snapshot(NamedTuple):
-    """What the layers hold. It costs no copy, as pages and bundles never change."""
+    """What the layers hold. It costs no copy, as pages and batch states never change."""
 
     groups: dict[int, Group]  # by layer
     pads: tuple[int, ...] | None
-    state: Slices
-    cross: Slices
+    state: RowStates
+    cross: RowStates
     length: int
 
 
@@ -41,7 +41,7 @@ class Rectangle:
         self.pager, self.plan = LendingPager(plan), plan
         self.layers = [LAYERS[spec.kind](spec, self.pager, index) for index, spec in enumerate(plan.specs)]
         self.cross = [CrossLayer(spec, self.pager, index) for index, spec in enumerate(plan.specs) if plan.has_encoder]
-        self._shown: dict[bool, Slices | None] = {}  # the slices that state and cross-attention hold unchanged
+        self._shown: dict[bool, RowStates | None] = {}  # the slices that state and cross-attention hold unchanged
         # The rows that were last shown or collected, their length and their pads. A step goes on from their groups.
         self._batch: tuple[list[Sequence | None], int, tuple[int, ...], dict[int, Group]] | None = None
         self.source: Source | None = None  # that batch's encoder output, once a forward has needed it
@@ -128,7 +128,7 @@ class Rectangle:
         self, earlier: list[Sequence | None], pads: tuple[int, ...], logits: Iterable[torch.Tensor | None] = ()
     ) -> list[Sequence | None]:
         """What has become of the `earlier` rows in the layers."""
-        if self.cross and len({own.bundle for own in self._shown.get(True) or () if own}) > 1:
+        if self.cross and len({own.batch_state for own in self._shown.get(True) or () if own}) > 1:
             del self._shown[True]  # so that they stay gathered for the next step
         (by_layer, _, state, cross, length), groups = self.snapshot(len(pads)), self.pager.distinct()
         rows = []
@@ -143,21 +143,23 @@ class Rectangle:
         length = max(self._lengths())
         if self.pager.edited:
             self._shown = {}
-        state: Slices = [None] * rows
+        state: RowStates = [None] * rows
         cross = state
         if self.parts() or self.cross:
-            state, cross = self._bundled(False, rows), self._shown.get(True) or self._bundled(True, rows)
+            state, cross = self._batch_state_of(False, rows), self._shown.get(True) or self._batch_state_of(True, rows)
         return Snapshot(self.pager.groups, self.pager.pads, state, cross, length)
 
-    def _bundled(self, cross: bool, rows: int) -> Slices:
+    def _batch_state_of(self, cross: bool, rows: int) -> RowStates:
         parts = {name: part for name, part in self.parts(cross).items() if part.rows}
         if not parts:
             return [None] * rows
-        bundle = Bundle({name: part.record() for name, part in parts.items()}, next(iter(parts.values())).rows or 0)
-        slices: Slices = [Slice(bundle, row) for row in range(bundle.rows)]
+        batch_state = BatchState(
+            {name: part.record() for name, part in parts.items()}, next(iter(parts.values())).rows or 0
+        )
+        slices: RowStates = [RowState(batch_state, row) for row in range(batch_state.rows)]
         for name, part in parts.items():
             if not part.is_stock:
-                part.restore(Rows(slices, name), part.length)  # so that it copies them before it writes again
+                part.restore(StateRows(slices, name), part.length)  # so that it copies them before it writes again
         self._shown[cross] = slices
         return slices
 
@@ -167,10 +169,10 @@ class Rectangle:
         for cross, slices in ((False, snapshot.state), (True, snapshot.cross)):
             same, first = self._shown.pop(cross, None) == slices, next(filter(None, slices), None)
             for name, part in self.parts(cross).items():
-                if first is None or name not in first.bundle.records:
+                if first is None or name not in first.batch_state.records:
                     part.reset()
                 elif not (same and (cross or part.is_stock)):
-                    part.restore(Rows(slices, name), snapshot.length)
+                    part.restore(StateRows(slices, name), snapshot.length)
             self._shown[cross] = slices if first else None
         self.pager.show(snapshot.groups, snapshot.pads)
 
@@ -230,8 +232,8 @@ class Core(Rectangle):
         return sum(map(nbytes_of, pages)) + sum(part.nbytes for part in parts) + self.pager.spare.nbytes
 
     def _stock_copies(self, blocks: set[Any]) -> int:
-        """The bytes that transformers' own layers hold beside the bundles, as they write in place."""
-        records = [record for block in blocks if isinstance(block, Bundle) for record in block.records.values()]
+        """The bytes that transformers' own layers hold beside the batch states, as they write in place."""
+        records = [record for block in blocks if isinstance(block, BatchState) for record in block.records.values()]
         counted = {tensor.data_ptr() for record in records for tensor in record.tensors.values()}
         held = [tensor for part in self.parts().values() if part.is_stock for tensor in part.samples]
         return sum(tensor.nbytes for tensor in held if tensor.data_ptr() not in counted)
@@ -343,7 +345,7 @@ class Core(Rectangle):
         if not self.plan.has_stock_layers or contents.is_empty:
             return True
         rows = [own for own in contents.sequences if own.length]
-        stored = {row.state and (row.state.bundle.length, row.state.cropped) for row in rows}
+        stored = {row.state and (row.state.batch_state.length, row.state.cropped) for row in rows}
         return len(stored) == 1 and all(row.columns == contents.columns for row in rows)
 
     def _show_contents(self) -> None:

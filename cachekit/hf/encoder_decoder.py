@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from cachekit.hf.cache import Cache
-from cachekit.hf.layers.base import Rows
+from cachekit.hf.layers.base import RowIndices
 from cachekit.hf.layers.cross import CrossLayer
 from cachekit.plan.plan import CachePlan
 
@@ -33,7 +33,7 @@ class EncoderDecoderCache(Crossed):
     def nbytes(self) -> int:
         return self.self_attention_cache.nbytes
 
-    def batch_select_indices(self, indices: Rows) -> None:
+    def batch_select_indices(self, indices: RowIndices) -> None:
         self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:

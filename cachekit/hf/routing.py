@@ -16,7 +16,7 @@ from cachekit.attention.compressed import attend_compressed, check_shows_compres
 from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.cuda import attend_on_cuda
 from cachekit.attention.exact import attend_exact
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.errors import CacheError, NotDirect
 from cachekit.hf.layers.attention import Handle
 from cachekit.hf.masks import CausalMask, LazyMask
@@ -30,7 +30,7 @@ _UNDERSTOOD |= {"softcap", "position_bias", "sliding_window", "is_causal"}
 _BEYOND_A_MASK = ("dropout", "softcap", "position_bias", "s_aux", "output_attentions")
 
 # Takes a layer's number, its query, what that attends to, and how, if that is understood.
-Listener = Callable[[int, torch.Tensor, Span, Scoring | None], None]
+Listener = Callable[[int, torch.Tensor, Span, Weighting | None], None]
 _listener: ContextVar[Listener | None] = ContextVar("cachekit_listener", default=None)
 
 
@@ -60,19 +60,21 @@ def route(function: Any, *args: Any, **kwargs: Any) -> Any:
     if key.span is value.span and (key.side, value.side) == (0, 1) and len(rest) <= 1:
         span, mask = key.span, rest[0] if rest else kwargs.get("attention_mask")
         if type(key) is not Handle:  # a graph is being traced
-            scoring = _scoring(function, module, query, span, mask, hasattr(mask, "is_causal"), kwargs)
-            return function(*args, **kwargs) if scoring is None else (span.attend(query, scoring), None)
+            weighting = _weighting(function, module, query, span, mask, hasattr(mask, "is_causal"), kwargs)
+            return function(*args, **kwargs) if weighting is None else (span.attend(query, weighting), None)
         causal = type(mask) is CausalMask and mask.is_implied_by(span, query.shape[2])
         if (listener := _listener.get()) is not None:
-            listener(key.layer.index, query, span, _scoring(function, module, query, span, mask, causal, kwargs, True))
+            listener(
+                key.layer.index, query, span, _weighting(function, module, query, span, mask, causal, kwargs, True)
+            )
         if span.columns.has_survivors:
-            scoring = _scoring(function, module, query, span, mask, causal, kwargs, any_length=True)
-            if scoring is not None and scoring.bias is None:
-                if scoring.mask is not None and span.columns.exact.entries is not None:  # a graph's masks are ours
-                    check_shows_compressed(scoring.mask, span.columns)
-                return attend(query, span, scoring, _asks_for_weights(module, kwargs))
-        elif (scoring := _scoring(function, module, query, span, mask, causal, kwargs)) is not None:
-            return attend(query, span, scoring, _wants_weights(function, module, kwargs))
+            weighting = _weighting(function, module, query, span, mask, causal, kwargs, any_length=True)
+            if weighting is not None and weighting.bias is None:
+                if weighting.mask is not None and span.columns.exact.entries is not None:  # a graph's masks are ours
+                    check_shows_compressed(weighting.mask, span.columns)
+                return attend(query, span, weighting, _asks_for_weights(module, kwargs))
+        elif (weighting := _weighting(function, module, query, span, mask, causal, kwargs)) is not None:
+            return attend(query, span, weighting, _wants_weights(function, module, kwargs))
         plain = function is sdpa_attention_forward and all(_is_off(kwargs.get(name)) for name in _BEYOND_A_MASK)
         if plain and (output := _chunk(module, query, key, value, mask, causal, kwargs)) is not None:
             return output, None
@@ -121,7 +123,7 @@ def _keeps_the_flag(attention: Any) -> bool:
     return "output_attentions" in inspect.signature(attention.forward).parameters
 
 
-def _scoring(
+def _weighting(
     function: Any,
     module: Any,
     query: torch.Tensor,
@@ -130,7 +132,7 @@ def _scoring(
     causal: bool,
     kwargs: dict[str, Any],
     any_length: bool = False,
-) -> Scoring | None:
+) -> Weighting | None:
     """What `function` would compute for this call, or None if we cannot be sure."""
     reads = _reads(function)
     new, width = query.shape[2:]
@@ -150,7 +152,7 @@ def _scoring(
         t is not None and (t.ndim != 4 or t.shape[-1] != span.count) for t in (mask, bias)
     ):
         return None
-    return Scoring(
+    return Weighting(
         scale=width**-0.5 if scale is None else scale,
         mask=None if causal else mask.made() if isinstance(mask, LazyMask) else mask,
         causal=causal,
@@ -179,24 +181,24 @@ def _inspected(function: Any) -> tuple[str, ...] | None:
 
 
 def attend(
-    query: torch.Tensor, span: Span, scoring: Scoring, with_weights: bool
+    query: torch.Tensor, span: Span, weighting: Weighting, with_weights: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """query `[batch, heads, new, width]` -> output `[batch, new, heads, value width]`, and the weights if asked for."""
-    require_storage(query, scoring.mask, scoring.bias, scoring.sinks, *span.unstored or ())
+    require_storage(query, weighting.mask, weighting.bias, weighting.sinks, *span.unstored or ())
     if (home := span.columns.layout.device) != query.device:  # offloaded: a query is far less to move than its keys
-        output, weights = attend(query.to(home), span, scoring.to(home), with_weights)
+        output, weights = attend(query.to(home), span, weighting.to(home), with_weights)
         return output.to(query.device), None if weights is None else weights.to(query.device)
-    if span.columns.is_direct and not (scoring.causal and scoring.bias is None):
+    if span.columns.is_direct and not (weighting.causal and weighting.bias is None):
         raise NotDirect("its attention needs a mask or a bias")
     if span.in_pages and not with_weights:
         kernel = attend_on_cuda if home.type in TRITON_DEVICES else attend_on_cpu
-        if (found := kernel(query, span, scoring)) is not None:
+        if (found := kernel(query, span, weighting)) is not None:
             return found, None
     if span.columns.has_survivors and not with_weights:
-        return attend_compressed(query, span, scoring), None
+        return attend_compressed(query, span, weighting), None
     keys, values = span.ordered()
-    if scoring.causal:
-        scoring = replace(scoring, mask=span.columns.causal_mask(query.shape[2]), causal=False)
-    if scoring.mask is None and span.columns.exact.entries is None:
+    if weighting.causal:
+        weighting = replace(weighting, mask=span.columns.causal_mask(query.shape[2]), causal=False)
+    if weighting.mask is None and span.columns.exact.entries is None:
         raise CacheError("its attention has no mask to hide a graph's empty columns")
-    return attend_exact(query, keys, values, scoring, with_weights)
+    return attend_exact(query, keys, values, weighting, with_weights)

@@ -60,7 +60,7 @@ def _arguments(code: Code) -> Any:
     args.groups = args.batch * args.kv_heads * args.tiles
     for table, fields in _OFFSETS.items():
         for name in fields:
-            vars(args)[name] += args.lane * vars(args)[f"{table}_layer"]
+            vars(args)[name] += args.member * vars(args)[f"{table}_layer"]
     return args
 
 
@@ -82,7 +82,7 @@ def _survivors(code: Code, args: Any, batch: Value, kv_head: Value) -> Any:
     found = {name: Variable(code.constant(I64, 0)) for name in vars(own)}
     with code.ir.if_then((own.low < own.high).raw):
         directory = code.load(own.pages, I64)
-        row = code.table_row(directory + 8, code.load(directory, I64), args.lane * args.kv_heads + kv_head)
+        row = code.table_row(directory + 8, code.load(directory, I64), args.member * args.kv_heads + kv_head)
         for name, value in vars(row).items():
             found[name].set(value if name == "pages" else value + own.high)
     return SimpleNamespace(**{name: variable.get() for name, variable in found.items()})

@@ -53,7 +53,8 @@ _FORWARD_FIELDS = (
 )
 # `target` is the table of the columns in which `keys` and `values` are to be stored first, or 0.
 _LAYER_FIELDS = (
-    *"threads lane output query query_batch query_head query_token mask mask_batch mask_head mask_token sinks".split(),
+    *"threads member output query query_batch query_head query_token".split(),
+    *"mask mask_batch mask_head mask_token sinks".split(),
     *"target target_row keys keys_batch keys_head keys_token values values_batch values_head values_token".split(),
 )
 ATTENTION_FIELDS = _FORWARD_FIELDS + _LAYER_FIELDS

@@ -215,7 +215,7 @@ def _survivors(row, place):
 
 
 @triton.jit(
-    do_not_specialize=[*_VARYING, "Blocks", "blocks_row", "First", "first_row", "first_slot", "Survivors", "lane"]
+    do_not_specialize=[*_VARYING, "Blocks", "blocks_row", "First", "first_row", "first_slot", "Survivors", "member"]
 )
 def partial_attention(
     Query, query_batch, query_head, query_token,
@@ -229,7 +229,7 @@ def partial_attention(
     Blocks=None, blocks_row=0, key_ranges=0, value_ranges=0,
     PARTS: tl.constexpr = 0, PARTS_2: tl.constexpr = 0, CHANNELS: tl.constexpr = 0, CHANNELS_2: tl.constexpr = 0,
     KEY_BITS: tl.constexpr = 0, VALUE_BITS: tl.constexpr = 0, MANTISSA: tl.constexpr = 0,
-    NIBBLES: tl.constexpr = False, PTX: tl.constexpr = False, Survivors=None, lane=0,
+    NIBBLES: tl.constexpr = False, PTX: tl.constexpr = False, Survivors=None, member=0,
 ):  # fmt: skip
     """Covers the table `Blocks` if it is given. Else it covers `Exact`, and in one more split `First`.
 
@@ -259,7 +259,7 @@ def partial_attention(
         first_low, first_high, first_base = bounds(First + batch * first_row)
 
     if Survivors is not None:
-        table, low, high, base = _survivors(Survivors + batch * blocks_row, lane * KV_HEADS + kv_head)
+        table, low, high, base = _survivors(Survivors + batch * blocks_row, member * KV_HEADS + kv_head)
         kv_head = 0
     elif Blocks is not None:
         table = Blocks + batch * blocks_row

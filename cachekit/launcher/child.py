@@ -5,8 +5,8 @@ import logging
 import os
 
 from cachekit.api.prefix import PrefixCache
-from cachekit.integration.patch import patch
 from cachekit.launcher.parent import VARIABLE
+from cachekit.patching.patch import patch
 
 
 def patch_from_environment() -> None:

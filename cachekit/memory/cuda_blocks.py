@@ -9,7 +9,7 @@ from cachekit.backends.native import ROUNDS, Native
 from cachekit.kernels.interface import DTYPES, MANTISSA_BITS
 from cachekit.kernels.triton_checks import checked, noise_on, require_near
 from cachekit.memory import transfer
-from cachekit.memory.pages import Entry, Page, Run, Table
+from cachekit.memory.pages import Entry, Page, PageRun, Table
 from cachekit.plan.paging import Paging
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -41,7 +41,7 @@ def pack_on_cuda(
     return checked("packing", device, paging, check, lambda: _pack(pair, counted, paging))
 
 
-def unpack_on_cuda(table: Table, lane: int, pair: Pair, paging: Paging, with_torch: Unpack) -> Pair | None:
+def unpack_on_cuda(table: Table, member: int, pair: Pair, paging: Paging, with_torch: Unpack) -> Pair | None:
     """Fill the columns of `pair` that `table` lists, or return None if the kernel cannot serve."""
     if not _serves(pair, paging):
         return None
@@ -53,14 +53,14 @@ def unpack_on_cuda(table: Table, lane: int, pair: Pair, paging: Paging, with_tor
             drawn = noise(torch.float32, 2, 2, *field.shape)
             is_code = field.dtype == torch.uint8  # of which a float8 must be no NaN
             field.within(data).copy_((drawn * 1000).int() & 0xFF & ~(0x40 * _is_float(paging)) if is_code else drawn)
-        run = Run(0, size, tuple(Page(page, shape) for page in data))
+        run = PageRun(0, size, tuple(Page(page, shape) for page in data))
         blocks = Table([Entry.of(run, 3, 2 * size, -3)], shape, table.device)
         keys, values = (noise(h.dtype, 1, h.number, 2 * size - 3, h.width) for h in (paging.keys, paging.values))
         found = _unpack(blocks, 1, (keys, values), paging)
         for ours, theirs in zip(found, with_torch(data[None, :, 1], paging), strict=True):
             require_near(ours, theirs[:, :, 3:], 1e-5 if ours.itemsize == 4 else 0.01)
 
-    return checked("unpacking", table.device, paging, check, lambda: _unpack(table, lane, pair, paging))
+    return checked("unpacking", table.device, paging, check, lambda: _unpack(table, member, pair, paging))
 
 
 def _is_float(paging: Paging) -> bool:
@@ -105,10 +105,10 @@ def _pack(pair: Pair, counted: torch.Tensor | None, paging: Paging) -> torch.Ten
     return data
 
 
-def _unpack(table: Table, lane: int, pair: Pair, paging: Paging) -> Pair:
+def _unpack(table: Table, member: int, pair: Pair, paging: Paging) -> Pair:
     from cachekit.kernels import triton_blocks
 
-    (rows, heads, columns, _), (named, parts) = pair[0].shape, _arguments(pair, "row", paging, lane)
+    (rows, heads, columns, _), (named, parts) = pair[0].shape, _arguments(pair, "row", paging, member)
     with torch.cuda.device(table.device if pair[0].is_cuda else -1):
         triton_blocks.unpack[rows * heads * table.pages, parts](  # only the first axis may pass 65,535
             **named,
@@ -122,12 +122,12 @@ def _unpack(table: Table, lane: int, pair: Pair, paging: Paging) -> Pair:
     return pair
 
 
-def _arguments(pair: Pair, axis: str, paging: Paging, lane: int) -> tuple[dict[str, Any], int]:
+def _arguments(pair: Pair, axis: str, paging: Paging, member: int) -> tuple[dict[str, Any], int]:
     """Those that both kernels take, and the programs for one head of one block. `axis` names the pair's first."""
     packing, shape, width = paging.packing, paging.shapes["blocks"], paging.keys.width
     assert packing is not None
     channels = packing.channels(paging.values.width)
-    offsets = (lane * shape.layer_bytes + field.offset for field in shape.fields.values())
+    offsets = (member * shape.layer_bytes + field.offset for field in shape.fields.values())
     named: dict[str, Any] = dict(zip(("keys", "key_ranges", "values", "value_ranges"), offsets, strict=True))
     for side, dense in zip(("keys", "values"), pair, strict=True):
         named[side.title()] = dense

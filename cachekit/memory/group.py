@@ -22,7 +22,7 @@ PACKED_BY_LAYER = 1024
 class Group(Shared):
     """A rectangle of `length` columns. Row `r` has `pads[r]` columns of padding, which take no memory, then its track.
 
-    A layer's place among `layers` is its lane in each page.
+    Those `layers` are its members, and each page has a line for each of them.
     """
 
     layers: tuple[int, ...]
@@ -72,14 +72,14 @@ class Group(Shared):
         """A copy with only these layers. Rows that were one track stay so."""
         if layers == self.layers:
             return self
-        lanes = list(map(self.layers.index, layers))
-        copies = {track: track.of_lanes(lanes) for track in set(self.tracks)}
+        members = list(map(self.layers.index, layers))
+        copies = {track: track.of_members(members) for track in set(self.tracks)}
         return replace(self, layers=layers, tracks=tuple(map(copies.__getitem__, self.tracks)))
 
 
 @lru_cache(maxsize=256)
-def _lanes(layers: tuple[int, ...]) -> dict[int, int]:
-    return {layer: lane for lane, layer in enumerate(layers)}
+def _members(layers: tuple[int, ...]) -> dict[int, int]:
+    return {layer: member for member, layer in enumerate(layers)}
 
 
 class Write:
@@ -100,7 +100,7 @@ class Write:
     ) -> None:
         self.before, self.new, self.undo, self.spare = before, new, undo, spare
         self.done: set[int] = set()
-        self.lanes = _lanes(before.layers)
+        self.members = _members(before.layers)
         stop, packs = before.length + new, before.layout.paging.packing is not None
         self.settles_early = new > SHORT_STEP and (not packs or new * len(before.tracks) > PACKED_BY_LAYER)
         tracks = []
@@ -150,16 +150,16 @@ class Write:
 
         With `later`, attention may store them as it goes. The caller must call the span's `store` before `result`.
         """
-        lane = self.lanes[layer]
+        member = self.members[layer]
         if later and self.new <= SHORT_STEP and len(self.targets) == 1:
             self.done.add(layer)
-            return Span(self.columns, lane, unstored=Unstored(keys, values, self.targets[0]))
+            return Span(self.columns, member, unstored=Unstored(keys, values, self.targets[0]))
         for table in self.targets:
-            store(keys, values, table, lane)
+            store(keys, values, table, member)
         if self.settles_early and self.after.layout.paging.packing:
-            self._pack(lane, (keys, values))
+            self._pack(member, (keys, values))
         self.done.add(layer)
-        return Span(self.columns, lane, (keys, values) if self.new > SHORT_STEP else None)
+        return Span(self.columns, member, (keys, values) if self.new > SHORT_STEP else None)
 
     def result(self, layers: tuple[int, ...], dropped: int = 0) -> Group:
         """The group of `layers`, once each of them has been added. A short step's last columns may be `dropped`."""
@@ -184,11 +184,11 @@ class Write:
         blocks = Table(entries, before.layout.paging.shapes["blocks"], before.layout.device)
         return before.columns(start), bytes_table(blocks), rows
 
-    def _pack(self, lane: int, newest: Pair) -> None:
+    def _pack(self, member: int, newest: Pair) -> None:
         (held, table, rows), paging = self._due, self.after.layout.paging
         pair, size = held.new_pair(held.count + self.new), paging.shapes["blocks"].tokens
         for name, dense, new in zip(SIDES, pair, newest, strict=True):
-            transfer(dense[:, :, : held.count], held.exact, name, lane, Direction.READ_OR_ZERO)
+            transfer(dense[:, :, : held.count], held.exact, name, member, Direction.READ_OR_ZERO)
             dense[:, :, held.count :] = new
         if not rows:
             return
@@ -206,4 +206,4 @@ class Write:
         data = blocks.new_empty(held.rows, 1, table.pages, blocks.shape[1])
         for (row, _, _), own in zip(rows, blocks.split([len(c) for *_, c in rows]), strict=True):
             data[row, 0, : len(own)] = own
-        transfer(data, table, "bytes", lane, Direction.WRITE)
+        transfer(data, table, "bytes", member, Direction.WRITE)

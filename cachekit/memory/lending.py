@@ -12,7 +12,7 @@ from cachekit.errors import CacheError
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pager import Pager, check_pair
 from cachekit.memory.pages import Layout
-from cachekit.memory.parts import FixedState, Rows, Tensors
+from cachekit.memory.parts import FixedState, StateRows, Tensors
 from cachekit.memory.span import Pair, Span
 from cachekit.plan.plan import CachePlan
 
@@ -210,7 +210,7 @@ class AttachedState(FixedState):
             self._attached[name] = value
         return super().write(name, value)
 
-    def restore(self, rows: Rows, length: int) -> None:
+    def restore(self, rows: StateRows, length: int) -> None:
         super().restore(rows, length)
         self._attached = {}
 
@@ -231,7 +231,7 @@ def _note_if_freed(freed: list[bool], gradient: torch.Tensor) -> None:
 
 def _gathered(span: Span) -> Pair:
     """A new copy, which the span does not keep."""
-    return Span(span.columns, span.lane).ordered()
+    return Span(span.columns, span.member).ordered()
 
 
 def _same_bits(lent: torch.Tensor | None, held: torch.Tensor) -> bool:

@@ -128,7 +128,7 @@ class Pager:
             self._writes.update(dict.fromkeys(write.before.layers, (write, form)))
         self.written = True
         span = write.add(layer, keys, values)
-        if len(write.done) == len(write.lanes):
+        if len(write.done) == len(write.members):
             self._close(write)
         return span
 

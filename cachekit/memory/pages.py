@@ -78,20 +78,20 @@ class Page(Shared):
         """`[layers, heads, ...]`"""
         return self.shape.fields[name].within(self.data)
 
-    def view(self, name: str, lane: int) -> torch.Tensor:
+    def view(self, name: str, member: int) -> torch.Tensor:
         """One layer's `[heads, tokens, width]`. The name "bytes" gives all of it as one token of one head."""
         if name not in self._views:
             with torch.inference_mode(False):
                 self._views[name] = (self.data[:, None, None] if name == "bytes" else self.field(name)).unbind()
-        return self._views[name][lane]
+        return self._views[name][member]
 
-    def of_lanes(self, lanes: list[int], used: int) -> "Page":
+    def of_members(self, members: list[int], used: int) -> "Page":
         with torch.inference_mode(False):
-            return Page(self.data[lanes], self.shape, used)
+            return Page(self.data[members], self.shape, used)
 
 
 @dataclass(frozen=True, eq=False)
-class Run(Shared):
+class PageRun(Shared):
     """Pages of `size` tokens, side by side. The first begins with the row's token `base`."""
 
     base: int
@@ -99,7 +99,7 @@ class Run(Shared):
     pages: tuple[Page, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self.base, self.size, self.pages)  # without the addresses
+        return PageRun, (self.base, self.size, self.pages)  # without the addresses
 
     @property
     def stop(self) -> int:
@@ -114,10 +114,10 @@ class Run(Shared):
         """For each CUDA stream, how many of the first pages the allocator knows it to be reading."""
         return {}
 
-    def spliced(self, start: int, stop: int, added: Sequence[Page] = ()) -> "Run":
+    def spliced(self, start: int, stop: int, added: Sequence[Page] = ()) -> "PageRun":
         """Its pages `start` to `stop`, and then `added`. What is known of them is kept, so no step visits them all."""
         kept = self.pages[start:stop]
-        run = Run(self.base + start * self.size, self.size, (*kept, *added))
+        run = PageRun(self.base + start * self.size, self.size, (*kept, *added))
         if "addresses" in vars(self):
             vars(run)["addresses"] = self.addresses[start:stop] + _addresses(added)
             for stream, told in self.streams.copy().items():  # another thread may add one
@@ -127,17 +127,17 @@ class Run(Shared):
     def page_start(self, token: int) -> int:
         return token - (token - self.base) % self.size
 
-    def since(self, token: int) -> "Run":
+    def since(self, token: int) -> "PageRun":
         """Without the pages that end before `token`."""
         if (count := (token - self.base) // self.size) <= 0:
             return self
         return self.spliced(count, len(self.pages))
 
-    def until(self, length: int) -> "Run":
+    def until(self, length: int) -> "PageRun":
         count = -(-(length - self.base) // self.size) if self.pages else 0
         return self if count >= len(self.pages) else self.spliced(0, max(count, 0))
 
-    def grown(self, length: int, stop: int, new_page: Callable[[], Page]) -> "Run":
+    def grown(self, length: int, stop: int, new_page: Callable[[], Page]) -> "PageRun":
         """With slots to write tokens `length` to `stop`. Tokens before `base` get none."""
         pages, size, kept, added = self.pages, self.size, len(self.pages), []
         held = self.base + kept * size
@@ -153,12 +153,14 @@ class Run(Shared):
             added[-1].claim(0, min(stop - start, size))
         return self.spliced(0, kept, added) if added else self
 
-    def of_lanes(self, lanes: list[int], length: int) -> "Run":
+    def of_members(self, members: list[int], length: int) -> "PageRun":
         starts = range(self.base, self.stop, self.size or 1)
-        pages = (page.of_lanes(lanes, min(length - at, self.size)) for page, at in zip(self.pages, starts, strict=True))
+        pages = (
+            page.of_members(members, min(length - at, self.size)) for page, at in zip(self.pages, starts, strict=True)
+        )
         return replace(self, pages=tuple(pages))
 
-    def sharing(self, other: "Run", length: int) -> "Run":
+    def sharing(self, other: "PageRun", length: int) -> "PageRun":
         """With `other`'s pages in place of its own, where both hold the same first `length` tokens."""
         start, stop = max(self.base, other.base), min(self.stop, other.stop, length)
         if not self.pages or (self.base - other.base) % self.size or (count := (stop - start) // self.size) <= 0:
@@ -200,12 +202,12 @@ class Entry(NamedTuple):
     low: int
     high: int
     base: int
-    run: Run
+    run: PageRun
     first: int
     pages: int
 
     @classmethod
-    def of(cls, run: Run, low: int, high: int, shift: int) -> "Entry":
+    def of(cls, run: PageRun, low: int, high: int, shift: int) -> "Entry":
         """For a row's tokens `low` to `high`, as far as `run` holds them. A column is a token plus `shift`."""
         low, high = max(low, run.base, 0), min(high, run.stop)
         if low >= high:

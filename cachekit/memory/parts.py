@@ -1,6 +1,6 @@
 """State that is not paged: recurrent state, cross-attention, and the tensors of transformers' own layers.
 
-A forward leaves it in a `Bundle`, for all its rows. Each row then points at its own `Slice`, until it goes on.
+A forward leaves it in a `BatchState`, for all its rows. Each row then points at its own `RowState`, until it goes on.
 """
 
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ class Record:
 
 
 @dataclass(frozen=True, eq=False)
-class Bundle(Shared):
+class BatchState(Shared):
     records: dict[str, Record]  # by part
     rows: int
 
@@ -39,47 +39,47 @@ class Bundle(Shared):
     def length(self) -> int:
         return max(record.length for record in self.records.values())
 
-    def select(self, rows: list[int]) -> "Bundle":
-        slices = [Slice(self, row) for row in rows]
-        records = {name: replace(own, tensors=Rows(slices, name).tensors()) for name, own in self.records.items()}
-        return Bundle(records, len(rows))
+    def select(self, rows: list[int]) -> "BatchState":
+        slices = [RowState(self, row) for row in rows]
+        records = {name: replace(own, tensors=StateRows(slices, name).tensors()) for name, own in self.records.items()}
+        return BatchState(records, len(rows))
 
 
-class Slice(NamedTuple):
-    bundle: Bundle
+class RowState(NamedTuple):
+    batch_state: BatchState
     row: int
     cropped: int = 0  # columns to cut off its end
 
 
-class Rows(NamedTuple):
+class StateRows(NamedTuple):
     """One part of some slices, not yet gathered into a batch. A row that has none gets zeros."""
 
-    slices: Sequence[Slice | None]
+    slices: Sequence[RowState | None]
     name: str
 
     @property
-    def first(self) -> Slice:
+    def first(self) -> RowState:
         return next(filter(None, self.slices))
 
     @property
     def record(self) -> Record:
-        return self.first.bundle.records[self.name]
+        return self.first.batch_state.records[self.name]
 
     def tensors(self, shared: Sequence[str] = ()) -> Tensors:
         """Copies that may be written to. Those named in `shared` are not copied unless their rows must be."""
-        bundle, held = self.first.bundle, self.record.tensors
-        rows = [own.row for own in self.slices if own and own.bundle is bundle]
+        batch_state, held = self.first.batch_state, self.record.tensors
+        rows = [own.row for own in self.slices if own and own.batch_state is batch_state]
         with torch.inference_mode(False):  # or they could never be written outside it
             if len(rows) < len(self.slices):
                 return {name: torch.cat([self._row(own, name) for own in self.slices]) for name in held}
-            if rows != list(range(bundle.rows)):
+            if rows != list(range(batch_state.rows)):
                 return {name: tensor[rows] for name, tensor in held.items()}
         return {name: tensor if name in shared else copy_of(tensor) for name, tensor in held.items()}
 
-    def _row(self, own: Slice | None, name: str) -> torch.Tensor:
+    def _row(self, own: RowState | None, name: str) -> torch.Tensor:
         if own is None:
             return torch.zeros_like(self.record.tensors[name][:1])
-        return own.bundle.records[self.name].tensors[name].narrow(0, own.row, 1)
+        return own.batch_state.records[self.name].tensors[name].narrow(0, own.row, 1)
 
 
 class Part(ABC):
@@ -107,7 +107,7 @@ class Part(ABC):
         """Its tensors may be the part's own, so call `restore` before the part is written again."""
 
     @abstractmethod
-    def restore(self, rows: Rows, length: int) -> None:
+    def restore(self, rows: StateRows, length: int) -> None:
         """Hold `rows`, as a batch of `length` columns."""
 
     @abstractmethod
@@ -142,7 +142,7 @@ class LazyPart(Part):
 
     def __init__(self) -> None:
         self._tensors: Tensors = {}
-        self._pending: Rows | None = None
+        self._pending: StateRows | None = None
 
     @property
     def tensors(self) -> Tensors:
@@ -168,7 +168,7 @@ class LazyPart(Part):
     def record(self) -> Record:
         return Record(self.length, dict(self.tensors))
 
-    def restore(self, rows: Rows, length: int) -> None:
+    def restore(self, rows: StateRows, length: int) -> None:
         self._tensors, self._pending = {}, rows
 
     def select(self, rows: list[int]) -> None:
@@ -192,7 +192,7 @@ class Constant(LazyPart):
         super().hold(tensors)
         self._origins = None
 
-    def restore(self, rows: Rows, length: int) -> None:
+    def restore(self, rows: StateRows, length: int) -> None:
         super().restore(rows, length)
         self._origins = None
 
@@ -235,7 +235,7 @@ class FixedState(LazyPart):
             self.past = {**self.past, name: past[max(len(past) - self.depth, 0) :]}
         return self.write(name, value)
 
-    def restore(self, rows: Rows, length: int) -> None:
+    def restore(self, rows: StateRows, length: int) -> None:
         super().restore(rows, length)
         self.length, self.past = length, {}
 

@@ -10,7 +10,7 @@ import torch
 
 from cachekit.memory.group import Group
 from cachekit.memory.pages import Page, Shared
-from cachekit.memory.parts import Bundle, Slice
+from cachekit.memory.parts import BatchState, RowState
 from cachekit.memory.track import Track
 
 MAX_CHECKPOINTS = 4
@@ -29,8 +29,8 @@ class Sequence(Shared):
 
     length: int = 0
     tracks: dict[tuple[int, ...], Track] = field(default_factory=dict)  # by the layers of their group
-    state: Slice | None = None  # recurrent
-    cross: Slice | None = None  # of cross-attention
+    state: RowState | None = None  # recurrent
+    cross: RowState | None = None  # of cross-attention
     layers: int = 0  # of the cache that it came from, which a model may have added to
     logits: torch.Tensor | None = None  # `[vocab]`, after those tokens
     regime: Regime = Regime()  # noqa: RUF009
@@ -41,12 +41,12 @@ class Sequence(Shared):
     @property
     def columns(self) -> int:
         """Its tokens and the padding that transformers' own layers store with them."""
-        return self.state.bundle.length - self.state.cropped if self.state else self.length
+        return self.state.batch_state.length - self.state.cropped if self.state else self.length
 
     @property
-    def blocks_of_memory(self) -> list[Page | Bundle]:
-        pages: list[Page | Bundle] = [page for track in self.tracks.values() for page in track.pages]
-        return pages + [own.bundle for own in (self.state, self.cross) if own]
+    def blocks_of_memory(self) -> list[Page | BatchState]:
+        pages: list[Page | BatchState] = [page for track in self.tracks.values() for page in track.pages]
+        return pages + [own.batch_state for own in (self.state, self.cross) if own]
 
     @cached_property
     def is_finite(self) -> bool:
@@ -57,7 +57,7 @@ class Sequence(Shared):
         """The greatest length up to `length` that `cut` returns to exactly."""
         if length >= self.length:
             return self.length
-        if self.state and not all(record.can_crop for record in self.state.bundle.records.values()):
+        if self.state and not all(record.can_crop for record in self.state.batch_state.records.values()):
             return 0
         while (reached := min((track.reach(length) for track in self.tracks.values()), default=length)) < length:
             length = reached
@@ -101,7 +101,7 @@ class Sequence(Shared):
 EMPTY = Sequence()
 
 
-def nbytes_of(block: Page | Bundle) -> int:
+def nbytes_of(block: Page | BatchState) -> int:
     return block.data.nbytes if isinstance(block, Page) else block.nbytes
 
 
@@ -115,7 +115,7 @@ def groups_of(rows: list[Sequence | None], length: int, pads: tuple[int, ...]) -
     tracks = [row.tracks if row else {} for row in rows]
     first = next(filter(None, tracks), {})
     if any(own and own.keys() != first.keys() for own in tracks):  # one was edited or loaded, and so grouped otherwise
-        tracks = [{(n,): t.of_lanes([i]) for key, t in own.items() for i, n in enumerate(key)} for own in tracks]
+        tracks = [{(n,): t.of_members([i]) for key, t in own.items() for i, n in enumerate(key)} for own in tracks]
         first = next(filter(None, tracks))
     groups = [
         Group(layers, length, tuple(own[layers] if own else Track.empty(like.layout) for own in tracks), pads)
@@ -143,14 +143,14 @@ def trimmed(sequences: Iterable[Sequence], share: float = 0.5) -> tuple[Sequence
     return tuple(map(done.__getitem__, sequences))
 
 
-def _compacted(slices: set[Slice], share: float) -> dict[Slice | None, Slice]:
-    """Replacements for those that together use no more than `share` of a bundle, and keep the rest alive."""
-    used: dict[Bundle, list[Slice]] = {}
+def _compacted(slices: set[RowState], share: float) -> dict[RowState | None, RowState]:
+    """Replacements for those that together use no more than `share` of a batch state, and keep the rest alive."""
+    used: dict[BatchState, list[RowState]] = {}
     for own in slices:
-        used.setdefault(own.bundle, []).append(own)
-    moved: dict[Slice | None, Slice] = {}
-    for bundle, users in used.items():
-        if len(rows := sorted({own.row for own in users})) < bundle.rows and len(rows) <= share * bundle.rows:
-            smaller, places = bundle.select(rows), {row: place for place, row in enumerate(rows)}
-            moved |= {own: Slice(smaller, places[own.row], own.cropped) for own in users}
+        used.setdefault(own.batch_state, []).append(own)
+    moved: dict[RowState | None, RowState] = {}
+    for batch_state, users in used.items():
+        if len(rows := sorted({own.row for own in users})) < batch_state.rows and len(rows) <= share * batch_state.rows:
+            smaller, places = batch_state.select(rows), {row: place for place, row in enumerate(rows)}
+            moved |= {own: RowState(smaller, places[own.row], own.cropped) for own in users}
     return moved

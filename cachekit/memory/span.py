@@ -105,26 +105,26 @@ class Columns:
             )
         return keys, values
 
-    def read(self, lane: int, pair: Pair) -> None:
+    def read(self, member: int, pair: Pair) -> None:
         """Gather one layer's columns into `pair`, with zeros for padding."""
         for name, dense in zip(SIDES, pair, strict=True):
-            transfer(dense, self.exact, name, lane, Direction.READ_OR_ZERO)
+            transfer(dense, self.exact, name, member, Direction.READ_OR_ZERO)
         if self.has_blocks:
-            self._read_blocks(lane, pair)
+            self._read_blocks(member, pair)
             for name, dense in zip(SIDES, pair, strict=True):
-                transfer(dense, self.sinks, name, lane, Direction.READ)
+                transfer(dense, self.sinks, name, member, Direction.READ)
 
-    def read_block_bytes(self, lane: int) -> torch.Tensor:
+    def read_block_bytes(self, member: int) -> torch.Tensor:
         """uint8 `[rows, blocks, layer bytes]`, each row from its first block."""
         table = self.block_bytes
         data = torch.empty((self.rows, 1, table.pages, table.shape.layer_bytes), dtype=torch.uint8, device=table.device)
-        transfer(data, table, "bytes", lane, Direction.READ_OR_ZERO)
+        transfer(data, table, "bytes", member, Direction.READ_OR_ZERO)
         return data[:, 0]
 
-    def _read_blocks(self, lane: int, pair: Pair) -> None:
-        if unpack_on_cuda(self.blocks, lane, pair, self.paging, unpack):
+    def _read_blocks(self, member: int, pair: Pair) -> None:
+        if unpack_on_cuda(self.blocks, member, pair, self.paging, unpack):
             return None
-        data, table = self.read_block_bytes(lane), self.blocks
+        data, table = self.read_block_bytes(member), self.blocks
         if table.entries is None:
             return self._place_blocks(unpack(data, self.paging), pair)
         (low, high, base), *others = {entry[:3] for entry in table.entries}
@@ -186,9 +186,9 @@ class Span:
     """
 
     def __init__(
-        self, columns: Columns, lane: int, newest: Pair | None = None, unstored: Unstored | None = None
+        self, columns: Columns, member: int, newest: Pair | None = None, unstored: Unstored | None = None
     ) -> None:
-        self.columns, self.lane, self.newest, self.unstored = columns, lane, newest, unstored
+        self.columns, self.member, self.newest, self.unstored = columns, member, newest, unstored
         self.count = columns.count + (newest[0].shape[2] if newest else 0)
         self.gathered: Pair | None = newest if not columns.count else None
 
@@ -199,7 +199,7 @@ class Span:
 
     def store(self) -> None:
         if self.unstored is not None:
-            store(*self.unstored, self.lane)
+            store(*self.unstored, self.member)
             self.unstored = None
 
     def ordered(self) -> Pair:
@@ -219,9 +219,9 @@ class Span:
             self.store()
             (keys, values), held = self.columns.new_pair(self.count), self.columns.count
             if self.newest is None:
-                self.columns.read(self.lane, (keys, values))
+                self.columns.read(self.member, (keys, values))
             else:
-                self.columns.read(self.lane, (keys[:, :, :held], values[:, :, :held]))
+                self.columns.read(self.member, (keys[:, :, :held], values[:, :, :held]))
                 keys[:, :, held:], values[:, :, held:] = self.newest
             self.gathered = keys, values
         return self.gathered

@@ -26,7 +26,7 @@ class Survivors(Page):
     """
 
     def __init__(self, layout: Layout, counts: list[list[int]], pages: torch.Tensor | None = None) -> None:
-        """`counts` are by lane and head."""
+        """`counts` are by member and head."""
         shape, flat = layout.paging.shapes["survivors"], [count for own in counts for count in own]
         sizes = [-(-count // shape.tokens) for count in flat]
         rows = np.zeros((len(flat), TABLE_HEADER + max(sizes)), np.int64)
@@ -46,49 +46,49 @@ class Survivors(Page):
 
     @classmethod
     def of(cls, layout: Layout, kept: torch.Tensor, read: Callable[[int], Pair], queries: torch.Tensor | None) -> Self:
-        """`kept` is bool `[lanes, heads, tokens]`. `read` gives a lane's exact keys and values for those tokens.
+        """`kept` is bool `[members, heads, tokens]`. `read` gives a member's exact keys and values for those tokens.
 
-        Packed keys are rounded to suit `queries`: the second moment of each head's, `[lanes, heads, width, width]`.
+        Packed keys are rounded to suit `queries`: the second moment of each head's, `[members, heads, width, width]`.
         """
         survivors, paging = cls(layout, kept.sum(2).tolist()), layout.paging.of_one_head
         size = survivors.shape.tokens
-        for lane, chosen in enumerate(kept.to(layout.device)):
-            if not len(pages := survivors.pages(lane)):
+        for member, chosen in enumerate(kept.to(layout.device)):
+            if not len(pages := survivors.pages(member)):
                 continue
             keys, values, real = (
                 torch.cat([_in_pages(line[own], size) for line, own in zip(tensor, chosen, strict=True)])
-                for tensor in (*read(lane), chosen[..., None])
+                for tensor in (*read(member), chosen[..., None])
             )
             if paging.packing:
                 pages.copy_(pack(keys, values, real[:, 0, :, 0], paging))
                 if queries is not None and not paging.packing.floating:
-                    survivors._round_keys(lane, keys, queries[lane], paging.packing.key_bits)
+                    survivors._round_keys(member, keys, queries[member], paging.packing.key_bits)
             else:
                 for name, tensor in (("keys", keys), ("values", values)):
                     survivors.shape.fields[name].within(pages).copy_(tensor)
         return survivors
 
-    def _round_keys(self, lane: int, keys: torch.Tensor, queries: torch.Tensor, bits: int) -> None:
-        sizes = [-(-count // self.shape.tokens) for count in self.counts[lane]]
-        for pages, own, moment in zip(self.pages(lane).split(sizes), keys.split(sizes), queries, strict=True):
+    def _round_keys(self, member: int, keys: torch.Tensor, queries: torch.Tensor, bits: int) -> None:
+        sizes = [-(-count // self.shape.tokens) for count in self.counts[member]]
+        for pages, own, moment in zip(self.pages(member).split(sizes), keys.split(sizes), queries, strict=True):
             if len(pages):
                 codes, ranges = (self.shape.fields[name].within(pages)[:, 0] for name in ("key_codes", "key_ranges"))
                 codes.copy_(encode_for(moment, own[:, 0].float().mT, ranges, bits))
 
     @property
     def all_pages(self) -> torch.Tensor:
-        """uint8 `[pages, bytes]`, lane after lane."""
+        """uint8 `[pages, bytes]`, member after member."""
         return self.data[self._starts[0] :]
 
-    def pages(self, lane: int) -> torch.Tensor:
+    def pages(self, member: int) -> torch.Tensor:
         """uint8 `[pages, bytes]`, head after head."""
         heads = len(self.counts[0])
-        return self.data[self._starts[lane * heads] : self._starts[(lane + 1) * heads]]
+        return self.data[self._starts[member * heads] : self._starts[(member + 1) * heads]]
 
-    def read(self, lane: int, head: int) -> Pair:
+    def read(self, member: int, head: int) -> Pair:
         """Keys and values, `[entries, width]`."""
-        place, paging = lane * len(self.counts[0]) + head, self.layout.paging.of_one_head
-        pages, count = self.data[self._starts[place] : self._starts[place + 1]], self.counts[lane][head]
+        place, paging = member * len(self.counts[0]) + head, self.layout.paging.of_one_head
+        pages, count = self.data[self._starts[place] : self._starts[place + 1]], self.counts[member][head]
         if paging.packing and count:
             found = [tensor[0, 0] for tensor in unpack(pages[None], paging)]
         elif count:
@@ -98,9 +98,9 @@ class Survivors(Page):
         keys, values = (own[len(own) - count :] for own in found)
         return keys.to(paging.keys.dtype), values.to(paging.values.dtype)
 
-    def of_lanes(self, lanes: list[int], used: int) -> "Survivors":
-        layout = Layout(self.layout.paging, len(lanes), self.layout.device)
-        return Survivors(layout, [self.counts[lane] for lane in lanes], torch.cat(list(map(self.pages, lanes))))
+    def of_members(self, members: list[int], used: int) -> "Survivors":
+        layout = Layout(self.layout.paging, len(members), self.layout.device)
+        return Survivors(layout, [self.counts[member] for member in members], torch.cat(list(map(self.pages, members))))
 
 
 def _in_pages(entries: torch.Tensor, size: int) -> torch.Tensor:

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 
 from cachekit.memory.blocks import pack_pages, unpack
-from cachekit.memory.pages import Layout, Page, Run, Shared, Spare
+from cachekit.memory.pages import Layout, Page, PageRun, Shared, Spare
 from cachekit.memory.survivors import Pair, Survivors
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.sizing import window_and_slack
 
-_NO_SURVIVORS = Run(0, 0)
+_NO_SURVIVORS = PageRun(0, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,18 +25,18 @@ class Track(Shared):
 
     layout: Layout
     length: int
-    exact: Run
-    blocks: Run
-    sinks: Run  # has no page before the first real token
+    exact: PageRun
+    blocks: PageRun
+    sinks: PageRun  # has no page before the first real token
     padding: frozenset[int] = frozenset()  # tokens that a bare call stored and masked
-    survivors: Run = _NO_SURVIVORS  # one page for all the tokens that were compressed
+    survivors: PageRun = _NO_SURVIVORS  # one page for all the tokens that were compressed
 
     @classmethod
     def empty(cls, layout: Layout, length: int = 0) -> "Track":
         """One that holds none of its first `length` tokens."""
         size, packing = layout.paging.shapes["exact"].tokens, layout.paging.packing
         block, sinks = (packing.block, packing.sinks) if packing else (size, 0)
-        return cls(layout, length, Run(length, size), Run(length, block), Run(0, sinks))
+        return cls(layout, length, PageRun(length, size), PageRun(length, block), PageRun(0, sinks))
 
     @classmethod
     def of_survivors(
@@ -45,11 +45,11 @@ class Track(Shared):
         """With the arguments of `Survivors.of`. A packed one keeps its sinks apart, as ever."""
         track, length = cls.empty(layout, kept.shape[2]), kept.shape[2]
         sinks = track.sinks.grown(0, count := min(track.sinks.size, length), partial(layout.new_page, "sinks"))
-        for lane in range(layout.layers) if count else ():
-            for name, tensor in zip(("keys", "values"), read(lane), strict=True):
-                sinks.pages[0].view(name, lane)[:, :count] = tensor[:, :count]
+        for member in range(layout.layers) if count else ():
+            for name, tensor in zip(("keys", "values"), read(member), strict=True):
+                sinks.pages[0].view(name, member)[:, :count] = tensor[:, :count]
         survivors = Survivors.of(layout, kept & (torch.arange(length, device=kept.device) >= count), read, queries)
-        return replace(track, sinks=sinks, survivors=Run(0, length, (survivors,)))
+        return replace(track, sinks=sinks, survivors=PageRun(0, length, (survivors,)))
 
     @property
     def compressed(self) -> int:
@@ -61,7 +61,7 @@ class Track(Shared):
         return next((page for page in self.survivors.pages if isinstance(page, Survivors)), None)
 
     @property
-    def runs(self) -> dict[str, Run]:
+    def runs(self) -> dict[str, PageRun]:
         return {"exact": self.exact, "blocks": self.blocks, "sinks": self.sinks}
 
     @property
@@ -119,7 +119,7 @@ class Track(Shared):
         sinks, masked = self.sinks, self.padding.union(padding)
         if self.fills_sinks:
             if not sinks.pages:
-                sinks = Run(next((t for t in range(self.length, length) if t not in masked), length), sinks.size)
+                sinks = PageRun(next((t for t in range(self.length, length) if t not in masked), length), sinks.size)
             stop = min(length, sinks.base + sinks.size)
             sinks = sinks.grown(self.length, stop, partial(spare.take, self.layout, "sinks"))
         return replace(self, sinks=sinks, padding=masked)
@@ -176,9 +176,9 @@ class Track(Shared):
             run.pages[-1].claim(min(self.length - start, run.size), shorter.length - start)
         return shorter
 
-    def _unpacked(self, start: int, length: int) -> Run:
+    def _unpacked(self, start: int, length: int) -> PageRun:
         """Exact pages with the tokens up to `length` of the block at `start`."""
-        run = Run(start, self.exact.size).grown(start, length, partial(self.layout.new_page, "exact"))
+        run = PageRun(start, self.exact.size).grown(start, length, partial(self.layout.new_page, "exact"))
         if not run.pages:
             return run
         block, sinks = self.blocks.since(start).pages[0], self.sinks
@@ -194,10 +194,10 @@ class Track(Shared):
 
     # Regrouping and sharing.
 
-    def of_lanes(self, lanes: list[int]) -> "Track":
+    def of_members(self, members: list[int]) -> "Track":
         """A copy with only these of the group's layers."""
-        exact, blocks, sinks = (run.of_lanes(lanes, self.length) for run in self.runs.values())
-        layout, survivors = replace(self.layout, layers=len(lanes)), self.survivors.of_lanes(lanes, self.length)
+        exact, blocks, sinks = (run.of_members(members, self.length) for run in self.runs.values())
+        layout, survivors = replace(self.layout, layers=len(members)), self.survivors.of_members(members, self.length)
         return Track(layout, self.length, exact, blocks, sinks, self.padding, survivors)
 
     def without_first(self, count: int) -> "Track":

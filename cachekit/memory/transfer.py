@@ -9,7 +9,7 @@ from cachekit.errors import CacheError
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import SIDE_FIELDS, TRANSFER_ARGUMENTS, Direction, TransferVariant
 from cachekit.kernels.triton_checks import checked
-from cachekit.memory.pages import Entry, Page, Run, Table
+from cachekit.memory.pages import Entry, Page, PageRun, Table
 from cachekit.model.storage import require_storage
 from cachekit.plan.paging import Field, PageShape
 
@@ -18,30 +18,30 @@ _BYTES_A_THREAD = 1 << 18
 _VARIANT = TransferVariant()
 
 
-def transfer(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
-    """`dense` is `[rows, heads, columns, width]`. The pages' side is the field `name` of the group's layer `lane`."""
+def transfer(dense: torch.Tensor, table: Table, name: str, member: int, direction: Direction) -> None:
+    """`dense` is `[rows, heads, columns, width]`. The pages' side is the field `name` of that `member` of a group."""
     if 0 in dense.shape or not (table.pages or direction == Direction.READ_OR_ZERO):
         return
     require_storage(dense)
     if dense.stride(3) != 1:
         dense = dense.contiguous()  # only what is written from comes in other strides
     if type(dense) is torch.Tensor and table.device_type in TRITON_DEVICES:
-        launch = partial(_with_triton, dense, table, name, lane, direction)
+        launch = partial(_with_triton, dense, table, name, member, direction)
         if checked("copy", dense.device, dense.dtype, partial(_check, dense.device, dense.dtype), launch):
             return None
     elif type(dense) is torch.Tensor and dense.is_cpu and (kernel := compiler.kernel_for(_VARIANT)):
-        return _with_llvm(kernel, {name: dense}, table, lane, direction)
-    return _with_torch(dense, table, name, lane, direction)
+        return _with_llvm(kernel, {name: dense}, table, member, direction)
+    return _with_torch(dense, table, name, member, direction)
 
 
-def store(keys: torch.Tensor, values: torch.Tensor, table: Table, lane: int) -> None:
+def store(keys: torch.Tensor, values: torch.Tensor, table: Table, member: int) -> None:
     """Write one layer's new tokens, `[rows, heads, new, width]`."""
     plain = table.device_type not in TRITON_DEVICES and is_plain(keys) and is_plain(values)
     if plain and keys.shape[::2] == values.shape[::2] and (kernel := compiler.kernel_for(_VARIANT)):
         require_storage(keys, values)
-        return _with_llvm(kernel, {"keys": keys, "values": values}, table, lane, Direction.WRITE)
-    transfer(keys, table, "keys", lane, Direction.WRITE)
-    transfer(values, table, "values", lane, Direction.WRITE)
+        return _with_llvm(kernel, {"keys": keys, "values": values}, table, member, Direction.WRITE)
+    transfer(keys, table, "keys", member, Direction.WRITE)
+    transfer(values, table, "values", member, Direction.WRITE)
 
 
 def is_plain(dense: torch.Tensor) -> bool:
@@ -49,14 +49,14 @@ def is_plain(dense: torch.Tensor) -> bool:
     return type(dense) is torch.Tensor and dense.is_cpu and dense.stride(3) == 1
 
 
-def _with_llvm(kernel: Any, sides: dict[str, torch.Tensor], table: Table, lane: int, direction: Direction) -> None:
+def _with_llvm(kernel: Any, sides: dict[str, torch.Tensor], table: Table, member: int, direction: Direction) -> None:
     described: list[int] = []
     nbytes, shape = 0, table.shape
     for name, dense in sides.items():
         (rows, heads, columns, width), size = dense.shape, dense.itemsize
         row_stride, head_stride, token_stride, _ = dense.stride()
         described += heads, width * size, dense.data_ptr(), row_stride * size, head_stride * size, token_stride * size
-        described.append(lane * shape.layer_bytes + shape.fields[name].offset)
+        described.append(member * shape.layer_bytes + shape.fields[name].offset)
         nbytes += rows * heads * columns * width * size
     described += [0] * (2 * len(SIDE_FIELDS) - len(described))
     team, threads = compiler.thread_team(), nbytes // _BYTES_A_THREAD
@@ -65,16 +65,16 @@ def _with_llvm(kernel: Any, sides: dict[str, torch.Tensor], table: Table, lane: 
     compiler.launch(kernel, arguments)
 
 
-def _with_triton(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> bool:
+def _with_triton(dense: torch.Tensor, table: Table, name: str, member: int, direction: Direction) -> bool:
     from cachekit.kernels import triton_transfer
 
     shape = table.shape
-    offset = lane * shape.layer_bytes + shape.fields[name].offset
+    offset = member * shape.layer_bytes + shape.fields[name].offset
     triton_transfer.launch(dense, table.tensor, offset, shape.tokens, direction)
     return True
 
 
-def _with_torch(dense: torch.Tensor, table: Table, name: str, lane: int, direction: Direction) -> None:
+def _with_torch(dense: torch.Tensor, table: Table, name: str, member: int, direction: Direction) -> None:
     if table.entries is None:
         raise CacheError("without cachekit's kernels a graph cannot reach the pages")
     if direction != Direction.WRITE and len(dense) > 1:  # each call is a launch, so none is made for each row
@@ -82,7 +82,7 @@ def _with_torch(dense: torch.Tensor, table: Table, name: str, lane: int, directi
             dense.zero_()
         listed = [page for *_, run, first, count in table.entries for page in run.pages[first : first + count]]
         if listed:
-            held = torch.cat([page.view(name, lane) for page in listed], 1).transpose(0, 1)
+            held = torch.cat([page.view(name, member) for page in listed], 1).transpose(0, 1)
             cells = table.cells(dense.shape[2], 0, table.pages)
             dense[cells.rows, :, cells.columns] = held[cells.in_all]
         return
@@ -90,7 +90,7 @@ def _with_torch(dense: torch.Tensor, table: Table, name: str, lane: int, directi
         pages, size, high = run.pages[first : first + count], table.shape.tokens, min(high, dense.shape[2])
         if direction == Direction.READ_OR_ZERO:
             row[:, :low], row[:, high:] = 0, 0
-        pieces = [page.view(name, lane) for page in pages]
+        pieces = [page.view(name, member) for page in pages]
         if direction == Direction.WRITE:
             for start, piece in zip(range(base, high, size), pieces, strict=False):
                 ours = slice(max(low, start), min(high, start + size))
@@ -107,7 +107,10 @@ def _check(device: torch.device, dtype: torch.dtype) -> None:
     results = []
     for copy in (_with_triton, _with_torch):
         pages = [Page(given.new_zeros((2, shape.layer_bytes), dtype=torch.uint8), shape) for _ in range(6)]
-        entries = Entry.of(Run(0, 8, tuple(pages[:3])), 3, 24, -3), Entry.of(Run(0, 8, tuple(pages[3:])), 0, 9, 5)
+        entries = (
+            Entry.of(PageRun(0, 8, tuple(pages[:3])), 3, 24, -3),
+            Entry.of(PageRun(0, 8, tuple(pages[3:])), 0, 9, 5),
+        )
         copy(given, table := Table(entries, shape, device), "keys", 1, Direction.WRITE)
         copy(found := given.contiguous(), table, "keys", 1, Direction.READ_OR_ZERO)
         results.append([found, *(page.data for page in pages)])

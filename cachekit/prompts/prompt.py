@@ -252,7 +252,7 @@ class Row:
         """With tokens after its prompt's. It costs far less than a longer prompt."""
         longer = object.__new__(Row)
         vars(longer).update(vars(self), _ids=self._ids.extended(len(ids), ids), total=self.total + len(ids))
-        vars(longer).pop("keys", None)
+        vars(longer).pop("hashes", None)
         return longer
 
     def as_prompt(self, total: int | None = None) -> Prompt:
@@ -261,22 +261,22 @@ class Row:
         return prompt.append(torch.from_numpy(self.ids[None, prompt.totals[0] : total]))
 
     @cached_property
-    def keys(self) -> np.ndarray:
+    def hashes(self) -> np.ndarray:
         """A number for each token. Two rows have the same keys and values for as long as these agree.
 
         It is the token's id, or a negative hash where more than the ids has a say.
         """
-        keys, prompt = self.ids.copy(), self.prompt
+        hashes, prompt = self.ids.copy(), self.prompt
         if self.embedded:
             assert prompt.embeds
             data = prompt.embeds[self.index].contiguous().view(torch.uint8).cpu().numpy()
-            keys[: self.embedded] = [_hashed(line.data) for line in data]
+            hashes[: self.embedded] = [_hashed(line.data) for line in data]
         for start, stop, media in self.media:
-            keys[start:stop] = _hashed(media.digest + str(media.rows[self.index]).encode())
-        if len(keys) and (self.two_way or prompt.source):
+            hashes[start:stop] = _hashed(media.digest + str(media.rows[self.index]).encode())
+        if len(hashes) and (self.two_way or prompt.source):
             source = prompt.source.digest(self.index) if prompt.source else b""
-            keys[0] = _hashed(source + keys[: max(self.two_way, 1)].tobytes())
-        return keys
+            hashes[0] = _hashed(source + hashes[: max(self.two_way, 1)].tobytes())
+        return hashes
 
     def whole_before(self, length: int) -> int:
         """The greatest length up to `length` that cuts through nothing that must go in one forward."""

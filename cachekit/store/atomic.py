@@ -18,20 +18,20 @@ from safetensors.torch import save, save_file
 from cachekit.errors import CacheError
 from cachekit.memory.parts import Tensors
 
-_DRAFTS = re.compile(r"\.cachekit-(?P<host>[0-9a-f]{8})-(?P<process>\d+)-\w+\.tmp")
-_DRAFT_SECONDS = 24 * 3600  # after which one of another machine is taken for dead
+_TEMPS = re.compile(r"\.cachekit-(?P<host>[0-9a-f]{8})-(?P<process>\d+)-\w+\.tmp")
+_TEMP_SECONDS = 24 * 3600  # after which one of another machine is taken for dead
 
 
 @contextmanager
-def replacing(path: Path, drafts: Path) -> Iterator[Path]:
-    """Yields a private file in the folder `drafts`, which takes the place of `path` if the block ends well."""
-    descriptor, draft = tempfile.mkstemp(prefix="draft-", dir=drafts)
+def replacing(path: Path, temporaries: Path) -> Iterator[Path]:
+    """Yields a private file in the folder `temporaries`, which takes the place of `path` if the block ends well."""
+    descriptor, temporary = tempfile.mkstemp(prefix="draft-", dir=temporaries)
     try:
         os.close(descriptor)
-        yield Path(draft)
-        os.replace(draft, path)
+        yield Path(temporary)
+        os.replace(temporary, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
 
 
 def write_durably(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
@@ -40,29 +40,29 @@ def write_durably(path: Path, tensors: Tensors, metadata: dict[str, str]) -> Non
     try:
         if target.exists() and not target.is_file():
             raise CacheError(f"Cannot write {path}: it is a folder, a pipe or a device. Give a file's name.")
-        _remove_dead_drafts(target.parent, host)
-        # A folder, as safetensors makes a draft of its own.
+        _remove_dead_temporaries(target.parent, host)
+        # A folder, as safetensors makes a temporary of its own.
         with (
             tempfile.TemporaryDirectory(".tmp", f".cachekit-{host}-{os.getpid()}-", target.parent) as folder,
-            replacing(target, Path(folder)) as draft,
+            replacing(target, Path(folder)) as temporary,
         ):
             (new := Path(folder, "new")).touch()  # to learn the mode of a new file
-            if os.fsencode(draft).decode(errors="replace") == str(draft):
-                save_file(tensors, draft, metadata)
+            if os.fsencode(temporary).decode(errors="replace") == str(temporary):
+                save_file(tensors, temporary, metadata)
             else:  # safetensors takes only names in UTF-8
-                draft.write_bytes(save(tensors, metadata))
-            with draft.open("rb+") as file:
+                temporary.write_bytes(save(tensors, metadata))
+            with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
-            shutil.copymode(target if target.exists() else new, draft)
+            shutil.copymode(target if target.exists() else new, temporary)
     except (OSError, SafetensorError) as error:
         raise CacheError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _remove_dead_drafts(folder: Path, host: str) -> None:
-    for draft in folder.glob(".cachekit-*.tmp"):
+def _remove_dead_temporaries(folder: Path, host: str) -> None:
+    for temporary in folder.glob(".cachekit-*.tmp"):
         with suppress(OSError):
-            if (found := _DRAFTS.fullmatch(draft.name)) and (
+            if (found := _TEMPS.fullmatch(temporary.name)) and (
                 (found["host"] == host and not psutil.pid_exists(int(found["process"])))
-                or time.time() - draft.stat().st_mtime > _DRAFT_SECONDS
+                or time.time() - temporary.stat().st_mtime > _TEMP_SECONDS
             ):
-                shutil.rmtree(draft)
+                shutil.rmtree(temporary)

@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from cachekit.memory.pages import Layout, Page, Run
-from cachekit.memory.parts import Bundle, Record, Slice, Tensors
+from cachekit.memory.pages import Layout, Page, PageRun
+from cachekit.memory.parts import BatchState, Record, RowState, Tensors
 from cachekit.memory.sequence import Regime, Sequence
 from cachekit.memory.survivors import Survivors
 from cachekit.memory.track import Track
@@ -43,13 +43,13 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Unread(Bundle):
+class Unread(BatchState):
     """Its records lack their tensors, which lie in the part of this name."""
 
     name: str
 
 
-def runs_of(track: Track) -> dict[str, Run]:
+def runs_of(track: Track) -> dict[str, PageRun]:
     return track.runs | ({"survivors": track.survivors} if track.survivors.pages else {})
 
 
@@ -64,9 +64,9 @@ class Parts(ABC):
 
     def __init__(self, packing: Packing | None) -> None:
         self.packing = packing
-        self._names: WeakKeyDictionary[Page | Bundle, dict[str, str]] = WeakKeyDictionary()  # by place or by row
+        self._names: WeakKeyDictionary[Page | BatchState, dict[str, str]] = WeakKeyDictionary()  # by place or by row
         self._pages: WeakValueDictionary[str, Page] = WeakValueDictionary()
-        self._bundles: WeakValueDictionary[str, Bundle] = WeakValueDictionary()
+        self._batch_states: WeakValueDictionary[str, BatchState] = WeakValueDictionary()
 
     @abstractmethod
     def put(self, text: str, tensors: Tensors) -> str:
@@ -118,18 +118,18 @@ class Parts(ABC):
             "runs": runs,
         }
 
-    def _written_slice(self, own: Slice) -> Entry:
-        records = own.bundle.records
+    def _written_slice(self, own: RowState) -> Entry:
+        records = own.batch_state.records
         tensors = {
             f"{part}/{name}": tensor[own.row : own.row + 1]
             for part, record in records.items()
             for name, tensor in record.tensors.items()
         }
-        name = self._once(own.bundle, str(own.row), partial(self._write_tensors, tensors))
+        name = self._once(own.batch_state, str(own.row), partial(self._write_tensors, tensors))
         facts = {part: [record.length, record.can_crop] for part, record in records.items()}
         return {"part": name, "records": facts, "cropped": own.cropped}
 
-    def _once(self, owner: Page | Bundle, key: str, write: Callable[[], str]) -> str:
+    def _once(self, owner: Page | BatchState, key: str, write: Callable[[], str]) -> str:
         names = self._names.setdefault(owner, {})
         if key not in names or not self.has(names[key]):
             names[key] = write()
@@ -162,7 +162,7 @@ class Parts(ABC):
         paging = Paging(keys, values, own["window"], self.packing if own["packed"] else None)
         device = self.device_of(own["device"], [f"{layer}.tokens" for layer in own["layers"]])
         layout = Layout(paging, len(own["layers"]), device)
-        runs = {kind: Run(run["base"], run["size"], tuple(run["pages"])) for kind, run in own["runs"].items()}
+        runs = {kind: PageRun(run["base"], run["size"], tuple(run["pages"])) for kind, run in own["runs"].items()}
         # Kernels trust these, and another release may cut its pages otherwise.
         if any(runs[kind].size != run.size for kind, run in Track.empty(layout).runs.items()):
             raise ValueError("its pages are of another size")
@@ -191,16 +191,16 @@ class Parts(ABC):
             self._pages[name], self._names[page] = page, {text: name}
         return page
 
-    def _read_slice(self, own: Slice | None) -> Slice | None:
-        if own is None or not isinstance(own.bundle, Unread):
+    def _read_slice(self, own: RowState | None) -> RowState | None:
+        if own is None or not isinstance(own.batch_state, Unread):
             return own
-        if (bundle := self._bundles.get(key := repr(own.bundle))) is None:
-            records = {part: replace(record, tensors={}) for part, record in own.bundle.records.items()}
-            for path, tensor in self._tensors(own.bundle.name).items():
+        if (batch_state := self._batch_states.get(key := repr(own.batch_state))) is None:
+            records = {part: replace(record, tensors={}) for part, record in own.batch_state.records.items()}
+            for path, tensor in self._tensors(own.batch_state.name).items():
                 part, _, name = path.partition("/")
                 records[part].tensors[name] = tensor
-            bundle = self._bundles[key] = Bundle(records, 1)
-        return own._replace(bundle=bundle)
+            batch_state = self._batch_states[key] = BatchState(records, 1)
+        return own._replace(batch_state=batch_state)
 
     def _tensors(self, name: str) -> Tensors:
         text, tensors = self.get(name)
@@ -226,8 +226,8 @@ def _filled(page: Page, place: Place, tensors: Tensors) -> Page:
     return page
 
 
-def _outlined(own: Entry | None) -> Slice | None:
+def _outlined(own: Entry | None) -> RowState | None:
     if own is None:
         return None
     records = {part: Record(length, {}, can_crop) for part, (length, can_crop) in own["records"].items()}
-    return Slice(Unread(records, 1, own["part"]), 0, own["cropped"])
+    return RowState(Unread(records, 1, own["part"]), 0, own["cropped"])

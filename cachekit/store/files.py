@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 
 from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
+from cachekit.graphs.settings import compiling_of
 from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
 from cachekit.memory.parts import Tensors
@@ -24,7 +25,6 @@ from cachekit.model.profile import Profile
 from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
-from cachekit.steps.settings import compiling_of
 from cachekit.store import old_files, rows
 from cachekit.store.atomic import write_durably
 from cachekit.store.entry import copies

@@ -15,8 +15,8 @@ from cachekit.memory import streams
 from cachekit.memory.blocks import joined
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pager import Kind, stream_number
-from cachekit.memory.pages import Layout, Run, Spare
-from cachekit.memory.parts import Bundle, Record, Slice, Tensors
+from cachekit.memory.pages import Layout, PageRun, Spare
+from cachekit.memory.parts import BatchState, Record, RowState, Tensors
 from cachekit.memory.sequence import EMPTY, Regime, Sequence
 from cachekit.memory.span import SIDES
 from cachekit.memory.survivors import Survivors
@@ -153,13 +153,13 @@ def _held_from(target: Target, records: Records, totals: tuple[int, ...], length
     ):
         raise ValueError("the tensors do not fit the tokens")
     paged = {int(name.partition(".")[0]): own for name, own in filled.items() if name not in parts}
-    groups, bundles = _groups_from(paged, target.kinds, totals), []
+    groups, batch_states = _groups_from(paged, target.kinds, totals), []
     for names in (target.state, target.cross):
         own = {name: parts[name].loaded(filled[name]) for name in names if name in filled}
-        bundles.append(Bundle(own, len(totals)) if own else None)
+        batch_states.append(BatchState(own, len(totals)) if own else None)
     rows = []
     for row, total in enumerate(totals):
-        state, constant = (Slice(bundle, row) if bundle else None for bundle in bundles)
+        state, constant = (RowState(batch_state, row) if batch_state else None for batch_state in batch_states)
         rows.append(
             Sequence(total, {group.layers: group.tracks[row] for group in groups}, state, constant, target.layers)
         )
@@ -208,13 +208,13 @@ def _with_survivors(group: Group, held: list[Tensors]) -> Group:
     if counts.dtype != torch.long or counts.min() < 0 or counts.max() > most:
         raise ValueError("more entries have survived than there were")
     survivors = Survivors(group.layout, counts.tolist())
-    for lane, tensors in enumerate(held):
+    for member, tensors in enumerate(held):
         for name, field in survivors.shape.fields.items():
-            target = field.within(survivors.pages(lane)).transpose(0, 1)
+            target = field.within(survivors.pages(member)).transpose(0, 1)
             if (tensors[name].shape, tensors[name].dtype) != (target.shape, target.dtype):
                 raise ValueError("the compressed tensors do not fit each other")
             target.copy_(tensors[name])
-    return replace(group, tracks=(replace(track, survivors=Run(0, track.oldest, (survivors,))),))
+    return replace(group, tracks=(replace(track, survivors=PageRun(0, track.oldest, (survivors,))),))
 
 
 def _plain_group(
@@ -244,22 +244,22 @@ def _packed_group(
         raise ValueError("the rows' first tokens lie in no possible place")
     tracks = []
     for row, (pad, origin) in enumerate(zip(pads, held[0]["origins"].tolist(), strict=True)):
-        blocks = Run(packed - count * size - pad, size).since(0)
+        blocks = PageRun(packed - count * size - pad, size).since(0)
         blocks = blocks.grown(blocks.base, packed - pad, partial(layout.new_page, "blocks"))
-        exact = Run(blocks.stop, shapes["exact"].tokens)
+        exact = PageRun(blocks.stop, shapes["exact"].tokens)
         exact = exact.grown(blocks.stop, length - pad, partial(layout.new_page, "exact"))
-        first = Run(origin - pad if origin < packed else 0, sinks)
+        first = PageRun(origin - pad if origin < packed else 0, sinks)
         first = first.grown(first.base, min(length - pad, first.base + sinks), partial(layout.new_page, "sinks"))
-        for lane, tensors in enumerate(held):
+        for member, tensors in enumerate(held):
             data = joined({name: tensors[name][row].transpose(0, 1) for name in shapes["blocks"].fields}, layout.paging)
             for page, block in zip(reversed(blocks.pages), reversed(data), strict=False):
-                page.data[lane] = block
+                page.data[member] = block
             for name in SIDES if first.pages else ():
-                first.pages[0].field(name)[lane] = tensors[f"first_{name}"][row]
+                first.pages[0].field(name)[member] = tensors[f"first_{name}"][row]
         tracks.append(Track(layout, length - pad, exact, blocks, first))
     columns = Group(layers, length, tuple(tracks), pads).columns(packed)
     for table in (columns.exact, columns.table("sinks", reads=False)):
-        for lane, tensors in enumerate(held):
+        for member, tensors in enumerate(held):
             for name in SIDES:
-                transfer(tensors[name], table, name, lane, Direction.WRITE)
+                transfer(tensors[name], table, name, member, Direction.WRITE)
     return Group(layers, length, settled(tracks, 0, Spare()), pads)

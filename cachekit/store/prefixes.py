@@ -14,7 +14,7 @@ import torch
 from cachetools import LRUCache
 
 from cachekit.engine.engine import Engine
-from cachekit.engine.fill import Filled, fill_from
+from cachekit.engine.prefill import Prefilled, prefill_from
 from cachekit.engine.regime import regimes
 from cachekit.engine.resume import parting, resumed
 from cachekit.engine.tree import Tree
@@ -49,12 +49,12 @@ class Key(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class _Entry:
     key: Key
-    keys: np.ndarray
+    hashes: np.ndarray
     sequence: Sequence  # its checkpoints are entries of their own
 
     @property
     def own_bytes(self) -> int:
-        return self.keys.nbytes + (0 if self.sequence.logits is None else self.sequence.logits.nbytes)
+        return self.hashes.nbytes + (0 if self.sequence.logits is None else self.sequence.logits.nbytes)
 
 
 class Prefixes:
@@ -70,7 +70,7 @@ class Prefixes:
         with self._lock:
             self._trees: dict[Key, Tree[_Entry]] = {}
             self._entries: OrderedDict[_Entry, None] = OrderedDict()  # the last was used last
-            self._holders: Counter[Any] = Counter()  # of each page and bundle
+            self._holders: Counter[Any] = Counter()  # of each page and batch state
             self._models: Counter[Any] = Counter()  # their entries
             self._notes: LRUCache[tuple[Key, str], list[Shapes]] = LRUCache(_NOTES)  # see `turns`
             self.nbytes = 0
@@ -117,13 +117,13 @@ class Prefixes:
         return [split, *prompts] if split else prompts
 
     def _has_media(self, key: Key, prompt: Prompt) -> bool:
-        keys = rows_of(prompt)[0].keys[: prompt.media[-1].stop]
+        hashes = rows_of(prompt)[0].hashes[: prompt.media[-1].stop]
         with self._lock:
-            shared = (self._trees.get(key) or Tree()).match(keys).length
-        if self.disk and shared < len(keys) and (shelf := self._shelf(key)):
+            shared = (self._trees.get(key) or Tree()).match(hashes).length
+        if self.disk and shared < len(hashes) and (shelf := self._shelf(key)):
             with self.disk.forgiving():
-                shared = shelf.shared(keys)[0]
-        return shared == len(keys)
+                shared = shelf.shared(hashes)[0]
+        return shared == len(hashes)
 
     def _noted(self, key: Key, tokens: np.ndarray) -> list[Shapes]:
         with self._lock:
@@ -140,16 +140,16 @@ class Prefixes:
         if self.disk and (shelf := self._shelf(key)):
             self.disk.later(partial(shelf.write_note, tokens, latest))
 
-    def fill(self, engine: Engine, prompt: Prompt, key: Key) -> Filled:
+    def prefill(self, engine: Engine, prompt: Prompt, key: Key) -> Prefilled:
         """Compute `prompt` from the longest stored prefix of each row, and store it. Call it inside `Core.commit`."""
         rows = rows_of(prompt)
         found = [self.find(key, row, regime) for row, regime in zip(rows, regimes(engine, prompt, rows), strict=True)]
         start = Contents(prompt, tuple(sequence for sequence, _ in found), key.identity)
         marks = [marks_for(row, *own) for row, own in zip(rows, found, strict=True)]
-        filled = fill_from(engine, start, marks)
-        self.count(min(sum(own.length for own in start.sequences), filled.reused))
-        self.keep(engine.profile, filled.contents, key, rows)
-        return filled
+        prefilled = prefill_from(engine, start, marks)
+        self.count(min(sum(own.length for own in start.sequences), prefilled.reused))
+        self.keep(engine.profile, prefilled.contents, key, rows)
+        return prefilled
 
     def find(self, key: Key, row: Row, regime: Regime) -> tuple[Sequence, int]:
         """What `row` can start from, and how many of its tokens some stored row has."""
@@ -163,7 +163,7 @@ class Prefixes:
         with self._lock:
             if (tree := self._trees.get(key)) is None:
                 return EMPTY, 0
-            shared, within, beyond = tree.match(row.keys)
+            shared, within, beyond = tree.match(row.hashes)
             if not (entries := [*within[-MAX_CHECKPOINTS:], *filter(None, [beyond])]):
                 return EMPTY, 0
             *earlier, last = (entry.sequence for entry in entries)
@@ -184,7 +184,7 @@ class Prefixes:
             (sequence,) = trimmed((sequence,), share=1)
             _wait_for(sequence)
             for own in filter(attrgetter("is_finite"), (*sequence.checkpoints, replace(sequence, checkpoints=()))):
-                self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.keys[: own.length].copy(), own))
+                self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.hashes[: own.length].copy(), own))
 
     def _insert(self, entry: _Entry) -> None:
         if entry.own_bytes + sum(map(nbytes_of, entry.sequence.blocks_of_memory)) <= self.max_bytes:
@@ -198,19 +198,19 @@ class Prefixes:
 
     def _write(self, entry: _Entry) -> None:
         if self.disk and (shelf := self._shelf(entry.key)):
-            self.disk.keep(shelf, entry.keys, entry.sequence)
+            self.disk.keep(shelf, entry.hashes, entry.sequence)
 
     def _insert_locked(self, entry: _Entry) -> _Entry:
         """Returns it as the store holds it."""
-        shared, within, beyond = (self._trees.get(entry.key) or Tree()).match(entry.keys)
-        if within and len(within[-1].keys) == len(entry.keys):
+        shared, within, beyond = (self._trees.get(entry.key) or Tree()).match(entry.hashes)
+        if within and len(within[-1].hashes) == len(entry.hashes):
             if within[-1].sequence.logits is not None or entry.sequence.logits is None:
                 self._entries.move_to_end(within[-1])
                 return within[-1]
             self._remove(within[-1])
         if other := beyond or (within and within[-1]):  # it may have computed the same tokens by itself
             entry = replace(entry, sequence=entry.sequence.sharing(other.sequence, shared))
-        self._trees.setdefault(entry.key, Tree()).put(entry.keys, entry)
+        self._trees.setdefault(entry.key, Tree()).put(entry.hashes, entry)
         self._entries[entry] = None
         self._models[entry.key.identity.model] += 1
         blocks = entry.sequence.blocks_of_memory
@@ -225,7 +225,7 @@ class Prefixes:
 
     def _remove(self, entry: _Entry) -> None:
         del self._entries[entry]
-        (tree := self._trees[entry.key]).remove(entry.keys)
+        (tree := self._trees[entry.key]).remove(entry.hashes)
         if not tree.children:
             del self._trees[entry.key]
         blocks = entry.sequence.blocks_of_memory
@@ -235,7 +235,7 @@ class Prefixes:
 
 def _wait_for(sequence: Sequence) -> None:
     """Its forwards may only be queued, and whoever finds it may read it on another stream."""
-    records = [record for own in (sequence.state, sequence.cross) if own for record in own.bundle.records.values()]
+    records = [record for own in (sequence.state, sequence.cross) if own for record in own.batch_state.records.values()]
     devices = {tensor.device for record in records for tensor in record.tensors.values()}
     for device in devices | {track.layout.device for track in sequence.tracks.values()}:
         if device.type == "cuda":

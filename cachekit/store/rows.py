@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from cachekit.memory.pager import Kind
-from cachekit.memory.parts import Part, Record, Slice, Tensors
+from cachekit.memory.parts import Part, Record, RowState, Tensors
 from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.memory.track import Track
 from cachekit.model.kinds import LayerSpec
@@ -62,7 +62,9 @@ def read(entries: list[Entry | None], tensors: Tensors, target: Target, packing:
 
 def _by_layer(own: Sequence) -> Sequence:
     tracks: dict[tuple[int, ...], Track] = {
-        (layer,): track.of_lanes([lane]) for layers, track in own.tracks.items() for lane, layer in enumerate(layers)
+        (layer,): track.of_members([member])
+        for layers, track in own.tracks.items()
+        for member, layer in enumerate(layers)
     }
     return replace(own, tracks=tracks, compressed=own.compressed and _by_layer(own.compressed))
 
@@ -152,15 +154,15 @@ class _Check:
                 numbers += sum(own.numel() for own in tensors.values())
         _require(numbers > 0, "a layer holds nothing")
 
-    def _records(self, own: Slice | None, parts: dict[str, Part], length: int) -> list[str]:
-        if own is None or not isinstance(own.bundle, Unread):
+    def _records(self, own: RowState | None, parts: dict[str, Part], length: int) -> list[str]:
+        if own is None or not isinstance(own.batch_state, Unread):
             return []
-        tensors = self.parts.tensors[own.bundle.name]
+        tensors = self.parts.tensors[own.batch_state.name]
         _require(own.cropped >= 0 and all(len(t) == 1 for t in tensors.values()), "a state is not of one row")
-        for part in own.bundle.records:
+        for part in own.batch_state.records:
             held = {path.partition("/")[2]: t for path, t in tensors.items() if path.startswith(f"{part}/")}
             _require(bool(held) and parts[part].fits(Record(length, held)), f"{part} does not fit its layer")
-        return list(own.bundle.records)
+        return list(own.batch_state.records)
 
 
 def _is_whole(track: Track) -> bool:
@@ -187,17 +189,20 @@ def _is_whole(track: Track) -> bool:
 
 def _forms(track: Track, place: Place, tensors: Tensors) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shapes and dtypes that a page's `tensors` must have."""
-    paging, lanes = track.layout.paging, len(place.layers)
+    paging, members = track.layout.paging, len(place.layers)
     shape = paging.shapes[place.kind]
     if place.kind == "survivors":
         counts, most = tensors["counts"], max(track.compressed - track.sinks.size, 0)
         _require(bool(((counts >= 0) & (counts <= most)).all()), "more entries have survived than there were")
         pages = int((-(-counts // shape.tokens)).sum())
-        return {"counts": ((lanes, paging.keys.number), torch.long), "pages": ((pages, shape.layer_bytes), torch.uint8)}
+        return {
+            "counts": ((members, paging.keys.number), torch.long),
+            "pages": ((pages, shape.layer_bytes), torch.uint8),
+        }
     if place.kind == "exact":
         used = len(range(shape.tokens)[place.slots])
-        return {name: ((lanes, own.shape[0], used, own.shape[2]), own.dtype) for name, own in shape.fields.items()}
-    return {name: ((lanes, *own.shape), own.dtype) for name, own in shape.fields.items()}
+        return {name: ((members, own.shape[0], used, own.shape[2]), own.dtype) for name, own in shape.fields.items()}
+    return {name: ((members, *own.shape), own.dtype) for name, own in shape.fields.items()}
 
 
 def _require(holds: bool, fault: str) -> None:

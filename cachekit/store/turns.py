@@ -1,7 +1,7 @@
 """Follows a chat with images. Each turn brings all its images again, of which the store has read the first few.
 
 A processor joins the images' tensors, each model in its own way. So the store notes the shapes that they had at each
-turn. Cutting a later turn's tensors to those shapes gives back what it read then, which its keys confirm.
+turn. Cutting a later turn's tensors to those shapes gives back what it read then, which its hashes confirm.
 """
 
 import re

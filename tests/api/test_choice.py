@@ -12,7 +12,7 @@ import cachekit
 from cachekit import CacheError
 from cachekit.engine.rules import IN_GRAPH, OUTSIDE
 from cachekit.engine.sampler import Sampler
-from cachekit.steps.settings import Compiling
+from cachekit.graphs.settings import Compiling
 from tests.helpers import SMOL, Counting, tiny, tokens
 
 IDS = tokens(2, 9)

@@ -13,11 +13,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import cachekit
 from cachekit.engine import chunks
-from cachekit.steps import capture, replay
+from cachekit.graphs import capture, replay
+from tests.graphs.stand_in import Device
+from tests.graphs.test_replay import capturable
 from tests.helpers import GROWING, LOGITS, close, every_kind, failing, left_padded, oracle, set_up, tokens
 from tests.interrupts import at_line
-from tests.steps.stand_in import Device
-from tests.steps.test_replay import capturable
 
 pytestmark = pytest.mark.slow
 seeds = st.integers(0, 999)

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from cachekit.attention import cuda
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.kernels import triton_attention, triton_blocks, triton_transfer
 from cachekit.kernels.interface import Direction
 from cachekit.memory import cuda_blocks
@@ -50,11 +50,11 @@ def attend(
         stored.compress(torch.rand(2, length) < keep, *pair[:, 0])
     pair = torch.zeros(2, batch, 2, new, width, dtype=dtype)
     span = stored.write(*pair).add(odd, *pair, later=not odd)
-    query, scoring = torch.zeros(batch, 8, new, width + odd, dtype=dtype)[..., odd:], Scoring(0.1, causal=not odd)
+    query, weighting = torch.zeros(batch, 8, new, width + odd, dtype=dtype)[..., odd:], Weighting(0.1, causal=not odd)
     if extras:
         mask = torch.ones(batch, 1, new, span.count, dtype=torch.bool)
-        scoring = Scoring(0.1, mask, mask.to(dtype), softcap=30.0, sinks=torch.ones(8))
-    cuda.launch(query, span, scoring)
+        weighting = Weighting(0.1, mask, mask.to(dtype), softcap=30.0, sinks=torch.ones(8))
+    cuda.launch(query, span, weighting)
 
 
 def pack_and_unpack(packing, length, width=128, dtype=torch.bfloat16):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from cachekit.attention.chunk import attend_chunk, is_causal
 from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.exact import attend_exact
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.memory.codes import rotate
 from cachekit.plan.packing import Packing
 from tests.helpers import left_padded
@@ -24,15 +24,15 @@ LAYOUTS = [
 ]
 
 
-def written_out(query, keys, values, scoring):
+def written_out(query, keys, values, weighting):
     keys, values = (t.double().repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (keys, values))
-    scores = query.double() @ keys.mT * scoring.scale
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    if (added := scoring.additive(torch.float64)) is not None:
+    scores = query.double() @ keys.mT * weighting.scale
+    if weighting.softcap:
+        scores = (scores / weighting.softcap).tanh() * weighting.softcap
+    if (added := weighting.additive(torch.float64)) is not None:
         scores = scores + added
-    if scoring.sinks is not None:
-        scores = torch.cat([scores, scoring.sinks.double()[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    if weighting.sinks is not None:
+        scores = torch.cat([scores, weighting.sinks.double()[:, None, None].expand(*scores.shape[:3], 1)], -1)
     return (scores.softmax(-1)[..., : keys.shape[2]] @ values).transpose(1, 2)
 
 
@@ -62,15 +62,15 @@ def case(layout, window, length, new, widths=(16, 16), sharing=2, dtype=torch.fl
 )
 def test_both_match_float64(layout, window, length, new, widths, sharing, dtype, extras):
     query, span, mask = case(layout, window, length, new, widths, sharing, dtype)
-    scoring = Scoring(widths[0] ** -0.5, mask if extras & {"mask", "float"} or length % 2 else None)
+    weighting = Weighting(widths[0] ** -0.5, mask if extras & {"mask", "float"} or length % 2 else None)
     if "float" in extras:
-        scoring.mask = scoring.additive(dtype)
-    scoring.bias = torch.randn(1, 2 * sharing, new, span.count).to(dtype) if "bias" in extras else None
-    scoring.softcap = 1.5 if "softcap" in extras else None
-    scoring.sinks = torch.randn(2 * sharing) + 3 if "sinks" in extras else None
-    found = [attend_on_cpu(query, span, scoring)]
-    found.append(attend_exact(query, *span.ordered(), scoring)[0])
-    expected = written_out(query, *span.ordered(), scoring)
+        weighting.mask = weighting.additive(dtype)
+    weighting.bias = torch.randn(1, 2 * sharing, new, span.count).to(dtype) if "bias" in extras else None
+    weighting.softcap = 1.5 if "softcap" in extras else None
+    weighting.sinks = torch.randn(2 * sharing) + 3 if "sinks" in extras else None
+    found = [attend_on_cpu(query, span, weighting)]
+    found.append(attend_exact(query, *span.ordered(), weighting)[0])
+    expected = written_out(query, *span.ordered(), weighting)
     tolerance = 0.04 if dtype != torch.float32 else 2e-4 if layout == Packing() else 2e-5  # that uses integer products
     for output in found:
         assert output.dtype == dtype
@@ -88,21 +88,21 @@ def test_integer_products_err_far_less_than_the_codes(bits, block, width):
     # In the second row all weights, scales and nearly all codes are alike, which gives the greatest sums.
     query[1], values[1] = 0, rotate(torch.arange(width).clamp(max=1.0))
     stored.add(keys[:, :, :-1], values[:, :, :-1])
-    span, scoring = stored.add(keys[:, :, -1:], values[:, :, -1:]), Scoring(width**-0.5)
-    found, unpacked = attend_on_cpu(query, span, scoring), written_out(query, *span.ordered(), scoring)
-    assert (found - unpacked)[0].norm() < (unpacked - written_out(query, keys, values, scoring))[0].norm() / 100
+    span, weighting = stored.add(keys[:, :, -1:], values[:, :, -1:]), Weighting(width**-0.5)
+    found, unpacked = attend_on_cpu(query, span, weighting), written_out(query, *span.ordered(), weighting)
+    assert (found - unpacked)[0].norm() < (unpacked - written_out(query, keys, values, weighting))[0].norm() / 100
     torch.testing.assert_close(found[1], unpacked[1].float())
     span.columns.blocks.entries[0].run.pages[1].view("key_ranges", 1)[0, 0, 5] = torch.nan  # a scale
-    assert attend_on_cpu(query, span, scoring)[0].isnan().all()
+    assert attend_on_cpu(query, span, weighting)[0].isnan().all()
 
 
 @pytest.mark.parametrize("layout", [None, Packing()])
 def test_the_thread_count_changes_nothing(layout):
     query, span, mask = case(layout, None, 3000, 1)
-    alone = attend_on_cpu(query, span, Scoring(0.25, mask))
+    alone = attend_on_cpu(query, span, Weighting(0.25, mask))
     torch.set_num_threads(2)
     try:
-        assert torch.equal(attend_on_cpu(query, span, Scoring(0.25, mask)), alone)
+        assert torch.equal(attend_on_cpu(query, span, Weighting(0.25, mask)), alone)
     finally:
         torch.set_num_threads(1)
 
@@ -113,30 +113,30 @@ def test_scores_that_keep_rising_or_fall_far_are_weighed_rightly():
     stored.add(keys[:, :, :-1], values[:, :, :-1])
     span, query = stored.add(keys[:, :, -1:], values[:, :, -1:]), torch.tensor([1, -1, 0.01, 0]).repeat(2, 1, 16, 1)
     query = query.permute(0, 3, 1, 2).contiguous()
-    expected = written_out(query, keys, values, Scoring(0.25)).float()
-    torch.testing.assert_close(attend_on_cpu(query, span, Scoring(0.25)), expected, atol=5e-5, rtol=0)
+    expected = written_out(query, keys, values, Weighting(0.25)).float()
+    torch.testing.assert_close(attend_on_cpu(query, span, Weighting(0.25)), expected, atol=5e-5, rtol=0)
 
 
 def test_a_row_that_sees_nothing_is_finite_and_a_nan_is_not_hidden():
     query, span, mask = case(None, None, 100, 1)
     for hidden in (torch.zeros_like(mask), torch.full(mask.shape, -torch.inf)):
-        assert attend_on_cpu(query, span, Scoring(0.25, hidden)).isfinite().all()
+        assert attend_on_cpu(query, span, Weighting(0.25, hidden)).isfinite().all()
     span.columns.exact.entries[0].run.pages[0].view("keys", 1)[0, 50] = torch.nan
-    assert attend_on_cpu(query, span, Scoring(0.25))[0, 0, :2].isnan().all()
+    assert attend_on_cpu(query, span, Weighting(0.25))[0, 0, :2].isnan().all()
 
 
 def test_shapes_that_the_kernel_cannot_read_are_declined():
     query, span, mask = case(None, None, 100, 1)
     for bad in (query[:1], query[..., :8], query.half(), query[:, :3]):
-        assert attend_on_cpu(bad, span, Scoring(0.25)) is None
-    assert attend_on_cpu(query, span, Scoring(0.25, mask[..., :50])) is None
+        assert attend_on_cpu(bad, span, Weighting(0.25)) is None
+    assert attend_on_cpu(query, span, Weighting(0.25, mask[..., :50])) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_chunk_is_split_only_under_a_plainly_causal_mask(dtype):
     query, span, padded = case(None, None, 100, 40, sharing=3, dtype=dtype)
     mask, pair = padded[:1], span.ordered()
-    expected = written_out(query, *pair, Scoring(0.3, mask))
+    expected = written_out(query, *pair, Weighting(0.3, mask))
     found = attend_chunk(query, *pair, 0.3).double()
     torch.testing.assert_close(found, expected, atol=2e-5 if dtype == torch.float32 else 0.04, rtol=0)
     for row, column in [(17, 60), (3, 139), (30, 120)]:

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from cachekit.attention.cpu import attend_on_cpu
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.kernels import compiler
 from cachekit.memory.span import Span
 from cachekit.plan.packing import Packing
 from tests.attention.test_attention import written_out
 from tests.memory.stored import Stored
 
-CAUSAL = Scoring(0.25, causal=True)
+CAUSAL = Weighting(0.25, causal=True)
 SMALL_BLOCKS = Packing("native", 4, 4, 16, 3, 2)
 
 
@@ -27,8 +27,10 @@ def filled(length, window=None, layout=None, pad=7):
     return stored
 
 
-def expected(query, span, scoring=CAUSAL):
-    return written_out(query, *span.ordered(), replace(scoring, mask=span.columns.causal_mask(query.shape[2]))).float()
+def expected(query, span, weighting=CAUSAL):
+    return written_out(
+        query, *span.ordered(), replace(weighting, mask=span.columns.causal_mask(query.shape[2]))
+    ).float()
 
 
 @pytest.fixture
@@ -54,8 +56,8 @@ def test_one_launch_stores_the_new_tokens_and_attends_causally(layout, length, w
 
 def test_a_bias_is_added_to_causal_scores():
     span, query = filled(70).add(*pair(6)), torch.randn(2, 4, 6, 16)
-    scoring = replace(CAUSAL, bias=torch.randn(1, 4, 6, 76))
-    torch.testing.assert_close(attend_on_cpu(query, span, scoring), expected(query, span, scoring))
+    weighting = replace(CAUSAL, bias=torch.randn(1, 4, 6, 76))
+    torch.testing.assert_close(attend_on_cpu(query, span, weighting), expected(query, span, weighting))
 
 
 def test_tokens_that_the_kernel_cannot_read_are_stored_before_it():

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cachekit
 from cachekit.attention import cuda
 from cachekit.attention.compressed import attend_compressed
-from cachekit.attention.scoring import Scoring
+from cachekit.attention.weighting import Weighting
 from cachekit.hf.routing import attend
 from cachekit.kernels import triton_checks
 from cachekit.memory.span import Span, Unstored
@@ -47,16 +47,16 @@ def step(packing, window, length, new, widths=(16, 16), heads=(1, 1), dtype=torc
     return noise(heads[1], new, widths[0]), *spans
 
 
-def assert_attends(query, span, reference, scoring):
-    found = cuda.launch(query, span, scoring).double()
+def assert_attends(query, span, reference, weighting):
+    found = cuda.launch(query, span, weighting).double()
     assert span.unstored is None and all(map(torch.equal, span.ordered(), reference.ordered()))
     columns, new = reference.columns, query.shape[2]
     held = reference.ordered()[0].ne(0).any(3)[:, :1, None]  # padding is gathered as zeros
     last = torch.arange(-new, 0, device=DEVICE)[:, None] + columns.stop - columns.origin
     age = last - torch.arange(span.count, device=DEVICE)
-    seen = held & (age >= 0) & (age < (columns.paging.window or torch.inf)) if scoring.causal else held
-    added = scoring.additive(torch.float64)
-    expected = written_out(query, *reference.ordered(), replace(scoring, mask=seen, bias=added))
+    seen = held & (age >= 0) & (age < (columns.paging.window or torch.inf)) if weighting.causal else held
+    added = weighting.additive(torch.float64)
+    expected = written_out(query, *reference.ordered(), replace(weighting, mask=seen, bias=added))
     real = (seen & (True if added is None else added > -1e4)).any(3).transpose(1, 2).expand(found.shape[:3])
     tolerance = {torch.float32: 5e-5, torch.float16: 0.02, torch.bfloat16: 0.1}[query.dtype]
     assert found.isfinite().all()
@@ -88,7 +88,7 @@ CASES = {
 def test_causal_attention_matches_float64_and_stores_the_new_tokens(case):
     query, span, reference = step(*CASES[case])
     assert span.unstored is not None
-    assert_attends(query, span, reference, Scoring(query.shape[3] ** -0.5, causal=True))
+    assert_attends(query, span, reference, Weighting(query.shape[3] ** -0.5, causal=True))
 
 
 @pytest.mark.parametrize(
@@ -104,24 +104,24 @@ def test_causal_attention_matches_float64_and_stores_the_new_tokens(case):
 def test_masks_and_extras_match_float64(case, extras):
     query, span, reference = step(*CASES[case])
     (_, heads, new, width), extras = query.shape, extras.split()
-    scoring = Scoring(width**-0.5, causal="causal" in extras, softcap=1.5 if "softcap" in extras else None)
+    weighting = Weighting(width**-0.5, causal="causal" in extras, softcap=1.5 if "softcap" in extras else None)
     if "bias" not in extras or "bool" in extras:
-        scoring.mask = torch.rand(2, 1, new, span.count, device=DEVICE) > 0.3
-        scoring.mask = scoring.additive(query.dtype) if "float" in extras else scoring.mask
+        weighting.mask = torch.rand(2, 1, new, span.count, device=DEVICE) > 0.3
+        weighting.mask = weighting.additive(query.dtype) if "float" in extras else weighting.mask
     if "bias" in extras:
-        scoring.bias = torch.randn(1, new, span.count, heads).to(query).permute(0, 3, 1, 2)  # as T5 lays it out
-    scoring.sinks = torch.randn(heads).to(query) + 3 if "sinks" in extras else None
+        weighting.bias = torch.randn(1, new, span.count, heads).to(query).permute(0, 3, 1, 2)  # as T5 lays it out
+    weighting.sinks = torch.randn(heads).to(query) + 3 if "sinks" in extras else None
     if "stored" in extras:
         span.store()
-    assert_attends(query, span, reference, scoring)
+    assert_attends(query, span, reference, weighting)
 
 
 def test_a_row_that_sees_nothing_is_finite_and_a_nan_is_not_hidden():
     query, span, _ = step(None, None, 100, 1)
     hidden = torch.zeros(1, 1, 1, span.count, dtype=torch.bool, device=DEVICE)
-    assert cuda.launch(query, span, Scoring(0.25, hidden, hidden.float() - torch.inf)).isfinite().all()
+    assert cuda.launch(query, span, Weighting(0.25, hidden, hidden.float() - torch.inf)).isfinite().all()
     span.columns.exact.entries[0].run.pages[0].view("keys", 1)[0, 50] = torch.nan
-    assert cuda.launch(query, span, Scoring(0.25))[0].isnan().all()
+    assert cuda.launch(query, span, Weighting(0.25))[0].isnan().all()
 
 
 @pytest.mark.parametrize("packing", [None, Packing()])
@@ -131,7 +131,7 @@ def test_a_row_that_only_keeps_its_place_stores_nothing(packing):
     write, pair = stored.write(*pair[..., :1, :]), pair[..., :1, :]
     span = Span(write.columns, 1, unstored=Unstored(*pair, write.targets[0]))
     assert not span.columns.exact.entries[1].pages  # so its address is 0
-    found = cuda.launch(pair[0], span, Scoring(0.25, causal=True))
+    found = cuda.launch(pair[0], span, Weighting(0.25, causal=True))
     assert found[0].all() and not found[1].any()
 
 
@@ -160,10 +160,10 @@ def test_a_step_is_the_same_few_launches_at_any_length_and_nothing_else(monkeypa
     for length, reach in [(20, None), (2000, None), (20, 1 << 17)]:
         query, span, _ = step(packing, None, length, 3, reach=reach)
         mask = torch.ones(2, 1, 3, span.count + 5, dtype=torch.bool, device=DEVICE)[..., 5:]
-        scoring = Scoring(0.25, mask, mask.float(), 2.0, torch.ones(1, device=DEVICE), causal=True)
+        weighting = Weighting(0.25, mask, mask.float(), 2.0, torch.ones(1, device=DEVICE), causal=True)
         assert all(table.tensor.numel() for table in span.columns.tables[:3])  # a step makes them once, for all layers
         with recording:
-            cuda.launch(query, span, scoring)
+            cuda.launch(query, span, weighting)
         assert span.unstored is None
     assert recording.operators == {torch.ops.aten.new_empty.default}
     assert recording.grids == recording.grids[:count] * 3
@@ -175,7 +175,7 @@ def test_the_work_follows_the_length_and_not_the_table(monkeypatch):
     kernels, tiles = importlib.import_module("cachekit.kernels.triton_attention"), []
     weighed = kernels._weighed
     monkeypatch.setattr(kernels, "_weighed", lambda *args: tiles.append(1) or weighed(*args))
-    cuda.launch(*step(None, None, 150, 1, reach=1 << 17)[:2], Scoring(0.25, causal=True))
+    cuda.launch(*step(None, None, 150, 1, reach=1 << 17)[:2], Weighting(0.25, causal=True))
     assert len(tiles) == 3 + 2  # rows of 150 and 100 tokens
 
 
@@ -213,9 +213,9 @@ def test_survivors_match_the_reference(packing, width, new):
     stored.compress(torch.rand(3, 150, device=DEVICE) < torch.tensor([[0], [0.3], [0.95]], device=DEVICE), *pair[:, 0])
     stored.add(*torch.randn(2, 2, 3, 110, width, device=DEVICE))
     pair, query = torch.randn(2, 2, 3, new, width, device=DEVICE), torch.randn(2, 6, new, width, device=DEVICE)
-    span, scoring = stored.write(*pair).add(1, *pair, later=True), Scoring(width**-0.5, causal=True)
-    found = cuda.launch(query, span, scoring)
-    torch.testing.assert_close(found, attend_compressed(query, span, scoring), atol=5e-5, rtol=0)
+    span, weighting = stored.write(*pair).add(1, *pair, later=True), Weighting(width**-0.5, causal=True)
+    found = cuda.launch(query, span, weighting)
+    torch.testing.assert_close(found, attend_compressed(query, span, weighting), atol=5e-5, rtol=0)
 
 
 @pytest.mark.slow
@@ -234,34 +234,36 @@ def test_a_kernel_that_fails_its_check_is_never_used(launches, monkeypatch, faul
     monkeypatch.setattr(cuda, "launch", fault)
     query, span = torch.randn(1, 2, 1, 16), Stored().add(*torch.randn(2, 1, 2, 16, 16))
     with pytest.warns(UserWarning, match="CUDA attention is not available") as caught:
-        found = [attend(query, span, Scoring(0.25), False)[0] for _ in range(2)]
+        found = [attend(query, span, Weighting(0.25), False)[0] for _ in range(2)]
     assert len(caught) == 1
-    torch.testing.assert_close(found[1].double(), written_out(query, *span.ordered(), Scoring(0.25)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        found[1].double(), written_out(query, *span.ordered(), Weighting(0.25)), atol=1e-5, rtol=0
+    )
 
 
 def test_a_kernel_that_stores_wrongly_fails_its_check(launches, monkeypatch):
-    def forgetful(query, span, scoring, launch=cuda.launch):
-        output = launch(query, span, scoring)
+    def forgetful(query, span, weighting, launch=cuda.launch):
+        output = launch(query, span, weighting)
         span.columns.exact.entries[0].run.pages[-1].view("values", 1)[0, 150 % 64, 0] += 0.01
         return output
 
     monkeypatch.setattr(cuda, "launch", forgetful)
     with pytest.warns(UserWarning, match="it stores wrongly"):
-        assert cuda.attend_on_cuda(*step(None, None, 20, 1)[:2], Scoring(0.25)) is None
+        assert cuda.attend_on_cuda(*step(None, None, 20, 1)[:2], Weighting(0.25)) is None
 
 
 def test_a_check_runs_once_on_a_machine_and_leaves_the_generator_alone(launches, monkeypatch):
     query, span, _ = step(None, 9, 20, 2)
-    scoring, state = Scoring(0.25, causal=True), torch.get_rng_state()
+    weighting, state = Weighting(0.25, causal=True), torch.get_rng_state()
     with torch.autocast("cpu"):  # which must not blur the reference
-        assert cuda.attend_on_cuda(query, span, scoring) is not None
+        assert cuda.attend_on_cuda(query, span, weighting) is not None
     assert len(launches) == 2 and torch.equal(torch.get_rng_state(), state)
     triton_checks.verdicts.clear()  # as in a new process
-    assert cuda.attend_on_cuda(*step(None, 9, 20, 4)[:2], scoring) is not None and len(launches) == 3
+    assert cuda.attend_on_cuda(*step(None, 9, 20, 4)[:2], weighting) is not None and len(launches) == 3
     triton_checks.verdicts.clear()
     monkeypatch.setattr(cuda, "launch", lambda *args: 1 / 0)  # Triton has lost its C compiler, say
     with pytest.warns(UserWarning, match="CUDA attention is not available"):
-        assert cuda.attend_on_cuda(query, span, scoring) is None
+        assert cuda.attend_on_cuda(query, span, weighting) is None
 
 
 def test_no_check_runs_inside_a_capture(monkeypatch):

@@ -71,7 +71,7 @@ def test_packing_gives_what_torch_does(through, packing, widths, dtype):
 
 def test_kernels_that_fail_their_checks_are_never_used(through, monkeypatch):
     monkeypatch.setattr(cuda_blocks, "_pack", lambda pair, kept, paging: blocks._with_torch(*pair[::-1], kept, paging))
-    monkeypatch.setattr(cuda_blocks, "_unpack", lambda table, lane, pair, paging: pair)
+    monkeypatch.setattr(cuda_blocks, "_unpack", lambda table, member, pair, paging: pair)
 
     def read():
         return Span(stored_columns(Packing(), (64, 64), torch.float32), 1).ordered()

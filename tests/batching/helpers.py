@@ -10,7 +10,7 @@ import transformers
 
 import cachekit
 from cachekit.memory.pages import Page
-from cachekit.memory.parts import Bundle
+from cachekit.memory.parts import BatchState
 from tests import rounding, zoo
 from tests.helpers import close, tokens
 
@@ -79,7 +79,7 @@ class Meter:
 
     def __init__(self, monkeypatch):
         self.now = self.peak = 0
-        for cls, size in ((Page, lambda page: page.data.nbytes), (Bundle, lambda bundle: bundle.nbytes)):
+        for cls, size in ((Page, lambda page: page.data.nbytes), (BatchState, lambda batch_state: batch_state.nbytes)):
             monkeypatch.setattr(cls, "__init__", self._counting(cls.__init__, size))
 
     def _counting(self, init, size):

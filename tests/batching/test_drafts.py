@@ -1,4 +1,4 @@
-"""Speculation in a batcher. tests/integration has it through `generate`."""
+"""Speculation in a batcher. tests/patching has it through `generate`."""
 
 import pytest
 import torch

@@ -40,7 +40,7 @@ def test_a_spawned_child_is_patched_with_every_option(tmp_path, folder):
 
 
 def test_a_program_that_imports_cachekit_first_is_patched_once_that_import_is_over():
-    code = "from cachekit.integration import patch; print(len(patch._patches))"
+    code = "from cachekit.patching import patch; print(len(patch._patches))"
     done = launched("--", *RUN, "--", sys.executable, "-c", code)
     assert (done.stdout, done.stderr) == ("1\n", "")
 

@@ -4,8 +4,8 @@ import llvmlite.binding as llvm
 import torch
 from transformers import CompileConfig
 
+from cachekit.graphs.background import Build
 from cachekit.kernels.verdicts import Verdict
-from cachekit.steps.background import Build
 from tests.shallow import shallow
 
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 import cachekit
 from cachekit.engine.runner import LEAST_PRODUCT
+from cachekit.graphs.products import speed_up_products
 from cachekit.kernels import compiler, products
 from cachekit.kernels.interface import LinearVariant
-from cachekit.steps.products import speed_up_products
 from tests import zoo
 from tests.helpers import assert_right, close, options_for, tiny, tokens
 from tests.shallow import shallow
@@ -167,7 +167,7 @@ def test_a_named_cache_folder_needs_no_home(homeless):
 def test_with_no_folder_at_all_things_run_and_nothing_is_kept(homeless, monkeypatch):
     launched = []
     monkeypatch.delenv("CACHEKIT_CACHE")
-    monkeypatch.setattr("cachekit.steps.background.Build.result", lambda build: launched.append(1))  # start no child
+    monkeypatch.setattr("cachekit.graphs.background.Build.result", lambda build: launched.append(1))  # start no child
     model = copy.deepcopy(shallow("llama"))
     state = cachekit.prefill(model, tokens(1, 20), compile="background")
     state.step(tokens(1, 1)[0])

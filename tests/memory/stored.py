@@ -34,7 +34,7 @@ class Stored:
 
     def compress(self, kept, keys, values):
         """The first row, whose tokens these are. The other layer keeps the other entries."""
-        track = Track.of_survivors(self.group.layout, torch.stack([~kept, kept]), lambda lane: (keys, values))
+        track = Track.of_survivors(self.group.layout, torch.stack([~kept, kept]), lambda member: (keys, values))
         self.group = replace(self.group, tracks=(track, *self.group.tracks[1:]))
 
     def read(self):

@@ -278,7 +278,7 @@ def test_the_forward_that_trl_adds_is_served_and_hides_nothing_beneath_it(model)
         assert "a replaced forward" in as_stock(lambda: model.generate(SAME_ROWS, **FIVE)).reason
 
 
-# The shape of TRL's wrapper. tests/integration/trl_rollouts.py runs the real one.
+# The shape of TRL's wrapper. tests/patching/trl_rollouts.py runs the real one.
 TRL_FORWARD = """
 import functools, types
 def add_fused_lm_head(model):

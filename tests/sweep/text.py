@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import cachekit
+from cachekit.graphs.capture import CAPTURERS
+from cachekit.graphs.replay import replays_of
 from cachekit.model.profile import Profile
-from cachekit.steps.capture import CAPTURERS
-from cachekit.steps.replay import replays_of
 from tests import zoo
+from tests.graphs.stand_in import Device, capturable
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
 from tests.masked import choices, masked_logits
-from tests.steps.stand_in import Device, capturable
 from tests.sweep.verdicts import LOGITS, agree, generated, last_step, packed, patched, verdict, worst
 
 IDS, MASK = tokens(2, 21), left_padded(21, 0, 6)

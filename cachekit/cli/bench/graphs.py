@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from cachekit.cli.bench.meters import seconds_each
-from cachekit.steps.replay import Replay
+from cachekit.graphs.replay import Replay
 
 
 @dataclass

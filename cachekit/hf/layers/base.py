@@ -10,7 +10,7 @@ from cachekit.memory.lending import LendingPager
 from cachekit.memory.parts import Part
 from cachekit.model.kinds import LayerSpec
 
-Rows = torch.Tensor | Sequence[int]
+RowIndices = torch.Tensor | Sequence[int]
 LAYERS: dict[str, Any] = {}  # kind -> what builds its layer from a spec, a pager and an index
 
 
@@ -57,7 +57,7 @@ class Layer:
     def crop(self, tokens_to_remove: int) -> None:
         crop_layers([self], tokens_to_remove)
 
-    def reorder_cache(self, beam_idx: Rows) -> None:
+    def reorder_cache(self, beam_idx: RowIndices) -> None:
         if self.rows:
             select_rows([self], row_list(beam_idx, self.rows))
 
@@ -119,7 +119,7 @@ def _parts(layers: Sequence[Layer]) -> list[Any]:
     return [part for layer in layers for part in layer.parts.values()]
 
 
-def row_list(rows: Rows, batch: int) -> list[int]:
+def row_list(rows: RowIndices, batch: int) -> list[int]:
     """Indices, negative ones too, or a boolean mask, as a list of indices."""
     try:
         index = torch.as_tensor(rows, device="cpu")

@@ -8,7 +8,7 @@ from transformers.cache_utils import DummyLayer
 
 from cachekit.hf.layers.base import LAYERS, Layer
 from cachekit.memory.lending import LendingPager
-from cachekit.memory.parts import Part, Record, Rows, Tensors
+from cachekit.memory.parts import Part, Record, StateRows, Tensors
 from cachekit.model.kinds import LayerSpec
 from cachekit.plan.shapes import stock_layer
 
@@ -78,7 +78,7 @@ class StockPart(Part):
                 tensors[f"{name}.{_SCALAR}"] = torch.full((len(tensors["keys"]),), value, device="cpu")
         return Record(self.length, tensors, can_crop=not self._forgets)
 
-    def restore(self, rows: Rows, length: int) -> None:
+    def restore(self, rows: StateRows, length: int) -> None:
         self.reset()
         tensors = rows.tensors(shared=_NEVER_WRITTEN)
         self.layer.lazy_initialization(tensors["keys"], tensors["values"])

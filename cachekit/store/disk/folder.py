@@ -69,8 +69,8 @@ class Folder:
         data = save(tensors, metadata | {"checksum": checksum(text, tensors)})
         for folder in (self.root, path.parent.parent, path.parent):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(path, path.parent) as draft:
-            draft.write_bytes(data)
+        with replacing(path, path.parent) as temporary:
+            temporary.write_bytes(data)
         self._bytes_left -= max(len(data), _LEAST_BYTES)
         self._entries_left -= path.parent.name != "parts"
 
@@ -99,7 +99,7 @@ class Folder:
         self._entries_left = _SLACK * MOST_ENTRIES
 
     def _files(self) -> Iterator[_File]:
-        """On the way, this removes dead writers' drafts, idle journals, and the folders that have no files left."""
+        """On the way, this removes dead writers' files, idle journals, and the folders that have no files left."""
         stale = time.time() - _DRAFT_SECONDS
         for folder, _, names in os.walk(self.root, topdown=False):
             is_part = os.path.basename(folder) == "parts"

@@ -25,8 +25,8 @@ _NAMES_A_LOOKUP = 64  # a shelf with n times as many entries is listed at every 
 _ATTEMPTS = 16  # of a lookup whose entries turn out to be gone or unusable
 
 
-def name_of(keys: np.ndarray) -> str:
-    return xxhash.xxh3_128_hexdigest(keys.tobytes()) + ".safetensors"
+def name_of(hashes: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(hashes.tobytes()) + ".safetensors"
 
 
 class Shelf:
@@ -42,21 +42,21 @@ class Shelf:
         self._journal = Journal(folder.root / name / "journal")
         self._until_listing = 0  # lookups
 
-    def shared(self, keys: np.ndarray) -> tuple[int, list[str]]:
-        """How many of `keys` some entry has, and the entries to start from, of which the last is the longest."""
+    def shared(self, hashes: np.ndarray) -> tuple[int, list[str]]:
+        """How many of `hashes` some entry has, and the entries to start from, of which the last is the longest."""
         with self._lock:
             self._refresh()
-            shared, within, beyond = self._tree.match(keys)
+            shared, within, beyond = self._tree.match(hashes)
         return shared, [*within[-MAX_CHECKPOINTS:], *filter(None, [beyond])]
 
     def find(self, row: Row, regime: Regime, least: int) -> tuple[Sequence, int, str | None]:
         """A start for `row` of more than `least` tokens if there is one, the shared length, and the entry's name."""
         for _ in range(_ATTEMPTS):
-            (shared, names), best, chosen, name = self.shared(row.keys), EMPTY, None, ""
+            (shared, names), best, chosen, name = self.shared(row.hashes), EMPTY, None, ""
             try:
                 for name in reversed(names) if shared > least else ():
-                    keys, entry = self._read(name)
-                    if (common := common_length(keys, row.keys)) <= max(best.length, least):
+                    hashes, entry = self._read(name)
+                    if (common := common_length(hashes, row.hashes)) <= max(best.length, least):
                         break
                     self.parts.check_finite(entry)
                     found = resumed(self.parts.outline(entry), row, regime, common)  # so only what it needs is read
@@ -98,14 +98,14 @@ class Shelf:
             news, gone, due = news - self._known, set(), self._until_listing
         # Until this ends, an interrupt leaves no index.
         tree, known, self._tree, self._known, self._until_listing = self._tree, self._known, Tree(), set(), 0
-        for keys in list(tree.keys_of(gone)) if gone else ():
-            tree.remove(keys)
+        for hashes in list(tree.hashes_of(gone)) if gone else ():
+            tree.remove(hashes)
         known -= gone
         for name in news:
             try:
-                if name != name_of(keys := self._read(name)[0]):
+                if name != name_of(hashes := self._read(name)[0]):
                     raise Damaged(f"{self.entries / name} is misplaced")
-                tree.put(keys, name)
+                tree.put(hashes, name)
                 known.add(name)
             except FileNotFoundError:
                 pass
@@ -123,10 +123,10 @@ class Shelf:
             return bool(entry["logits"] or not needs_logits) and self.folder.mark_used(self._paths(name, entry))
         return False
 
-    def write(self, keys: np.ndarray, sequence: Sequence) -> None:
-        if not self.mark_used(name := name_of(keys), needs_logits=sequence.logits is not None):
+    def write(self, hashes: np.ndarray, sequence: Sequence) -> None:
+        if not self.mark_used(name := name_of(hashes), needs_logits=sequence.logits is not None):
             entry = {"finite": True, **self.parts.written(sequence)}  # release 0.2.0 also kept what had overflowed
-            self.folder.write(self.entries / name, json.dumps(entry), {"keys": torch.from_numpy(keys)})
+            self.folder.write(self.entries / name, json.dumps(entry), {"keys": torch.from_numpy(hashes)})
             self.folder.mark_used(self._paths(name, entry))
             self._journal.add(name)
 

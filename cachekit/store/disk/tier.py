@@ -34,7 +34,7 @@ _SHELVES = 256  # whose indexes are kept
 
 class _Task(NamedTuple):
     action: Callable[[], object]
-    blocks: list[Any]  # the pages and bundles that it keeps alive
+    blocks: list[Any]  # the pages and batch states that it keeps alive
     devices: tuple[torch.device, ...]  # that it copies from
 
 
@@ -114,13 +114,13 @@ class Disk:
 
     # Writing.
 
-    def keep(self, shelf: Shelf, keys: np.ndarray, sequence: Sequence) -> None:
+    def keep(self, shelf: Shelf, hashes: np.ndarray, sequence: Sequence) -> None:
         blocks, devices = sequence.blocks_of_memory, shelf.parts.home.devices
         if (nbytes := sum(map(nbytes_of, blocks))) > self.folder.max_bytes:
             return self._warn("size", "a prefix is larger than max_disk_bytes")
         if self._backlog > max(self._max_backlog, 2 * nbytes):  # a long prompt's checkpoints have its pages
             return self._warn("backlog", "prefixes come faster than the disk takes them")
-        return self.later(partial(shelf.write, keys, sequence), blocks, devices)
+        return self.later(partial(shelf.write, hashes, sequence), blocks, devices)
 
     def later(
         self, action: Callable[[], object], blocks: list[Any] | None = None, devices: tuple[torch.device, ...] = ()

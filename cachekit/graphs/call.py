@@ -1,0 +1,145 @@
+"""One step on one cache: what a graph is given, and how its result becomes part of the cache."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter, ge
+from typing import Any
+
+import torch
+
+from cachekit.errors import CacheError
+from cachekit.graphs import ops
+from cachekit.graphs.autocast import autocast_dtype, autocast_within
+from cachekit.graphs.limits import padded_count, reach_for
+from cachekit.graphs.traced import Step, held_tensors
+from cachekit.hf.core import Core
+from cachekit.memory.allocation import to_device
+from cachekit.memory.group import Write
+from cachekit.memory.parts import Tensors
+from cachekit.model.profile import Encoded, Profile
+
+Forward = Callable[[], torch.Tensor]
+Function = Callable[[Any, Tensors], torch.Tensor]  # a `Step`, or what a compiler has made of one
+
+
+@dataclass
+class StepCall:
+    profile: Profile
+    core: Core
+    tokens: torch.Tensor  # or their embeddings
+    positions: torch.Tensor
+    pads: list[int]
+    length: int  # of the cache before the step
+    encoded: Encoded | None
+    eager: Forward
+    width: int  # of the mask, if the step needs one
+    replays: bool  # whether a replay may take it
+
+    def __post_init__(self) -> None:
+        self.model, self.version, self.new = self.profile.model, self.profile.watch.latest, self.tokens.shape[1]
+        self.count = padded_count(self.new) if self.replays else self.new  # the tokens that a replay is given
+        self.reach = reach_for(self.length + self.count)
+        self._read_cache()
+
+    def _read_cache(self) -> None:
+        self.groups = sorted(self.core.pager.distinct(), key=attrgetter("layers"))
+        self.state, self.constants = held_tensors(self.core, self.encoded)
+
+    # What a graph of it depends on.
+
+    @property
+    def facts(self) -> tuple[Any, ...]:
+        """How the model computes, in the same words in every process."""
+        return autocast_dtype(self.model.device.type), self.version.training, self.version.numbers
+
+    @property
+    def layouts(self) -> tuple[Any, ...]:
+        return tuple([(group.layers, group.layout, group.has_survivors) for group in self.groups])
+
+    @property
+    def shapes(self) -> tuple[Any, ...]:
+        """All that a replay fixes, besides the model and the width."""
+        tokens = len(self.tokens), self.count, self.tokens.shape[2:], self.tokens.dtype
+        held = [(name, tensor.shape, tensor.dtype) for name, tensor in (self.state | self.constants).items()]
+        return tokens, self.positions.shape[:-1], self.layouts, *held
+
+    @property
+    def stores_padding(self) -> bool:
+        """Then only a mask can hide it."""
+        return not all(all(map(ge, group.pads, self.pads)) for group in self.groups)
+
+    # Taking it.
+
+    def given(self, count: int) -> Tensors:
+        """What changes with each step. The last token and position are repeated up to `count`."""
+        return {
+            "tokens" if self.tokens.ndim == 2 else "embeds": _padded(self.tokens, 1, count),
+            "positions": _padded(self.positions, -1, count),
+            "pads": torch.tensor(self.pads, device="cpu"),
+            "length": torch.tensor(self.length, device="cpu"),
+        }
+
+    def inputs(self, step: Step, count: int) -> Tensors:
+        device = self.model.device
+        given = {name: to_device(tensor, device) for name, tensor in self.given(count).items()}
+        return step.inputs(given, self.width) | self.state | self.constants
+
+    def run(self, step: Step, function: Function, as_captured: bool = False) -> torch.Tensor:
+        count = self.count if as_captured else self.new
+        writes = self.fixed_writes(step) if as_captured else self.writes(count, origin=None)
+        with ops.bound(writes):
+            logits = function(self.model, self.inputs(step, count))
+        return self.finish(writes, logits, count)
+
+    def writes(self, count: int, origin: int | None = 0) -> list[Write]:
+        pager = self.core.pager
+        return [Write(group, count, pager.undo, pager.spare, origin=origin) for group in self.groups]
+
+    def fixed_writes(self, step: Step) -> list[Write]:
+        """Through these, attention sees the cache only as tables that other steps' can be loaded into."""
+        writes = self.writes(self.count)
+        for write in writes:
+            write.fix(step.reach or self.width, direct=bool(step.reach))
+        return writes
+
+    def finish(self, writes: list[Write], logits: torch.Tensor, count: int) -> torch.Tensor:
+        """Keep the real tokens among the `count` that were written, and return their logits."""
+        pager, extra = self.core.pager, count - self.new
+        pager.regroup(list(pager.groups), [write.result(write.before.layers, extra) for write in writes])
+        for part in self.core.parts().values():  # a graph runs none of their Python
+            part.length = part.length and self.length + self.new
+        return logits[:, :-extra] if extra else logits
+
+    # Checking a graph against the eager step.
+
+    @contextmanager
+    def taken_back(self, only_on_error: bool = False) -> Iterator[None]:
+        undo, undoes = self.core.layers_undo_point(), True
+        self._read_cache()
+        try:
+            yield
+            undoes = not only_on_error
+        finally:
+            if undoes:
+                undo()
+                self._read_cache()
+
+    def eager_logits(self) -> torch.Tensor:
+        """Changes nothing. Call it outside a verdict's guard, as an error here is no graph's fault."""
+        with self.taken_back():
+            return self.eager().float()
+
+    def require_near(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
+        found, expected = (t.where(expected.isfinite(), 0) for t in (logits[:, -expected.shape[1] :].float(), expected))
+        error = float((found - expected).norm() / expected.norm().clamp(min=1e-20))
+        kind = logits.device.type
+        casts = torch.is_autocast_enabled(kind) or autocast_within(self.model.modules(), kind)
+        if not error < (0.1 if casts or self.model.dtype.itemsize < 4 else 0.005):
+            raise CacheError(f"its logits differ from an eager step's by {error:.1%}")
+
+
+def _padded(tensor: torch.Tensor, axis: int, count: int) -> torch.Tensor:
+    if not (missing := count - tensor.shape[axis]):
+        return tensor
+    return torch.cat([tensor, *[tensor.narrow(axis, -1, 1)] * missing], axis)

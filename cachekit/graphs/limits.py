@@ -1,0 +1,65 @@
+"""Which steps can be graphs, and how wide their masks are."""
+
+from typing import Any
+
+from cachekit.graphs.capture import CAPTURERS
+from cachekit.model.kinds import decoder_of, mask_ignores_window, rotary_threshold
+from cachekit.model.walk import Version
+from cachekit.model.wrappers import is_spread
+from cachekit.plan.packing import SHORT_STEP
+from cachekit.plan.plan import CachePlan
+from cachekit.plan.sizing import Sizing, round_up
+
+
+def obstacle(model: Any, plan: CachePlan) -> str | None:
+    """Why this model's step cannot be a graph."""
+    config = model.config
+    reasons = {
+        plan.traits.no_graph: plan.traits.no_graph,
+        f"{plan.why_stock_layers}, and those grow": plan.has_stock_layers,
+        "its rotary frequencies change with each token": rotary_threshold(decoder_of(config))[1],
+        "its mask ignores the window that its cache applies": mask_ignores_window(config, plan.specs),
+        "its attention is neither sdpa nor eager": config._attn_implementation not in ("sdpa", "eager"),
+        "it or its cache lies on several devices": plan.sizing.offloaded or is_spread(model),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def can_replay(model: Any, plan: CachePlan) -> bool:
+    return (
+        model.device.type in CAPTURERS
+        and not plan.traits.no_capture
+        and getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
+        # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
+        and type(model).forward.__module__.startswith("transformers.models.")
+    )
+
+
+def runs_other_code(version: Version) -> bool:
+    """Within a forward. Code that only makes its inputs has run by then."""
+    return version.hooked or any(code.input_step is None for code in version.foreign)
+
+
+def reach_for(stop: int) -> int:
+    """The columns that a direct step's tables have room for. Spare room costs a few bytes a page, and no time."""
+    return round_up(stop, 1 << 17, 1)
+
+
+def padded_count(new: int) -> int:
+    """A replay serves one number of tokens, so a step that checks drafts is padded to one of a few."""
+    return 1 if new == 1 else 4 if new <= 4 else SHORT_STEP
+
+
+def padded_rows(rows: int, compiled: bool) -> int:
+    """For a batch whose rows come and go. Each size takes a capture, or a compilation, which costs far more."""
+    return round_up(rows, 1, 1 if compiled else 2)
+
+
+def width_for(context: int | None, sizing: Sizing, stop: int, replayed: bool, fixed: bool) -> int:
+    """Columns of the mask for a step that ends at `stop`. A replay, or a graph of `fixed` shapes, serves one width."""
+    if sizing.reserved and (replayed or fixed):
+        width = sizing.slots(stop)
+    else:
+        width = round_up(stop, 256, 1) if fixed else round_up(stop, 512, 4) if replayed else round_up(stop, 64, 16)
+    # Some models slice tables as long as their context by the mask's width.
+    return min([width, *(limit for limit in (sizing.limit, context) if limit and limit >= stop)])

@@ -1,0 +1,175 @@
+"""Takes a decode step through the best graph at hand: a replay, a compiled step, or none."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from itertools import takewhile
+from operator import is_not
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from cachekit.errors import CacheError
+from cachekit.graphs.autocast import autocast_dtype, autocast_within
+from cachekit.graphs.call import Forward, StepCall
+from cachekit.graphs.experts import graph_loses
+from cachekit.graphs.limits import can_replay, obstacle, padded_count, runs_other_code, width_for
+from cachekit.graphs.programs import Program, program_for
+from cachekit.graphs.replay import Replay, replay_for
+from cachekit.graphs.settings import Compiling, give_up
+from cachekit.graphs.traced import Step
+from cachekit.graphs.trials import steps_for
+from cachekit.hf.cache import Cache
+from cachekit.model.profile import Encoded, Profile
+from cachekit.model.storage import require_storage
+from cachekit.model.walk import Version
+from cachekit.plan.packing import SHORT_STEP
+
+_SETS_OF_CONSTANTS = 4  # in one state or call
+
+
+def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
+    """None where every step will be eager."""
+    replays = can_replay(profile.model, cache.plan)
+    if compiling.mode is False or not (compiling.mode or replays):
+        return None
+    if reason := obstacle(profile.model, cache.plan):
+        if compiling.mode:
+            give_up(compiling, reason)
+        return None
+    return Stepper(profile, compiling, replays)
+
+
+class Stepper:
+    """Serves one state or call. Its caller reads the profile's watch before each step."""
+
+    def __init__(self, profile: Profile, compiling: Compiling, replays: bool) -> None:
+        self.profile, self.model, self.compiling, self.replays = profile, profile.model, compiling, replays
+        self.kind, self.watch = profile.model.device.type, profile.watch
+        self.has_replayed = False  # whether the last step was a replay that needed no check
+        self._has_warned = False
+        self._constants: set[tuple[str, int]] = set()
+        self._loses = lru_cache(None)(partial(graph_loses, self.model))  # by the tokens in a step
+        self._followed: Version | None = None  # the model, as `_follow` last saw it
+
+    def run(
+        self,
+        cache: Cache,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        pads: list[int],
+        encoded: Encoded | None,
+        eager: Forward,
+    ) -> torch.Tensor:
+        """Feed `[batch, new]` real tokens, or their embeddings, and return their logits.
+
+        `eager` does the same without a graph.
+        """
+        self.has_replayed = False
+        if (call := self._call_for(cache, tokens, positions, pads, encoded, eager)) is None:
+            return eager()
+        with torch.inference_mode(False), torch.no_grad(), self._autocast():
+            graph = self._ready.get(self._key(call))
+            if graph is None:
+                return self._run_and_prepare(call)
+            self.has_replayed = call.replays
+            return graph(call)
+
+    def do_without(self, reason: str) -> None:
+        """For a step that no graph can take. Raises or warns once if compiling was asked for."""
+        if self.compiling.mode and not self._has_warned:
+            give_up(self.compiling, reason)
+            self._has_warned = True
+
+    # Which steps a graph can take.
+
+    def _call_for(
+        self,
+        cache: Cache,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        pads: list[int],
+        encoded: Encoded | None,
+        eager: Forward,
+    ) -> StepCall | None:
+        core, length, new = cache.core, cache.get_seq_length(), tokens.shape[1]
+        # A graph leaves only the last recurrent state, so it cannot serve a step that may be taken back.
+        keeps_states = any(new > 1 or getattr(part, "depth", 0) for part in core.parts().values())
+        if max(pads) >= length or new > SHORT_STEP or keeps_states:
+            return None
+        if (version := self.watch.latest) is not self._followed:
+            self._follow(version)
+        if not self._allows_graphs:
+            return None
+        core.admit(0, length, new, None)
+        core.pager.flush()
+        replays = self._allows_replays and self._can_replay(cache, len(pads), length, new)
+        if not (replays or self.compiling.mode):
+            return None
+        if version.why_freed:
+            raise CacheError(version.why_freed)
+        require_storage(tokens, positions)
+        stop = length + (padded_count(new) if replays else new)
+        is_fixed = self.compiling.config.dynamic is False
+        width = width_for(self.profile.context, cache.plan.sizing, stop, replays, is_fixed)
+        return StepCall(self.profile, core, tokens, positions, pads, length, encoded, eager, width, replays)
+
+    def _follow(self, version: Version) -> None:
+        """Work out all that depends only on the model, which has changed."""
+        self._allows_graphs = not (self.profile.why_random() or self._keeps_changing(version))
+        self._allows_replays = self.replays and not runs_other_code(version)
+        # A graph calls the model and not its wrappers, so it takes on their autocast.
+        wrappers = takewhile(partial(is_not, self.model), self.profile.given.modules())
+        self._autocast: Callable[[], Any] = autocast_within([*wrappers, self.model], self.kind) or nullcontext
+        # Checked graphs, by `_key`. The model owns them, and may drop one at any time.
+        self._ready: WeakValueDictionary[Any, Replay | Program] = WeakValueDictionary()
+        self._followed = version
+
+    def _keeps_changing(self, version: Version) -> bool:
+        """Each set of constants takes a graph of its own, which a few steps do not pay for."""
+        if len(self._constants) <= _SETS_OF_CONSTANTS:
+            self._constants.add((version.numbers, version.objects))
+        if len(self._constants) > _SETS_OF_CONSTANTS:
+            self.do_without("an attribute of one of its modules keeps changing")
+        return len(self._constants) > _SETS_OF_CONSTANTS
+
+    def _can_replay(self, cache: Cache, rows: int, length: int, new: int) -> bool:
+        count, limits = padded_count(new), (cache.plan.sizing.limit, self.profile.context)
+        if count > new and any(limit and length + count > limit for limit in limits):
+            return False  # there is no room for its padding
+        fills_sinks = any(track.length and track.fills_sinks for track in cache.core.pager.tracks)
+        return not (fills_sinks or self._loses(rows * count))
+
+    def _key(self, call: StepCall) -> tuple[Any, ...]:
+        """Equal for steps that take the same graph, as long as the model is unchanged."""
+        sizes = call.shapes, call.width, call.reach, len(call.core.layers)
+        return sizes, call.replays, call.stores_padding, autocast_dtype(self.kind), torch.get_num_threads()
+
+    # The steps before a graph is ready. Each gets it one stage further: compiled, checked, captured, checked.
+
+    def _run_and_prepare(self, call: StepCall) -> torch.Tensor:
+        if not (steps := steps_for(call)):
+            return call.eager()
+        for step in steps if self.compiling.mode else ():
+            program = program_for(call, step, self.compiling)
+            if program.verdict.passed:
+                return self._capture_or_run(call, step, program)
+            if (logits := program.run_first(call, self.compiling)) is not None:
+                return logits
+            if not program.gives_way:
+                break
+        return self._capture_or_run(call, steps[0], None)
+
+    def _capture_or_run(self, call: StepCall, step: Step, program: Program | None) -> torch.Tensor:
+        graph = replay_for(call, step, program) if call.replays else program
+        if isinstance(graph, Replay) and not graph.verdict.passed:
+            if (logits := graph.run_first(call)) is not None:
+                return logits
+            graph = None
+        if graph is None:
+            return call.eager() if program is None else program(call)
+        if program is not None or not self.compiling.mode:  # else a compiled step may yet take over
+            self._ready[self._key(call)] = graph
+        self.has_replayed = call.replays
+        return graph(call)

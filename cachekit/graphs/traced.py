@@ -1,0 +1,133 @@
+"""A step as a function of tensors: its position is a tensor, and keys and values stay behind two operators."""
+
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import transformers
+
+from cachekit.graphs import ops
+from cachekit.hf.core import Core
+from cachekit.hf.encoder_decoder import Crossed
+from cachekit.hf.layers.base import LAYERS
+from cachekit.hf.layers.cross import CrossLayer
+from cachekit.hf.masks import LazyMask, Padding
+from cachekit.memory.parts import LazyPart, Tensors
+from cachekit.model.kinds import LayerSpec
+from cachekit.model.profile import Convention, Encoded
+from cachekit.model.storage import require_storage
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Takes `tokens` or `embeds`, `positions`, `length` and `held_tensors`. Returns all logits.
+
+    A direct step builds no mask and gathers no keys, so it serves every length up to its `reach` at no cost. It also
+    takes each row's `pads`. Any other takes a `mask`, `[batch, width]`.
+    """
+
+    convention: Convention
+    specs: tuple[LayerSpec, ...]
+    reach: int | None
+
+    def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
+        held: dict[str, Tensors] = {}
+        for path, tensor in inputs.items():
+            part, _, name = path.rpartition("/")
+            held.setdefault(part, {})[name] = tensor
+        pager: Any = TracedPager(inputs["length"], self.reach or inputs["mask"].shape[1], bool(self.reach))
+        layers = [LAYERS[spec.kind](spec, pager, index) for index, spec in enumerate(self.specs)]
+        cross = [CrossLayer(spec, pager, index) for index, spec in enumerate(self.specs) if "encoded" in inputs]
+        for layer in layers + cross:
+            for name, part in layer.parts.items():
+                part.hold(held.get(f"{layer.index}.{name}", {}))
+                part.length = inputs["length"]
+        # Every token of a step is real.
+        mask = None if self.convention.mask_new_tokens_only else self._mask(inputs)
+        cache, encoded = StepCache(layers, pager, Padding(mask, None) if self.reach else None), None
+        if cross:
+            cache, encoded = Crossed(cache, cross), (inputs["encoded"], inputs.get("encoded_mask"))
+        given = {"input_ids": inputs["tokens"]} if "tokens" in inputs else {"inputs_embeds": inputs["embeds"]}
+        arguments = self.convention.arguments(given, cache, inputs["length"], mask, inputs["positions"], encoded, 0)
+        return model(**arguments).logits
+
+    def inputs(self, given: Tensors, width: int) -> Tensors:
+        """Fresh copies have the strides, and the freedom from inference mode, that the graph was traced with."""
+        inputs = {
+            name: torch.empty(t.shape, dtype=t.dtype if name == "embeds" else torch.long, device=t.device).copy_(t)
+            for name, t in given.items()
+        }
+        if self.reach is None:
+            inputs["mask"] = _padding_mask(inputs, width)
+            del inputs["pads"]
+        return inputs
+
+    def _mask(self, inputs: Tensors) -> torch.Tensor:
+        if self.reach is None:
+            return inputs["mask"]
+        if torch.compiler.is_compiling():
+            return _padding_mask(inputs, self.reach)
+        pads = inputs["pads"]
+        return LazyMask.of((len(pads), self.reach), torch.long, pads.device, partial(_padding_mask, inputs, self.reach))
+
+
+step_for = lru_cache(maxsize=None)(Step)  # equal steps are one object, which is quick to look up
+
+
+def _padding_mask(inputs: Tensors, width: int) -> torch.Tensor:
+    columns, stop = torch.arange(width, device=inputs["pads"].device), inputs["length"] + inputs["positions"].shape[-1]
+    return ((columns >= inputs["pads"][:, None]) & (columns < stop)).long()
+
+
+def held_tensors(core: Core, encoded: Encoded | None) -> tuple[Tensors, Tensors]:
+    """What a graph writes by itself, which is recurrent state, and what it only reads."""
+    if encoded is None and not core.parts() and not core.parts(cross=True):
+        return {}, {}
+
+    def of(cross: bool) -> Tensors:
+        parts = [(name, part) for name, part in core.parts(cross).items() if isinstance(part, LazyPart)]
+        return {f"{path}/{name}": tensor for path, part in parts for name, tensor in sorted(part.tensors.items())}
+
+    given = {name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None}
+    state, constants = of(cross=False), given | of(cross=True)
+    require_storage(*state.values(), *constants.values())
+    return state, constants
+
+
+class TracedPager:
+    """Takes the pager's place. Masks span all `width` columns, so that their shape does not depend on the position."""
+
+    def __init__(self, start: torch.Tensor, width: int, direct: bool) -> None:
+        self.start, self.width, self.direct = start, width, direct
+        self.new: dict[int, int] = {}
+
+    def add(self, layer: int, spec: LayerSpec) -> None:
+        """The real pager knows the layer already."""
+
+    def length(self, layer: int) -> torch.Tensor:
+        return self.start + self.new[layer] if layer in self.new else self.start
+
+    def mask_sizes(self, layer: int, new: int) -> tuple[int, int]:
+        return self.width, 0
+
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        self.new[layer] = keys.shape[2]
+        return ops.update(layer, keys, values, self.width, self.direct)
+
+
+class StepCache(transformers.Cache):
+    is_compileable = is_initialized = True
+
+    def __init__(self, layers: list[Any], pager: TracedPager, padding: Padding | None) -> None:
+        super().__init__(layers=layers)
+        self.pager, self.cachekit_padding = pager, padding
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self.pager.length(layer_idx)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.pager.mask_sizes(layer_idx, query_length)
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return self.pager.width

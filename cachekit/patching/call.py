@@ -1,0 +1,197 @@
+"""One patched `generate` call. transformers' loops run as ever; the cache and the prefill are ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from cachekit.engine.prefill import check_owner
+from cachekit.engine.runner import NotFilled
+from cachekit.errors import CacheError, check_rows
+from cachekit.formatting import format_bytes
+from cachekit.hf.cache import Cache
+from cachekit.hf.encoder_decoder import outer
+from cachekit.memory.allocation import device_memory
+from cachekit.patching import stock_calls
+from cachekit.patching.generate_prompt import DecoderInputs, LeftToStock, read_prompts
+from cachekit.patching.handover import hand_over
+from cachekit.patching.request import GenerateRequest
+from cachekit.patching.served import ServedCall
+from cachekit.patching.settings import ActivePatches, CallReport
+from cachekit.patching.stand_in import StandIn
+from cachekit.prompts.prompt import Prompt, Source
+
+Original = Callable[..., Any]
+
+
+class Call:
+    """`run` calls transformers' `generate`, which calls back into `overrides.py` for the cache, prefill and loop.
+
+    The prefill comes to `start`. From there on either `served` takes the steps, or `request.reason` says why not.
+    """
+
+    def __init__(self, request: GenerateRequest, patches: ActivePatches) -> None:
+        self.request, self.model, self.patches = request, request.model, patches
+        self.cache: Cache | None = request.cache if request.has_our_cache else None
+        self.stand_in = StandIn(self.model)
+        embeds, mask = None if request.has_encoder else request.passed.get("inputs_embeds"), request.mask
+        self.given = DecoderInputs(request.input_ids, embeds, mask, mask.shape[-1] if torch.is_tensor(mask) else None)
+        self.prompts: list[Prompt] | None = None  # read early, where the call has images or audio
+        self.served: ServedCall | None = None
+        self.before: stock_calls.StockCall | None = None  # what the cache held, if transformers goes on from it
+        self.reused = 0
+
+    def run(self, generate: Original) -> Any:
+        undo = self.cache.core.undo_point() if self.cache is not None else None
+        try:
+            result = generate(self.model, **self._arguments())
+            self._finish(result if isinstance(result, torch.Tensor) else getattr(result, "sequences", None))
+        except BaseException:
+            if self.cache is not None and undo is not None:
+                self._stop_recording()
+                undo()
+            raise
+        finally:
+            self._report()
+        return result
+
+    def _finish(self, sequences: Any) -> None:
+        """Have the cache know its tokens, for the next call that brings it."""
+        self._stop_recording()
+        if self.served is not None and self.served.outlives:
+            self.served.record(sequences[:, self.given.ids.shape[1] :])
+        elif self.served is None and self.cache is not None:
+            stock_calls.note(self.request, self.cache, self.given, self.before, sequences)
+
+    def _stop_recording(self) -> None:
+        if self.cache is not None and (self.request.speculates or self.served is not None):
+            self.cache.core.stop_recording()
+
+    def _arguments(self) -> dict[str, Any]:
+        """Check the call, and return what transformers gets: not the images or audio, if cachekit reads those."""
+        request = self.request
+        self._check_copies()
+        if self.cache is not None:
+            if request.arguments.get("cache_implementation") is not None:
+                raise CacheError(
+                    "generate got both a cache and cache_implementation. Pass the latter to prepare_cache."
+                )
+            check_owner(self.model, self.cache)
+            self.before = stock_calls.what_it_continues(request, self.given)
+        if request.media and request.reason is None and request.input_ids is not None:
+            try:  # now, as transformers could not run the prompt once they have been taken out
+                self.prompts = read_prompts(request, self.given, held_back=int(request.speculates))
+            except LeftToStock as reason:
+                request.reason = str(reason)
+        request.check_stock_can_serve()
+        ours = request.reason is None or self._leave_to_stock()
+        return {name: value for name, value in request.arguments.items() if not (ours and name in request.media)}
+
+    def _check_copies(self) -> None:
+        """Before transformers repeats the inputs for each beam or sample."""
+        counts = [self.request.option(name) for name in ("num_beams", "num_return_sequences")]
+        if (copies := max((count for count in counts if isinstance(count, int)), default=1)) == 1:
+            return
+        check_rows(rows := copies * (len(self.given.ids) if torch.is_tensor(self.given.ids) else 1))
+        profile = self.request.profile
+        if self.request.reason is None and (nbytes := 4 * rows * profile.vocab) > device_memory(profile.device):
+            raise CacheError(
+                f"The scores of {rows:,} rows take {format_bytes(nbytes)}, which is more than {profile.device} has. "
+                "Lower num_beams or num_return_sequences."
+            )
+
+    def _leave_to_stock(self) -> bool:
+        """Returns whether the cache has read the call's images all the same."""
+        request = self.request
+        if self.patches.strict:
+            raise CacheError(
+                f"cachekit would leave this call to transformers, as {request.reason}. Patch without strict=True to "
+                "allow that."
+            )
+        lost = {name for name in request.defaults if not request.builds_cache or name == "prefill_chunk_size"}
+        if lost:
+            self.patches.warn_of_defaults(lost, str(request.reason))
+        if not request.has_our_cache:
+            return False
+        has_images = hand_over(request, self.given)
+        if not (held := request.cache.get_seq_length()):
+            self.before = None
+        if isinstance(mask := self.given.mask, torch.Tensor):
+            self.reused = int(mask[..., :held].count_nonzero())
+        elif held:
+            self.reused = self.given.tokens // (self.given.length + self.given.earlier) * held
+        return has_images
+
+    def _report(self) -> None:
+        tokens, reason = self.given.tokens, self.request.reason
+        if self.served is not None:
+            tokens, self.reused = self.served.tokens, self.served.reused
+        if reason is not None and self.patches.strict:
+            reason, tokens = f"refused the call, as {reason}", 0
+        elif reason is not None:
+            left = "the call" if self.cache is None else "the forwards, over cachekit's cache,"
+            reason = f"left {left} to transformers, as {reason}"
+        elif self.served is None:
+            reason = "the call failed before the end of its prefill"
+        self.patches.report(CallReport(self.served is not None, reason, tokens, self.reused, tokens - self.reused))
+
+    def start(
+        self, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], held_back: int
+    ) -> None:
+        """Run the prefill, or find a reason to leave it to transformers."""
+        request, copies = self.request, max(config.num_beams, config.num_return_sequences)
+        first, self.given = self.given, _given(request, input_ids, config, model_kwargs, copies)
+        if self.cache is not None and request.has_encoder and first.earlier and self.given.length > first.length:
+            raise CacheError(
+                "The mask asks to continue, and generate has put the decoder's start token before the new ids. "
+                "Pass all of decoder_input_ids."
+            )
+        if self.cache is not None and request.profile.traits.replaces_cross_cache:
+            model_kwargs["cache"] = outer(self.cache)
+        if request.reason is not None or self.cache is None:
+            return None
+        try:
+            prompts = self.prompts or read_prompts(request, self.given, held_back)
+        except LeftToStock as reason:
+            return self._leave_the_forwards(str(reason), copies)
+        if (chunk := request.defaults.get("prefill_chunk_size")) is not None:
+            if why_not := request.profile.why_foreign() or request.profile.why_two_way:
+                self.patches.warn_of_defaults(["prefill_chunk_size"], why_not)
+            else:
+                config.prefill_chunk_size = chunk
+        try:
+            self.served = self.stand_in.served = ServedCall(request, self.cache, prompts, config, held_back)
+        except NotFilled:
+            if not request.profile.foreign or self.prompts:  # transformers no longer has the images
+                raise
+            return self._leave_the_forwards("foreign code removes tokens from the cache", copies)
+        return self.served.lay_out(model_kwargs, input_ids.device)
+
+    def _leave_the_forwards(self, reason: str, copies: int) -> None:
+        self.request.reason = reason
+        self.request.check_stock_can_serve()
+        self._leave_to_stock()
+        self.copy_rows(len(self.given.ids), copies)
+
+    def copy_rows(self, rows: int, copies: int) -> None:
+        """transformers copies the rows of its inputs for beams or samples, but not those of a cache."""
+        if self.cache is not None and copies > 1 and self.cache.batch_size == rows:
+            outer(self.cache).batch_repeat_interleave(copies)
+
+
+def _given(
+    request: GenerateRequest, ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], copies: int
+) -> DecoderInputs:
+    """The inputs as `generate` has completed them, without the copies of each row that it made."""
+
+    def once(tensor: Any) -> Any:
+        return tensor[::copies] if isinstance(tensor, torch.Tensor) else None
+
+    prefix = request.prefix
+    mask, source = once(model_kwargs.get(prefix + "attention_mask")), None
+    if prefix and (encoded := model_kwargs.get("encoder_outputs")) is not None:
+        source = Source(*map(once, request.profile.encoded(encoded, model_kwargs.get("attention_mask"))))
+    # generate drops a mask of ones and notes its length.
+    columns = getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
+    return DecoderInputs(once(ids), None if prefix else once(model_kwargs.get("inputs_embeds")), mask, columns, source)

@@ -1,0 +1,148 @@
+"""Lets transformers' decoding loops take their steps through our graphs and kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, StoppingCriteriaList
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from cachekit.engine.rules import keeps_to_itself
+from cachekit.hf.cache import Cache
+from cachekit.hf.encoder_decoder import inner
+from cachekit.patching.served import ServedCall
+
+_STEP_ARGUMENTS = {"cache", "cache_position", "logits_to_keep", "return_dict", "tokenizer", "use_cache"}
+
+
+class NotingCriteria(StoppingCriteriaList):
+    """Notes which rows have stopped, as the loop keeps that to itself."""
+
+    stopped: torch.Tensor | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = super().__call__(*args, **kwargs)
+        self.stopped = result if self.stopped is None else self.stopped | result
+        return result
+
+    @property
+    def pads(self) -> bool:
+        """Or the loop goes on with the tokens of rows that have stopped."""
+        return any(hasattr(rule, "eos_token_id") for rule in self)
+
+
+class _Later:
+    """A truth value that the loop asks for before the prefill, and that counts only after it."""
+
+    def __init__(self, decide: Callable[[], bool]) -> None:
+        self.decide = decide
+
+    def __bool__(self) -> bool:
+        return self.decide()
+
+
+class StandIn:
+    """Takes the model's place as `self` in one loop. Nothing on the model changes, so other threads see nothing."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.served: ServedCall | None = None  # once the prefill was ours
+        self.criteria: NotingCriteria | None = None
+        self._may_overrun = False
+        self._rewind_generator: Callable[[], object] | None = None
+        self._drafts: tuple[Cache, int] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def speculate(self, cache: Cache, earlier: int) -> None:
+        """The loop checks drafts on `cache`, which holds `earlier` columns before the loop's ids."""
+        self._drafts = cache, earlier
+
+    def sample(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run `GenerationMixin._sample`."""
+        if "stopping_criteria" in kwargs:
+            kwargs["stopping_criteria"] = self.criteria = NotingCriteria(kwargs["stopping_criteria"])
+            rules = [*self.criteria, *kwargs.get("logits_processor", [None])]
+            streamer = kwargs.get("streamer")
+            plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
+            self._may_overrun = plain and all(map(keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
+        # The loop records its events on the current device.
+        with torch.cuda.device(device if (device := self._model.device).type == "cuda" else -1):
+            result = loop(self, *args, **kwargs)
+        if self._rewind_generator is not None:
+            self._rewind_generator()
+        return result
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], config: Any) -> Any:
+        """Beside a compiled forward the loop stays a step ahead of the device, and takes one step too many."""
+
+        def decide() -> bool:
+            if (served := self.served) is None or not self._may_overrun or config.is_assistant:
+                return False
+            stepper = served.engine.stepper
+            served.runs_ahead = bool(stepper and stepper.replays and not (served.is_seen or served.profile.foreign))
+            if served.runs_ahead:  # a state's fork, which nobody will see, so the loop need not crop it
+                vars(model_kwargs["cache"]).pop("_is_user_defined", None)
+            return served.runs_ahead
+
+        return _Later(decide)
+
+    def get_compiled_call(self, config: Any) -> Any:
+        return self.__call__
+
+    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        if self._drafts is not None:
+            cache, earlier = self._drafts
+            if inner(kwargs.get("cache")) is cache and (held := cache.get_seq_length()):
+                kwargs["next_sequence_length"] = new = input_ids.shape[1] + earlier - held
+                if not kwargs.get("is_first_iteration") or self.served is not None:
+                    cache.activate_past_recording(recurrent_states_to_keep=new - 1)
+        if self._is_plain:
+            # What the model's own version adds is in its traits, so that these steps match our prefill.
+            return GenerationMixin.prepare_inputs_for_generation(self._model, input_ids, **kwargs)
+        return self._model.prepare_inputs_for_generation(input_ids, **kwargs)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether cachekit serves the call, and no override has a say in a step's inputs."""
+        return self.served is not None and not any(code.input_step for code in self.served.profile.foreign)
+
+    def _reorder_cache(self, cache: Any, rows: torch.Tensor) -> Any:
+        """Beams only trade their sequences."""
+        if self.served is not None and (contents := self.served.cache.core.contents) is not None:
+            self.served.cache.core.commit(lambda: contents.select(rows.tolist()))
+        elif cache is not None:
+            cache.reorder_cache(rows)
+        return cache
+
+    def __call__(self, **inputs: Any) -> Any:
+        """One forward of the loop. The usual step goes to `ServedCall.step`, which feeds each row by itself."""
+        if (served := self.served) is None:
+            return self._model(**inputs)
+        served.check_model()
+        if not self._is_plain:
+            return served.forward(inputs, None)
+        given = {name: value for name, value in inputs.items() if value is not None and value is not False}
+        prefix, cache, tokens = served.request.prefix, given["cache"], given[served.request.prefix + "input_ids"]
+        known = {prefix + name for name in ("input_ids", "position_ids", "attention_mask")} | _STEP_ARGUMENTS
+        others = given.keys() - known - ({"encoder_outputs", "attention_mask"} if prefix else set())
+        contents = served.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
+        # Foreign code may remove tokens, which only transformers' own steps allow.
+        restarts = served.profile.rope_threshold or served.cache.plan.sizing.rolls
+        if contents and (restarts or contents.why_no_padding or not (others or served.profile.foreign)):
+            stopped, pads = (self.criteria.stopped, self.criteria.pads) if self.criteria else (None, False)
+            logits = served.step(contents, tokens, stopped, pads)
+            if served.stopped.all():
+                self._overran(tokens.device)
+            return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
+        if served.runs_ahead and self.criteria and self.criteria.stopped is not None and self.criteria.stopped.all():
+            self._overran(tokens.device)
+            return CausalLMOutputWithPast(logits=served.prefilled.logits[:, None], cache=cache)
+        return served.forward(inputs, others)
+
+    def _overran(self, device: torch.device) -> None:
+        """The step too many must not use up random numbers."""
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        self._rewind_generator = partial(generator.set_state, generator.get_state())

@@ -1,0 +1,15 @@
+import weakref
+
+import pytest
+
+from cachekit.graphs import capture, replay, trials
+from tests.graphs.stand_in import Device
+
+
+@pytest.fixture
+def device(monkeypatch):
+    stand_in = Device(monkeypatch)
+    monkeypatch.setitem(capture.CAPTURERS, "cpu", stand_in.capture)
+    monkeypatch.setattr(replay, "_replays", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(trials, "_verdicts", weakref.WeakKeyDictionary())
+    return stand_in
