@@ -154,12 +154,13 @@ class Engine(Runner):
         if marks is None and not self.lacks(contents):
             return contents
         profile, cache, prompt, missing = self.profile, self.cache, contents.prompt, contents.missing
-        marks = marks or [[]] * prompt.rows if contents.identity is not None and cache.plan.forgets else None
+        keeps_checkpoints = contents.identity is not None and cache.plan.forgets
+        marks = (marks or [[]] * prompt.rows) if keeps_checkpoints else None
         if (sequences := ahead) is None:
             if cache.plan.sizing.limit or prompt.media or prompt.two_way:
                 check_fits(profile, cache.plan, prompt)
             sequences = self.extend(rows_of(prompt), contents.sequences, prompt=prompt, marks=marks)
-        for index, own in enumerate(sequences) if marks else ():
+        for index, own in enumerate(sequences) if keeps_checkpoints else ():
             if missing[index] and checkpoint_is_due(cache, own, own.length):
                 sequences[index] = own.checkpointed()
         contents = contents.computed(

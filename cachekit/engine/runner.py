@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from cachekit.errors import CacheError
 from cachekit.graphs.limits import padded_rows
-from cachekit.graphs.prepared import run_prepared
 from cachekit.graphs.settings import Compile, Compiling, compiling_of
-from cachekit.graphs.stepper import Stepper, stepper_for
+from cachekit.graphs.stepper import Stepper, run_prepared, stepper_for
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded

@@ -44,8 +44,7 @@ def _build(folder: Path) -> None:
     import torch._inductor
 
     from cachekit.graphs.background import weights_of
-    from cachekit.graphs.compiled import inductor_options
-    from cachekit.graphs.products import speed_up_products
+    from cachekit.graphs.compiled import inductor_options, speed_up_products
     from cachekit.hf.hooks import Lease
 
     tensors: dict[int, torch.Tensor] = {}

@@ -1,6 +1,9 @@
-"""Which steps can be graphs, and how wide their masks are."""
+"""Which steps can be graphs or would lose by one, and how wide their masks are."""
 
 from typing import Any
+
+import torch
+from transformers.integrations import moe
 
 from cachekit.graphs.capture import CAPTURERS
 from cachekit.model.kinds import decoder_of, mask_ignores_window, rotary_threshold
@@ -63,3 +66,35 @@ def width_for(context: int | None, sizing: Sizing, stop: int, replayed: bool, fi
         width = round_up(stop, 256, 1) if fixed else round_up(stop, 512, 4) if replayed else round_up(stop, 64, 16)
     # Some models slice tables as long as their context by the mask's width.
     return min([width, *(limit for limit in (sizing.limit, context) if limit and limit >= stop)])
+
+
+def graph_loses(model: Any, tokens: int) -> bool:
+    """Whether a captured step of a mixture of experts would be slower than an eager one, by transformers' estimate.
+
+    A capture cannot wait for the host, which `grouped_mm` does on all but a few GPUs and dtypes. transformers then
+    records `batched_mm`, which copies an expert for each token.
+    """
+    for block in model.modules():
+        for experts in block.children():
+            if "_is_expert_parallel" in vars(experts) and experts.config._experts_implementation == "auto":
+                return _capture_copies(experts) and _best(block, experts, tokens) == "grouped_mm"
+    return False
+
+
+def _capture_copies(experts: Any) -> bool:
+    """The rule in `get_best_experts_implementation`, which it applies only during a capture."""
+    weight = experts.down_proj
+    strategies = getattr(moe, "_DEVICE_STRATEGIES", {})  # a private table, which another release may lack
+    if not strategies or (strategy := strategies.get(moe.get_device_type(weight.device))) is None:
+        return False
+    bandwidth, has_kernel = strategy(weight.device)
+    return bandwidth > 0 and weight.dtype.itemsize > 1 and not (has_kernel and weight.dtype == torch.bfloat16)
+
+
+def _best(block: Any, experts: Any, tokens: int) -> str:
+    # The block or its router knows how many experts a token takes. In Gemma 4 only the config does.
+    counts = [own.top_k for own in block.modules() if isinstance(getattr(own, "top_k", None), int)]
+    top_k = counts[0] if counts else getattr(experts.config, "top_k_experts", 1)
+    choices: Any = torch.empty(tokens, top_k, device="meta")  # only its shape is read
+    with torch.no_grad():
+        return moe.get_best_experts_implementation(experts, choices, choices)

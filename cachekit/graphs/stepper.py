@@ -13,20 +13,23 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.graphs.autocast import autocast_dtype, autocast_within
 from cachekit.graphs.call import Forward, StepCall
-from cachekit.graphs.experts import graph_loses
-from cachekit.graphs.limits import can_replay, obstacle, padded_count, runs_other_code, width_for
+from cachekit.graphs.limits import can_replay, graph_loses, obstacle, padded_count, runs_other_code, width_for
 from cachekit.graphs.programs import Program, program_for
 from cachekit.graphs.replay import Replay, replay_for
 from cachekit.graphs.settings import Compiling, give_up
 from cachekit.graphs.traced import Step
 from cachekit.graphs.trials import steps_for
 from cachekit.hf.cache import Cache
+from cachekit.hf.masks import unpadded
 from cachekit.model.profile import Encoded, Profile
 from cachekit.model.storage import require_storage
 from cachekit.model.walk import Version
 from cachekit.plan.packing import SHORT_STEP
 
 _SETS_OF_CONSTANTS = 4  # in one state or call
+_UNDERSTOOD = frozenset(
+    "input_ids inputs_embeds position_ids attention_mask cache use_cache return_dict logits_to_keep".split()
+)
 
 
 def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
@@ -173,3 +176,33 @@ class Stepper:
             self._ready[self._key(call)] = graph
         self.has_replayed = call.replays
         return graph(call)
+
+
+def run_prepared(
+    stepper: Stepper, cache: Cache, inputs: dict[str, Any], pads: list[int], eager: Forward
+) -> torch.Tensor:
+    """For `inputs` from the model's own `prepare_inputs_for_generation`: a graph, if that would compute the same."""
+    given = {name: value for name, value in inputs.items() if value is not None and value is not False}
+    if reason := _why_not(given, cache, pads):
+        stepper.do_without(f"its own prepare_inputs_for_generation gives {reason}")
+        return eager()
+    stepper.watch.read()  # it may also have changed the model
+    tokens = given["input_ids" if "input_ids" in given else "inputs_embeds"]
+    logits = stepper.run(cache, tokens, given["position_ids"], pads, None, eager)
+    return logits[:, -given.get("logits_to_keep", 0) :]
+
+
+def _why_not(given: dict[str, Any], cache: Cache, pads: list[int]) -> str | None:
+    if others := given.keys() - _UNDERSTOOD:
+        return f"each step {min(others)}"
+    if given.get("cache") is not cache or not given.get("use_cache"):
+        return "another cache"
+    if ("input_ids" in given) == ("inputs_embeds" in given) or not isinstance(given.get("logits_to_keep", 0), int):
+        return "inputs that a graph does not take"
+    rows, new = given["input_ids" if "input_ids" in given else "inputs_embeds"].shape[:2]
+    positions, mask = given.get("position_ids"), given.get("attention_mask")
+    if positions is None or (positions.shape, positions.dtype) != ((len(pads), new), torch.long) or rows != len(pads):
+        return "other positions than a whole number for each token"
+    real = unpadded(pads, cache.get_seq_length() + new)
+    is_ours = not any(pads) if mask is None else mask.shape == real.shape and bool((mask.cpu() == real).all())
+    return None if is_ours else "a mask that hides more than padding"

@@ -11,8 +11,8 @@ from cachekit.engine.engine import Engine, read_back
 from cachekit.engine.prefill import Prefilled, check_shown, first_that_fits, lined_up, prefill_cache, usable_contents
 from cachekit.engine.regime import in_lockstep
 from cachekit.engine.rolling import check_can_roll, rolled, rolled_prompt
-from cachekit.graphs.prepared import run_prepared
 from cachekit.graphs.settings import compiling_of, give_up
+from cachekit.graphs.stepper import run_prepared
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import outer
@@ -202,7 +202,7 @@ class ServedCall:
         core, prompt = self.cache.core, self.prompt.select(repeated_rows(self.prompt.rows, self.copies))
         if not 0 <= (count := core.length - prompt.length) <= generated.shape[1] or core.why_not_filled(core.length):
             return None  # someone has removed tokens
-        prompt = prompt.append(generated[:, :count].cpu(), prompt.mask.new_ones(prompt.rows, count))
+        prompt = prompt.append(generated[:, :count].cpu())
         long_rope, foreign = self.profile.is_long(max(prompt.totals)), bool(self.profile.foreign)
         last = self.last_logits  # it may follow a rejected draft, so it serves only as the sign of an overflow
         spoilt = None if last is None or last.max() < torch.inf else last[0, 0] * torch.nan

@@ -46,8 +46,9 @@ if __name__ == "__main__":
         models, rules = pool.map(model_row, NAMED, 1), pool.map(rule_row, ARGUMENTS, 1)
     lines = [
         "# What compiles\n",
-        f"Written by `python -m tests.graphs.tables` with inductor on a CPU, torch {torch.__version__} and transformers "
-        f"{transformers.__version__}. The [support table](support-table.md) traces every other architecture.\n",
+        f"Written by `python -m tests.graphs.tables` with inductor on a CPU, torch {torch.__version__} and "
+        f"transformers {transformers.__version__}. The [support table](support-table.md) traces every other "
+        "architecture.\n",
         "## Models\n",
         "Tiny random models in float32, on a padded batch: 20 steps on a growing cache, through a window of 8, and "
         "then 12 steps on a static cache after a longer prompt.\n",

@@ -9,7 +9,7 @@ from transformers.integrations import moe
 
 import cachekit
 from cachekit.graphs import capture
-from cachekit.graphs.experts import graph_loses
+from cachekit.graphs.limits import graph_loses
 from tests import zoo
 from tests.batching.helpers import assert_as_alone, ids
 from tests.graphs.test_capture import DEVICE, cuda  # noqa: F401

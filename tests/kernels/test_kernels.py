@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import cachekit
 from cachekit.engine.runner import LEAST_PRODUCT
-from cachekit.graphs.products import speed_up_products
+from cachekit.graphs.compiled import speed_up_products
 from cachekit.kernels import compiler, products
 from cachekit.kernels.interface import LinearVariant
 from tests import zoo
