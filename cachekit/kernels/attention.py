@@ -132,9 +132,7 @@ def _entry(code: Code, variant: AttentionVariant, worker: Any) -> None:
     _store(code, variant, args)
     longest = _longest(code, variant, args)
     args.stretches = (longest + args.stretch - 1) // args.stretch
-    args.partials = code.call("malloc", I64, args.groups * args.stretches * (variant.rows * (4 * width + 8)))
-    with code.ir.if_then(args.partials.equals(0).raw):
-        code.ir.ret(I64(1))
+    args.partials = code.allocate(args.groups * args.stretches * (variant.rows * (4 * width + 8)))
     for name in ("partials", "stretches"):
         code.store(code.argument + 8 * ATTENTION_FIELDS.index(name), vars(args)[name])
     code.run_team(worker, args.team, args.threads.at_most(args.groups * longest // _COLUMNS_A_THREAD))

@@ -87,12 +87,12 @@ def _load(variant: Variant) -> Kernel:
 
 
 def _compile(machine: Any, variant: Variant, wide: bool) -> bytes:
-    from cachekit.kernels import attention, linear, linear_rows, pack, transfer
+    from cachekit.kernels import attention, linear, pack, transfer
 
     builders: dict[type, Any] = {
         AttentionVariant: attention,
         LinearVariant: linear,
-        LinearRowsVariant: linear_rows,
+        LinearRowsVariant: linear,
         PackVariant: pack,
         TransferVariant: transfer,
     }

@@ -288,6 +288,13 @@ class Code:
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return Value(self, self.ir.call(function, [argument.raw for argument in arguments], **options))
 
+    def allocate(self, nbytes: Value) -> Value:
+        """From `malloc`. If that fails, the function returns 1."""
+        memory = self.call("malloc", I64, nbytes)
+        with self.ir.if_then(memory.equals(0).raw):
+            self.ir.ret(I64(1))
+        return memory
+
     def take_next(self, counter: Value) -> Value:
         return Value(self, self.ir.atomic_rmw("add", self.pointer(counter, I64), I64(1), "monotonic"))
 
