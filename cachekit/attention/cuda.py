@@ -10,7 +10,7 @@ from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.exact import attend_exact
 from cachekit.attention.weighting import Weighting
 from cachekit.kernels.interface import MANTISSA_BITS
-from cachekit.kernels.triton_checks import checked, noise_on, require_near
+from cachekit.kernels.verdicts import checked, noise_on, require_near
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pages import Layout, Spare, Table
 from cachekit.memory.span import Span

@@ -1,6 +1,9 @@
-"""`F.linear` for the rows of a decode step, and the switch that sends a forward's products to faster code."""
+"""Sends a CPU forward's products to faster code: to a kernel for the rows of a decode step, or to float32."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team
 from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearRowsVariant, LinearVariant
-from cachekit.kernels.widened import WIDENED, is_emulated, widened
 from cachekit.model.storage import PLAIN, require_contiguous_storage, require_storage
 
 FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
 MAX_ROWS = 128  # beyond, torch's BLAS is as fast
 _SKYLAKES = ("skylake-avx512", "cascadelake")
+_NOT_WIDENED = 8  # rows up to which converting a matrix costs more than it saves
+_PIECE = 1 << 21  # numbers of a matrix that exist in float32 at a time
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -109,3 +113,105 @@ def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> Abstra
     if rows > FEW_ROWS and is_emulated(dtype):
         return _Widened()
     return _FastLinear() if kernel_pays(dtype, rows) else nullcontext()
+
+
+# On a processor with no arithmetic for 16-bit floats, torch converts each number every time it is used. That takes 5 to
+# 20 times as long as converting it once, so these products are widened to float32.
+
+
+@cache
+def is_emulated(dtype: torch.dtype) -> bool:
+    """Whether torch has to emulate products in this dtype. Only x86 has been measured."""
+    if dtype not in (torch.bfloat16, torch.float16) or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    if dtype is torch.bfloat16:
+        return not torch.cpu._is_avx512_bf16_supported()
+    return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
+    return _matmul(input, weight.T, bias) if _alike(input, weight) and weight.ndim == 2 else None
+
+
+def _addmm(bias: Any, input: Any, matrix: Any) -> torch.Tensor | None:
+    return _matmul(input, matrix, bias) if _alike(bias, input, matrix) and input.ndim == matrix.ndim == 2 else None
+
+
+def _bmm(left: Any, right: Any) -> torch.Tensor | None:
+    return _matmul(left, right) if _alike(left, right) and left.ndim == right.ndim == 3 else None
+
+
+def _matmul(left: Any, right: Any, bias: Any = None) -> torch.Tensor | None:
+    if not (
+        _alike(left, right)
+        and min(left.ndim, right.ndim) >= 2
+        and left.shape[-1] == right.shape[-2]
+        and (right.ndim == 2 or left.shape[:-2] == right.shape[:-2])
+        and (bias is None or (_alike(left, bias) and bias.shape == right.shape[1:]))
+        and left.shape[0 if right.ndim == 2 else -2 : -1].numel() > _NOT_WIDENED
+    ):
+        return None
+    output = left.new_empty(*left.shape[:-1], right.shape[-1])
+    _multiply(left, right, bias, output)
+    return output
+
+
+def _experts(input: Any, matrices: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """Each matrix multiplies the rows up to its entry in `offs`."""
+    if not (
+        _alike(input, matrices)
+        and bias is out_dtype is None
+        and offs is not None
+        and (input.ndim, matrices.shape[:-1]) == (2, (*offs.shape, input.shape[-1]))
+        and len(input) > _NOT_WIDENED
+    ):
+        return None
+    output = input.new_zeros(len(input), matrices.shape[2])
+    for matrix, (start, stop) in zip(matrices, pairwise([0, *offs.tolist()]), strict=True):
+        if stop - start > _NOT_WIDENED:
+            _multiply(input[start:stop], matrix, None, output[start:stop])
+        elif stop > start:
+            output[start:stop] = input[start:stop] @ matrix
+    return output
+
+
+def _alike(*tensors: Any) -> bool:
+    for tensor in tensors:
+        if not (type(tensor) in PLAIN and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested):
+            return False
+    return all(tensor.dtype is tensors[0].dtype for tensor in tensors) and is_emulated(tensors[0].dtype)
+
+
+def _multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, output: torch.Tensor) -> None:
+    if right.ndim == 2:
+        left, step = left.float(), max(_PIECE // max(len(right), 1), 1)
+        for start in range(0, right.shape[1], step):
+            own = slice(start, start + step)
+            output[..., own] = F.linear(left, right[:, own].T.float(), None if bias is None else bias[own].float())
+    elif max(left.numel(), right.numel(), output.numel()) > _PIECE:
+        for own_left, own_right, own_output in zip(left, right, output, strict=True):
+            _multiply(own_left, own_right, None, own_output)
+    else:
+        output.copy_(left.float() @ right.float())
+
+
+# Each returns None for a call that it leaves to torch.
+WIDENED: dict[Any, Callable[..., torch.Tensor | None]] = {
+    F.linear: _linear,
+    torch.addmm: _addmm,
+    torch.bmm: _bmm,
+    torch.matmul: _matmul,
+    torch.Tensor.matmul: _matmul,
+    torch._grouped_mm: _experts,
+}
+
+
+def widened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """What `function`, one of `WIDENED`, returns for these arguments. None if torch should compute it."""
+    if function is torch._grouped_mm:
+        served = len(args) >= 2
+    else:  # not with `out`, `alpha` and the like
+        served = len(args) == 2 + (function is torch.addmm) and not kwargs
+        served |= function is F.linear and len(args) >= 2 and kwargs.keys() <= {"bias"}
+    require_storage(*args, *kwargs.values())
+    return WIDENED[function](*args, **kwargs) if served else None

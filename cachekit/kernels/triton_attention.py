@@ -12,7 +12,7 @@ Capitalized arguments are tensors, and one named after a tensor and an axis is a
 import triton
 import triton.language as tl
 
-from cachekit.kernels.triton_codes import in_order, numbers, quarters, rotated
+from cachekit.kernels.triton_blocks import in_order, numbers, quarters, rotated
 from cachekit.kernels.triton_transfer import bounds, page_at, pointer_to
 
 _LOWEST = tl.constexpr(-1.0e30)

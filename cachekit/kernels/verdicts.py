@@ -15,17 +15,21 @@ takes over.
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 
 from cachekit.errors import one_line
+from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.disk import cache_folder, file_name, keep_file
 
+T = TypeVar("T")
 Report = Callable[[str, Exception], None]  # takes a failure's reason and its error
 _PAUSE = 4  # uses that are skipped after running out of memory, and this many times more after each further time
+triton_verdicts: dict[tuple[str, torch.device, Hashable], "Verdict"] = {}
 
 
 class Verdict:
@@ -96,3 +100,40 @@ def _is_out_of_memory(error: BaseException | None, earlier: BaseException | None
     if isinstance(error, RuntimeError) and ("out of memory" in str(error) or "ALLOC_FAILED" in str(error)):
         return True
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or _is_out_of_memory(error.__context__, earlier)
+
+
+def checked(
+    name: str, device: torch.device, variant: Hashable, check: Callable[[], None], launch: Callable[[], T]
+) -> T | None:
+    """No Triton kernel is trusted before it has matched torch on this kind of GPU.
+
+    Gives what `launch` returns, or None if torch must serve. `check` raises if the kernel is wrong for this `variant`.
+    """
+    verdict = triton_verdicts.get(key := (name, device, variant))
+    if not (verdict and verdict.passed) and (switched_off() or is_capturing(device)):
+        return None
+    verdict = verdict or triton_verdicts.setdefault(key, Verdict(device, name, variant))
+    if not verdict.skips():
+        with verdict.guard(warning(f"cachekit's CUDA {name} is not available ({{}}). It uses torch's.")):
+            if not verdict.passed:
+                with torch.autocast(device.type, enabled=False):
+                    check()
+                verdict.keep()
+            return launch()  # a check that has passed does not say that Triton can still compile
+    return None
+
+
+def noise_on(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Draws normal numbers, or mostly True, from a generator that is not the user's."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        drawn = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+        return (drawn > -1 if dtype == torch.bool else drawn).to(device, dtype)
+
+    return noise
+
+
+def require_near(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    if not (error := float((found.float() - expected).norm() / expected.norm())) < tolerance:
+        raise ArithmeticError(f"it is off by {error:.1%}")

@@ -7,7 +7,7 @@ import torch
 
 from cachekit.backends.native import ROUNDS, Native
 from cachekit.kernels.interface import DTYPES, MANTISSA_BITS
-from cachekit.kernels.triton_checks import checked, noise_on, require_near
+from cachekit.kernels.verdicts import checked, noise_on, require_near
 from cachekit.memory import transfer
 from cachekit.memory.pages import Entry, Page, PageRun, Table
 from cachekit.plan.paging import Paging

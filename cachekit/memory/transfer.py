@@ -8,7 +8,7 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import SIDE_FIELDS, TRANSFER_ARGUMENTS, Direction, TransferVariant
-from cachekit.kernels.triton_checks import checked
+from cachekit.kernels.verdicts import checked
 from cachekit.memory.pages import Entry, Page, PageRun, Table
 from cachekit.model.storage import require_storage
 from cachekit.plan.paging import Field, PageShape

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cachekit.attention import chunk
-from cachekit.kernels import triton_checks
+from cachekit.kernels import verdicts
 from cachekit.kernels.interface import Direction
 from cachekit.kernels.verdicts import Verdict
 from cachekit.memory import cuda_blocks, transfer
@@ -29,7 +29,7 @@ def test_a_copy_that_cannot_launch_falls_back_although_its_check_has_passed(monk
     launches = []
     monkeypatch.setattr(transfer, "TRITON_DEVICES", {"cpu"})
     monkeypatch.setattr(transfer, "_with_triton", launch)
-    monkeypatch.setattr(triton_checks, "verdicts", {})
+    monkeypatch.setattr(verdicts, "triton_verdicts", {})
     monkeypatch.setattr(Verdict, "passed", True)
     with pytest.warns(UserWarning, match="CUDA copy is not available .*C compiler") as caught:
         (stored := Stored()).add(*(data := torch.randn(2, 2, 1, 9, 8)))
@@ -46,10 +46,10 @@ def test_so_does_a_prefills_attention(monkeypatch):
 
 def test_a_capture_that_fails_does_not_count_against_a_kernel(monkeypatch):
     (verdict := Verdict(device := torch.device("cuda"))).keep()
-    monkeypatch.setattr(triton_checks, "verdicts", {("copy", device, ()): verdict})
+    monkeypatch.setattr(verdicts, "triton_verdicts", {("copy", device, ()): verdict})
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(ZeroDivisionError):
-        triton_checks.checked("copy", device, (), pytest.fail, lambda: 1 / 0)
+        verdicts.checked("copy", device, (), pytest.fail, lambda: 1 / 0)
     assert verdict.passed
 
 

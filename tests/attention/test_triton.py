@@ -15,7 +15,7 @@ from cachekit.attention import cuda
 from cachekit.attention.compressed import attend_compressed
 from cachekit.attention.weighting import Weighting
 from cachekit.hf.routing import attend
-from cachekit.kernels import triton_checks
+from cachekit.kernels import verdicts
 from cachekit.memory.span import Span, Unstored
 from cachekit.plan.packing import Packing
 from tests.attention.interpreter import quick_interpreter  # noqa: F401
@@ -187,7 +187,7 @@ def launches(monkeypatch):
     seen, launch = [], cuda.launch
     for module in ("hf.routing", "memory.transfer"):
         monkeypatch.setattr(f"cachekit.{module}.TRITON_DEVICES", {"cpu"})
-    monkeypatch.setattr(triton_checks, "verdicts", {})
+    monkeypatch.setattr(verdicts, "triton_verdicts", {})
     monkeypatch.setattr(cuda, "launch", lambda *args: seen.append(1) or launch(*args))
     return seen
 
@@ -197,7 +197,7 @@ def launches(monkeypatch):
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
     state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **options_for(memory))
     state.step([4, 5])
-    assert len(launches) > 4 and all(verdict.passed for verdict in triton_checks.verdicts.values())
+    assert len(launches) > 4 and all(verdict.passed for verdict in verdicts.triton_verdicts.values())
     assert_right(tiny(name), state)
 
 
@@ -224,8 +224,8 @@ def test_a_compressed_state_decodes_through_the_kernel(launches):
     with choices() as kept:
         state.compress(0.5)
     state.step([4])
-    assert any(name == "attention" and variant.survivors for name, _, variant in triton_checks.verdicts)
-    assert all(verdict.passed for verdict in triton_checks.verdicts.values())
+    assert any(name == "attention" and variant.survivors for name, _, variant in verdicts.triton_verdicts)
+    assert all(verdict.passed for verdict in verdicts.triton_verdicts.values())
     close(state.logits[0], masked_logits(model, state.tokens, kept[0])[-1])
 
 
@@ -258,19 +258,19 @@ def test_a_check_runs_once_on_a_machine_and_leaves_the_generator_alone(launches,
     with torch.autocast("cpu"):  # which must not blur the reference
         assert cuda.attend_on_cuda(query, span, weighting) is not None
     assert len(launches) == 2 and torch.equal(torch.get_rng_state(), state)
-    triton_checks.verdicts.clear()  # as in a new process
+    verdicts.triton_verdicts.clear()  # as in a new process
     assert cuda.attend_on_cuda(*step(None, 9, 20, 4)[:2], weighting) is not None and len(launches) == 3
-    triton_checks.verdicts.clear()
+    verdicts.triton_verdicts.clear()
     monkeypatch.setattr(cuda, "launch", lambda *args: 1 / 0)  # Triton has lost its C compiler, say
     with pytest.warns(UserWarning, match="CUDA attention is not available"):
         assert cuda.attend_on_cuda(query, span, weighting) is None
 
 
 def test_no_check_runs_inside_a_capture(monkeypatch):
-    monkeypatch.setattr(triton_checks, "verdicts", {})
+    monkeypatch.setattr(verdicts, "triton_verdicts", {})
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert triton_checks.checked("attention", torch.device("cuda"), (), pytest.fail, pytest.fail) is None
-    assert not triton_checks.verdicts
+    assert verdicts.checked("attention", torch.device("cuda"), (), pytest.fail, pytest.fail) is None
+    assert not verdicts.triton_verdicts
 
 
 @pytest.mark.slow

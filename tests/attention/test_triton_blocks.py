@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cachekit.kernels import triton_checks
+from cachekit.kernels import verdicts
 from cachekit.memory import blocks, cuda_blocks
 from cachekit.memory.span import Span
 from cachekit.plan.packing import Packing
@@ -29,7 +29,7 @@ def through(monkeypatch):
         monkeypatch.setattr(cuda_blocks, "transfer", devices)
         return function(*args)
 
-    monkeypatch.setattr(triton_checks, "verdicts", {})
+    monkeypatch.setattr(verdicts, "triton_verdicts", {})
     monkeypatch.setattr(blocks, "_kernel", lambda paging: None)  # the CPU's
     return run
 
@@ -46,7 +46,7 @@ def stored_columns(packing, widths, dtype):
 def test_unpacking_gives_what_torch_does(through, packing, widths, dtype):
     columns = through(False, stored_columns, packing, widths, dtype)
     found, expected = (through(kernels, Span(columns, 1).ordered) for kernels in (True, False))
-    assert [verdict.passed for verdict in triton_checks.verdicts.values()] == [True]
+    assert [verdict.passed for verdict in verdicts.triton_verdicts.values()] == [True]
     torch.testing.assert_close(found, expected)
 
 
@@ -61,7 +61,7 @@ def test_packing_gives_what_torch_does(through, packing, widths, dtype):
     keys[2, 0, 3, 4] = values[2, 0, 3, 4] = torch.nan
     paging = Paging(Heads.of(keys), Heads.of(values), None, packing)
     found, expected = (through(kernels, blocks.pack, keys, values, counted, paging) for kernels in (True, False))
-    assert [verdict.passed for verdict in triton_checks.verdicts.values()] == [True]
+    assert [verdict.passed for verdict in verdicts.triton_verdicts.values()] == [True]
     codes = paging.shapes["blocks"].fields["key_codes"]
     assert codes.within(found[:2]).ne(codes.within(expected[:2])).float().mean() < 0.03
     for ours, theirs in zip(*(blocks.unpack(data[:, None], paging) for data in (found, expected)), strict=True):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cachekit
-from cachekit.kernels import products, widened
+from cachekit.kernels import products
 from tests.helpers import assert_as_near_as, oracle, tokens
 from tests.shallow import shallow
 
@@ -36,9 +36,8 @@ class Products(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def emulated(monkeypatch):
-    for module in (products, widened):
-        monkeypatch.setattr(module, "is_emulated", lambda dtype: dtype.itemsize == 2)
-    monkeypatch.setattr(widened, "_PIECE", 500)
+    monkeypatch.setattr(products, "is_emulated", lambda dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(products, "_PIECE", 500)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -123,7 +123,7 @@ def test_each_way_of_copying_gives_the_same(monkeypatch, way, packing, dtype):
 
 def test_a_copy_that_fails_its_check_is_never_used(monkeypatch):
     monkeypatch.setattr(transfer, "TRITON_DEVICES", {"cpu"})
-    monkeypatch.setattr("cachekit.kernels.triton_checks.verdicts", {})
+    monkeypatch.setattr("cachekit.kernels.verdicts.triton_verdicts", {})
     monkeypatch.setattr(transfer, "_with_triton", lambda *args: None)
     with pytest.warns(UserWarning, match="CUDA copy is not available") as caught:
         (stored := Stored()).add(*(data := noise(9, 0)))
