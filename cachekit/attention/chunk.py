@@ -8,14 +8,13 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from cachekit.attention.exact import attend_exact
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.errors import CacheError
 from cachekit.kernels.verdicts import Verdict, warning
 
 aten = torch.ops.aten
 Partial = tuple[torch.Tensor, torch.Tensor]  # the output over some keys, and the log of their summed weights
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float, int | None], torch.Tensor]
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float, int | None], torch.Tensor]
 # cuDNN plans each new shape, which takes longer than it saves on any but a few large ones.
 _PLANNED_CHUNKS = (8192, 16384)
 _CHECKED_QUERIES = 4
@@ -47,7 +46,7 @@ def attend_chunk(
     return None
 
 
-def _kernels(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None) -> list[Kernel]:
+def _kernels(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None) -> list[Attend]:
     """The best comes first."""
     new, count = query.shape[2], keys.shape[2]
     if not query.is_cuda:
@@ -105,7 +104,7 @@ def _merged(partials: list[Partial]) -> torch.Tensor:
 
 
 def _checked(
-    kernel: Kernel, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None
+    kernel: Attend, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None
 ) -> torch.Tensor | None:
     """These operators are torch's private ones, so the first result of each kind is compared with the reference."""
     new, count = query.shape[2], keys.shape[2]

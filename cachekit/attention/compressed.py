@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from cachekit.attention.exact import attend_exact
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.errors import CacheError
 from cachekit.memory.span import SIDES, Columns, Pair, Span
 from cachekit.memory.track import Track

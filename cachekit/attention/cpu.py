@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import (
     DTYPES,

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from cachekit.attention.compressed import attend_compressed
-from cachekit.attention.exact import attend_exact
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.kernels.interface import MANTISSA_BITS
 from cachekit.kernels.verdicts import checked, noise_on, require_near
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pages import Layout, Spare, Table
 from cachekit.memory.span import Span
 from cachekit.memory.track import Track
+from cachekit.model.storage import PLAIN
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.paging import Paging
 
@@ -46,7 +46,7 @@ def attend_on_cuda(query: torch.Tensor, span: Span, weighting: Weighting) -> tor
     extras = weighting.mask, weighting.bias, weighting.sinks
     if not span.columns.fit_a_kernel(query, _WIDEST) or (paging.packing and paging.packing.block > _LONGEST_BLOCK):
         return None
-    if any(t is not None and (t.device != query.device or not _is_plain(t)) for t in extras):
+    if any(t is not None and (t.device != query.device or type(t) not in PLAIN) for t in extras):
         return None
     if not all(t is None or _covers(t, query, span) for t in extras[:2]):
         return None
@@ -54,10 +54,6 @@ def attend_on_cuda(query: torch.Tensor, span: Span, weighting: Weighting) -> tor
     variant = _Variant(paging, heads, new > 1, mask, bias, sinks, bool(weighting.softcap), span.columns.has_survivors)
     check = partial(_check, variant, query.device)
     return checked("attention", query.device, variant, check, partial(launch, query, span, weighting))
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _covers(mask: torch.Tensor, query: torch.Tensor, span: Span) -> bool:
@@ -113,7 +109,8 @@ def launch(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tenso
     from cachekit.kernels import triton_attention as kernels
 
     columns, paging, (batch, heads, new, _) = span.columns, span.columns.paging, query.shape
-    if span.unstored and not all(_is_plain(t) and t.stride(3) == 1 and t.shape[2] == new for t in span.unstored[:2]):
+    given = span.unstored[:2] if span.unstored else ()
+    if not all(type(t) in PLAIN and t.stride(3) == 1 and t.shape[2] == new for t in given):
         span.store()
     query = query if query.stride(3) == 1 else query.contiguous()
     settings = _settings(paging, heads, new > 1, _runs_ptx(query.device))

@@ -1,9 +1,35 @@
-"""Attention in torch, over gathered keys and values. It is the reference for the kernels."""
+"""What attention computes, in torch over gathered keys and values. It is the reference for the kernels."""
+
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
-from cachekit.attention.weighting import Weighting, pack_rows
+
+@dataclass
+class Weighting:
+    """What a model adds to plain dot-product attention."""
+
+    scale: float
+    mask: torch.Tensor | None = None  # [batch | 1, heads | 1, new | 1, tokens]; True or 0 where attended
+    bias: torch.Tensor | None = None  # shaped like the mask, and added
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None  # [heads], one more logit each that carries no value
+    # In place of a mask. The new tokens are each row's last columns, and each sees those up to itself in its window.
+    causal: bool = False
+
+    def to(self, device: torch.device) -> "Weighting":
+        mask, bias, sinks = (t if t is None else t.to(device) for t in (self.mask, self.bias, self.sinks))
+        return replace(self, mask=mask, bias=bias, sinks=sinks)
+
+    def additive(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """The mask and the bias as one tensor to add to the scores."""
+        mask = self.mask
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+        if self.bias is None:
+            return mask
+        return self.bias if mask is None else self.bias.to(dtype) + mask
 
 
 def attend_exact(
@@ -19,8 +45,10 @@ def attend_exact(
     rows = query.reshape(batch, kv_heads, group * new, width)
     fused = not with_weights and weighting.softcap is None and weighting.sinks is None
     mask = weighting.mask if fused and weighting.bias is None else weighting.additive(query.dtype)
-    if mask is not None:
-        mask = pack_rows(mask, kv_heads, group, new)
+    if mask is not None and mask.shape[1] != 1:
+        mask = mask.expand(-1, -1, new, -1).reshape(mask.shape[0], kv_heads, group * new, -1)
+    elif mask is not None and mask.shape[2] != 1:
+        mask = mask.repeat(1, 1, group, 1)
 
     weights = None
     if fused:

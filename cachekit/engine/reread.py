@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting
 from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
 from cachekit.hf.routing import listening

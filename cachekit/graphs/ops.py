@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting
 from cachekit.errors import NotDirect
 from cachekit.hf.layers.attention import handles
 from cachekit.hf.routing import attend

@@ -15,8 +15,7 @@ from cachekit.attention.chunk import attend_chunk, is_causal
 from cachekit.attention.compressed import attend_compressed, check_shows_compressed
 from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.cuda import attend_on_cuda
-from cachekit.attention.exact import attend_exact
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.errors import CacheError, NotDirect
 from cachekit.hf.layers.attention import Handle
 from cachekit.hf.masks import CausalMask, LazyMask

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from cachekit.attention import cuda
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting
 from cachekit.kernels import triton_attention, triton_blocks, triton_transfer
 from cachekit.kernels.interface import Direction
 from cachekit.memory import cuda_blocks

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from cachekit.attention.chunk import attend_chunk, is_causal
 from cachekit.attention.cpu import attend_on_cpu
-from cachekit.attention.exact import attend_exact
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.memory.codes import rotate
 from cachekit.plan.packing import Packing
 from tests.helpers import left_padded

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cachekit.attention.cpu import attend_on_cpu
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting
 from cachekit.kernels import compiler
 from cachekit.memory.span import Span
 from cachekit.plan.packing import Packing

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cachekit
 from cachekit.attention import cuda
 from cachekit.attention.compressed import attend_compressed
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting
 from cachekit.hf.routing import attend
 from cachekit.kernels import verdicts
 from cachekit.memory.span import Span, Unstored

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cachekit
-from cachekit.attention.weighting import Weighting
+from cachekit.attention.exact import Weighting
 from cachekit.hf.routing import attend
 from cachekit.kernels import products
 from cachekit.memory import blocks
