@@ -8,7 +8,7 @@ import torch
 
 import cachekit
 from cachekit import backends
-from cachekit.backends.fp8 import Fp8
+from cachekit.backends.native import Fp8
 from cachekit.hf.layers import base
 from cachekit.hf.layers.attention import AttentionLayer
 from cachekit.model import kinds

@@ -2,8 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any
 
 import torch
 
@@ -26,16 +24,6 @@ class Backend(ABC):
     @abstractmethod
     def ranges(self, lines: torch.Tensor, bits: int) -> Ranges:
         """float32 `[count, width]` -> scale and zero `[count, 1]`, such that a line is near `code * scale + zero`."""
-
-
-def library(module: str, package: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"This backend needs {package}, which cannot be imported ({error}). Run `pip install {package}`, "
-            "or use backend='native'."
-        ) from error
 
 
 def on_unit_range(lines: torch.Tensor, fit: Callable[[torch.Tensor], Ranges]) -> Ranges:

@@ -1,4 +1,4 @@
-"""Least-squares ranges, with no extra dependency."""
+"""Ranges with no extra dependency: by least squares for integers, and around each line's mean for 8-bit floats."""
 
 import torch
 
@@ -29,3 +29,13 @@ def _least_squares(unit: torch.Tensor, top: int, rounds: int) -> Ranges:
         scale = torch.where(spread > 0, fitted, scale)
         zero = mean - scale * middle
     return scale, zero
+
+
+class Fp8(Backend):
+    widths = (8,)
+    default_width = 8
+    floating = torch.float8_e4m3fn
+
+    def ranges(self, lines: torch.Tensor, bits: int) -> Ranges:
+        zero = (lines / lines.shape[1]).sum(1, keepdim=True)
+        return (lines - zero).abs().amax(1, keepdim=True) / torch.finfo(self.floating).max, zero

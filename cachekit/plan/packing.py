@@ -13,7 +13,6 @@ from cachekit.backends import BACKENDS, Backend
 from cachekit.errors import CacheError, whole_number
 from cachekit.plan.sizing import window_and_slack
 
-WIDTHS = (8, 4, 2)
 SHORT_STEP = 16  # tokens that a step may add without the history being unpacked
 _KEYS = ("backend", "nbits", "key_bits", "value_bits", "q_group_size", "residual_length", "sink_length")
 ROLLING_KEYS = ("rolling_length", "keep_first")  # for any cache
@@ -86,7 +85,7 @@ def packing_of(cache_config: Any) -> Packing:
     if (backend := str(given.get("backend", "native")).lower()) not in BACKENDS:
         raise CacheError(f"Unknown backend {given['backend']!r}. The backends are {', '.join(BACKENDS)}.")
     for key in ("nbits", "key_bits", "value_bits"):
-        if key in given and (given[key] not in WIDTHS or not isinstance(given[key], int)):
+        if key in given and (given[key] not in Backend.widths or not isinstance(given[key], int)):
             raise CacheError(f"{key}={given[key]!r} is not a width that cachekit packs. Use 8, 4 or 2.")
     block = whole_number("q_group_size", given.get("q_group_size", Packing.block))
     if block % 4 or block > 512:
