@@ -22,9 +22,8 @@ from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
 from cachekit.plan.plan import CachePlan
-from cachekit.prompts.checks import as_tensor
+from cachekit.prompts.checks import as_tensor, check_fits
 from cachekit.prompts.inputs import whole_prompts
-from cachekit.prompts.limits import check_fits
 from cachekit.prompts.prompt import Prompt, rows_of
 from cachekit.prompts.source import encoded_prompt, padded_source
 from cachekit.store.prefixes import Prefixes

@@ -16,7 +16,7 @@ from cachekit.memory.allocation import to_device
 from cachekit.memory.sequence import Regime, Sequence, trimmed
 from cachekit.model.profile import Profile
 from cachekit.plan.plan import CachePlan
-from cachekit.prompts.limits import check_fits
+from cachekit.prompts.checks import check_fits
 from cachekit.prompts.prompt import Prompt, Row, rows_of
 
 _PLAIN = Regime()

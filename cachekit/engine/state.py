@@ -19,7 +19,7 @@ from cachekit.memory.sequence import Sequence
 from cachekit.model.foreign import Foreign
 from cachekit.model.frozen import Frozen
 from cachekit.model.identity import Identity
-from cachekit.prompts.limits import check_fits
+from cachekit.prompts.checks import check_fits
 from cachekit.prompts.prompt import Prompt, rows_of
 
 Arrival = Callable[[], tuple[Prompt, torch.Tensor | None]]  # gives a longer prompt, and the rows that have finished

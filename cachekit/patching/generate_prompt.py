@@ -7,9 +7,8 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.patching.request import GenerateRequest
-from cachekit.prompts.checks import checked_mask
+from cachekit.prompts.checks import checked_mask, outgrows_its_regime
 from cachekit.prompts.inputs import longer_prompt, whole_prompts
-from cachekit.prompts.limits import outgrows_its_regime
 from cachekit.prompts.media import WrongMedia, has_media
 from cachekit.prompts.prompt import Prompt, Source, rows_of
 
