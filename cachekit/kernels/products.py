@@ -129,7 +129,7 @@ def is_emulated(dtype: torch.dtype) -> bool:
     return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
-def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
+def _widened_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
     return _matmul(input, weight.T, bias) if _alike(input, weight) and weight.ndim == 2 else None
 
 
@@ -197,7 +197,7 @@ def _multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None
 
 # Each returns None for a call that it leaves to torch.
 WIDENED: dict[Any, Callable[..., torch.Tensor | None]] = {
-    F.linear: _linear,
+    F.linear: _widened_linear,
     torch.addmm: _addmm,
     torch.bmm: _bmm,
     torch.matmul: _matmul,

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import operator
 import re
 import sys
 from collections import defaultdict
@@ -38,7 +39,7 @@ _OF_THE_RUN = re.compile(
     r"|(^|\.)vocab_size$|(?<!positions\.)(?<!embeddings\.)padding_idx$"  # these stay as they were built
     r"|rotary_emb\.layer_types$"  # one model lists these in a set's order
 )
-_PLAIN = re.compile(r"True|False|[-\w.+]+|'[^']*'|\"'[^']*'\"")  # a flag, a number or a name, as a fact has it
+_LITERAL = re.compile(r"True|False|[-\w.+]+|'[^']*'|\"'[^']*'\"")  # a flag, a number or a name, as a fact has it
 _WORDING = 1  # raise it when facts are named or described otherwise, so that older files count as another platform's
 _SAMPLED = 512  # values of a buffer
 
@@ -81,7 +82,7 @@ def file_identity(profile: Profile, identity: Identity) -> dict[str, Any]:
         "dtype": str(model.dtype),
         "rank": _rank_of(model),
         "weights": checkpoint_digest(model, entries),
-        "identity": {"weights": _short(entries), **_settings(profile, identity, entries)},
+        "identity": _settings(profile, identity, entries),
     }
 
 
@@ -108,10 +109,8 @@ def check_file(path: object, header: dict[str, Any], profile: Profile, identity:
             break
     else:
         raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
-    if saved is not None:
-        now = {"weights": _short(entries), **_settings(profile, identity, entries)}
-        if what := _difference(saved, now):
-            raise _other_model(path, what)
+    if saved is not None and (what := _difference(saved, _settings(profile, identity, entries))):
+        raise _other_model(path, what)
 
 
 def _other_model(path: object, what: str) -> CacheError:
@@ -123,10 +122,6 @@ def _rank_of(model: Any) -> list[int]:
     return [torch.distributed.get_rank(), torch.distributed.get_world_size()] if is_sharded(model) else [0, 1]
 
 
-def _short(entries: dict[str, bytes]) -> dict[str, str]:
-    return {name: own[:6].hex() for name, own in entries.items()}
-
-
 def _settings(profile: Profile, identity: Identity, entries: dict[str, bytes]) -> dict[str, Any]:
     """Like layers' facts go together, under a name with * for their numbers."""
     values: dict[str, list[Any]] = defaultdict(list)
@@ -136,8 +131,8 @@ def _settings(profile: Profile, identity: Identity, entries: dict[str, bytes]) -
     for name, fact in identity.version.facts.items():
         if _OF_THE_RUN.search(name) or (general := _general(name)) in passing or name in entries:
             continue
-        is_plain = name.startswith("config.") or (_PLAIN.fullmatch(fact) and not name.endswith("__class__"))
-        (values if is_plain and not name.startswith("function ") else objects)[general].append((name, fact))
+        is_literal = name.startswith("config.") or (_LITERAL.fullmatch(fact) and not name.endswith("__class__"))
+        (values if is_literal and not name.startswith("function ") else objects)[general].append((name, fact))
         for place, tensor in enumerate(walk.tensors(name) if name in identity.data else ()):
             # Each device computes a table such as the rotary frequencies with its own rounding.
             if is_sampled := type(tensor) is torch.Tensor and tensor.is_floating_point():
@@ -149,6 +144,7 @@ def _settings(profile: Profile, identity: Identity, entries: dict[str, bytes]) -
         for name, value in _captured(part.attributes):
             objects[f"a hook's {name}"].append((part.name, Describer().describe(value)))
     return {
+        "weights": {name: own[:6].hex() for name, own in entries.items()},
         "platform": _platform(profile),
         "foreign": [code.what for code in identity.version.foreign],
         "modes": {
@@ -187,7 +183,7 @@ def _platform(profile: Profile) -> str:
 
 
 def _difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """On another platform, only the plain facts that both sides have can be compared."""
+    """On another platform, only the literal facts that both sides have can be compared."""
     if saved["foreign"] != now["foreign"]:
         then, here = ("; ".join(own["foreign"]) or "no hooks or other foreign code" for own in (saved, now))
         return f"{then}, and this model has {here}"
@@ -195,14 +191,10 @@ def _difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
     for kind in ("weights", "modes", "values", "buffers", *["objects"] * is_same):
         theirs, ours = saved[kind], now[kind]
         for name in sorted(theirs.keys() | ours.keys() if is_same else theirs.keys() & ours.keys()):
-            agree = _are_near if kind == "buffers" else _are_equal
+            agree = _are_near if kind == "buffers" else operator.eq
             if (kind == "weights" or _general(name) not in passing) and not agree(theirs.get(name), ours.get(name)):
                 return f"other weights in {name}" if kind == "weights" else f"another setting of {name}"
     return None
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    return bool(first == second)
 
 
 def _are_near(first: list[float] | None, second: list[float] | None) -> bool:

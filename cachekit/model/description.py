@@ -76,7 +76,7 @@ class Describer:
         if isinstance(value, torch.Tensor):
             own = None if type(value) in (torch.Tensor, torch.nn.Parameter) else vars(value)
             return value.shape, value.dtype, self.data(value), type(value).__name__, inner(own)
-        return inner(type(value)), inner(_parts(value))
+        return inner(type(value)), inner(_contents(value))
 
     def meet(self, value: Any) -> None:
         """Called for each container, tensor and object on the way."""
@@ -85,7 +85,7 @@ class Describer:
         return None if tensor.is_meta else digest(tensor)
 
 
-def _parts(value: Any) -> Any:
+def _contents(value: Any) -> Any:
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, MethodType):

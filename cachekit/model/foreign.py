@@ -125,7 +125,7 @@ def in_class(method: str, attributes: dict[str, Any], place: str) -> Foreign:
 
 def is_idle(hook: Any) -> bool:
     """transformers leaves hooks of its own behind, which do nothing unless hidden states are asked for."""
-    return next(_layers(hook))[0].startswith("transformers.") and not foreign_name(hook)
+    return next(_wrapped_names(hook))[0].startswith("transformers.") and not foreign_name(hook)
 
 
 def is_modeling(name: str) -> bool:
@@ -139,7 +139,7 @@ def functions_in(namespace: ModuleType) -> dict[str, Any]:
 
 
 def _is_not_ours(function: Any) -> bool:
-    return not next(_layers(function))[0].startswith("cachekit.")
+    return not next(_wrapped_names(function))[0].startswith("cachekit.")
 
 
 def in_namespace(namespace: ModuleType) -> Iterator[Foreign]:
@@ -149,7 +149,7 @@ def in_namespace(namespace: ModuleType) -> Iterator[Foreign]:
 
 def replaced_in(namespace: ModuleType) -> list[str]:
     """The names of its functions that are no longer those which its source gives it."""
-    (defined, imported), found = _names_in(namespace), []
+    (defined, imported), found = _source_names(namespace), []
     for name, function in functions_in(namespace).items():
         home, own_name = getattr(function, "__module__", None), getattr(function, "__name__", None)
         if isinstance(function, torch_module.Module):  # an activation, or a function that hub kernels may replace
@@ -161,7 +161,7 @@ def replaced_in(namespace: ModuleType) -> list[str]:
 
 
 @cache
-def _names_in(namespace: ModuleType) -> tuple[set[str], set[str]]:
+def _source_names(namespace: ModuleType) -> tuple[set[str], set[str]]:
     """The functions that its source defines, and the names that it takes from its own package or from torch's core."""
     source = "".join(linecache.getlines(str(namespace.__file__), vars(namespace)))
     imports = re.findall(r"^from \.\S* import (\([^)]*|.*)", source, re.MULTILINE)
@@ -173,14 +173,14 @@ def _names_in(namespace: ModuleType) -> tuple[set[str], set[str]]:
 
 def _foreign_in(function: Any) -> str | None:
     """`foreign_name` for transformers' own functions, some of which have decorators from Python's library."""
-    layers = (layer for layer in _layers(function) if layer[0] not in _DECORATORS_HOMES)
-    return next((f"{home}.{name}" for home, name in layers if not is_safe(home)), None)
+    names = (pair for pair in _wrapped_names(function) if pair[0] not in _DECORATORS_HOMES)
+    return next((f"{home}.{name}" for home, name in names if not is_safe(home)), None)
 
 
 def names_of(function: Any) -> list[tuple[str, str]]:
     if inspect.isbuiltin(function):
         return [(function.__module__ or "", function.__name__)]
-    return list(_layers(function))
+    return list(_wrapped_names(function))
 
 
 def _in_input_steps(model: Any) -> Iterator[Foreign]:
@@ -188,7 +188,7 @@ def _in_input_steps(model: Any) -> Iterator[Foreign]:
     checked = ["transformers.models."] if traits_of(model.config).input_steps_checked else []
     safe = ("transformers.generation.", "transformers.utils.", *checked)
     for step in filter(partial(hasattr, model), INPUT_STEPS):
-        for home, name in _layers(getattr(model, step)):
+        for home, name in _wrapped_names(getattr(model, step)):
             if not home.startswith(safe):
                 yield Foreign(f"its own {step} ({home}.{name})", input_step=step)
                 break
@@ -205,7 +205,7 @@ def _in_attention(config: Any) -> Iterator[Foreign]:
 
 def _in_hooks(hooks: dict[int, Any], place: str) -> Iterator[Foreign]:
     for hook in hooks.values():
-        home, name = next(_layers(hook))
+        home, name = next(_wrapped_names(hook))
         if home.startswith("peft.tuners."):
             yield Foreign(f"PEFT's hook for this call ({name}) on {place}", per_call=True)
         elif foreign := foreign_name(hook):
@@ -240,37 +240,37 @@ def foreign_method(cls: Any) -> str | None:
 
 def foreign_name(function: Any) -> str | None:
     """The name of the first foreign function among a callable and those that it wraps."""
-    layers = (layer for layer in _layers(function) if layer != _TRL_FORWARD)
-    return next((f"{home}.{name}" for home, name in layers if not is_safe(home)), None)
+    names = (pair for pair in _wrapped_names(function) if pair != _TRL_FORWARD)
+    return next((f"{home}.{name}" for home, name in names if not is_safe(home)), None)
 
 
 def holds_its_model(forward: Any) -> bool:
     """Whether a safe forward runs the model that it was made for, whichever module it is called on."""
-    return _TRL_FORWARD in _layers(forward)
+    return _TRL_FORWARD in _wrapped_names(forward)
 
 
 def is_safe(home: str) -> bool:
     return f"{home}.".startswith(_SAFE) and not f"{home}.".startswith(_UNSAFE)
 
 
-def _layers(function: Any) -> Iterator[tuple[str, str]]:
+def _wrapped_names(function: Any) -> Iterator[tuple[str, str]]:
     """The module and name of a callable, and of each one that it wraps.
 
     They are read from its code, as `functools.wraps` gives a wrapper the name of what it wraps.
     """
     wrapped = getattr(function, "__wrapped__", None)
     if isinstance(function, partial):
-        yield from _layers(function.func)
+        yield from _wrapped_names(function.func)
     elif inspect.ismethod(function):
-        yield from _layers(function.__func__)
+        yield from _wrapped_names(function.__func__)
         return
     elif inspect.isfunction(function):
-        yield (layer := (function.__globals__.get("__name__", ""), function.__code__.co_qualname))
-        if layer == _TRL_FORWARD:
+        yield (pair := (function.__globals__.get("__name__", ""), function.__code__.co_qualname))
+        if pair == _TRL_FORWARD:
             wrapped = inspect.getclosurevars(function).nonlocals.get("original_forward", _TRL_FORWARD)
     elif isinstance(function, torch_module.Module):
         yield "", type(function).__qualname__  # a module in a function's place can do anything
     else:
         yield type(function).__module__, type(function).__qualname__
     if wrapped is not None:
-        yield from _layers(wrapped)
+        yield from _wrapped_names(wrapped)

@@ -5,8 +5,8 @@ from types import MethodType
 from typing import Any
 
 from cachekit.model.foreign import holds_its_model
+from cachekit.model.identity import Watch
 from cachekit.model.parts import FORWARDS, HOOKS
-from cachekit.model.watch import Watch
 
 
 class Frozen:

@@ -77,7 +77,8 @@ def layer_specs(config: Any) -> tuple[LayerSpec, ...]:
         raise CacheError(f"cachekit cannot serve {config.model_type}: {traits.refusal}. Use model.generate instead.")
     decoder = decoder_of(config)
     layers = _layer_configs(decoder)
-    types = _declared_types(decoder) or [_implied_type(layer) for layer in layers]
+    declared = getattr(decoder, "layer_types", None) if _declares(decoder, "layer_types") else None
+    types = declared or [_implied_type(layer) for layer in layers]
     layers += layers[-1:] * (len(types) - len(layers))
     sharing = getattr(decoder, "kv_sharing_modes", None) or [None] * len(types)
     indexers = [*(getattr(decoder, "indexer_types", None) or ()), *[None] * len(types)]
@@ -124,10 +125,6 @@ def _layer_configs(decoder: Any) -> list[Any]:
         raise CacheError(f"{type(decoder).__name__} has no num_hidden_layers. Pass a model that generates text.")
     whole_number("The config's num_hidden_layers", decoder.num_hidden_layers)
     return list(decoder.per_layer_config)
-
-
-def _declared_types(decoder: Any) -> list[str] | None:
-    return getattr(decoder, "layer_types", None) if _declares(decoder, "layer_types") else None
 
 
 def _implied_type(layer: Any) -> str:

@@ -4,7 +4,6 @@ Each part also lists the dicts and lists that its description came from. While t
 """
 
 import gc
-import weakref
 from collections.abc import Callable, Iterable
 from itertools import chain, count
 from operator import attrgetter, is_
@@ -86,6 +85,7 @@ class Part:
     """`facts` and `tensors` shape a model's keys, and are listed by name. A graph also holds its other `constants`."""
 
     def __init__(self) -> None:
+        self.origin: Any = None  # what it describes, as the walk that made it tells parts apart
         self.sentry = Sentry()
         self.facts: dict[str, str] = {}
         self.tensors: dict[str, list[Place]] = {}
@@ -115,8 +115,8 @@ class Part:
             return [(key, self.outline(own)) for key, own in value.items() if _is_public(key)]
         if isinstance(value, list | tuple | set):
             return list(map(self.outline, sorted(value, key=str) if isinstance(value, set) else value))
-        is_plain = isinstance(value, bool | int | float | str | torch.dtype | torch.device | None)
-        return value if is_plain else id(value) if isinstance(value, torch.Tensor) else serial(value)
+        is_literal = isinstance(value, bool | int | float | str | torch.dtype | torch.device | None)
+        return value if is_literal else id(value) if isinstance(value, torch.Tensor) else serial(value)
 
 
 def _is_public(name: Any) -> bool:
@@ -150,7 +150,7 @@ class ModulePart(Part):
     def __init__(self, module: Any, path: str, name: str | None, known: Callable[[str], bool], notes: set[str]) -> None:
         super().__init__()
         own = self.attributes = vars(module)
-        self.origin, self.path, self.name = (weakref.ref(module), type(module), path, name), path, name
+        self.path, self.name = path, name
         self.sentry.follow(own, *(own[key] for key in ("_parameters", "_buffers", "_modules", *HOOKS)))
         self.sentry.follow(own.get("lora_variant"), getattr(own.get("_hf_hook"), "hooks", None))
         self.foreign = list(foreign.in_module(module, path or "the model"))
@@ -231,7 +231,7 @@ def _adapter_in_force(layer: Any) -> tuple[tuple[str, Any], ...]:
 class ConfigPart(Part):
     def __init__(self, config: Any, name: str) -> None:
         super().__init__()
-        self.origin, self._config = (id(config), name), config
+        self._config = config  # so that no other config gets its id
         self.constants = self.outline(vars(config))
         self.sentry.follow(*(vars(own) for own in vars(config).values() if hasattr(own, "to_json_string")))
         self.facts = {f"{name}.{key}": repr(own) for key, own in config_facts(config).items() if own is not None}
@@ -241,7 +241,6 @@ class ConfigPart(Part):
 class ClassPart(Part):
     def __init__(self, cls: type) -> None:
         super().__init__()
-        self.origin = cls
         # A class shows only a read-only view of its dict.
         self.sentry.follow(*(gc.get_referents(vars(base))[0] for base in cls.__mro__[:-1]))
         self.code = [serial(cls), serial(cls.forward)]  # type: ignore[attr-defined]
@@ -253,7 +252,6 @@ class FunctionsPart(Part):
 
     def __init__(self, namespace: ModuleType) -> None:
         super().__init__()
-        self.origin = namespace
         self.sentry.follow(vars(namespace))
         self.foreign = list(foreign.in_namespace(namespace))
         functions = foreign.functions_in(namespace)

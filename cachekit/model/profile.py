@@ -13,9 +13,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from cachekit.errors import CacheError
 from cachekit.model.architectures import traits_of
 from cachekit.model.foreign import Foreign, foreign_name
+from cachekit.model.identity import Watch
 from cachekit.model.kinds import context_of, decoder_of, layer_specs, rotary_threshold
 from cachekit.model.walk import Version
-from cachekit.model.watch import Watch
 from cachekit.model.wrappers import uncompiled, unwrap
 
 Encoded = tuple[torch.Tensor, torch.Tensor | None]  # an encoder's output and its mask
@@ -45,13 +45,6 @@ class Convention:
     parameters: tuple[str, ...]
     prefix: str  # "decoder_" where the plain names are the encoder's
     mask_new_tokens_only: bool
-
-    @classmethod
-    def of(cls, model: Any) -> "Convention":
-        prefix = "decoder_" if model.config.is_encoder_decoder else ""
-        return cls(
-            tuple(inspect.signature(model.forward).parameters), prefix, traits_of(model.config).mask_new_tokens_only
-        )
 
     @property
     def takes_positions(self) -> bool:
@@ -121,7 +114,8 @@ class Profile:
 
     @cached_property
     def convention(self) -> Convention:
-        return Convention.of(self.model)
+        parameters = tuple(inspect.signature(self.model.forward).parameters)
+        return Convention(parameters, "decoder_" if self.has_encoder else "", self.traits.mask_new_tokens_only)
 
     @property
     def has_encoder(self) -> bool:

@@ -6,17 +6,11 @@ from functools import cache
 from types import CodeType
 
 
-class Vocabulary:
-    """The names that the code of some Python modules mentions."""
-
-    def __init__(self, homes: Iterable[str]) -> None:
-        self._names = [_names_in(home) for home in homes]
-
-    def has(self, name: str) -> bool:
-        """Also if it may be put together, as in `f"{kind}_scaling"`."""
-        cuts = [place for place, letter in enumerate(name) if letter == "_"]
-        forms = {name, *(name[cut:] for cut in cuts), *(name[: cut + 1] for cut in cuts)}
-        return any(names is None or not names.isdisjoint(forms) for names in self._names)
+def is_mentioned(homes: Iterable[str], name: str) -> bool:
+    """Whether the code of these Python modules has the name, or may put it together as in `f"{kind}_scaling"`."""
+    cuts = [place for place, letter in enumerate(name) if letter == "_"]
+    forms = {name, *(name[cut:] for cut in cuts), *(name[: cut + 1] for cut in cuts)}
+    return any(names is None or not names.isdisjoint(forms) for names in map(_names_in, homes))
 
 
 @cache

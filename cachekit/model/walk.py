@@ -5,7 +5,7 @@ import re
 import sys
 import weakref
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 from itertools import chain, compress
 from operator import attrgetter, call, getitem
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from cachekit.model.digests import hashed
 from cachekit.model.foreign import INPUT_STEPS, Foreign
 from cachekit.model.parts import ClassPart, ConfigPart, FunctionsPart, ModulePart, Part, Place, Sentry, serial
 from cachekit.model.storage import has_address, is_plain, why_freed
-from cachekit.model.vocabulary import Vocabulary
+from cachekit.model.vocabulary import is_mentioned
 
 WEIGHTS = "weights"  # the name of all plain weights together
 _GLIMPSE = 64  # bytes
@@ -83,6 +83,7 @@ class Walk:
         key = kind, id(arguments[0])
         if (part := self._earlier.get(key)) is None or part.origin != origin or not part.sentry.is_quiet:
             part = kind(*arguments)
+            part.origin = origin
             self.new.append(part)
         self._known[key] = part
         return part
@@ -92,7 +93,7 @@ class Walk:
     ) -> list[ModulePart]:
         """Their names begin at `model`, so that a wrapper such as PEFT's makes no difference to them."""
         home = next(f"{path}." if path else "" for path, module in modules.items() if module is model)
-        parts, known = [], cache(Vocabulary(homes).has)
+        parts, known = [], cache(partial(is_mentioned, homes))
         for path, module in modules.items():
             name = path[len(home) :] if f"{path}.".startswith(home) else None
             origin = weakref.ref(module), type(module), path, name

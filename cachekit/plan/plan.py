@@ -54,9 +54,9 @@ class CachePlan:
 
     @cached_property
     def layers(self) -> tuple[LayerPlan, ...]:
-        # A model that loops over its layers appends cache layers as it runs; only the probe sees those.
         """Each layer's `.kind`, `.window` and `.nbytes`, in the model's order."""
         shapes = self.shapes.layers
+        # A model that loops over its layers appends cache layers as it runs; only the probe sees those.
         specs = [*self.specs, *(shape.spec or LayerSpec("dummy", "none") for shape in shapes[len(self.specs) :])]
         return tuple(map(self._layer, specs, shapes))
 

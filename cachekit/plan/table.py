@@ -42,8 +42,8 @@ class Form(NamedTuple):
     is_count: bool = False
 
 
-_PLAIN = Form(_is_no_array, "one plain value, which all rows share")
-_COUNT = _PLAIN._replace(is_count=True)
+_SINGLE = Form(_is_no_array, "one plain value, which all rows share")
+_COUNT = _SINGLE._replace(is_count=True)
 _IDS = Form(lambda value: isinstance(value, set) or _is_ids(value), "a token id or a list of them")
 _STRINGS = Form(_is_strings, "a string or a flat list of strings, which all rows share")
 _NUMBER = Form(_is_number, "a number")
@@ -61,7 +61,7 @@ class By(Flag):
 
 
 class Option(NamedTuple):
-    form: Form = _PLAIN
+    form: Form = _SINGLE
     by: By = By.LOOPS | By.PATCH
     off: int | None = None  # the value that leaves it off, besides those that are false
     needs_value: bool = False  # None means its default, where it switches others off
@@ -123,7 +123,7 @@ def new_options() -> dict[str, Any]:
 def check_values(options: Mapping[str, Any]) -> None:
     """Refuse those that would fail later, deep inside transformers."""
     for name, value in options.items():
-        form = OPTIONS[name].form if name in OPTIONS else _PLAIN
+        form = OPTIONS[name].form if name in OPTIONS else _SINGLE
         if value is not None and not form.fits(value):
             raise CacheError(f"{name} must be {form.words}, not {' '.join(repr(value).split())[:80]}.")
         if name.endswith("_ngram_size") and isinstance(value, int) and value > _LONGEST_NGRAM:

@@ -20,7 +20,7 @@ from transformers.models.llama import modeling_llama
 
 import cachekit
 from cachekit import Batcher, CacheError, PrefixCache
-from cachekit.model import content, foreign, watch
+from cachekit.model import content, foreign, identity
 from cachekit.model.profile import Profile
 from tests import media_zoo, zoo
 from tests.batching.helpers import ids
@@ -351,7 +351,7 @@ def test_a_replaced_function_or_method_is_foreign_code():
 
 
 def test_an_unchanged_model_is_walked_once_and_its_copies_are_their_own():
-    with served(), mock.patch.object(watch, "Walk", wraps=watch.Walk) as walks:
+    with served(), mock.patch.object(identity, "Walk", wraps=identity.Walk) as walks:
         (model := small()).generate(IDS, max_new_tokens=2, cache=(cache := cachekit.prepare_cache(model)))
         walks.reset_mock()
         model.generate(IDS, max_new_tokens=2)
