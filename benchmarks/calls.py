@@ -5,8 +5,7 @@ from itertools import islice
 import torch
 
 from cachekit.cli.bench.contenders import contenders
-from cachekit.cli.bench.graphs import Graphs, watching
-from cachekit.cli.bench.meters import now
+from cachekit.cli.bench.meters import Graphs, now, watching
 from cachekit.cli.bench.models import describe, load
 from cachekit.cli.bench.options import Compiled, Decoding, Quantized, Setup, Tokens, Workload, chosen
 from cachekit.cli.bench.report import failure, results_table

@@ -189,11 +189,11 @@ def _set_up(rehearsal: bool) -> None:
     if rehearsal:
         import torch
 
-        from cachekit.cli.bench import floor
+        from cachekit.cli.bench import speed
         from cachekit.graphs.replay import CAPTURERS
 
         CAPTURERS["cpu"] = lambda action, device: action() or action
-        floor._BYTES, compile = 1 << 20, torch.compile
+        speed._PROBE_BYTES, compile = 1 << 20, torch.compile
         torch.compile = lambda function, **options: compile(function, backend="eager", dynamic=False)
         gc.freeze()  # or collecting takes most of the time
 

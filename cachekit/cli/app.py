@@ -4,13 +4,15 @@ import os
 import re
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from cachekit.cli.bench.command import MOVED, bench
+from cachekit.cli.bench.options import Decoding, Setup, Workload
+from cachekit.cli.bench.report import show
 from cachekit.cli.chat_options import ChatOptions
 from cachekit.cli.options import (
     COMPILE,
@@ -33,6 +35,10 @@ from cachekit.cli.textfile import piped_text, read_text
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import printable
 from cachekit.launcher.parent import run_command
+
+# Flags that `bench` once had, and the benchmark in the repository that replaces each.
+_MOVED = {f"--{name}": name for name in "beams calls cold lookup prefill requests reuse score".split()}
+_MOVED |= {"--prompt-tokens": "requests", "--new-tokens": "requests"}
 
 app = typer.Typer(
     help="Generate text through cachekit, run a command with it, plan a cache, or compare it with transformers' own.",
@@ -162,7 +168,46 @@ def plan(
         print_longest(source, memory, batch, room, as_json)
 
 
-app.command()(bench)
+@app.command()
+@grouped
+def bench(
+    setup: Setup,
+    workload: Workload,
+    decoding: Decoding,
+    quality: Annotated[
+        Path | None, Option(help="Score the quantized and compressed caches on this text file instead.")
+    ] = None,
+    recall: Annotated[bool, Option(help="With --quality, also ask for facts that were planted in the text.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Compare cachekit with transformers' caches in one interleaved run."""
+    if quality is not None:
+        _check_fits_quality(setup, workload, decoding)
+        workload = replace(workload, prompt=read_text(quality))
+    elif not recall:
+        raise CacheError("--no-recall goes with --quality.")
+    from cachekit.cli.bench import models, speed
+    from cachekit.cli.bench import quality as scoring
+
+    model, tokenizer = models.load(setup)
+    facts = {"setup": models.describe(setup, model)}
+    if quality is None:
+        show(facts | speed.measure(model, tokenizer, workload, decoding), speed.render, as_json)
+    else:
+        show(facts | scoring.measure(model, tokenizer, workload, recall), scoring.render, as_json)
+
+
+def _check_fits_quality(setup: Setup, workload: Workload, decoding: Decoding) -> None:
+    unfit = {
+        "--reserve": decoding.reserve,
+        "--background": decoding.background,
+        "--block": decoding.block,
+        "--batch": workload.batch > 1,
+        "--random-weights": setup.random_weights,
+    }
+    for flag, given in unfit.items():
+        if given:
+            raise CacheError(f"{flag} cannot go with --quality.")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -184,7 +229,7 @@ def run_app(app: typer.Typer, name: str, arguments: list[str]) -> None:
         if os.environ.get("CACHEKIT_TRACEBACK"):
             raise
         message = _with_flags(one_line(error))
-        if arguments[:1] == ["bench"] and (moved := MOVED.get(getattr(error, "option_name", ""))):
+        if arguments[:1] == ["bench"] and (moved := _MOVED.get(getattr(error, "option_name", ""))):
             message = f"That benchmark has moved. In a clone of cachekit, run: python -m benchmarks {moved} MODEL"
         print(printable(f"cachekit: {message}"), file=sys.stderr)
         status = getattr(error, "exit_code", 1)

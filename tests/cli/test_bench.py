@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cachekit.cli.bench import contenders, floor
+from cachekit.cli.bench import contenders, speed
 from tests.helpers import SMOL
 
 pytestmark = pytest.mark.slow
@@ -11,7 +11,7 @@ QUICK = ("--warmup", 1, "--tokens", 3, "--no-compile")
 
 @pytest.fixture(autouse=True)
 def small_probe(monkeypatch):
-    monkeypatch.setattr(floor, "_BYTES", 1 << 20)
+    monkeypatch.setattr(speed, "_PROBE_BYTES", 1 << 20)
 
 
 def test_every_contender_is_measured_and_compared(run, folder):

@@ -137,7 +137,7 @@ def test_sharing_gives_every_ratio(results, model):
 
 
 def test_gathered_gives_a_speedup(results, monkeypatch):
-    monkeypatch.setattr("cachekit.cli.bench.floor._BYTES", 1 << 20)
+    monkeypatch.setattr("cachekit.cli.bench.speed._PROBE_BYTES", 1 << 20)
     found = results("gathered bloom", SIZES={}, CONTEXTS=[8], THREADS=[1], DECODING=Decoding(4, 0, compile=False))
     assert found["bloom"]["8 tokens, threads: 1"] > 0
 

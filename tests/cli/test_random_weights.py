@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from cachekit.cli.bench import contenders, floor, lane, random_weights
+from cachekit.cli.bench import contenders, models, speed
 from cachekit.cli.options import Loading, ModelSource
 from tests.gpu import TINY
 
@@ -26,20 +26,20 @@ def report(run, config, monkeypatch):
         assert status == 0, err
         return json.loads(out)
 
-    monkeypatch.setattr(floor, "_BYTES", 1 << 20)
+    monkeypatch.setattr(speed, "_PROBE_BYTES", 1 << 20)
     return report
 
 
 @pytest.mark.parametrize(("name", "weights"), [("Llama-3.1-8B", 8_030_261_248), ("qwen3-0.6b", 596_049_920)])
 def test_a_shape_has_as_many_weights_as_its_model(name, weights):
-    config = random_weights.random_config(ModelSource(name))
+    config = models.random_config(ModelSource(name))
     with torch.device("meta"):
         assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() == weights
 
 
 def test_a_file_and_its_folder_give_the_same_weights_in_the_asked_type(config):
     auto, same, half = (
-        random_weights.random_model(Loading(str(path), dtype, device="cpu"))[0]
+        models.random_model(Loading(str(path), dtype, device="cpu"))[0]
         for path, dtype in [(config, "auto"), (config.parent, "bf16"), (config, "fp16")]
     )
     assert (auto.dtype, half.dtype, auto.training) == (torch.bfloat16, torch.float16, False)
@@ -74,7 +74,7 @@ def test_a_block_of_steps_has_one_wait_at_each_end(report, monkeypatch):
             yield step
 
     monkeypatch.setattr(contenders, "_decode", ticking)
-    monkeypatch.setattr(lane, "now", lambda device: waits.append(clock[0]) or clock[0])
+    monkeypatch.setattr(speed, "now", lambda device: waits.append(clock[0]) or clock[0])
     found = report("--only cachekit-reserved --context 5 --reserve 18 --warmup 2 --tokens 10 --block 4")
     assert waits == [0, 1, 1, 3, 3, 7, 7, 11, 11, 13]
     result = found["contenders"]["cachekit-reserved"]

@@ -1,16 +1,21 @@
-"""Clocks and memory readings."""
+"""Clocks, memory readings, and counts of CUDA graphs."""
 
 import ctypes
 import gc
+import statistics
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
 from torch._dynamo.utils import counters
+
+from cachekit.graphs.replay import Replay
 
 
 def now(device: torch.device) -> float:
@@ -78,3 +83,32 @@ def cache_bytes(cache: Any) -> int:
         elif isinstance(item, torch.Tensor):
             storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
     return sum(storages.values())
+
+
+@dataclass
+class Graphs:
+    captures: int = 0
+    replays: int = 0
+    latest: Replay | None = None
+
+
+@contextmanager
+def watching(graphs: Graphs) -> Iterator[None]:
+    """Counts what happens inside. A model's own list would not say which of its graphs this contender uses."""
+    capture, replay = Replay.__init__, Replay.__call__
+
+    def captured(self: Replay, *args: Any, **kwargs: Any) -> None:
+        graphs.captures += 1
+        capture(self, *args, **kwargs)
+
+    def replayed(self: Replay, *args: Any, **kwargs: Any) -> Any:
+        graphs.replays, graphs.latest = graphs.replays + 1, self
+        return replay(self, *args, **kwargs)
+
+    with mock.patch.multiple(Replay, __init__=captured, __call__=replayed):
+        yield
+
+
+def graph_seconds(replay: Replay, device: torch.device, block: int) -> float:
+    """The graph writes to the pages of its last step, so their cache must still be alive."""
+    return statistics.median(seconds_each(replay.launch, device, block) for _ in range(3))

@@ -1,18 +1,30 @@
 """Decoding speed. The contenders take turns, so a change in the machine's speed meets them all."""
 
+import statistics
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from operator import truediv
 from typing import Any
 
 import torch
 
 from cachekit.cli.bench.contenders import STOCK, Steps, contenders, is_quantized
-from cachekit.cli.bench.floor import bandwidth, step_bytes
-from cachekit.cli.bench.graphs import graph_seconds, watching
-from cachekit.cli.bench.lane import Lane, Schedule
+from cachekit.cli.bench.meters import (
+    Graphs,
+    PeakMemory,
+    cache_bytes,
+    dynamo_counts,
+    graph_seconds,
+    now,
+    seconds_each,
+    watching,
+)
 from cachekit.cli.bench.options import Decoding, Workload, chosen
-from cachekit.cli.bench.report import Cell, Report, results_table, same_tokens, size
+from cachekit.cli.bench.report import Cell, Report, Result, failure, results_table, same_tokens, size
 from cachekit.errors import CacheError
+from cachekit.plan.planner import plan_cache
 
 _BLOCK = 16  # steps a turn on a GPU, where a wait after each would keep the host from running ahead
 _COLUMNS: dict[str, Cell] = {
@@ -30,6 +42,82 @@ _COLUMNS: dict[str, Cell] = {
     "dynamo": lambda result: str(sum(result["dynamo_changes"].values())),
     "tokens": same_tokens,
 }
+_PROBE_BYTES = 1 << 30  # far more than a processor's caches hold
+
+
+@dataclass(frozen=True)
+class Schedule:
+    sizes: list[int]  # the tokens of each turn: the first token, the warm-up, and those that are measured
+    discarded: int  # turns
+
+    @classmethod
+    def of(cls, warmup: int, tokens: int, block: int) -> "Schedule":
+        def split(count: int) -> list[int]:
+            return [min(block, count - start) for start in range(0, count, block)]
+
+        return cls([1, *split(warmup), *split(tokens)], 1 + len(split(warmup)))
+
+
+class Lane:
+    """One contender's readings. It waits for the device at both ends of a turn, and never inside one."""
+
+    def __init__(self, device: torch.device, turns: Schedule) -> None:
+        self.device, self.turns = device, turns
+        self.seconds: list[float] = []  # of each turn
+        self.tokens: list[list[int]] = []
+        self.dynamo: Counter[str] = Counter()
+        self.graphs = Graphs()
+        self.get_cache: Callable[[], Any] = lambda: None
+        self.failure: Result | None = None
+
+    def start(self) -> None:
+        if not self.seconds:
+            self.memory = PeakMemory(self.device)
+        self.counts = Counter(dynamo_counts())
+        self.unread: list[torch.Tensor] = []
+        self.started = now(self.device)
+
+    def take(self, token: torch.Tensor) -> bool:
+        """Returns whether this token ends the turn."""
+        self.unread.append(token)
+        if len(self.unread) < self.turns.sizes[len(self.seconds)]:
+            return False
+        self.seconds.append(now(self.device) - self.started)
+        self.tokens += [token.tolist() for token in self.unread]
+        if len(self.seconds) == 1:
+            self.peak = self.memory.stop()
+        elif len(self.seconds) > self.turns.discarded:
+            self.dynamo += Counter(dynamo_counts()) - self.counts
+        return True
+
+    def fail(self, error: Exception) -> None:
+        self.memory.stop()
+        self.failure = failure(error)
+
+    @property
+    def steps(self) -> list[float]:
+        """The seconds of a step, in each measured turn."""
+        return list(map(truediv, self.seconds, self.turns.sizes))[self.turns.discarded :]
+
+    def result(self, rows: int, reference: "Lane") -> Result:
+        if self.failure is not None:
+            return self.failure
+        fast, median, slow = statistics.quantiles(self.steps, n=4, method="inclusive")
+        return {
+            "first_token_seconds": self.seconds[0],
+            "step_ms": median * 1000,
+            "slowest_step_ms": max(self.steps) * 1000,
+            "slowest_over_median": max(self.steps) / median,
+            "longest_pause_seconds": max(self.seconds[1:]),
+            "tokens_per_second": rows / median,
+            "tokens_per_second_quartiles": [rows / slow, rows / fast],
+            "cache_bytes": cache_bytes(self.get_cache()),
+            "peak_bytes": self.peak,
+            "dynamo_changes": dict(self.dynamo),
+            "same_tokens": self.tokens == reference.tokens,
+            # Turn by turn, so that a slow moment of the machine cancels.
+            "speedup": statistics.median(map(truediv, reference.steps, self.steps)),
+        }
 
 
 class _Host:
@@ -98,7 +186,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload, decoding: Decoding) 
 
     finished = {name: lane for name, lane in lanes.items() if lane.failure is None}
     reference = next(iter((finished or lanes).values()))
-    bytes_per_second, results = bandwidth(model.device), {}
+    bytes_per_second, results = _bandwidth(model.device), {}
     for name, lane in lanes.items():
         # The graph comes first. Reading a state's cache takes one more step, which may free the graph's pages.
         graph = lane.graphs.latest if name in finished else None
@@ -108,7 +196,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload, decoding: Decoding) 
             result |= {"graph_ms": graph_ms, "over_graph": result["step_ms"] / graph_ms}
         if name in finished:
             with suppress(CacheError):  # for a model that only stock serves
-                read = step_bytes(model, rows, context + warmup + tokens // 2, is_quantized(name))
+                read = _step_bytes(model, rows, context + warmup + tokens // 2, is_quantized(name))
                 result["floor_ms"] = 1000 * read / bytes_per_second
                 result["over_floor"] = result["step_ms"] / result["floor_ms"]
     return {
@@ -118,6 +206,25 @@ def measure(model: Any, tokenizer: Any, workload: Workload, decoding: Decoding) 
         "contenders": results,
         "same_tokens": bool(finished) and all(results[name]["same_tokens"] for name in finished),
     }
+
+
+# The floor is the least time that a step can take: the bytes that it must read, at the speed of the memory.
+
+
+def _bandwidth(device: torch.device) -> float:
+    """Bytes a second, by the best of several reductions, as each is bound by arithmetic on some machine."""
+    data = torch.ones(_PROBE_BYTES // 4, device=device)
+    readers: list[Any] = [data.sum, data.view(torch.int32).max, lambda: data.dot(data)]
+    count = 1 if device.type == "cpu" else 16  # a GPU reads so fast that one launch and wait would count
+    return _PROBE_BYTES / min(seconds_each(read, device, count) for read in readers * 3)
+
+
+def _step_bytes(model: Any, rows: int, length: int, quantized: bool) -> int:
+    """Every weight and the cache. Of an embedding table that is not also the output layer, next to nothing is read."""
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    weights = sum(weight.nbytes for weight in model.parameters() if weight is not table or weight is head)
+    memory = "quantized" if quantized else "static"
+    return weights + plan_cache(model, batch_size=rows, cache_implementation=memory, max_cache_len=length).nbytes
 
 
 def render(report: Report) -> str:
