@@ -13,13 +13,13 @@ from typer import Argument, Option
 
 from cachekit.cli.bench.options import Decoding, Setup, Workload
 from cachekit.cli.bench.report import show
-from cachekit.cli.chat_options import ChatOptions
 from cachekit.cli.options import (
     COMPILE,
     STORE_BYTES,
     Batch,
     Bits,
     CacheSettings,
+    ChatOptions,
     Compile,
     Json,
     Loading,
@@ -107,6 +107,7 @@ def batch(
         output = file.with_suffix(".results.jsonl") if file.is_file() and str(file) != "-" else Path("-")
     if as_json and str(output) == "-":
         raise CacheError("The results and --json cannot both go to standard output. Give --output a file.")
+    replies.check_raw(raw)
     from cachekit.cli.batch.requests import Defaults
     from cachekit.cli.batch.run import run_batch
 

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,11 +21,9 @@ from transformers import TextStreamer
 from cachekit.api.decode import decode
 from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState, load
-from cachekit.cli.chat_options import ChatOptions
 from cachekit.cli.loading import load_model
-from cachekit.cli.options import COMPILE, STORE_BYTES, Loading, with_sampling
+from cachekit.cli.options import COMPILE, STORE_BYTES, ChatOptions, Loading, with_sampling
 from cachekit.cli.textfile import MOST_TEXT
-from cachekit.cli.turns import Messages, newest_turns
 from cachekit.engine.compression import why_not_compressed
 from cachekit.engine.reread import Rereading
 from cachekit.errors import CacheError
@@ -35,6 +34,8 @@ from cachekit.plan.options import options_of
 from cachekit.plan.planner import plan_cache
 from cachekit.prompts.prompt import common_length
 from cachekit.store.prefixes import prefixes_of
+
+Messages = list[dict[str, str]]
 
 _LONG_PREFILL = 1024
 _WORTH_COMPRESSING = 512  # tokens of a chat
@@ -50,8 +51,7 @@ class _Streamer(TextStreamer):
 
 class Conversation:
     def __init__(self, source: Loading, settings: ChatOptions, max_new_tokens: int, raw: bool) -> None:
-        if settings.replies.system is not None and raw:
-            raise CacheError("--system starts a chat, so it cannot go with --raw.")
+        settings.replies.check_raw(raw)
         self.max_new_tokens = max_new_tokens
         self.settings, self.store = settings, prefixes_of(settings.folder.store(STORE_BYTES))
         self.model, self.tokenizer = load_model(source)
@@ -183,17 +183,27 @@ class Conversation:
                 store.disk.flush()  # the reply has been shown, and a chat may be ended in any way
 
     def _earlier_turns(self, text: str) -> Messages | None:
-        """Those that leave room for `text` and a reply."""
+        """Those that leave room for `text` and a reply. A system message always stays."""
         limits = self.profile.context, self.plan.sizing.rolls and self.plan.sizing.limit
         if not self.messages or not (limit := min(filter(None, limits), default=0)):
             return self.messages
         room = limit - min(self.max_new_tokens, limit // 2)
-        earlier, dropped = newest_turns(self.messages, lambda some: len(self._encode(some, text)), room)
+        messages = self.messages
+        if len(self._encode(messages, text)) <= room:
+            return messages
+        starts = [*(place for place, message in enumerate(messages) if message["role"] == "user"), len(messages)]
+
+        def without(turns: int) -> Messages:
+            return messages[: starts[0]] + messages[starts[turns] :]
+
+        # Half of the room is cleared, as what stays is computed again.
+        most = min(room, (room + len(self._encode(without(len(starts) - 1), text))) // 2)
+        dropped = bisect_left(range(len(starts) - 1), True, key=lambda n: len(self._encode(without(n), text)) <= most)
         if dropped:
             self._drop_compressed()
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             print(f"The context of {limit:,} tokens is full, so the chat forgets its oldest {turns}.", file=sys.stderr)
-        return earlier
+        return without(dropped)
 
     def _encode(self, earlier: Messages | None, text: str, for_a_reply: bool = True) -> list[int]:
         if earlier is not None:

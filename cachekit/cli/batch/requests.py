@@ -24,10 +24,6 @@ class Defaults:
     raw: bool
     replies: Replies
 
-    def __post_init__(self) -> None:
-        if self.replies.system is not None and self.raw:
-            raise CacheError("--system starts a chat, so it cannot go with --raw.")
-
 
 class Requests:
     def __init__(self, model: Any, tokenizer: Any, defaults: Defaults, cache: dict[str, Any], **options: Any) -> None:
