@@ -207,11 +207,11 @@ class ChatOptions:
 
 
 def _is_state(path: Path) -> bool:
-    from cachekit.store.plumbing import open_tensors  # which loads torch
+    from cachekit.store.tensorfile import open_tensors  # which loads torch
 
     try:
         with open_tensors(path) as file:
-            return (file.metadata() or {}).get("format") == "cachekit"
+            return file.metadata.get("format") == "cachekit"
     except (OSError, SafetensorError):
         return False
 

@@ -26,9 +26,8 @@ from cachekit.plan.options import memory_of, merge_options, options_of
 from cachekit.plan.planner import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
 from cachekit.store import old_files, rows
-from cachekit.store.atomic import write_durably
 from cachekit.store.entry import copies
-from cachekit.store.plumbing import checksum, open_tensors, under
+from cachekit.store.tensorfile import checksum, open_tensors, under, write_durably
 
 VERSION = 4
 
@@ -106,7 +105,7 @@ def _damaged(path: object, reason: str) -> CacheError:
 def _read_checked(path: Path) -> tuple[int, str, Tensors]:
     try:
         with open_tensors(path) as file:
-            metadata = file.metadata() or {}
+            metadata = file.metadata
             if metadata.get("format") != "cachekit":
                 raise CacheError(f"{path} is a safetensors file but not a saved state. Pass a file from state.save.")
             if not (version := metadata.get("version", "")).isdecimal() or int(version) < 1:

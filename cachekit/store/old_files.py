@@ -24,8 +24,8 @@ from cachekit.memory.track import Track, settled
 from cachekit.memory.transfer import transfer
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Prompt, rows_of
-from cachekit.store.plumbing import under
 from cachekit.store.rows import Target
+from cachekit.store.tensorfile import under
 
 Records = dict[str, Record]  # by part
 _SURVIVING = "surviving_"  # begins the names of what compression has kept

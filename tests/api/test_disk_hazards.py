@@ -15,7 +15,7 @@ from cachekit import PrefixCache
 from cachekit.store.disk import journal, shelf
 from cachekit.store.disk.entries import part_names
 from cachekit.store.disk.folder import Folder
-from cachekit.store.plumbing import checksum
+from cachekit.store.tensorfile import checksum
 from tests.api.test_disk import IDS, computed, files, stored
 from tests.helpers import KINDS, MEMORY, close, set_up, tiny, tokens
 
@@ -120,7 +120,7 @@ REWRITING = """
 import os, sys, time, pathlib, torch
 from safetensors import SafetensorError
 from safetensors.torch import save
-from cachekit.store.plumbing import checksum, open_tensors
+from cachekit.store.tensorfile import checksum, open_tensors
 
 path, data = pathlib.Path(sys.argv[1]), save({f"t{n}": torch.zeros(2000) for n in range(200)})
 path.write_bytes(data)

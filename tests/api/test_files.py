@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import cachekit
 from cachekit import CacheError
 from cachekit.memory.pages import Layout
-from cachekit.store import atomic, files
+from cachekit.store import files, tensorfile
 from tests import zoo
 from tests.fixtures import released, states, unpaged
 from tests.helpers import MEMORY, assert_right, close, every_kind, left_padded, set_up, tiny, tokens
@@ -231,7 +231,7 @@ def test_a_failed_save_keeps_the_old_file_and_the_state(saved, monkeypatch):
         raise OSError(28, "No space left on device")
 
     before, state = saved.read_bytes(), cachekit.prefill(tiny("llama"), tokens(1, 9))
-    monkeypatch.setattr(atomic, "save_file", full_disk)
+    monkeypatch.setattr(tensorfile, "save_file", full_disk)
     with pytest.raises(CacheError, match="No space left"):
         state.save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]

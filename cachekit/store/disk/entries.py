@@ -10,7 +10,7 @@ from cachekit.memory.parts import Tensors
 from cachekit.plan.packing import Packing
 from cachekit.store.disk.folder import Folder
 from cachekit.store.entry import Entry, Parts
-from cachekit.store.plumbing import checksum
+from cachekit.store.tensorfile import checksum
 
 
 class NotFinite(Exception):

@@ -6,6 +6,7 @@ drops an entry before any of its parts, and nobody has to count who uses a part.
 
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,8 +18,7 @@ from safetensors.torch import save
 
 from cachekit.errors import CacheError
 from cachekit.memory.parts import Tensors
-from cachekit.store.atomic import replacing
-from cachekit.store.plumbing import checksum, open_tensors
+from cachekit.store.tensorfile import checksum, open_tensors
 
 VERSION = 1
 MOST_ENTRIES = 20_000  # each process keeps the tokens of all that it could use
@@ -53,7 +53,7 @@ class Folder:
         """Its text and its tensors. It may have been dropped, which is a `FileNotFoundError`."""
         try:
             with open_tensors(path) as file:
-                metadata, tensors = file.metadata(), file.read()
+                metadata, tensors = file.metadata, file.read()
             found = checksum(text := metadata.get("text", ""), tensors)
             # A part is named by its checksum, so one that is whole but misplaced shows too.
             if found == metadata.get("checksum") and (path.parent.name != "parts" or found == path.stem):
@@ -69,8 +69,13 @@ class Folder:
         data = save(tensors, metadata | {"checksum": checksum(text, tensors)})
         for folder in (self.root, path.parent.parent, path.parent):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(path, path.parent) as temporary:
-            temporary.write_bytes(data)
+        descriptor, temporary = tempfile.mkstemp(prefix="draft-", dir=path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+            os.replace(temporary, path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
         self._bytes_left -= max(len(data), _LEAST_BYTES)
         self._entries_left -= path.parent.name != "parts"
 
