@@ -25,8 +25,7 @@ from cachekit.memory.sequence import EMPTY, MAX_CHECKPOINTS, Regime, Sequence, n
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.prompts.prompt import Prompt, Row, rows_of
-from cachekit.store.disk.entries import Home
-from cachekit.store.disk.shelf import Shelf, name_of
+from cachekit.store.disk.shelf import Home, Shelf, name_of
 from cachekit.store.disk.tier import Disk
 from cachekit.store.scopes import Scopes, Unclear
 from cachekit.store.turns import Shapes, Turns, can_follow

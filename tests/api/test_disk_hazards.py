@@ -12,9 +12,9 @@ import torch
 
 import cachekit
 from cachekit import PrefixCache
-from cachekit.store.disk import journal, shelf
-from cachekit.store.disk.entries import part_names
+from cachekit.store.disk import shelf
 from cachekit.store.disk.folder import Folder
+from cachekit.store.disk.shelf import part_names
 from cachekit.store.tensorfile import checksum
 from tests.api.test_disk import IDS, computed, files, stored
 from tests.helpers import KINDS, MEMORY, close, set_up, tiny, tokens
@@ -107,8 +107,8 @@ def test_a_large_folder_is_not_listed_for_each_request_and_shows_what_others_wri
 
 
 def test_a_journal_that_begins_anew_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "_MOST_BYTES", 150)
-    writer, reader = journal.Journal(tmp_path / "journal"), journal.Journal(tmp_path / "journal")
+    monkeypatch.setattr(shelf, "_JOURNAL_BYTES", 150)
+    writer, reader = shelf.Journal(tmp_path / "journal"), shelf.Journal(tmp_path / "journal")
     names = [shelf.name_of(np.array([number])) for number in range(7)]
     for added, expected in [([], set()), (names[:2], set(names[:2])), ([], set()), (names[2:], None)]:
         for name in added:

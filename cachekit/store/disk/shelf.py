@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf, isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +16,122 @@ import xxhash
 
 from cachekit.engine.resume import resumed
 from cachekit.engine.tree import Tree
+from cachekit.memory.parts import Tensors
 from cachekit.memory.sequence import EMPTY, MAX_CHECKPOINTS, Regime, Sequence
+from cachekit.plan.packing import Packing
 from cachekit.prompts.prompt import Row, common_length
-from cachekit.store.disk.entries import FolderParts, Home, NotFinite, part_names
 from cachekit.store.disk.folder import Damaged, Folder
-from cachekit.store.disk.journal import Journal
-from cachekit.store.entry import Entry
+from cachekit.store.entry import Entry, Parts
+from cachekit.store.tensorfile import checksum
 
+_ENTRY_NAME = re.compile(rb"[0-9a-f]{32}\.safetensors")
+_JOURNAL_BYTES = 1 << 18  # after which a journal begins anew
 _NAMES_A_LOOKUP = 64  # a shelf with n times as many entries is listed at every nth lookup
 _ATTEMPTS = 16  # of a lookup whose entries turn out to be gone or unusable
+
+
+class NotFinite(Exception):
+    """A part holds what an overflow has left. It has been removed."""
+
+
+class Home(NamedTuple):
+    """One model with one kind of cache, as any process would name it, and where this one has its tensors."""
+
+    content: str
+    devices: tuple[torch.device, ...]
+    packing: Packing | None
+
+
+def part_names(entry: Entry) -> list[str]:
+    pages = [name for track in entry["tracks"] for run in track["runs"].values() for name in run["pages"]]
+    return pages + [own["part"] for own in (entry["state"], entry["cross"], entry["logits"]) if own]
+
+
+class FolderParts(Parts):
+    """Each part is a file named by its content, so entries that begin alike share pages."""
+
+    def __init__(self, folder: Folder, path: Path, home: Home) -> None:
+        super().__init__(home.packing)
+        self.folder, self.root, self.home = folder, path, home
+        self._finite: set[str] = set()  # the parts of older entries that have been checked
+
+    def path(self, name: str) -> Path:
+        return self.root / f"{name}.safetensors"
+
+    def put(self, text: str, tensors: Tensors) -> str:
+        if not self.has(name := checksum(text, tensors)):
+            self.folder.write(self.path(name), text, tensors)
+        return name
+
+    def has(self, name: str) -> bool:
+        return self.folder.mark_used([self.path(name)])
+
+    def get(self, name: str) -> tuple[str, Tensors]:
+        text, tensors = self.folder.read(self.path(name))
+        if not all(_is_finite(*item) for item in tensors.items()):
+            self.path(name).unlink(missing_ok=True)
+            raise NotFinite
+        return text, tensors
+
+    def number_of(self, device: torch.device) -> int:
+        return self.home.devices.index(device)
+
+    def device_of(self, number: int, owners: list[str]) -> torch.device:
+        return self.home.devices[number]
+
+    def check_finite(self, entry: Entry) -> None:
+        """An entry that may hold an overflow is read whole once, as that spoils the keys of earlier tokens too."""
+        for name in () if entry.get("finite") else part_names(entry):
+            if name not in self._finite:
+                self.get(name)
+                self._finite.add(name)
+
+
+def _is_finite(name: str, tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return True
+    low, high = map(float, (tensor.float() if tensor.itemsize == 1 else tensor).aminmax())  # NaN if any is
+    if name == "logits":  # a model may mask some of its vocabulary with -inf
+        return isfinite(high)
+    if "/" in name:  # of a layer's state, where -inf may mark an empty slot
+        return high < inf
+    return isfinite(low) and isfinite(high)
+
+
+class Journal:
+    """The names of the newest entries, so that a process learns of them without listing all the others.
+
+    Only a hint. Any process may remove the file, and over NFS two writers may overwrite each other's lines.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._start, self._last = 0, b""  # where the last line that was read begins, and that line
+
+    def add(self, name: str) -> None:
+        with suppress(FileNotFoundError), open(self.path, "ab", opener=_for_its_owner) as file:
+            file.write(f"{name}\n".encode())
+            if file.tell() > _JOURNAL_BYTES:
+                self.path.unlink()
+
+    def news(self) -> set[str] | None:
+        """The names since the last call, or None if the file has been removed since."""
+        data = b""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(self._start)
+            data = file.read(2 * _JOURNAL_BYTES)
+        if not data.startswith(self._last):
+            self._start, self._last = 0, b""
+            return None
+        names = {name.decode() for name in _ENTRY_NAME.findall(data, len(self._last))}
+        end = data.rfind(b"\n") + 1
+        start = data.rfind(b"\n", 0, max(end - 1, 0)) + 1
+        self._start, self._last = self._start + start, data[start:end]
+        return names
+
+
+def _for_its_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def name_of(hashes: np.ndarray) -> str:

@@ -24,9 +24,8 @@ from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Row
-from cachekit.store.disk.entries import Home
 from cachekit.store.disk.folder import Damaged, Folder
-from cachekit.store.disk.shelf import Shelf
+from cachekit.store.disk.shelf import Home, Shelf
 
 _LEAST_BACKLOG = 1 << 30  # bytes that may wait to be written, if the store itself holds fewer
 _SHELVES = 256  # whose indexes are kept
