@@ -18,7 +18,7 @@ from cachekit.hf.hooks import Replacement
 from cachekit.patching import overrides
 from cachekit.patching.call import Call
 from cachekit.patching.continuous.choice import manager_for
-from cachekit.patching.continuous.paged import paged_arguments
+from cachekit.patching.continuous.options import paged_arguments
 from cachekit.patching.from_state import state_arguments
 from cachekit.patching.request import GenerateRequest
 from cachekit.patching.settings import ActivePatches, CallReport, PatchSettings

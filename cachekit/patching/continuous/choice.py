@@ -3,7 +3,6 @@
 import gc
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from cachekit.model.kinds import layer_specs
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_fsdp, is_sharded, peft_wrappers
 from cachekit.patching.continuous.manager import Manager
-from cachekit.patching.continuous.options import batcher_for, cache_options
+from cachekit.patching.continuous.options import cache_options
 from cachekit.patching.settings import ActivePatches, CallReport
 from cachekit.plan.options import copy_options, rolling_keys
 
@@ -39,12 +38,9 @@ def manager_for(
     config = _with_eos(config or model.generation_config)
     batching = batching or config.continuous_batching_config or ContinuousBatchingConfig()
     try:
-        if not (
-            reason := "the model keeps one of its managers" if kept else _why_stock(model, config, batching, patches)
-        ):
-            return Manager(
-                model, config, batching, partial(batcher_for, model, config, batching, patches), patches.report
-            )
+        reason = "the model keeps one of its managers" if kept else _why_stock(model, config, batching, patches)
+        if not reason:
+            return Manager(model, config, batching, patches)
     except CacheError as error:
         if any(cache_options(model, config, ActivePatches([])).values()) or not _stock_takes_model(Profile(model)):
             raise  # transformers would ignore what the caller asked of the cache, or fail and hide the cause

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +17,9 @@ from transformers.generation.continuous_batching.continuous_api import (
 
 from cachekit.batching.batcher import Batcher
 from cachekit.errors import check_rows
-from cachekit.patching.continuous.options import SAMPLING
+from cachekit.patching.continuous.options import SAMPLING, batcher_for
 from cachekit.patching.continuous.session import Arrival, Session
-from cachekit.patching.settings import CallReport
+from cachekit.patching.settings import ActivePatches
 
 _IDLE = 0.1  # seconds, as a stop does not wake the thread
 
@@ -40,20 +40,15 @@ class _Arrivals(queue.Queue[Any]):
 
 
 class Manager(ContinuousBatchingManager):
-    """`build` makes the batcher for each run of the thread, and `report` gets a report at its end."""
+    """Each run of the thread has a batcher of its own, and is reported to `patches` at its end."""
 
     batch_processor: Any
 
     def __init__(
-        self,
-        model: Any,
-        config: GenerationConfig,
-        batching: ContinuousBatchingConfig,
-        build: Callable[[], Batcher],
-        report: Callable[[CallReport], None],
+        self, model: Any, config: GenerationConfig, batching: ContinuousBatchingConfig, patches: ActivePatches
     ) -> None:
         # transformers' own constructor refuses many models, and switches the attention of the others.
-        self._build, self._tell, self.model = build, report, model
+        self.model, self._patches = model, patches
         self.generation_config, self.continuous_batching_config = config, batching
         self.num_return_sequences, self._use_prefix_sharing = config.num_return_sequences or 1, False
         self.background_thread_status, self.output_router = BackgroundThreadStatus(), OutputRouter()
@@ -69,7 +64,9 @@ class Manager(ContinuousBatchingManager):
         model.eval()
 
     def _new_session(self) -> Session:
-        return Session(self._build(), self.output_router, self.continuous_batching_config.return_logprobs)
+        batching = self.continuous_batching_config
+        batcher = batcher_for(self.model, self.generation_config, batching, self._patches)
+        return Session(batcher, self.output_router, batching.return_logprobs)
 
     def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
         """A batcher takes the model's attention as it is."""
@@ -97,7 +94,7 @@ class Manager(ContinuousBatchingManager):
                     self.output_router.fail_and_deliver(state, error)
             if session is not None:
                 session.close(error)
-                self._tell(session.report)
+                self._patches.report(session.report)
             if fatal is not None:
                 status.record_fatal_error(fatal)
             status.mark_as_stopped()

@@ -1,4 +1,4 @@
-"""From transformers' two configs to a batcher and its requests."""
+"""From transformers' arguments and its two configs to a batcher and its requests."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,10 @@ from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, rolling_key
 from cachekit.plan.table import with_role
 
 SAMPLING = {"temperature": float, "top_k": int, "top_p": float}
+# With `cache_implementation="paged"`, transformers passes these on, or refuses them itself.
+_SEEN = """inputs input_ids generation_config stopping_criteria prefix_allowed_tokens_fn synced_gpus assistant_model
+streamer negative_prompt_ids negative_prompt_attention_mask progress_bar record_timestamps persistent_manager
+warmup""".split()
 
 
 def batcher_for(
@@ -100,3 +104,24 @@ def job_for(batcher: Batcher, state: RequestState, longest: int, logprobs: bool,
     )
     job.sampler.processed_logprobs = True
     return job
+
+
+def paged_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For `generate(cache_implementation="paged")`. Refuses what transformers would drop on the way to its batching."""
+    given = dict(zip(("inputs", "generation_config", "logits_processor"), args, strict=False)) | kwargs
+    for name in sorted(given.keys() - GENERATION_OPTIONS - set(_SEEN)):
+        if not _changes_nothing(name, given[name]):
+            raise CacheError(
+                f"With cache_implementation='paged', transformers drops {name}. Leave that option out, or use "
+                "cachekit.Batcher."
+            )
+    sources = given, vars(given.get("generation_config") or GenerationConfig())
+    has_limit = any(own.get(name) for own in sources for name in ("max_length", "max_new_tokens"))
+    # With none, `generate` would fill in a `max_length` that counts the prompt. transformers' batching has no limit.
+    return kwargs if has_limit else {**kwargs, "max_length": None}
+
+
+def _changes_nothing(name: str, value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return not value or name == "tokenizer"
+    return bool(value.all()) if name == "attention_mask" else name.endswith("token_type_ids") and not value.any()
