@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from cachekit.hf.cache import Cache
     from cachekit.hf.factory import prepare_cache
     from cachekit.patching.patch import patch, unpatch
-    from cachekit.plan.plan import CachePlan
-    from cachekit.plan.planner import plan_cache
+    from cachekit.plan.plan import CachePlan, plan_cache
 
 __all__ = [
     "Batcher",

@@ -22,7 +22,7 @@ from cachekit.hf.encoder_decoder import inner
 from cachekit.hf.factory import build_cache
 from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, check_rolls_as, memory_of, merge_options
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 from cachekit.prompts.inputs import inferred_mask, whole_prompts
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.source import encoded_prompt

@@ -17,7 +17,7 @@ from cachekit.hf.contents import Contents
 from cachekit.hf.factory import build_cache
 from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 from cachekit.prompts.checks import as_tensor, token_row
 from cachekit.prompts.inputs import whole_prompts
 from cachekit.prompts.prompt import Prompt, common_length, rows_of

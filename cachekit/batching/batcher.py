@@ -19,7 +19,7 @@ from cachekit.hf.factory import build_cache
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
 from cachekit.plan.options import memory_of
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 from cachekit.store.prefixes import prefixes_of
 
 

@@ -21,7 +21,7 @@ from cachekit.graphs.settings import Compiling
 from cachekit.hf.factory import build_cache
 from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.profile import Profile
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Prompt, Row, rows_of
 

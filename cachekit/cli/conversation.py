@@ -31,7 +31,7 @@ from cachekit.formatting import format_bytes, printable
 from cachekit.memory.allocation import device_memory
 from cachekit.model.profile import Profile
 from cachekit.plan.options import options_of
-from cachekit.plan.planner import plan_cache
+from cachekit.plan.plan import plan_cache
 from cachekit.prompts.prompt import common_length
 from cachekit.store.prefixes import prefixes_of
 

@@ -17,8 +17,7 @@ from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes, table
 from cachekit.hf.cache import Cache
 from cachekit.model.kinds import context_of, decoder_of
-from cachekit.plan.plan import CachePlan
-from cachekit.plan.planner import plan_cache
+from cachekit.plan.plan import CachePlan, plan_cache
 from cachekit.plan.shapes import model_from_config
 
 _ENDLESS = 1 << 40  # tokens

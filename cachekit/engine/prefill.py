@@ -13,7 +13,7 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.memory.sequence import EMPTY
 from cachekit.model.identity import Identity
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 from cachekit.prompts.media import WrongMedia, refusing_mismatch
 from cachekit.prompts.prompt import Prompt
 

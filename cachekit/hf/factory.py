@@ -7,8 +7,7 @@ from transformers import GenerationConfig
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import EncoderDecoderCache, outer
 from cachekit.model.wrappers import is_spread, unwrap
-from cachekit.plan.plan import CachePlan
-from cachekit.plan.planner import plan_cache
+from cachekit.plan.plan import CachePlan, plan_cache
 
 
 def prepare_cache(

@@ -18,7 +18,7 @@ from cachekit.patching.batch_speculation import BatchSpeculation
 from cachekit.patching.call import Call, Original
 from cachekit.patching.draft_stops import run_to_the_stop
 from cachekit.plan.options import generate_memory
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 
 
 def prepare_cache_for_generation(

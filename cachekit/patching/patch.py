@@ -156,7 +156,7 @@ def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
             if active:
                 _acquire()
         if is_batched and patches.patches:
-            kwargs = paged_arguments(self, args, kwargs)
+            kwargs = paged_arguments(args, kwargs)
         token = _call.set(None)  # a draft model may be the same model
         try:
             if not active:

@@ -8,7 +8,7 @@ import torch
 from cachekit.errors import CacheError, one_line
 from cachekit.graphs.limits import can_replay, obstacle
 from cachekit.plan.options import is_offloaded, is_served
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 from cachekit.plan.sizing import Sizing
 from cachekit.plan.table import By, new_options, not_honoured
 from cachekit.prompts.media import has_media

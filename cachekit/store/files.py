@@ -23,7 +23,7 @@ from cachekit.model.content import check_file, file_identity
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.plan.options import memory_of, merge_options, options_of
-from cachekit.plan.planner import make_plan
+from cachekit.plan.plan import make_plan
 from cachekit.prompts.prompt import Media, Prompt, Source
 from cachekit.store import old_files, rows
 from cachekit.store.entry import copies

@@ -24,7 +24,7 @@ from cachekit.cli.bench.meters import (
 from cachekit.cli.bench.options import Decoding, Workload, chosen
 from cachekit.cli.bench.report import Cell, Report, Result, failure, results_table, same_tokens, size
 from cachekit.errors import CacheError
-from cachekit.plan.planner import plan_cache
+from cachekit.plan.plan import plan_cache
 
 _BLOCK = 16  # steps a turn on a GPU, where a wait after each would keep the host from running ahead
 _COLUMNS: dict[str, Cell] = {

@@ -106,7 +106,7 @@ def job_for(batcher: Batcher, state: RequestState, longest: int, logprobs: bool,
     return job
 
 
-def paged_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def paged_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """For `generate(cache_implementation="paged")`. Refuses what transformers would drop on the way to its batching."""
     given = dict(zip(("inputs", "generation_config", "logits_processor"), args, strict=False)) | kwargs
     for name in sorted(given.keys() - GENERATION_OPTIONS - set(_SEEN)):
