@@ -98,7 +98,7 @@ class DecodeState:
         prompt = longer_prompt(self.inner.engine.profile, contents.prompt, input_ids, attention_mask, media)
         finished = contents.stopped & ~prompt.mask[:, contents.prompt.length :].any(1)
         with refusing_mismatch(warm=True) if len(prompt.media) > len(contents.prompt.media) else nullcontext():
-            self.inner.append(contents, lambda: (prompt, finished), is_prompt=True)
+            self.inner.append(contents, lambda: (prompt, finished), from_caller=True)
 
     def rewind(self, length: int) -> None:
         """Go back to the first `length` columns: at least 1, and all that are compressed.

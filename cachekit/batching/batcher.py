@@ -157,22 +157,22 @@ class Request:
         self._batcher, self.job = batcher, job
 
     def __repr__(self) -> str:
-        return f"Request({len(self.job.steps)} tokens, {self.finish_reason or 'unfinished'})"
+        return f"Request({len(self.job.generated)} tokens, {self.finish_reason or 'unfinished'})"
 
     @property
     def tokens(self) -> list[int]:
         """The ids that it has generated so far, with the stop token."""
-        return [step.token for step in self.job.steps]
+        return [step.token for step in self.job.generated]
 
     @property
     def logprobs(self) -> list[float] | None:
         """The log-probability of each of `tokens`, before any processor. None unless `add` was given `logprobs`."""
-        return [step.logprob for step in self.job.steps] if self.job.has_logprobs else None
+        return [step.logprob for step in self.job.generated] if self.job.has_logprobs else None
 
     @property
     def top_logprobs(self) -> list[list[tuple[int, float]]] | None:
         """For each step, the likeliest pairs of id and log-probability, best first. None as for `logprobs`."""
-        return [list(step.top) for step in self.job.steps] if self.job.has_logprobs else None
+        return [list(step.top) for step in self.job.generated] if self.job.has_logprobs else None
 
     @property
     def finish_reason(self) -> Reason | None:
@@ -193,10 +193,10 @@ class Request:
         """If the request fails, this raises its error after the last token."""
         job, count = self.job, 0
         while True:
-            self._batcher._wait_until(lambda seen=count: bool(job.reason) or len(job.steps) > seen)  # type: ignore[misc]
-            if count == len(job.steps):
+            self._batcher._wait_until(lambda seen=count: bool(job.reason) or len(job.generated) > seen)  # type: ignore[misc]
+            if count == len(job.generated):
                 break
-            yield job.steps[count].token
+            yield job.generated[count].token
             count += 1
         if job.error is not None:
             raise job.error

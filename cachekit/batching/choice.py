@@ -53,7 +53,7 @@ class Choice:
         scores, tokens, sound = drawn(jobs, scores)
         for place, job in enumerate(jobs):
             for name, steps in job.sampler.kept.items():
-                steps[len(job.steps) :] = [(raw if name == "logits" else scores)[place]]
+                steps[len(job.generated) :] = [(raw if name == "logits" else scores)[place]]
         table = scores.new_zeros(len(jobs), 3 + 2 * self._top)
         table[:, 0], table[:, 1] = tokens, sound
         if any(job.sampler.logprobs is not None for job in jobs):
@@ -110,9 +110,9 @@ def drawn(jobs: list[Job], scores: torch.Tensor, ahead: int = 0) -> tuple[torch.
         history = _on(scores.device, np.stack([np.append(np.full(width - len(row), row[0]), row) for row in rows]))
     if sampler.samples:
         for job in jobs:
-            if (step := len(job.steps) + ahead) not in job.noise:
+            if (step := len(job.generated) + ahead) not in job.noise:
                 job.noise[step] = job.sampler.noise(scores[0])
-        noise = torch.stack([job.noise[len(job.steps) + ahead] for job in jobs])
+        noise = torch.stack([job.noise[len(job.generated) + ahead] for job in jobs])
     return choose(sampler.joined, history, scores, noise)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from cachekit.batching.choice import Choice
 from cachekit.batching.drafts import proposals
-from cachekit.batching.job import Job, extend
+from cachekit.batching.job import Job, feed_jobs
 from cachekit.engine.chunks import gains_from_padding
 from cachekit.engine.engine import Engine, Verification
 from cachekit.engine.regime import needs_own_forwards
@@ -21,7 +21,7 @@ _CPU_PADDING, _ACCELERATOR_PADDING = 16, 512
 
 
 class Decoding:
-    """One round's."""
+    """Made anew for each round, which calls `run` once."""
 
     def __init__(self, engine: Engine, isolating: Isolating, longest_draft: int) -> None:
         self.engine, self.profile, self.isolating, self.longest_draft = engine, engine.profile, isolating, longest_draft
@@ -34,14 +34,14 @@ class Decoding:
         self.isolating(self._feed, [job for job in jobs if job.sequence.length < job.total])
         ready = {job: job.sequence.logits for job in jobs if not job.reason and job.sequence.length == job.total}
         choice = Choice({job: logits for job, logits in ready.items() if logits is not None}, self.engine.device)
-        ahead = self._run_ahead(choice) if self.engine.replays else {}
+        ahead = self._run_ahead(choice) if self.engine.can_run_ahead else {}
         choice.record()
         for job, sequence in ahead.items():
             if job.total == sequence.length:
                 job.sequence = sequence
 
     def _feed(self, jobs: list[Job]) -> None:
-        extend(self.engine, {job: job.total for job in jobs})
+        feed_jobs(self.engine, {job: job.total for job in jobs})
 
     def _run_ahead(self, choice: Choice) -> dict[Job, Sequence]:
         """Launch the next step before its tokens reach the host."""
@@ -100,7 +100,7 @@ class Decoding:
         self._moved.update(going)
         for at in range(forward.logits.shape[1]):
             Choice({job: forward.logits[places[job], at] for job in going}, self.engine.device).record()
-            going = [job for job in going if not job.reason and [job.steps[-1].token] == drafts[job][at : at + 1]]
+            going = [job for job in going if not job.reason and [job.generated[-1].token] == drafts[job][at : at + 1]]
             accepted |= dict.fromkeys(going, at + 1)
             if not going:
                 break

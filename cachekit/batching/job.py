@@ -30,7 +30,7 @@ class NewToken(NamedTuple):
 
 
 class Job:
-    """`steps` are what it has generated. All else can be computed again from them, so a failed round loses nothing.
+    """All else can be computed again from its prompt and what it has `generated`, so a failed round loses nothing.
 
     `start` is the sequence of the state that it continues, if any.
     """
@@ -40,7 +40,7 @@ class Job:
         self.sequence, self._row = start, prompt
         self._earlier = np.empty(0, np.int64)  # the new tokens from before it last rolled
         self.has_logprobs = sampler.logprobs is not None
-        self.steps: list[NewToken] = []
+        self.generated: list[NewToken] = []
         self.error: BaseException | None = None
         self._cut_short: Reason | None = None
         self.is_private = start is not EMPTY  # whether its keys may be other than the model would compute now
@@ -58,18 +58,18 @@ class Job:
 
     @property
     def reason(self) -> Reason | None:
-        return self._cut_short or (self.steps[-1].reason if self.steps else None)
+        return self._cut_short or (self.generated[-1].reason if self.generated else None)
 
     @property
     def row(self) -> Row:
         """The prompt and the new tokens."""
-        if new := self.steps[len(self._earlier) + self._row.total - self.prompt.total :]:
+        if new := self.generated[len(self._earlier) + self._row.total - self.prompt.total :]:
             self._row = self._row.extended([step.token for step in new])
         return self._row
 
     @property
     def total(self) -> int:
-        return self.prompt.total + len(self.steps) - len(self._earlier)
+        return self.prompt.total + len(self.generated) - len(self._earlier)
 
     @property
     def has_rolled(self) -> bool:
@@ -77,7 +77,7 @@ class Job:
 
     @property
     def remaining(self) -> int:
-        return self.sampler.max_new_tokens - len(self.steps)
+        return self.sampler.max_new_tokens - len(self.generated)
 
     @property
     def is_prefilling(self) -> bool:
@@ -109,11 +109,11 @@ class Job:
         for clock in self.sampler.clocks:
             clock.initial_timestamp = time.time()
 
-    def record(self, step: NewToken) -> None:
+    def record(self, new: NewToken) -> None:
         with _ending:
             if not self.reason:
-                self.steps.append(step)
-        self.noise.pop(len(self.steps) - 1, None)
+                self.generated.append(new)
+        self.noise.pop(len(self.generated) - 1, None)
         if self.on_change:
             self.on_change(self)
 
@@ -139,7 +139,7 @@ class Job:
             vars(self).pop(name, None)
 
 
-def extend(engine: Engine, goals: dict[Job, int]) -> None:
+def feed_jobs(engine: Engine, goals: dict[Job, int]) -> None:
     """Bring jobs to these lengths. If a forward fails, those that have had their own keep the result."""
     jobs = [job for job, goal in goals.items() if job.sequence.length < goal]
     for places in engine.apart([job.row for job in jobs]):

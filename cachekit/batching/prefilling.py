@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import torch
 
-from cachekit.batching.job import Job, extend
+from cachekit.batching.job import Job, feed_jobs
 from cachekit.batching.reuse import Reuse
 from cachekit.engine.chunks import chunk_size, gains_from_padding
 from cachekit.engine.engine import Engine
@@ -18,7 +18,7 @@ def round_tokens(device: torch.device) -> int:
 
 
 class Prefilling:
-    """One round's. `tokens` are those that it may still compute before the running requests get their turn."""
+    """Made anew for each round. It may compute `tokens` more before the running requests get their turn."""
 
     def __init__(self, engine: Engine, reuse: Reuse) -> None:
         self.engine, self.profile, self.reuse, self.common = engine, engine.profile, reuse, reuse.common
@@ -77,7 +77,7 @@ class Prefilling:
                 if store and not job.sequence.length and self._is_alone(job) and (key := self.reuse.key(job)):
                     contents, reused = store.prefill(self.engine, job.row.as_prompt(goals[job]), key)
                     job.take(contents.sequences[0].without_checkpoints(), reused)
-            extend(self.engine, goals)
+            feed_jobs(self.engine, goals)
         for job in goals:
             self.common.note(job)
             if job.sequence.length in self.common.forks(job) and not self._is_alone(job):

@@ -39,7 +39,7 @@ class Reuse:
             self._identity = now = self.profile.watch.identify()
         if old is None or old != now or old.has_other_code(now) or was_switched:
             self.common.drop()
-            holders = [job for job in self.running if job.sequence.length or job.steps]
+            holders = [job for job in self.running if job.sequence.length or job.generated]
             for job in holders:
                 job.is_private = True
             self._key = self.store.key(self.profile, self.cache, now, None) if self.store else None

@@ -72,8 +72,10 @@ class Scheduler:
             self.arrivals.popleft()  # last, so that an interrupt loses no job
 
     def _prefill(self, prefilling: Prefilling) -> None:
-        """`_next_goals` also admits waiting jobs."""
-        while prefilling.tokens > 0 and (goals := self._next_goals(prefilling)):
+        while prefilling.tokens > 0:
+            self._admit(prefilling)
+            if not (goals := self._next_goals(prefilling)):
+                return
             self._isolating(partial(prefilling.feed, goals), list(goals))
             self.budget.learn(goals)
             self.release_ended()
@@ -137,13 +139,14 @@ class Scheduler:
         return min(count, self.max_tokens // len(ready) - 1) if self.max_tokens and ready else count
 
     def _next_goals(self, prefilling: Prefilling) -> dict[Job, int]:
-        jobs = self._next_to_prefill(prefilling)
+        """For the running jobs that lack tokens which no other is about to compute."""
+        jobs = [job for job in self.running if job.is_prefilling and not job.awaited]
         if jobs and len(self.running) == 1:  # others were admitted with room for their whole prompts
             return prefilling.goals(jobs, self.budget.longest_chunk(jobs[0], prefilling.chunk))
         return prefilling.goals(jobs, prefilling.chunk)
 
-    def _next_to_prefill(self, prefilling: Prefilling) -> list[Job]:
-        """The running jobs that lack tokens which no other is about to compute. Admits more while there is room."""
+    def _admit(self, prefilling: Prefilling) -> None:
+        """Start waiting jobs while there are rows and memory for them, and this round has tokens left to compute."""
         claims: set[bytes] = set()
         for job in self.running:
             prefilling.claim_prefix(job, claims)
@@ -165,7 +168,6 @@ class Scheduler:
             del self.waiting[job]
             self.reuse.count(job, stored)
             lacking += 0 if job.awaited else job.total - job.sequence.length
-        return [job for job in self.running if job.is_prefilling and not job.awaited]
 
     def _make_room(self) -> float:
         """Returns the bytes to spare. The oldest job always stays, as `add` has checked that it fits."""
@@ -180,7 +182,7 @@ class Scheduler:
         return spare
 
     def _set_newest_aside(self) -> None:
-        """It waits for another to end. A window frees pages now and then, which would only have it computed in vain."""
+        """No job is admitted until one ends: the pages that a window frees for a moment would not last for it."""
         self._set_aside(next(reversed(self.running)))
         self._rows = len(self.running)
 

@@ -37,7 +37,7 @@ def compressed(engine: Engine, contents: Contents, keep: float, rereading: Rerea
         for row, sequence in zip(rows_of(contents.prompt), contents.sequences, strict=True):
             if row.total and sequence not in done:
                 done[sequence] = work.run(row, sequence)
-    return replace(contents, sequences=tuple(done.get(own, own) for own in contents.sequences), after_prompt=True)
+    return replace(contents, sequences=tuple(done.get(own, own) for own in contents.sequences), ends_with_prompt=True)
 
 
 def why_not_compressed(profile: Profile, plan: CachePlan) -> str | None:

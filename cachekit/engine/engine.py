@@ -1,4 +1,4 @@
-"""The one way to more tokens, for a state, a patched call and a batcher: `Engine.extend`."""
+"""Gives rows more tokens, for a state, a patched call and a batcher: `Engine.extend`, and `verify` for drafts."""
 
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
@@ -23,7 +23,14 @@ _PLAIN = Regime()
 
 
 class Engine(Runner):
-    """Decides how rows get their tokens. Use it inside `Core.commit` or `Core.running`, which undo a failed forward."""
+    """Decides which forwards give rows their tokens.
+
+    A `Row` has tokens, and a `Sequence` is what has been computed of them, with the logits after the last. A forward
+    makes new sequences and changes none, so whoever keeps the old ones loses nothing if it fails.
+
+    It works in the cache's layers. If a caller can see those, use it inside `Core.commit` or `Core.running`, which
+    show the cache's contents there again afterwards.
+    """
 
     def extend(
         self,
@@ -45,23 +52,24 @@ class Engine(Runner):
         if goals is None:
             goals = {index: row.total for index, row in enumerate(rows)}
         going = [index for index, goal in goals.items() if result[index].length < goal]
-        if arriving is None and not (
-            scorers is None
-            and all(rows[index].total == result[index].length + 1 for index in going)
-            and self._can_step(rows, result, going)
-        ):
+        lack_one = arriving is None and all(rows[index].total == result[index].length + 1 for index in going)
+        is_step = arriving is not None or (lack_one and scorers is None and self._can_step(rows, result, going))
+        if not is_step:
             return self._planned(rows, result, goals, prompt, marks, scorers)
 
         # A step: one token for each row, in one forward. It needs no plan, and reads no earlier token.
-        places, live = self.places(going, len(rows) if prompt else None), {index: result[index] for index in going}
+        places = self.places(going, len(rows) if prompt else None)
+        live = {index: result[index] for index in going}
         shown = [None if index is None else live.get(index) for index in places]
         lengths = [(own or live[going[0]]).length for own in shown]
         start, batch_rows = max(lengths), [rows[going[0] if index is None else index] for index in places]
         batch = self.show(Batch(batch_rows, shown, start, [start - length for length in lengths]))
         tokens = self._last_tokens(batch) if arriving is None else self._in_places(arriving, places)
         logits = self.forward(batch, start + 1, inputs={"input_ids": tokens})
-        lines = logits.squeeze(1).unbind() if len(places) > 1 else [logits.view(-1)]
-        for index, longer in zip(places, self.cache.core.collect(shown, batch.stored_pads, lines), strict=True):
+
+        # Each row's new sequence has its pages as the layers now hold them, and its logits.
+        row_logits = logits.squeeze(1).unbind() if len(places) > 1 else [logits.view(-1)]
+        for index, longer in zip(places, self.cache.core.collect(shown, batch.stored_pads, row_logits), strict=True):
             if index is not None and longer:
                 result[index] = longer
         self.cache.core.computed += len(going)
@@ -172,7 +180,7 @@ class Engine(Runner):
     # A step ahead of the host.
 
     @property
-    def replays(self) -> bool:
+    def can_run_ahead(self) -> bool:
         """Whether the last step was a replay that no hook could see, so that the next may be launched early."""
         return self.stepper is not None and self.stepper.has_replayed and not self.profile.watch.latest.hooked
 
@@ -186,11 +194,11 @@ class Engine(Runner):
     ) -> list[Sequence] | None:
         """Feed `[rows]` while they are still on their way to the host, so that the device never waits between steps.
 
-        Only the rows that are `going` take theirs. None unless the engine `replays` and that is a plain step.
+        Only the rows that are `going` take theirs. None unless the engine `can_run_ahead` and that is a plain step.
         """
         held, longest = list(sequences), prompt.length if prompt else max([0, *(rows[index].total for index in going)])
         # A token that ends the text may lie past the model's positions or the cache's limit, and is then never fed.
-        if not (self.replays and self.room(longest) > 0 and self._can_step(rows, held, going)):
+        if not (self.can_run_ahead and self.room(longest) > 0 and self._can_step(rows, held, going)):
             return None
         if any(row.total != own.length for row, own in zip(rows, held, strict=True)):
             return None

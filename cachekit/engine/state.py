@@ -22,13 +22,15 @@ from cachekit.model.identity import Identity
 from cachekit.prompts.checks import check_fits
 from cachekit.prompts.prompt import Prompt, rows_of
 
-Arrival = Callable[[], tuple[Prompt, torch.Tensor | None]]  # gives a longer prompt, and the rows that have finished
+# Gives a longer prompt, and the rows that have finished. It may wait for the device, so it is called as late as can be.
+NextPrompt = Callable[[], tuple[Prompt, torch.Tensor | None]]
 
 
 class InnerState:
     """An engine, whose cache's contents are this state's for as long as they name it as their owner.
 
-    Every change is a `commit` of new contents. Those may have tokens that no forward has seen yet, until `completed`.
+    `Contents` are a prompt and what has been computed of each row, logits included. Every change is a `commit` of new
+    ones, and if that fails the old ones stay. They may have tokens that no forward has seen yet, until `completed`.
     When the model changes, the state goes on with its old keys, after one warning.
     """
 
@@ -36,7 +38,7 @@ class InnerState:
         self.engine, self.cache, self.options = engine, engine.cache, options
         self.messages: list[dict[str, str]] | None = None  # the command line's conversation, which is saved along
         self._owner = object()
-        identity = self._noted(self.cache.core.commit(lambda: replace(compute(), owner=self._owner))).identity
+        identity = self._keep_tokens(self.cache.core.commit(lambda: replace(compute(), owner=self._owner))).identity
         assert identity is not None
         self._identity, self._frozen = identity, Frozen(engine.profile.watch)  # the model as the state last saw it
         # From each of these columns on, the tokens were fed beside that foreign code.
@@ -70,31 +72,33 @@ class InnerState:
     def append(
         self,
         old: Contents,
-        arrival: Arrival,
-        is_prompt: bool = False,
+        next_prompt: NextPrompt,
+        from_caller: bool = False,
         lazy: bool = False,
         arriving: torch.Tensor | None = None,
     ) -> None:
-        """Go on from `old` to the prompt that `arrival` gives, whose new tokens are a caller's text if `is_prompt`.
+        """Go on from `old` to the prompt that `next_prompt` gives, and replace the cache's contents with the result.
 
-        If `lazy`, they may stay unfed until their logits are asked for. Tokens that are `arriving` from the device
-        are fed before `arrival` waits for them.
+        The new tokens are more text `from_caller`, or else were generated. If `lazy`, they may stay unfed until their
+        logits are asked for. Tokens that are `arriving` from the device are fed before `next_prompt` waits for them.
         """
-        self._noted(self.cache.core.commit(self._longer, old, arrival, is_prompt, lazy, arriving))
+        self._keep_tokens(self.cache.core.commit(self._longer, old, next_prompt, from_caller, lazy, arriving))
 
     def _longer(
-        self, old: Contents, arrival: Arrival, is_prompt: bool, lazy: bool, arriving: torch.Tensor | None
+        self, old: Contents, next_prompt: NextPrompt, from_caller: bool, lazy: bool, arriving: torch.Tensor | None
     ) -> Contents:
-        engine, plan, forwards, ahead = self.engine, self.cache.plan, self.cache.core.forwards, None
-        if arriving is not None and engine.replays and not old.after_prompt:
+        engine, plan, forwards = self.engine, self.cache.plan, self.cache.core.forwards
+        ahead = None
+        if arriving is not None and engine.can_run_ahead and not old.ends_with_prompt:
             going = [row for row, stopped in enumerate(old.stopped.tolist()) if not stopped]
             ahead = engine.run_ahead(rows_of(old.prompt), old.sequences, arriving, going, old.prompt)
-        self._behind, (prompt, finished) = None if ahead is None else old.sequences, arrival()
-        if (is_prompt or old.after_prompt) and plan.forgets:
+        prompt, finished = next_prompt()
+        self._behind = None if ahead is None else old.sequences
+        if (from_caller or old.ends_with_prompt) and plan.forgets:
             # Callers rewind to where a prompt begins or ends, and these layers cannot go back by themselves.
             check_fits(engine.profile, plan, prompt)
             old = engine.complete(old).checkpointed()
-        longer = old.longer(prompt, finished, is_prompt)
+        longer = old.longer(prompt, finished, from_caller)
         if plan.sizing.limit is not None:
             plan.sizing.check(prompt.length)
             longer = rolled(engine.profile, plan.sizing, longer)
@@ -103,13 +107,13 @@ class InnerState:
             longer = engine.complete(longer, ahead=ahead)
         if longer.prompt.length < prompt.length:
             self._after_roll()
-        return self._signed(longer, forwards)
+        return self._owned(longer, forwards)
 
     def rewind(self, length: int) -> None:
         if length > (contents := self.contents()).prompt.length:
             raise CacheError(f"Cannot rewind to {length} tokens: the state has {contents.prompt.length}.")
         finished = contents.stopped & ~contents.prompt.mask[:, length:].any(1)
-        shorter = replace(rewound(self.engine, contents, length), finished=finished, after_prompt=True)
+        shorter = replace(rewound(self.engine, contents, length), finished=finished, ends_with_prompt=True)
         self.commit(lambda: shorter if self._frozen.can_run else self.engine.complete(shorter))
         self._after_rewind(shorter)
 
@@ -128,10 +132,10 @@ class InnerState:
 
     def commit(self, compute: Callable[[], Contents]) -> Contents:
         self._behind, forwards = None, self.cache.core.forwards
-        return self._noted(self.cache.core.commit(lambda: self._signed(compute(), forwards)))
+        return self._keep_tokens(self.cache.core.commit(lambda: self._owned(compute(), forwards)))
 
-    def _signed(self, contents: Contents, forwards: int) -> Contents:
-        """As this state's, and as the present model's too if the cache has had more than `forwards`."""
+    def _owned(self, contents: Contents, forwards: int) -> Contents:
+        """With this state as their owner, and the present model among their makers if it has run since `forwards`."""
         if self.cache.core.forwards != forwards:
             contents = contents.made_also_by(self._identity)
             if contents.identity is not None and contents.identity.mixed:
@@ -139,7 +143,8 @@ class InnerState:
                 self._warn_of(contents.identity.mixed)
         return contents if contents.owner is self._owner else replace(contents, owner=self._owner)
 
-    def _noted(self, contents: Contents) -> Contents:
+    def _keep_tokens(self, contents: Contents) -> Contents:
+        """For `last`, should a caller write to the cache."""
         self._tokens = contents.prompt, contents.finished
         return contents
 

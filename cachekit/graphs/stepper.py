@@ -48,7 +48,7 @@ class Stepper:
     """Serves one state or call. Its caller reads the profile's watch before each step."""
 
     def __init__(self, profile: Profile, compiling: Compiling, replays: bool) -> None:
-        self.profile, self.model, self.compiling, self.replays = profile, profile.model, compiling, replays
+        self.profile, self.model, self.compiling, self.can_replay = profile, profile.model, compiling, replays
         self.kind, self.watch = profile.model.device.type, profile.watch
         self.has_replayed = False  # whether the last step was a replay that needed no check
         self._has_warned = False
@@ -107,7 +107,7 @@ class Stepper:
             return None
         core.admit(0, length, new, None)
         core.pager.flush()
-        replays = self._allows_replays and self._can_replay(cache, len(pads), length, new)
+        replays = self._allows_replays and self._fits_a_replay(cache, len(pads), length, new)
         if not (replays or self.compiling.mode):
             return None
         if version.why_freed:
@@ -121,7 +121,7 @@ class Stepper:
     def _follow(self, version: Version) -> None:
         """Work out all that depends only on the model, which has changed."""
         self._allows_graphs = not (self.profile.why_random() or self._keeps_changing(version))
-        self._allows_replays = self.replays and not runs_other_code(version)
+        self._allows_replays = self.can_replay and not runs_other_code(version)
         # A graph calls the model and not its wrappers, so it takes on their autocast.
         wrappers = takewhile(partial(is_not, self.model), self.profile.given.modules())
         self._autocast: Callable[[], Any] = autocast_within([*wrappers, self.model], self.kind) or nullcontext
@@ -137,7 +137,7 @@ class Stepper:
             self.do_without("an attribute of one of its modules keeps changing")
         return len(self._constants) > _SETS_OF_CONSTANTS
 
-    def _can_replay(self, cache: Cache, rows: int, length: int, new: int) -> bool:
+    def _fits_a_replay(self, cache: Cache, rows: int, length: int, new: int) -> bool:
         count, limits = padded_count(new), (cache.plan.sizing.limit, self.profile.context)
         if count > new and any(limit and length + count > limit for limit in limits):
             return False  # there is no room for its padding

@@ -24,7 +24,7 @@ class Contents(Shared):
     # A state keeps these here, so that one assignment changes all of it.
     owner: object = None
     finished: torch.Tensor | None = None
-    after_prompt: bool = True  # the tokens end with a prompt, a place that callers come back to
+    ends_with_prompt: bool = True  # the tokens end with a prompt, a place that callers come back to
 
     @classmethod
     def unfed(cls, prompt: Prompt, identity: Identity | None) -> "Contents":
@@ -32,12 +32,16 @@ class Contents(Shared):
 
     def computed(self, sequences: tuple[Sequence, ...], why_no_padding: str | None) -> "Contents":
         return Contents(
-            self.prompt, sequences, self.identity, why_no_padding, self.owner, self.finished, self.after_prompt
+            self.prompt, sequences, self.identity, why_no_padding, self.owner, self.finished, self.ends_with_prompt
         )
 
-    def longer(self, prompt: Prompt, finished: torch.Tensor | None = None, after_prompt: bool = False) -> "Contents":
+    def longer(
+        self, prompt: Prompt, finished: torch.Tensor | None = None, ends_with_prompt: bool = False
+    ) -> "Contents":
         """With a `prompt` that goes on from its own."""
-        return Contents(prompt, self.sequences, self.identity, self.why_no_padding, self.owner, finished, after_prompt)
+        return Contents(
+            prompt, self.sequences, self.identity, self.why_no_padding, self.owner, finished, ends_with_prompt
+        )
 
     def checkpointed(self) -> "Contents":
         """With a checkpoint at each row's end, where a caller is likely to come back."""

@@ -93,12 +93,12 @@ class BatchSpeculation:
 
     def _columns(self, jobs: list[Job], start: int = 0) -> torch.Tensor:
         """As far as every row has come, with padding after a row's stop."""
-        counts = [len(job.steps) for job in jobs]
+        counts = [len(job.generated) for job in jobs]
         stop = min(
             (count for count, job in zip(counts, jobs, strict=True) if job.reason != "stop"), default=max(counts)
         )
         pad = 0 if self.pad is None else int(self.pad)
-        rows = [[step.token for step in job.steps[start:stop]] for job in jobs]
+        rows = [[step.token for step in job.generated[start:stop]] for job in jobs]
         return torch.tensor([row + [pad] * (stop - start - len(row)) for row in rows], dtype=torch.long, device="cpu")
 
 
@@ -115,12 +115,12 @@ def _steps(rows: list[list[torch.Tensor]], count: int) -> tuple[torch.Tensor, ..
 
 def _contents(served: ServedCall, jobs: list[Job], fed: torch.Tensor) -> Contents:
     """As `generate` leaves a cache: with all but the last column, and with the padding if the caller may see it."""
-    counts = torch.tensor([len(job.steps) - 1 for job in jobs], device="cpu")
+    counts = torch.tensor([len(job.generated) - 1 for job in jobs], device="cpu")
     real = (torch.arange(fed.shape[1], device="cpu") < counts[:, None]) | served.is_seen
     sizing, whole, sequences = served.cache.plan.sizing, served.prefilled.prompt.append(fed, real), []
     prompt, before = rolled_prompt(sizing, whole), served.prefilled.prompt.totals
     for job, old, row in zip(jobs, served.prefilled.sequences, rows_of(prompt), strict=True):
-        dropped = sizing.dropped(before[row.index] + len(job.steps) - 1)
+        dropped = sizing.dropped(before[row.index] + len(job.generated) - 1)
         sequence = replace(job.sequence, checkpoints=() if dropped else old.checkpoints)
         if dropped != whole.totals[row.index] - row.total:  # its padding has made it roll once more
             sequence = EMPTY

@@ -1,34 +1,43 @@
 """One patched `generate` call. transformers' loops run as ever; the cache and the prefill are ours."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.prefill import check_owner
+from cachekit.engine.rules import allow_any_length
 from cachekit.engine.runner import NotFilled
 from cachekit.errors import CacheError, check_rows
 from cachekit.formatting import format_bytes
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
+from cachekit.hf.factory import build_cache
 from cachekit.memory.allocation import device_memory
 from cachekit.patching import stock_calls
+from cachekit.patching.batch_speculation import BatchSpeculation
+from cachekit.patching.draft_stops import run_to_the_stop
 from cachekit.patching.generate_prompt import DecoderInputs, LeftToStock, read_prompts
 from cachekit.patching.handover import hand_over
 from cachekit.patching.request import GenerateRequest
 from cachekit.patching.served import ServedCall
 from cachekit.patching.settings import ActivePatches, CallReport
 from cachekit.patching.stand_in import StandIn
+from cachekit.plan.options import generate_memory
+from cachekit.plan.plan import make_plan
 from cachekit.prompts.prompt import Prompt, Source
 
 Original = Callable[..., Any]
 
 
 class Call:
-    """`run` calls transformers' `generate`, which calls back into `overrides.py` for the cache, prefill and loop.
+    """`run` calls transformers' `generate`, which calls back for the cache, and then for one of its three loops.
 
-    The prefill comes to `start`. From there on either `served` takes the steps, or `request.reason` says why not.
+    The loop runs with a `StandIn` for the model, and itself calls back for the `prefill`. From there on either
+    `served` takes the steps, or `request.reason` says why not.
     """
 
     def __init__(self, request: GenerateRequest, patches: ActivePatches) -> None:
@@ -55,6 +64,89 @@ class Call:
         finally:
             self._report()
         return result
+
+    # These stand in for `GenerationMixin`'s private methods of the same names, and get those as `original`.
+
+    def prepare_cache_for_generation(
+        self,
+        original: Original,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: Any,
+        batch_size: int,
+        max_cache_length: int,
+    ) -> None:
+        request, config = self.request, generation_config
+        copies = max(config.num_beams, config.num_return_sequences)
+        if request.builds_cache:
+            for name in request.defaults.keys() - {"prefill_chunk_size"}:
+                setattr(config, name, request.defaults[name])
+            drafts = config.prompt_lookup_num_tokens or config.num_assistant_tokens
+            memory = generate_memory(config, max_cache_length + (drafts if request.speculates else 0))
+            self.cache = build_cache(self.model, make_plan(self.model, memory, batch_size * copies))
+            model_kwargs["cache"] = outer(self.cache)
+        elif request.has_our_cache:
+            config.cache_implementation = None  # the cache wins over the checkpoint's choice
+            if request.reason is not None:
+                self._copy_rows(batch_size, copies)
+        if not request.builds_cache:
+            original(self.model, config, model_kwargs, generation_mode, batch_size, max_cache_length)
+        if self.cache is not None and request.profile.traits.replaces_cross_cache:
+            del model_kwargs["cache"]  # until the prefill
+
+    def sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if self.request.reason:
+            return original(self.model, *args, **kwargs)
+        self._allow_any_length(kwargs)
+        return self.stand_in.sample(original, *args, **kwargs)
+
+    def beam_search(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._allow_any_length(kwargs)
+        return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
+
+    def prefill(
+        self,
+        original: Original,
+        input_ids: torch.Tensor,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._start(input_ids, generation_config, model_kwargs, held_back=0)
+        if self.served is None:
+            return original(self.model, input_ids, generation_config, model_kwargs, *args, **kwargs)
+        return CausalLMOutputWithPast(logits=self.served.prefilled.logits[:, None], cache=model_kwargs["cache"])
+
+    def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        if self.cache is not None and self.request.reason is None and self._needs_a_batcher(input_ids):
+            speculation = BatchSpeculation(self.request, self.cache, input_ids, kwargs)
+            self._start(input_ids, kwargs["generation_config"], kwargs, held_back=0)
+            if self.served is not None:
+                return speculation.run(self.served, kwargs["cache"])
+        if len(input_ids) > 1:
+            raise CacheError(
+                f"transformers speculates only with batch_size = 1, and this call is left to it: "
+                f"{self.request.reason}. Drop the draft model or the lookup, or pass one row."
+            )
+        if self.cache is None:
+            return original(self.model, input_ids, **kwargs)
+        # The first forward checks a draft too, and must have the prompt's last token to do so.
+        self._start(input_ids, kwargs["generation_config"], kwargs, held_back=1)
+        self.stand_in.speculate(self.cache, self.given.earlier)
+        return run_to_the_stop(partial(original, self.stand_in), self.cache, input_ids, kwargs)
+
+    def _allow_any_length(self, arguments: dict[str, Any]) -> None:
+        if self.request.reason is None and self.request.rolls:
+            allow_any_length(arguments.get("stopping_criteria", []))
+
+    def _needs_a_batcher(self, input_ids: torch.Tensor) -> bool:
+        """transformers' loop for drafts takes one row, on a cache that only grows, and feeds its last token again."""
+        held = self.request.held
+        ends_compressed = held is not None and int(self.given.tokens) in held.compressed
+        return len(input_ids) > 1 or self.request.rolls or ends_compressed
+
+    # Before and after transformers' `generate`.
 
     def _finish(self, sequences: Any) -> None:
         """Have the cache know its tokens, for the next call that brings it."""
@@ -136,7 +228,9 @@ class Call:
             reason = "the call failed before the end of its prefill"
         self.patches.report(CallReport(self.served is not None, reason, tokens, self.reused, tokens - self.reused))
 
-    def start(
+    # The prefill.
+
+    def _start(
         self, input_ids: torch.Tensor, config: GenerationConfig, model_kwargs: dict[str, Any], held_back: int
     ) -> None:
         """Run the prefill, or find a reason to leave it to transformers."""
@@ -172,9 +266,9 @@ class Call:
         self.request.reason = reason
         self.request.check_stock_can_serve()
         self._leave_to_stock()
-        self.copy_rows(len(self.given.ids), copies)
+        self._copy_rows(len(self.given.ids), copies)
 
-    def copy_rows(self, rows: int, copies: int) -> None:
+    def _copy_rows(self, rows: int, copies: int) -> None:
         """transformers copies the rows of its inputs for beams or samples, but not those of a cache."""
         if self.cache is not None and copies > 1 and self.cache.batch_size == rows:
             outer(self.cache).batch_repeat_interleave(copies)

@@ -15,7 +15,6 @@ from cachekit.engine.engine import Engine
 from cachekit.errors import CacheError
 from cachekit.graphs.settings import Compile
 from cachekit.hf.hooks import Replacement
-from cachekit.patching import overrides
 from cachekit.patching.call import Call
 from cachekit.patching.continuous.choice import manager_for
 from cachekit.patching.continuous.options import paged_arguments
@@ -35,11 +34,11 @@ _PARAMETERS = {
     "init_continuous_batching": ("generation_config", "continuous_batching_config"),
 }
 _OVERRIDES: dict[str, Callable[..., Any]] = {
-    "_prepare_cache_for_generation": overrides.prepare_cache_for_generation,
-    "_prefill": overrides.prefill,
-    "_sample": overrides.sample,
-    "_beam_search": overrides.beam_search,
-    "_assisted_decoding": overrides.assisted_decoding,
+    "_prepare_cache_for_generation": Call.prepare_cache_for_generation,
+    "_prefill": Call.prefill,
+    "_sample": Call.sample,
+    "_beam_search": Call.beam_search,
+    "_assisted_decoding": Call.assisted_decoding,
 }
 
 _lock = threading.RLock()

@@ -62,7 +62,7 @@ class ServedCall:
         self.identity = self.prefilled.identity  # of all who have made keys in this call
         self.last_logits: torch.Tensor | None = None  # of a forward with the loop's own inputs
         self._before_overrun: Contents | None = None
-        self.runs_ahead = False  # whether the loop learns a step late that it should stop
+        self.loop_stops_late = False  # whether the loop learns a step late that it should stop
         self.stopped = self.prompt.mask.new_zeros(len(self.pads))  # as far as the host knows
 
     def _prefill(self, prompts: list[Prompt], held: Contents) -> Contents:
@@ -127,7 +127,7 @@ class ServedCall:
 
         def compute() -> Contents:
             prompt, real, ahead = contents.prompt, None, None
-            if self.runs_ahead and engine.replays:
+            if self.loop_stops_late and engine.can_run_ahead:
                 real = ~self.stopped if skips else torch.ones_like(self.stopped)  # as of the step before
                 going = [row for row, is_real in enumerate(real.tolist()) if is_real]
                 ahead = engine.run_ahead(rows_of(prompt), contents.sequences, tokens[:, 0], going, prompt)
@@ -138,7 +138,7 @@ class ServedCall:
                     return contents
                 real = ~self.stopped if skips else None
             prompt = prompt.append(arrived[:, None], None if real is None else real[:, None])
-            longer = contents.longer(prompt, contents.finished, contents.after_prompt)
+            longer = contents.longer(prompt, contents.finished, contents.ends_with_prompt)
             return engine.complete(rolled(self.profile, self.cache.plan.sizing, longer), ahead=ahead)
 
         return self.cache.core.commit(compute).logits

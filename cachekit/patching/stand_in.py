@@ -10,6 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.rules import keeps_to_itself
 from cachekit.hf.cache import Cache
+from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import inner
 from cachekit.patching.served import ServedCall
 
@@ -28,7 +29,7 @@ class NotingCriteria(StoppingCriteriaList):
 
     @property
     def pads(self) -> bool:
-        """Or the loop goes on with the tokens of rows that have stopped."""
+        """Whether the loop gives pad tokens to rows that have stopped. Without an end token it samples on."""
         return any(hasattr(rule, "eos_token_id") for rule in self)
 
 
@@ -82,10 +83,12 @@ class StandIn:
             if (served := self.served) is None or not self._may_overrun or config.is_assistant:
                 return False
             stepper = served.engine.stepper
-            served.runs_ahead = bool(stepper and stepper.replays and not (served.is_seen or served.profile.foreign))
-            if served.runs_ahead:  # a state's fork, which nobody will see, so the loop need not crop it
+            served.loop_stops_late = bool(
+                stepper and stepper.can_replay and not (served.is_seen or served.profile.foreign)
+            )
+            if served.loop_stops_late:  # a state's fork, which nobody will see, so the loop need not crop it
                 vars(model_kwargs["cache"]).pop("_is_user_defined", None)
-            return served.runs_ahead
+            return served.loop_stops_late
 
         return _Later(decide)
 
@@ -118,26 +121,30 @@ class StandIn:
         return cache
 
     def __call__(self, **inputs: Any) -> Any:
-        """One forward of the loop. The usual step goes to `ServedCall.step`, which feeds each row by itself."""
+        """One forward of the loop. The usual step goes to `ServedCall.step`, and any other to `ServedCall.forward`."""
         if (served := self.served) is None:
             return self._model(**inputs)
         served.check_model()
         if not self._is_plain:
             return served.forward(inputs, None)
         given = {name: value for name, value in inputs.items() if value is not None and value is not False}
-        prefix, cache, tokens = served.request.prefix, given["cache"], given[served.request.prefix + "input_ids"]
+        prefix = served.request.prefix
+        cache, tokens = given["cache"], given[prefix + "input_ids"]
         known = {prefix + name for name in ("input_ids", "position_ids", "attention_mask")} | _STEP_ARGUMENTS
         others = given.keys() - known - ({"encoder_outputs", "attention_mask"} if prefix else set())
         contents = served.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
-        # Foreign code may remove tokens, which only transformers' own steps allow.
-        restarts = served.profile.rope_threshold or served.cache.plan.sizing.rolls
-        if contents and (restarts or contents.why_no_padding or not (others or served.profile.foreign)):
+        if contents and _goes_to_the_engine(served, contents, others):
             stopped, pads = (self.criteria.stopped, self.criteria.pads) if self.criteria else (None, False)
             logits = served.step(contents, tokens, stopped, pads)
             if served.stopped.all():
                 self._overran(tokens.device)
             return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
-        if served.runs_ahead and self.criteria and self.criteria.stopped is not None and self.criteria.stopped.all():
+        if (
+            served.loop_stops_late
+            and self.criteria
+            and self.criteria.stopped is not None
+            and self.criteria.stopped.all()
+        ):
             self._overran(tokens.device)
             return CausalLMOutputWithPast(logits=served.prefilled.logits[:, None], cache=cache)
         return served.forward(inputs, others)
@@ -146,3 +153,11 @@ class StandIn:
         """The step too many must not use up random numbers."""
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         self._rewind_generator = partial(generator.set_state, generator.get_state())
+
+
+def _goes_to_the_engine(served: ServedCall, contents: Contents, other_inputs: set[str]) -> bool:
+    """Whether a step of one token is made from the rows' tokens, and not from the loop's inputs."""
+    if served.profile.rope_threshold or served.cache.plan.sizing.rolls or contents.why_no_padding:
+        return True  # only the engine can compute rows again, or feed them apart
+    # Foreign code may remove tokens, which only transformers' own steps allow.
+    return not (other_inputs or served.profile.foreign)

@@ -62,7 +62,7 @@ class Session:
     def cancel(self, name: str) -> None:
         """As in transformers, nothing is delivered, and children go along until they have parted from it."""
         family = self._by_name.get(name, [])
-        for job in family[:1] if family and family[0].steps else family:
+        for job in family[:1] if family and family[0].generated else family:
             Request(self.batcher, job).cancel()
 
     def step(self) -> bool:
@@ -99,12 +99,12 @@ class Session:
             state.status = RequestStatus.DECODING
             state.lifespan = (job.started or state.lifespan[0], -1)
         error: Any = job.error
-        for step in job.steps[state.generated_len() :]:
+        for step in job.generated[state.generated_len() :]:
             state.update_and_check_completion(step.token, step.logprob if self.logprobs else None)
             if state.streaming and not step.reason:
                 yield state.to_generation_output()
-        total, longest = job.prompt_tokens + len(job.steps), self.max_single_request_tokens
-        if job.reason == "length" and total == longest and len(job.steps) != state.max_new_tokens:
+        total, longest = job.prompt_tokens + len(job.generated), self.max_single_request_tokens
+        if job.reason == "length" and total == longest and len(job.generated) != state.max_new_tokens:
             error = CacheError(f"The request filled the cache at {total} tokens, before its end. Allow more memory.")
         if job.reason:
             state.error = error and str(error)
@@ -115,7 +115,7 @@ class Session:
         name = self._states.pop(job).request_id
         if self._by_name.get(name, [None])[0] is job:
             del self._by_name[name]
-        if job.steps:
+        if job.generated:
             self._tokens, self._computed = self._tokens + job.prompt_tokens, self._computed + job.computed
             reused = job.prompt_tokens - job.computed
             _logger.info("request %s", CallReport(True, None, job.prompt_tokens, reused, job.computed))
