@@ -33,6 +33,7 @@ class Decoding:
         jobs = [job for job in jobs if job not in self._moved]
         self.isolating(self._feed, [job for job in jobs if job.sequence.length < job.total])
         ready = {job: job.sequence.logits for job in jobs if not job.reason and job.sequence.length == job.total}
+        # A choice needs no isolating: a job's own rule that raises ends that job, and a shared one all who share it.
         choice = Choice({job: logits for job, logits in ready.items() if logits is not None}, self.engine.device)
         ahead = self._run_ahead(choice) if self.engine.can_run_ahead else {}
         choice.record()
