@@ -128,8 +128,10 @@ class Rectangle:
         self, earlier: list[Sequence | None], pads: tuple[int, ...], logits: Iterable[torch.Tensor | None] = ()
     ) -> list[Sequence | None]:
         """What has become of the `earlier` rows in the layers."""
-        if self.cross and len({own.batch_state for own in self._shown.get(True) or () if own}) > 1:
-            del self._shown[True]  # so that they stay gathered for the next step
+        if self.cross and (shown := self._shown.get(True)):
+            origins = {own.batch_state for own in shown if own}
+            if len(origins) > 1 or any(origin.rows > len(shown) for origin in origins):
+                del self._shown[True]  # so that they stay gathered for the next step, and rows that have left are freed
         (by_layer, _, state, cross, length), groups = self.snapshot(len(pads)), self.pager.distinct()
         rows = []
         for row, (old, pad, own) in enumerate(zip(earlier, pads, logits or repeat(None), strict=False)):

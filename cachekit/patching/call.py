@@ -113,9 +113,10 @@ class Call:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        model = self.model if self.request.reason else self.stand_in  # as the loop has it
         self._start(input_ids, generation_config, model_kwargs, held_back=0)
         if self.served is None:
-            return original(self.model, input_ids, generation_config, model_kwargs, *args, **kwargs)
+            return original(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
         return CausalLMOutputWithPast(logits=self.served.prefilled.logits[:, None], cache=model_kwargs["cache"])
 
     def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:

@@ -105,7 +105,11 @@ class StandIn:
         if self._is_plain:
             # What the model's own version adds is in its traits, so that these steps match our prefill.
             return GenerationMixin.prepare_inputs_for_generation(self._model, input_ids, **kwargs)
-        return self._model.prepare_inputs_for_generation(input_ids, **kwargs)
+        inputs = self._model.prepare_inputs_for_generation(input_ids, **kwargs)
+        if self.served is None and isinstance(own := kwargs.get("cache"), Cache) and _starts_anew(inputs, input_ids):
+            own.reset()  # or the model would make a cache of its own
+            inputs["cache"] = own
+        return inputs
 
     @property
     def _is_plain(self) -> bool:
@@ -161,3 +165,9 @@ def _goes_to_the_engine(served: ServedCall, contents: Contents, other_inputs: se
         return True  # only the engine can compute rows again, or feed them apart
     # Foreign code may remove tokens, which only transformers' own steps allow.
     return not (other_inputs or served.profile.foreign)
+
+
+def _starts_anew(inputs: dict[str, Any], all_ids: torch.Tensor) -> bool:
+    """Whether a forward is to take the whole text with no cache, as Phi-3's does past its original length."""
+    has_cache = inputs.get("cache") is not None or any(isinstance(value, Cache) for value in inputs.values())
+    return not has_cache and getattr(inputs.get("input_ids"), "shape", None) == all_ids.shape

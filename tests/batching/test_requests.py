@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -150,6 +151,23 @@ def test_requests_to_an_encoder_decoder_share_their_steps(name):
         batcher.run()
     assert [own.tokens for own in requests] == [alone(model, inputs, **NO_END) for inputs in given]
     assert seen == [(1, 1), (2, 1), *[(3, 1)] * 7]  # the very first forward shows how much memory a row takes
+
+
+def test_a_cancelled_request_leaves_no_cross_attention_keys_behind():
+    model = media_zoo.tiny_model("t5")
+    batcher = Batcher(model, **NO_END)
+    given = [zoo.sample_inputs(model, 1, 9, seed=seed) for seed in range(4)]
+    kept, *others = [batcher.add(inputs) for inputs in given]
+    batcher.step()
+    batcher.step()
+    of_all = weakref.ref(kept.job.sequence.cross.batch_state)
+    assert of_all().rows == 4
+    for request in others:
+        request.cancel()
+    batcher.step()
+    assert of_all() is None
+    batcher.run()
+    assert kept.tokens == alone(model, given[0], **NO_END)
 
 
 def dynamic_ntk():

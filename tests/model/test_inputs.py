@@ -159,6 +159,22 @@ def test_phi3_goes_past_its_original_length(rope, options):
             close(model.generate(ids, cache=found.cache, **FIVE).logits[0], oracle(model, ids))
 
 
+@pytest.mark.parametrize(("length", "drafts"), [(12, None), (16, None), (16, 2)])
+def test_phi3_keeps_the_cache_when_transformers_takes_it_past_its_original_length(length, drafts):
+    rope = longrope(14).config.rope_parameters
+    model = zoo.tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=14, sliding_window=6)
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    rows = 1 if drafts else 2
+    ids, mask = tokens(rows, 4).repeat(1, length // 4), left_padded(length, 0, 5)[:rows]
+    options = {"attention_mask": mask, "max_new_tokens": 8, **LOGITS}
+    expected, cache = model.generate(ids, **options), cachekit.prepare_cache(model)
+    with cachekit.patch() as patch:
+        found = model.generate(ids, cache=cache, prompt_lookup_num_tokens=drafts, **options)
+    assert "over cachekit's cache" in patch.calls[0].reason
+    assert found.cache is cache and cache.get_seq_length() == length + 7
+    close(torch.stack(found.logits), torch.stack(expected.logits))
+
+
 @pytest.mark.slow
 def test_every_override_that_transformers_ships_is_checked_or_refused():
     from cachekit.model.architectures import traits_of
