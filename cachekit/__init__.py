@@ -48,7 +48,7 @@ _HOMES = {
     "decode": "api.decode",
     "load": "api.state",
     "patch": "patching.patch",
-    "plan_cache": "plan.planner",
+    "plan_cache": "plan.plan",
     "prefill": "api.prefill",
     "prepare_cache": "hf.factory",
     "score": "api.score",

@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import cachekit
@@ -33,6 +34,17 @@ def at_line(count, action):
     finally:
         sys.settrace(before)
     return count - left
+
+
+@contextmanager
+def uninterrupted():
+    """For a test's own use of cachekit's code in the middle of an `action`."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(tracer)
 
 
 def _opens_a_block(frame):

@@ -20,6 +20,7 @@ from cachekit.hf.layers.attention import AttentionLayer
 from cachekit.memory.group import Write
 from cachekit.memory.span import Columns, Span
 from cachekit.plan.packing import SHORT_STEP, Packing
+from tests.interrupts import uninterrupted
 
 NOISE = 1e-3  # between two exact runs
 INTEGER_NOISE = 4e-3  # the CPU kernel rounds its factors to 16 bits to multiply them by codes of 4 bits or fewer
@@ -68,7 +69,8 @@ def following():
             if not forwards or last[0] != forward or forwards[-1][0].new.keys() & fresh:
                 forwards.append([Row(0, packing) for _ in write.before.pads])
             last[0] = forward
-            _note(forwards[-1], write, fresh, write.after.length - dropped)
+            with uninterrupted():  # half a note would mislead the oracle
+                _note(forwards[-1], write, fresh, write.after.length - dropped)
         return result(write, layers, dropped)
 
     try:

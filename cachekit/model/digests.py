@@ -1,12 +1,12 @@
 """Reads tensors and weights, every byte of them, into short digests."""
 
 import copy
-import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
@@ -52,7 +52,7 @@ def _bytes_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _digest(data: torch.Tensor) -> bytes:
     # After `.numpy()`, torch would never let the storage be resized again, as FSDP does.
-    return xxhash.xxh3_128_digest((ctypes.c_char * len(data)).from_address(data.data_ptr()))
+    return xxhash.xxh3_128_digest(np.from_dlpack(data).data)
 
 
 def word_sums(data: torch.Tensor) -> torch.Tensor:
