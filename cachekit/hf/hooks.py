@@ -10,6 +10,7 @@ from transformers import AttentionInterface, masking_utils
 
 from cachekit.hf.masks import deferring_masks, reporting_padding, telling_windows
 from cachekit.hf.routing import routing
+from cachekit.model.parts import set_wrapper
 
 
 class Replacement:
@@ -25,13 +26,13 @@ class Replacement:
         if not self.installed:
             if (found := getattr(self.owner, self.name)) is not self.original:  # a new wrapper would recompile graphs
                 self.original, self.ours = found, wraps(found)(self.wrap(found))
-            setattr(self.owner, self.name, self.ours)
+            set_wrapper(self.owner, self.name, self.ours)
             self.installed = True
 
     def remove(self) -> None:
         # If someone has wrapped ours since, taking it out would take theirs too. It stays, and passes calls through.
         if self.installed and getattr(self.owner, self.name) is self.ours:
-            setattr(self.owner, self.name, self.original)
+            set_wrapper(self.owner, self.name, self.original)
             self.installed = False
 
 

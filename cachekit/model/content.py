@@ -7,7 +7,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
@@ -177,9 +177,14 @@ def _general(name: str) -> str:
 def _platform(profile: Profile) -> str:
     """All that may change how an equal model looks from inside."""
     packages = {cls.__module__.partition(".")[0] for cls in profile.watch.walk.classes} | {"kernels"}
-    versions = [(name, [own.version for own in metadata.distributions(name=name)]) for name in sorted(packages)]
+    versions = [(name, _installed(name)) for name in sorted(packages)]
     hardware = profile.device.type, torch.backends.cpu.get_cpu_capability()
     return hashed(_WORDING, sys.version_info[:2], transformers.__version__, versions, hardware)
+
+
+@cache  # it searches the disk
+def _installed(package: str) -> list[str]:
+    return [own.version for own in metadata.distributions(name=package)]
 
 
 def _difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:

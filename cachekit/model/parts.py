@@ -26,6 +26,7 @@ FORWARDS = {"forward", "_old_forward"}  # the second is accelerate's
 _NOT_IN_A_STEP = {"forward", "use_cache", "generate", "generation_config", "rope_deltas", "name_or_path", *INPUT_STEPS}
 _MOST_OBJECTS = 10_000  # in one attribute
 _serials, _next_serial = WeakIdKeyDictionary(), count()
+_before_wrapping: dict[int, int] = {}  # for a dict's version that `set_wrapper` made, the last that others made
 
 Place = tuple[Any, Any]  # a tensor's dict and key. Holding the tensor would keep it alive once it has been replaced.
 
@@ -40,12 +41,26 @@ def serial(value: Any) -> Any:
         return id(value)
 
 
+def set_wrapper(owner: Any, name: str, value: Any) -> None:
+    """Put one of cachekit's own wrappers on a class or a Python module, or take it off. That changes no model."""
+    home = _dict_of(owner)
+    before = dict_version(home)
+    setattr(owner, name, value)
+    _before_wrapping[dict_version(home)] = _before_wrapping.pop(before, before)
+
+
+def _dict_of(owner: Any) -> dict[str, Any]:
+    """A class shows only a read-only view of its own."""
+    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
+
+
 class Sentry:
     """Tells whether any of some dicts, lists, sets and closures has changed. Its loops run in C."""
 
     def __init__(self) -> None:
         self.dicts: list[dict[Any, Any]] = []
         self.versions: list[int] = []  # Python counts each dict's changes
+        self.unwrapped: list[int] = []  # the same, less cachekit's own changes
         self.lists: list[Any] = []
         self.items: list[Any] = []
         self.cells: list[Any] = []
@@ -55,7 +70,8 @@ class Sentry:
         for value in values:
             if isinstance(value, dict):
                 self.dicts.append(value)
-                self.versions.append(dict_version(value))
+                self.versions.append(version := dict_version(value))
+                self.unwrapped.append(_before_wrapping.get(version, version))
             elif isinstance(value, list | set):
                 self.lists.append(value)
                 self.items += value
@@ -70,9 +86,12 @@ class Sentry:
 
     @property
     def is_quiet(self) -> bool:
+        if (versions := list(map(dict_version, self.dicts))) != self.versions:
+            if list(map(_before_wrapping.get, versions, versions)) != self.unwrapped:
+                return False
+            self.versions = versions
         return (
-            list(map(dict_version, self.dicts)) == self.versions
-            and sum(map(len, self.lists)) == len(self.items)
+            sum(map(len, self.lists)) == len(self.items)
             and all(map(is_, chain.from_iterable(self.lists), self.items))
             and all(map(is_, map(_CONTENTS, self.cells), self.contents))
         )
@@ -241,8 +260,7 @@ class ConfigPart(Part):
 class ClassPart(Part):
     def __init__(self, cls: type) -> None:
         super().__init__()
-        # A class shows only a read-only view of its dict.
-        self.sentry.follow(*(gc.get_referents(vars(base))[0] for base in cls.__mro__[:-1]))
+        self.sentry.follow(*map(_dict_of, cls.__mro__[:-1]))
         self.code = [serial(cls), serial(cls.forward)]  # type: ignore[attr-defined]
         self.foreign_method = foreign.foreign_method(cls)
 

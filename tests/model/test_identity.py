@@ -351,11 +351,11 @@ def test_a_replaced_function_or_method_is_foreign_code():
 
 
 def test_an_unchanged_model_is_walked_once_and_its_copies_are_their_own():
-    with served(), mock.patch.object(identity, "Walk", wraps=identity.Walk) as walks:
-        (model := small()).generate(IDS, max_new_tokens=2, cache=(cache := cachekit.prepare_cache(model)))
-        walks.reset_mock()
-        model.generate(IDS, max_new_tokens=2)
-        cachekit.prefill(model, IDS, cache=cache).step([4])
+    through_the_patch(model := small())
+    with mock.patch.object(identity, "Walk", wraps=identity.Walk) as walks:
+        through_the_patch(model)  # cachekit's own wrappers come and go with each patch, and with the last cache
+        cachekit.prefill(model, IDS).step([4])
+        through_the_patch(model)
         assert not walks.called
     assert b"cachekit." not in pickle.dumps(model)
     attention(twin := copy.deepcopy(model)).scaling = 1.0
