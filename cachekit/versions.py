@@ -1,12 +1,18 @@
-"""The releases of transformers that cachekit has been checked with."""
+"""Which releases are installed, and those of transformers that cachekit has been checked with."""
 
 import warnings
 from functools import cache
+from importlib import metadata
 
 import transformers
 from packaging.specifiers import SpecifierSet
 
 SUPPORTED = ">=5.25.1,<5.28"
+
+
+@cache  # it searches the disk
+def installed_versions(package: str) -> list[str]:
+    return [own.version for own in metadata.distributions(name=package)]
 
 
 def check_transformers() -> None:

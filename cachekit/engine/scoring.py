@@ -96,7 +96,8 @@ def takes_one_forward(engine: Engine) -> bool:
 def _next_count(engine: Engine, own: Continuation) -> int:
     """How many tokens can go in one forward and still see what each would see in a step of its own."""
     profile, length = engine.profile, own.row.total
-    counts = [left := own.context + len(own.ids) - 1 - length, int(min(max(room_in_regime(profile, length), 1), left))]
+    left = own.context + len(own.ids) - 1 - length
+    counts = [int(min(max(room_in_regime(profile, length), 1), left))]
     if not takes_one_forward(engine):
         counts.append(scored_tokens(engine.device))
     if goes_token_by_token(profile, own.row):

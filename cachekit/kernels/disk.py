@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -11,6 +10,8 @@ import platformdirs
 import safer
 import torch
 import xxhash
+
+from cachekit.versions import installed_versions
 
 _PACKAGES = ("torch", "transformers", "triton", "llvmlite")
 
@@ -54,5 +55,5 @@ def instruction_set() -> tuple[str, str, str]:
 @cache
 def _software() -> tuple[object, ...]:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    versions = [[found.version for found in metadata.distributions(name=name)] for name in _PACKAGES]
+    versions = list(map(installed_versions, _PACKAGES))
     return xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sources))), versions

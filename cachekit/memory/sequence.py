@@ -110,12 +110,19 @@ def bytes_held(sequences: Iterable[Sequence]) -> int:
     return sum(map(nbytes_of, {block for own in sequences for block in own.blocks_of_memory}))
 
 
+def one_track_a_layer(tracks: dict[tuple[int, ...], Track]) -> dict[tuple[int, ...], Track]:
+    """Copies, in which no layers share pages."""
+    return {
+        (layer,): track.of_members([member]) for layers, track in tracks.items() for member, layer in enumerate(layers)
+    }
+
+
 def groups_of(rows: list[Sequence | None], length: int, pads: tuple[int, ...]) -> dict[int, Group]:
     """`rows` as rectangles of `length` columns, by layer."""
     tracks = [row.tracks if row else {} for row in rows]
     first = next(filter(None, tracks), {})
     if any(own and own.keys() != first.keys() for own in tracks):  # one was edited or loaded, and so grouped otherwise
-        tracks = [{(n,): t.of_members([i]) for key, t in own.items() for i, n in enumerate(key)} for own in tracks]
+        tracks = list(map(one_track_a_layer, tracks))
         first = next(filter(None, tracks))
     groups = [
         Group(layers, length, tuple(own[layers] if own else Track.empty(like.layout) for own in tracks), pads)

@@ -7,8 +7,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache, partial
-from importlib import metadata
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +30,7 @@ from cachekit.model.parts import HOOKS
 from cachekit.model.profile import Profile
 from cachekit.model.walk import WEIGHTS
 from cachekit.model.wrappers import is_sharded
+from cachekit.versions import installed_versions
 
 # These say where and how a model runs, and not what it computes.
 _OF_THE_RUN = re.compile(
@@ -177,14 +177,9 @@ def _general(name: str) -> str:
 def _platform(profile: Profile) -> str:
     """All that may change how an equal model looks from inside."""
     packages = {cls.__module__.partition(".")[0] for cls in profile.watch.walk.classes} | {"kernels"}
-    versions = [(name, _installed(name)) for name in sorted(packages)]
+    versions = [(name, installed_versions(name)) for name in sorted(packages)]
     hardware = profile.device.type, torch.backends.cpu.get_cpu_capability()
     return hashed(_WORDING, sys.version_info[:2], transformers.__version__, versions, hardware)
-
-
-@cache  # it searches the disk
-def _installed(package: str) -> list[str]:
-    return [own.version for own in metadata.distributions(name=package)]
 
 
 def _difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:

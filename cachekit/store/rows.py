@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from cachekit.memory.pager import Kind
 from cachekit.memory.parts import Part, Record, RowState, Tensors
-from cachekit.memory.sequence import EMPTY, Sequence
+from cachekit.memory.sequence import EMPTY, Sequence, one_track_a_layer
 from cachekit.memory.track import Track
 from cachekit.model.kinds import LayerSpec
 from cachekit.plan.packing import Packing
@@ -61,12 +61,7 @@ def read(entries: list[Entry | None], tensors: Tensors, target: Target, packing:
 
 
 def _by_layer(own: Sequence) -> Sequence:
-    tracks: dict[tuple[int, ...], Track] = {
-        (layer,): track.of_members([member])
-        for layers, track in own.tracks.items()
-        for member, layer in enumerate(layers)
-    }
-    return replace(own, tracks=tracks, compressed=own.compressed and _by_layer(own.compressed))
+    return replace(own, tracks=one_track_a_layer(own.tracks), compressed=own.compressed and _by_layer(own.compressed))
 
 
 class _FileParts(Parts):
