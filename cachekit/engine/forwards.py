@@ -174,10 +174,10 @@ class ForwardPlanner:
             (media for start, _, media in self.rows[index].media if start == self.sequences[index].length), None
         )
 
-    def _grouped(self, hashes: dict[int, int]) -> list[list[int]]:
+    def _grouped(self, keys: dict[int, int]) -> list[list[int]]:
         """The rows that have the same key, and that the model can take in one rectangle."""
         groups: dict[Hashable, list[int]] = defaultdict(list)
-        for index, key in hashes.items():
+        for index, key in keys.items():
             held, row = self.sequences[index], self.rows[index]
             stored = (
                 (held.state.batch_state.length, held.state.cropped) if self.has_stock_layers and held.state else None
@@ -193,8 +193,8 @@ class ForwardPlanner:
         pads = pads_freely or (self.takes_padding and gains_from_padding(self.runner.device))
         # Only a row that holds nothing yet can be padded, as padding must come first.
         padded = {index for index in stops if pads and not self.sequences[index].length}
-        hashes = {i: 0 if i in padded or (self.lockstep and self.sequences[i].length) else n for i, n in counts.items()}
-        for rows in self._grouped(hashes):
+        keys = {i: 0 if i in padded or (self.lockstep and self.sequences[i].length) else n for i, n in counts.items()}
+        for rows in self._grouped(keys):
             if rows[0] not in padded:
                 count = min(counts[index] for index in rows)
                 yield {index: self.sequences[index].length + count for index in rows}

@@ -43,7 +43,7 @@ def test_embeddings_can_be_chunked_and_continued_with_ids(name):
     close(state.logits, oracle(model, ids[:, :9], mask[:, :9]))
 
 
-def test_longrope_has_the_hashes_of_the_right_regime():
+def test_longrope_has_the_keys_of_the_right_regime():
     model, ids = longrope(16), tokens(1, 30)
     assert_right(model, prefill(model, ids, prefill_chunk_size=4))
     state = prefill(model, ids[:, :14])

@@ -99,7 +99,7 @@ def test_attention_weights_come_in_token_order():
     close(found, model(ids, output_attentions=True).attentions[-1][:, :, -1:, -8:], 1e-5)
 
 
-def test_gradients_reach_the_hashes_of_the_running_forward():
+def test_gradients_reach_the_keys_of_the_running_forward():
     model, ids = zoo.tiny_model("mistral"), tokens(1, 12)
     weight = model.model.layers[0].self_attn.k_proj.weight
     with torch.enable_grad():

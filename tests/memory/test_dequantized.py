@@ -31,7 +31,7 @@ def cases(*pairs):
     return pytest.mark.parametrize(("layer", "setting"), pairs)
 
 
-class PageRun:
+class Run:
     """A model, a setting, and the logits that states gave by their length."""
 
     def __init__(self, layer, setting, **options):
@@ -80,7 +80,7 @@ class PageRun:
     *(("full", setting) for setting in ("2", "k4v2", "fp8")),
 )
 def test_steps_and_extends_across_block_boundaries(layer, setting):
-    run = PageRun(layer, setting)
+    run = Run(layer, setting)
     with run.trail.recording():
         # The second row's first tokens lie on both sides of a boundary.
         state = run.prefill(run.due - 2, 0, run.block - 2)
@@ -91,7 +91,7 @@ def test_steps_and_extends_across_block_boundaries(layer, setting):
 
 @cases(("full", "default"), ("mixed", "small"))
 def test_a_reserved_cache_packs_its_first_block_in_a_step(layer, setting):
-    run = PageRun(layer, setting, max_cache_len=200)
+    run = Run(layer, setting, max_cache_len=200)
     with run.trail.recording():
         state = run.prefill(run.block + run.recent - 2, 0, 3)
         run.feed(state, 1, 1, 1, 1)
@@ -100,7 +100,7 @@ def test_a_reserved_cache_packs_its_first_block_in_a_step(layer, setting):
 
 @cases(("mixed", "default"), *((layer, "small") for layer in WITH_MORE))
 def test_select_fork_save_and_load(layer, setting, tmp_path):
-    run = PageRun(layer, setting)
+    run = Run(layer, setting)
     with run.trail.recording():
         state = run.prefill(run.due - 2, 0, run.block + 3)
         for rows in ([1, 0], [1, 1, 0]):  # in place, then into new memory
@@ -121,7 +121,7 @@ def test_select_fork_save_and_load(layer, setting, tmp_path):
 
 @cases(("full", "default"), ("mixed", "default"), *((layer, "small") for layer in WITH_MORE))
 def test_rewinds_among_exact_tokens_and_into_blocks(layer, setting):
-    run = PageRun(layer, setting)
+    run = Run(layer, setting)
     with run.trail.recording():
         state = run.prefill(run.due - 2, 0, run.block)  # so that both rows go back to the same column
         run.feed(state, run.block + 20, 1, 1)
@@ -134,7 +134,7 @@ def test_rewinds_among_exact_tokens_and_into_blocks(layer, setting):
 
 @cases(("full", "default"), ("mixed", "small"), ("hybrid", "small"), ("indexed", "small"))
 def test_the_prefix_store(layer, setting):
-    run, store = PageRun(layer, setting), cachekit.PrefixCache(1 << 28)
+    run, store = Run(layer, setting), cachekit.PrefixCache(1 << 28)
     first = tokens(1, run.due + 3)
     longer = torch.cat([first, tokens(1, run.block + 20, seed=1)], 1)
     edited = torch.cat([longer[:, :-21], tokens(1, 9, seed=2)], 1)
@@ -149,7 +149,7 @@ def test_the_prefix_store(layer, setting):
 
 @cases(("mixed", "default"), *((layer, "small") for layer in WITH_MORE))
 def test_patched_generate_cold_then_warm(layer, setting):
-    run = PageRun(layer, setting)
+    run = Run(layer, setting)
     ids, given, found = tokens(2, run.due - 2), run.options, []
     with cachekit.patch(), run.trail.recording():
         for count in (4, 2):
@@ -174,7 +174,7 @@ def test_patched_generate_cold_then_warm(layer, setting):
 @pytest.mark.slow
 def test_a_compiled_step():
     compiler = Counting()
-    run = PageRun("mixed", "default", compile_config=compiler.config)
+    run = Run("mixed", "default", compile_config=compiler.config)
     with run.trail.recording():
         state = run.prefill(run.due - 2, 0, 5)
     for _ in range(5):

@@ -232,7 +232,7 @@ def test_a_processor_that_changes_the_model_leaves_nothing_wrong_in_the_store(ch
 
 @quiet
 @pytest.mark.parametrize("change", ["weights", "one value", "buffer", "config", "autocast"])
-def test_hashes_of_a_request_that_waited_are_filed_under_the_model_that_made_them(change, tmp_path):
+def test_keys_of_a_request_that_waited_are_filed_under_the_model_that_made_them(change, tmp_path):
     model, store = small(), PrefixCache(1e8, directory=tmp_path)
     batcher = Batcher(model, prefix_cache=store, max_new_tokens=2, max_rows=1)
     first, request = batcher.add([*ROW[:20], 4]), batcher.add(ROW, logprobs=0)
