@@ -22,7 +22,7 @@ from cachekit.memory.span import Columns, Span
 from cachekit.memory.transfer import is_plain
 
 _ROWS = 4
-_WIDEST = 512
+WIDEST = 512
 _NO_BLOCKS = (0,) * 14
 _NO_SURVIVORS = (0,) * 8
 _NO_MASK = (0,) * 4
@@ -76,11 +76,13 @@ def _attend(
         _launches[columns] = launch
 
     storing: tuple[int, ...] = _NOTHING_TO_STORE
+    stored: tuple[torch.Tensor, ...] = ()
     if span.unstored is not None:
         keys, values, target = span.unstored
         if (keys.shape, values.shape, keys.dtype, values.dtype) == launch.new_tokens and (
             is_plain(keys) and is_plain(values)
         ):
+            stored = keys, values
             storing = *target.place[:2], keys.data_ptr(), *keys.stride()[:3], values.data_ptr(), *values.stride()[:3]
         else:
             span.store()
@@ -99,7 +101,7 @@ def _attend(
         weighting.scale,
         weighting.softcap or 0.0,
     )
-    compiler.launch(launch.kernel, launch.arguments + arguments)
+    compiler.launch(launch.kernel, launch.arguments + arguments, output, query, mask, sinks, *stored)
     span.unstored = None
     return output
 
@@ -122,7 +124,7 @@ def _sinks(query: torch.Tensor, weighting: Weighting) -> torch.Tensor | None:
 def _prepare(
     query: torch.Tensor, span: Span, call: tuple[Any, ...], mask: str | None, causal: bool, softcap: bool, sinks: bool
 ) -> _Launch | None:
-    if not span.columns.fit_a_kernel(query, _WIDEST):
+    if not span.columns.fit_a_kernel(query, WIDEST):
         return None
     columns, (batch, heads, new, width) = span.columns, query.shape
     (kv_heads, value_width, dtype), packing = columns.paging.values, columns.paging.packing
@@ -133,10 +135,8 @@ def _prepare(
         blocks = Blocks(packing.block, packing.channels(value_width), *bits)
         packed = _described(columns.sinks) + _described(columns.blocks)
         stretch = STRETCH // packing.block * packing.block
-    queries = heads // kv_heads * new
-    tiles = -(-queries // _ROWS)
+    tiles, rows = tiles_for(heads // kv_heads * new)
     causal = causal and (new > 1 or window > 0)  # else it hides nothing
-    rows = -(-queries // tiles)
     variant = AttentionVariant(
         DTYPES[dtype], width, value_width, rows, mask, causal, softcap, sinks, blocks, columns.has_survivors
     )
@@ -148,6 +148,12 @@ def _prepare(
     arguments = FORWARD_ARGUMENTS.pack(0, 0, 0, team, *sizes, *_described(columns.exact), *packed, *survivors)
     new_tokens = (batch, kv_heads, new, width), (batch, kv_heads, new, value_width), dtype, dtype
     return _Launch(call, kernel, arguments, bool(team), (batch, new, heads, value_width), new_tokens)
+
+
+def tiles_for(queries: int) -> tuple[int, int]:
+    """Into how many tasks the queries of one KV head are split, and how many each has."""
+    tiles = -(-queries // _ROWS)
+    return tiles, -(-queries // tiles)
 
 
 def _described(table: Table) -> tuple[int, ...]:

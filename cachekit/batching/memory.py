@@ -170,9 +170,14 @@ class Budget:
             count //= 2
         return count
 
+    @property
+    def _has_graphs(self) -> bool:
+        """Of the kind that needs filler rows, and may run ahead."""
+        return self.engine.stepper is not None and not self.engine.stepper.is_native
+
     def _unpaged(self, job: Job) -> float:
         """What a filler row like this job's would take. Only a graph has such rows."""
-        return self._sizes.parts(job.prompt, job.total) if self._sizes and self.engine.stepper else 0
+        return self._sizes.parts(job.prompt, job.total) if self._sizes and self._has_graphs else 0
 
     def _fillers(self, rows: int) -> float:
         """The bytes of the rows that a graph adds to a batch of `rows`."""
@@ -186,7 +191,7 @@ class Budget:
             need, length = self._sizes.growth(job.prompt, length, max(job.total - length, 1)), job.total
         drafts = min(job.drafter.count, job.remaining, drafts) if job.drafter and not job.is_prefilling else 0
         ahead = self.plan.sizing.held(job.total + job.remaining) - job.total
-        ahead = ahead if self.reserves else drafts or self.engine.stepper is not None
+        ahead = ahead if self.reserves else drafts or self._has_graphs
         need += self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))
         need += drafts * self._sizes.state  # as it was before each of them
         if job.drafter and (model := job.drafter.model):

@@ -182,7 +182,8 @@ class Engine(Runner):
     @property
     def can_run_ahead(self) -> bool:
         """Whether the last step was a replay that no hook could see, so that the next may be launched early."""
-        return self.stepper is not None and self.stepper.has_replayed and not self.profile.watch.latest.hooked
+        stepper = self.stepper
+        return bool(stepper and stepper.on_device and stepper.has_replayed and not self.profile.watch.latest.hooked)
 
     def run_ahead(
         self,

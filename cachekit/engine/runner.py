@@ -11,7 +11,6 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from cachekit.errors import CacheError
-from cachekit.graphs.limits import padded_rows
 from cachekit.graphs.settings import Compile, Compiling, compiling_of
 from cachekit.graphs.stepper import Stepper, run_prepared, stepper_for
 from cachekit.hf.cache import Cache
@@ -124,15 +123,12 @@ class Runner:
         return self.profile.device
 
     def places(self, going: list[int], rows: int | None) -> list[int | None]:
-        """The rows of a step. A graph serves one batch size, so all `rows` of one prompt keep their places.
+        """The rows of a step. `rows` are a prompt's, if they are of one. For a graph there may be more than are going.
 
-        Without that number the rows come and go, and fillers, here None, bring them up to one of a few sizes.
+        Then all rows of the prompt keep their places, or else fillers, here None, follow.
         """
-        if self.stepper is None:
-            return [*going]
-        if rows is not None:
-            return [*range(rows)]
-        return [*going, *[None] * (padded_rows(len(going), bool(self.compiling.mode)) - len(going))]
+        count = self.stepper.rows_for(len(going), rows) if self.stepper else len(going)
+        return [*range(count)] if count == rows else [*going, *[None] * (count - len(going))]
 
     def products(self, tokens: int) -> AbstractContextManager[Any]:
         """For an eager forward. Small products cannot win back the cost of watching every torch call."""
@@ -215,7 +211,12 @@ class Runner:
         batch.start = stop
         if self.progress is not None:
             self.progress(stop)
-        if logits.shape[1] == keep and logits.itemsize >= 4 and is_unwatched and not self.stepper:
+        if (
+            logits.shape[1] == keep
+            and logits.itemsize >= 4
+            and is_unwatched
+            and (not self.stepper or self.stepper.is_native)
+        ):
             return logits  # nobody else has them
         return logits[:, -keep:].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 

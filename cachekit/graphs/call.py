@@ -11,7 +11,8 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.graphs import ops
 from cachekit.graphs.autocast import autocast_dtype, autocast_within
-from cachekit.graphs.limits import padded_count, reach_for
+from cachekit.graphs.limits import reach_for
+from cachekit.graphs.recorder import StepInputs
 from cachekit.graphs.traced import Step, held_tensors
 from cachekit.hf.core import Core
 from cachekit.memory.allocation import to_device
@@ -35,10 +36,10 @@ class StepCall:
     eager: Forward
     width: int  # of the mask, if the step needs one
     replays: bool  # whether a replay may take it
+    count: int  # the tokens that a replay is given
 
     def __post_init__(self) -> None:
         self.model, self.version, self.new = self.profile.model, self.profile.watch.latest, self.tokens.shape[1]
-        self.count = padded_count(self.new) if self.replays else self.new  # the tokens that a replay is given
         self.reach = reach_for(self.length + self.count)
         self._read_cache()
 
@@ -86,22 +87,25 @@ class StepCall:
         return step.inputs(given, self.width) | self.state | self.constants
 
     def run(self, step: Step, function: Function, as_captured: bool = False) -> torch.Tensor:
-        count = self.count if as_captured else self.new
-        writes = self.fixed_writes(step) if as_captured else self.writes(count, origin=None)
+        writes = self.fixed_writes(step, self.new) if as_captured else self.writes(self.new, origin=None)
         with ops.bound(writes):
-            logits = function(self.model, self.inputs(step, count))
-        return self.finish(writes, logits, count)
+            logits = function(self.model, self.inputs(step, self.new))
+        return self.finish(writes, logits, self.new)
 
     def writes(self, count: int, origin: int | None = 0) -> list[Write]:
         pager = self.core.pager
         return [Write(group, count, pager.undo, pager.spare, origin=origin) for group in self.groups]
 
-    def fixed_writes(self, step: Step) -> list[Write]:
+    def fixed_writes(self, step: Step, count: int) -> list[Write]:
         """Through these, attention sees the cache only as tables that other steps' can be loaded into."""
-        writes = self.writes(self.count)
+        writes = self.writes(count)
         for write in writes:
             write.fix(step.reach or self.width, direct=bool(step.reach))
         return writes
+
+    def replay_inputs(self, writes: list[Write]) -> StepInputs:
+        tables = [table for write in writes for table in write.tables]
+        return StepInputs(self.given(self.count), self.state, self.constants, tables)
 
     def finish(self, writes: list[Write], logits: torch.Tensor, count: int) -> torch.Tensor:
         """Keep the real tokens among the `count` that were written, and return their logits."""
@@ -131,6 +135,7 @@ class StepCall:
             return self.eager().float()
 
     def require_near(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
+        """For what a compiler or a driver has built. Only its logits can be seen, with all layers' rounding in them."""
         found, expected = (t.where(expected.isfinite(), 0) for t in (logits[:, -expected.shape[1] :].float(), expected))
         error = float((found - expected).norm() / expected.norm().clamp(min=1e-20))
         kind = logits.device.type

@@ -6,6 +6,8 @@ import torch
 from transformers.integrations import moe
 
 from cachekit.graphs.capture import CAPTURERS
+from cachekit.graphs.native.graph import is_available
+from cachekit.model.foreign import is_modeling
 from cachekit.model.kinds import decoder_of, mask_ignores_window, rotary_threshold
 from cachekit.model.walk import Version
 from cachekit.model.wrappers import is_spread
@@ -29,13 +31,12 @@ def obstacle(model: Any, plan: CachePlan) -> str | None:
 
 
 def can_replay(model: Any, plan: CachePlan) -> bool:
-    return (
-        model.device.type in CAPTURERS
-        and not plan.traits.no_capture
-        and getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
-        # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
-        and type(model).forward.__module__.startswith("transformers.models.")
-    )
+    if (kind := model.device.type) in CAPTURERS:
+        has_graphs = getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
+    else:
+        has_graphs = kind == "cpu" and is_available()
+    # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
+    return has_graphs and not plan.traits.no_capture and is_modeling(type(model).forward.__module__)
 
 
 def runs_other_code(version: Version) -> bool:
@@ -49,7 +50,7 @@ def reach_for(stop: int) -> int:
 
 
 def padded_count(new: int) -> int:
-    """A replay serves one number of tokens, so a step that checks drafts is padded to one of a few."""
+    """A replay serves one number of tokens, so on a device a step that checks drafts is padded to one of a few."""
     return 1 if new == 1 else 4 if new <= 4 else SHORT_STEP
 
 
@@ -58,12 +59,14 @@ def padded_rows(rows: int, compiled: bool) -> int:
     return round_up(rows, 1, 1 if compiled else 2)
 
 
-def width_for(context: int | None, sizing: Sizing, stop: int, replayed: bool, fixed: bool) -> int:
+def width_for(context: int | None, sizing: Sizing, stop: int, replayed: bool, on_device: bool, fixed: bool) -> int:
     """Columns of the mask for a step that ends at `stop`. A replay, or a graph of `fixed` shapes, serves one width."""
-    if sizing.reserved and (replayed or fixed):
+    if sizing.reserved and ((replayed and on_device) or fixed):
         width = sizing.slots(stop)
+    elif replayed and not fixed:
+        width = round_up(stop, 512 if on_device else 128, 4)  # a CPU pays for each empty column
     else:
-        width = round_up(stop, 256, 1) if fixed else round_up(stop, 512, 4) if replayed else round_up(stop, 64, 16)
+        width = round_up(stop, 256, 1) if fixed else round_up(stop, 64, 16)
     # Some models slice tables as long as their context by the mask's width.
     return min([width, *(limit for limit in (sizing.limit, context) if limit and limit >= stop)])
 

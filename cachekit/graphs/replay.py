@@ -1,129 +1,111 @@
-"""Captures a step on the device and replays it."""
+"""Captures a step and replays it: as native code on a CPU, and as a graph of the driver's on an accelerator."""
 
 import threading
 import warnings
 import weakref
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from cachetools import LRUCache
 
+from cachekit.errors import CacheError
 from cachekit.graphs import ops
 from cachekit.graphs.autocast import no_kept_casts
-from cachekit.graphs.call import StepCall
-from cachekit.graphs.capture import CAPTURERS, turn_on
+from cachekit.graphs.call import Function, StepCall
+from cachekit.graphs.capture import CAPTURERS
+from cachekit.graphs.device import DeviceGraph
+from cachekit.graphs.native.graph import FastRecorder, NativeGraph
+from cachekit.graphs.native.program import Outdated
 from cachekit.graphs.programs import Program
+from cachekit.graphs.recorder import Recordable, StepInputs, Unrecordable
 from cachekit.graphs.traced import Step
-from cachekit.graphs.trials import new_verdict, shared_verdict
+from cachekit.graphs.trials import check_form, new_verdict, shared_verdict
 from cachekit.kernels.verdicts import Verdict
-from cachekit.memory.allocation import to_device
-from cachekit.memory.pages import Table
 from cachekit.memory.parts import Tensors
 
-_ALIGNMENT = 16  # numbers. Compiled kernels assume that their inputs are aligned
 _KEPT = 64  # replays for each model, which all its states and calls share
 _replays: "weakref.WeakKeyDictionary[Any, LRUCache[Any, Replay]]" = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 
 
-class Inputs:
-    """Tokens, positions and tables lie in one buffer, so that one copy from the host brings them all."""
-
-    def __init__(self, given: Tensors, tables: list[Table], device: torch.device) -> None:
-        """The `tables` have been fixed, and move into the buffer."""
-        numbers = {name: tensor for name, tensor in given.items() if not tensor.is_floating_point()}
-        tensors = [*numbers.values(), *(table.tensor for table in tables)]
-        starts = np.cumsum([0, *(-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)])
-        self._buffer = torch.zeros(starts[-1], dtype=torch.long, device=device)
-        places = [start + np.arange(t.numel()).reshape(t.shape) for start, t in zip(starts, tensors, strict=False)]
-        views = [
-            self._buffer[start : start + t.numel()].view(t.shape).copy_(t)
-            for start, t in zip(starts, tensors, strict=False)
-        ]
-        self._places, self._table_places = dict(zip(numbers, places, strict=False)), places[len(numbers) :]
-        self.given = {name: tensor.to(device, copy=True) for name, tensor in given.items() if name not in numbers}
-        self.given |= zip(numbers, views, strict=False)
-        for table, view in zip(tables, views[len(numbers) :], strict=True):
-            table.move(view)
-
-    def load(self, given: Tensors, tables: list[Table]) -> None:
-        """Sends each number with its place in the buffer, as most of a table's room is not in use."""
-        values = [table.on_host() for table in tables]
-        places = [room[:, : rows.shape[1]] for room, rows in zip(self._table_places, values, strict=True)]
-        for name, tensor in given.items():
-            if name in self._places and tensor.is_cpu:
-                places.append(self._places[name])
-                values.append(tensor.numpy())
-            else:
-                self.given[name].copy_(tensor)
-        pairs = np.concatenate(places + values, axis=None).astype(np.int64, copy=False).reshape(2, -1)
-        self._buffer.index_copy_(0, *to_device(torch.from_numpy(pairs), self._buffer.device).unbind())
-
-
 class Replay:
-    """A step that reads its pages from tables and all else from buffers of its own, so it serves any cache."""
+    """A step that reads its pages from tables, so it serves any cache."""
 
     def __init__(self, call: StepCall, step: Step, program: Program | None) -> None:
         """Captures `call`, and changes nothing: what the capture writes is dropped."""
-        self.step, self.program, self.device = step, program, call.model.device
-        self.key = _key(call, step, program)
-        # What a compiler builds is checked in every process.
-        self.verdict = Verdict(self.device) if program else new_verdict(call, "replay", self.key[-1])
-        self._captured_at = call.length
+        self.step, self.program, self.key = step, program, _key(call, step, program)
+        self._captured_at, self._capturer, device = call.length, weakref.ref(call), call.model.device
+        self.graph: DeviceGraph | NativeGraph
+        function, inputs = _recordable(call, step, program.forward if program else step)
+        if device.type in CAPTURERS:
+            self.graph = DeviceGraph(function, inputs, device)
+            # What a compiler builds is checked in every process.
+            self.verdict = Verdict(device) if program else new_verdict(call, "replay", self.key[-1])
+        else:
+            self.graph = NativeGraph(function, inputs, partial(new_verdict, call, "native"))
+            self.verdict = new_verdict(call, "replay", call.layouts, call.count > 1, bool(step.reach))
+        self._digest = None if self.verdict.passed else self._digest_of(call)
 
-        model, width, writes = call.model, call.width, call.fixed_writes(step)
-        function, kind = program.forward if program else step, self.device.type
-        tables = [table for write in writes for table in write.tables]
-        self._inputs = inputs = Inputs(call.given(call.count), tables, self.device)
-        self._held = held = {name: tensor.clone() for name, tensor in (call.state | call.constants).items()}
-        self._state = [held[name] for name in call.state]
-        self._sources = {name: weakref.ref(tensor) for name, tensor in call.constants.items()}
-        self._results = results = [torch.empty(0, device=self.device)]
-
-        def action() -> None:
-            with ops.bound(writes), no_kept_casts(kind):
-                results[0] = function(model, step.inputs(inputs.given, width) | held)
-
-        self._replay = CAPTURERS[kind](action, self.device)
-
-    def __call__(self, call: StepCall) -> torch.Tensor:
-        """Takes the step."""
-        writes, state = call.writes(call.count), list(call.state.values())
-        with turn_on(self.device):
-            self._inputs.load(call.given(call.count), [table for write in writes for table in write.tables])
-            for name, tensor in call.constants.items():
-                if self._sources.pop(name, type(None))() is not tensor:
-                    self._held[name].copy_(tensor)
-                self._sources[name] = weakref.ref(tensor)
-            if state:
-                torch._foreach_copy_(self._state, state)
-            self._replay()
-            if state:
-                torch._foreach_copy_(state, self._state)
-            logits = self._results[0].clone()  # the next replay writes there again
-        return call.finish(writes, logits, call.count)
+    def __call__(self, call: StepCall) -> torch.Tensor | None:
+        """Takes the step. None, with nothing changed, if the replay has turned out to be of no more use."""
+        try:
+            with call.taken_back(only_on_error=True) if self.graph.may_fail else nullcontext():
+                writes = call.writes(call.count)
+                return call.finish(writes, self.graph(call.replay_inputs(writes)), call.count)
+        except Unrecordable as error:
+            if not self.graph.may_fail:
+                raise
+            _kind(call, self.step, None).failure = str(error)
+        except Outdated:
+            pass
+        return self._drop(call)
 
     def run_first(self, call: StepCall) -> torch.Tensor | None:
         """Takes the step before the check has passed. None, with nothing changed, if the replay is wrong."""
+        is_native, kind = isinstance(self.graph, NativeGraph), _kind(call, self.step, self.program)
         # A count that was frozen in Python shows only at another position than the capture's.
-        if call.length == self._captured_at:
-            return call.eager()
-        expected, kind = call.eager_logits(), _kind(call, self.step, self.program)
+        is_elsewhere = call.length != self._captured_at
+        if not (is_native or is_elsewhere):
+            return None
+        expected = None if is_native else call.eager_logits()
         with _guard(kind), call.taken_back(only_on_error=True):
-            call.require_near(logits := self(call), expected)
-            kind.keep()
-            self.verdict.keep()
+            if call is not self._capturer() and self._digest_of(call) != self._digest:
+                raise CacheError("its operators or their numbers differ from one step to the next")
+            logits = self(call)
+            if logits is not None and expected is not None:
+                call.require_near(logits, expected)
+            if logits is not None and is_elsewhere:
+                kind.keep()
+                self.verdict.keep()
             return logits
+        return self._drop(call)
+
+    def _digest_of(self, call: StepCall) -> str | None:
+        """None for what only a driver can capture."""
+        try:
+            return None if self.program else FastRecorder(*_recordable(call, self.step, self.step)).digest()
+        except Unrecordable:
+            return None
+
+    def _drop(self, call: StepCall) -> Any:
         with _lock:
             replays_of(call.model).pop(self.key, None)
-        return None
 
-    def launch(self) -> None:
-        """Replays the bare graph once, with its last inputs."""
-        with turn_on(self.device):
-            self._replay()
+
+def _recordable(call: StepCall, step: Step, function: Function) -> tuple[Recordable, StepInputs]:
+    model, width, writes = call.model, call.width, call.fixed_writes(step, call.count)
+    inputs = call.replay_inputs(writes)
+    given = list(inputs.given)
+
+    def run(tensors: Tensors) -> torch.Tensor:
+        held = {name: tensor for name, tensor in tensors.items() if name not in given}
+        with ops.bound(writes), no_kept_casts(model.device.type):
+            moved = {name: tensors[name].to(model.device) for name in given}
+            return function(model, step.inputs(moved, width) | held)
+
+    return run, inputs
 
 
 def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | None:
@@ -140,6 +122,8 @@ def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | 
         if len(known) == _KEPT:
             known.popitem()
     with _guard(kind):
+        if not (program or step.reach or (form := shared_verdict(call, "masked", call.layouts, call.new > 1)).passed):
+            check_form(call, step, form)
         replay = Replay(call, step, program)
         with _lock:
             known[key] = replay
@@ -156,7 +140,11 @@ def replays_of(model: Any) -> "LRUCache[Any, Replay]":
 def _key(call: StepCall, step: Step, program: Program | None) -> tuple[Any, ...]:
     """Its first part changes when a module, a tensor or another object of the model is replaced."""
     model = call.version.structure, call.version.addresses, call.version.objects
-    return model, program, (call.facts, bool(step.reach), step.reach or call.width, call.shapes)
+    return (
+        model,
+        program,
+        (call.facts, bool(step.reach), step.reach or call.width, call.shapes, torch.get_num_threads()),
+    )
 
 
 def _kind(call: StepCall, step: Step, program: Program | None) -> Verdict:
@@ -168,6 +156,7 @@ def _kind(call: StepCall, step: Step, program: Program | None) -> Verdict:
 def _guard(kind: Verdict) -> AbstractContextManager[None]:
     def report(reason: str, error: Exception) -> None:
         then = "It goes on without" if kind.failure else "It will try again later"
-        warnings.warn(f"cachekit cannot replay this model's step ({reason}). {then}.", stacklevel=1)
+        if not isinstance(error, Unrecordable):  # which is the model's way, and no fault
+            warnings.warn(f"cachekit cannot replay this model's step ({reason}). {then}.", stacklevel=1)
 
     return kind.guard(report, waits_for_memory=True)

@@ -13,7 +13,17 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.graphs.autocast import autocast_dtype, autocast_within
 from cachekit.graphs.call import Forward, StepCall
-from cachekit.graphs.limits import can_replay, graph_loses, obstacle, padded_count, runs_other_code, width_for
+from cachekit.graphs.capture import CAPTURERS
+from cachekit.graphs.limits import (
+    can_replay,
+    graph_loses,
+    obstacle,
+    padded_count,
+    padded_rows,
+    runs_other_code,
+    width_for,
+)
+from cachekit.graphs.native.graph import serves_this_thread
 from cachekit.graphs.programs import Program, program_for
 from cachekit.graphs.replay import Replay, replay_for
 from cachekit.graphs.settings import Compiling, give_up
@@ -21,12 +31,15 @@ from cachekit.graphs.traced import Step
 from cachekit.graphs.trials import steps_for
 from cachekit.hf.cache import Cache
 from cachekit.hf.masks import unpadded
+from cachekit.kernels.products import FEW_ROWS, MAX_ROWS
 from cachekit.model.profile import Encoded, Profile
 from cachekit.model.storage import require_storage
 from cachekit.model.walk import Version
 from cachekit.plan.packing import SHORT_STEP
 
 _SETS_OF_CONSTANTS = 4  # in one state or call
+_FILLERS = 64  # steps of one row
+_LASTING = 8  # steps
 _UNDERSTOOD = frozenset(
     "input_ids inputs_embeds position_ids attention_mask cache use_cache return_dict logits_to_keep".split()
 )
@@ -34,8 +47,12 @@ _UNDERSTOOD = frozenset(
 
 def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
     """None where every step will be eager."""
-    replays = can_replay(profile.model, cache.plan)
-    if compiling.mode is False or not (compiling.mode or replays):
+    on_device = profile.model.device.type in CAPTURERS
+    if compiling.mode is False:
+        return None
+    # Only a driver can capture a compiled step.
+    replays = (on_device or not compiling.mode) and can_replay(profile.model, cache.plan)
+    if not (compiling.mode or replays):
         return None
     if reason := obstacle(profile.model, cache.plan):
         if compiling.mode:
@@ -50,7 +67,11 @@ class Stepper:
     def __init__(self, profile: Profile, compiling: Compiling, replays: bool) -> None:
         self.profile, self.model, self.compiling, self.can_replay = profile, profile.model, compiling, replays
         self.kind, self.watch = profile.model.device.type, profile.watch
+        self.on_device = replays and self.kind in CAPTURERS  # then padding is free, and a replay runs beside the host
+        self.is_native = replays and not self.on_device
         self.has_replayed = False  # whether the last step was a replay that needed no check
+        self._rows = self._fillers = 0  # of the last step, and how many rows have only kept their place at that size
+        self._like_steps = 0, 0  # the tokens of the last step, and how many in a row have had as many
         self._has_warned = False
         self._constants: set[tuple[str, int]] = set()
         self._loses = lru_cache(None)(partial(graph_loses, self.model))  # by the tokens in a step
@@ -73,11 +94,28 @@ class Stepper:
         if (call := self._call_for(cache, tokens, positions, pads, encoded, eager)) is None:
             return eager()
         with torch.inference_mode(False), torch.no_grad(), self._autocast():
-            graph = self._ready.get(self._key(call))
-            if graph is None:
-                return self._run_and_prepare(call)
+            graph = self._ready.get(key := self._key(call))
+            if graph is not None and (logits := self._take(graph, call)) is not None:
+                return logits
+            self._ready.pop(key, None)
+            return self._run_and_prepare(call)
+
+    def _take(self, graph: Replay | Program, call: StepCall) -> torch.Tensor | None:
+        if (logits := graph(call)) is not None:
             self.has_replayed = call.replays
-            return graph(call)
+            call.core.replayed += 1
+        return logits
+
+    def rows_for(self, going: int, rows: int | None) -> int:
+        """The size of a step's batch, of which a graph serves one. `rows` is None if rows come and go."""
+        if not self.is_native:
+            return rows or padded_rows(going, bool(self.compiling.mode))
+        # Here rows that have finished cost time. They stay until that comes to about what another recording costs.
+        if self.has_replayed and going < self._rows <= min(rows or 0, FEW_ROWS) and self._fillers < _FILLERS:
+            self._fillers += self._rows - going
+        else:
+            self._rows, self._fillers = going, 0
+        return self._rows
 
     def do_without(self, reason: str) -> None:
         """For a step that no graph can take. Raises or warns once if compiling was asked for."""
@@ -113,18 +151,21 @@ class Stepper:
         if version.why_freed:
             raise CacheError(version.why_freed)
         require_storage(tokens, positions)
-        stop = length + (padded_count(new) if replays else new)
+        count = padded_count(new) if replays and self.on_device else new
         is_fixed = self.compiling.config.dynamic is False
-        width = width_for(self.profile.context, cache.plan.sizing, stop, replays, is_fixed)
-        return StepCall(self.profile, core, tokens, positions, pads, length, encoded, eager, width, replays)
+        width = width_for(self.profile.context, cache.plan.sizing, length + count, replays, self.on_device, is_fixed)
+        return StepCall(self.profile, core, tokens, positions, pads, length, encoded, eager, width, replays, count)
 
     def _follow(self, version: Version) -> None:
         """Work out all that depends only on the model, which has changed."""
         self._allows_graphs = not (self.profile.why_random() or self._keeps_changing(version))
         self._allows_replays = self.can_replay and not runs_other_code(version)
+        if self.is_native:  # where nobody expects a graph, all Python that may be someone's own goes on running
+            self._allows_replays &= not (version.compiled or version.wrapped)
         # A graph calls the model and not its wrappers, so it takes on their autocast.
         wrappers = takewhile(partial(is_not, self.model), self.profile.given.modules())
         self._autocast: Callable[[], Any] = autocast_within([*wrappers, self.model], self.kind) or nullcontext
+        self._allows_replays &= self.on_device or self._autocast is nullcontext
         # Checked graphs, by `_key`. The model owns them, and may drop one at any time.
         self._ready: WeakValueDictionary[Any, Replay | Program] = WeakValueDictionary()
         self._followed = version
@@ -138,11 +179,19 @@ class Stepper:
         return len(self._constants) > _SETS_OF_CONSTANTS
 
     def _fits_a_replay(self, cache: Cache, rows: int, length: int, new: int) -> bool:
+        if any(track.length and track.fills_sinks for track in cache.core.pager.tracks):
+            return False
+        if self.is_native:
+            return serves_this_thread() and self._is_worth_recording(rows * new)
         count, limits = padded_count(new), (cache.plan.sizing.limit, self.profile.context)
         if count > new and any(limit and length + count > limit for limit in limits):
             return False  # there is no room for its padding
-        fills_sinks = any(track.length and track.fills_sinks for track in cache.core.pager.tracks)
-        return not (fills_sinks or self._loses(rows * count))
+        return not self._loses(rows * count)
+
+    def _is_worth_recording(self, tokens: int) -> bool:
+        """A large step gains less, so its size must have lasted. This depends on the call alone, as its bits should."""
+        self._like_steps = tokens, self._like_steps[1] * (self._like_steps[0] == tokens) + 1
+        return tokens <= FEW_ROWS or (tokens <= MAX_ROWS and self._like_steps[1] > _LASTING)
 
     def _key(self, call: StepCall) -> tuple[Any, ...]:
         """Equal for steps that take the same graph, as long as the model is unchanged."""
@@ -166,16 +215,18 @@ class Stepper:
 
     def _capture_or_run(self, call: StepCall, step: Step, program: Program | None) -> torch.Tensor:
         graph = replay_for(call, step, program) if call.replays else program
+        logits = None
         if isinstance(graph, Replay) and not graph.verdict.passed:
             if (logits := graph.run_first(call)) is not None:
-                return logits
-            graph = None
-        if graph is None:
-            return call.eager() if program is None else program(call)
-        if program is not None or not self.compiling.mode:  # else a compiled step may yet take over
-            self._ready[self._key(call)] = graph
-        self.has_replayed = call.replays
-        return graph(call)
+                self.has_replayed = self.is_native
+                call.core.replayed += 1
+        elif graph is not None:
+            if program is not None or not self.compiling.mode:  # else a compiled step may yet take over
+                self._ready[self._key(call)] = graph
+            logits = self._take(graph, call)
+        if logits is not None:
+            return logits
+        return call.eager() if program is None else program(call)
 
 
 def run_prepared(

@@ -4,19 +4,23 @@ import random
 import sys
 import threading
 import weakref
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from cachetools import LRUCache
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cachekit.errors import CacheError
 from cachekit.graphs.call import StepCall
-from cachekit.graphs.limits import padded_count, runs_other_code
+from cachekit.graphs.limits import runs_other_code
+from cachekit.graphs.recorder import draws_random_numbers, written_by
 from cachekit.graphs.traced import Step, step_for
 from cachekit.kernels.compiler import switched_off
-from cachekit.kernels.verdicts import Verdict
+from cachekit.kernels.products import Products, linear
+from cachekit.kernels.verdicts import Verdict, require_near
 
 _KEPT = 256  # verdicts for each model
 _verdicts: "weakref.WeakKeyDictionary[Any, LRUCache[Any, Verdict]]" = weakref.WeakKeyDictionary()
@@ -35,13 +39,64 @@ def steps_for(call: StepCall) -> list[Step]:
 def _runs_direct(call: StepCall, step: Step) -> bool:
     if runs_other_code(call.version) or call.version.compiled or call.stores_padding:
         return False
-    verdict = shared_verdict(call, "direct", call.layouts, padded_count(call.new), call.tokens.ndim)
+    verdict = shared_verdict(call, "direct", call.layouts, call.new > 1, call.tokens.ndim)
     if not (verdict.passed or verdict.skips()):
-        expected = call.eager_logits()
-        with verdict.guard(), call.taken_back():
-            call.require_near(call.run(step, step, as_captured=True), expected)
-            verdict.keep()
+        products = _eager_products(call)
+        with verdict.guard():
+            check_form(call, step, verdict, products)
     return verdict.passed
+
+
+def check_form(call: StepCall, step: Step, verdict: Verdict, products: "_Products | None" = None) -> None:
+    """Raises unless `step` computes what an eager forward does. Changes nothing."""
+    products = products or _eager_products(call)
+    with call.taken_back(), products:
+        logits = call.run(step, step, as_captured=True)
+    products.require_near(logits[:, -products.logits.shape[1] :], products.logits)
+    verdict.keep()
+
+
+def _eager_products(call: StepCall) -> "_Products":
+    with _Products(len(call.tokens) * call.new, call.model.dtype) as products:
+        products.logits = call.eager_logits()
+    products.is_noting = False
+    return products
+
+
+class _Products(Products):
+    """Notes an eager forward's linear layers, and then holds another forward to them.
+
+    That one's inputs are compared, and it goes on from the eager results. So no rounding adds up over the layers, and
+    the check can be tight.
+    """
+
+    logits: torch.Tensor
+
+    def __init__(self, tokens: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.tokens, self.is_noting, self.is_coarse = tokens, True, dtype.itemsize < 4
+        self.noted: deque[tuple[torch.Tensor, torch.Tensor]] = deque()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        input = args[func is torch.addmm] if func in (F.linear, torch.addmm) and len(args) > 1 else None
+        if input is None or input.shape[:-1].numel() != self.tokens:  # or it is of earlier tokens too
+            return func(*args, **kwargs or {})
+        if self.is_noting:
+            output = (linear if func is F.linear and not torch._C._is_any_autocast_enabled() else func)(
+                *args, **kwargs or {}
+            )
+            self.noted.append((input.clone(), output.clone()))
+            self.is_coarse |= output.itemsize < 4
+            return output
+        if not self.noted or self.noted[0][0].shape != input.shape:
+            return func(*args, **kwargs or {})
+        expected, output = self.noted.popleft()
+        self.require_near(input, expected)
+        return output
+
+    def require_near(self, found: torch.Tensor, expected: torch.Tensor) -> None:
+        found, expected = (own.float().where(expected.isfinite(), 0) for own in (found, expected))
+        require_near(found, expected, 0.02 if self.is_coarse else 0.001)
 
 
 def _is_steady(call: StepCall) -> bool:
@@ -71,11 +126,9 @@ class _Steady(TorchDispatchMode):
         given = dict(
             zip((argument.name for argument in operator._schema.arguments), args, strict=False), **kwargs or {}
         )
-        may_drop = any(argument.name == "dropout_p" for argument in operator._schema.arguments)
-        if torch.Tag.nondeterministic_seeded in operator.tags and (given.get("dropout_p") or not may_drop):
+        if draws_random_numbers(operator, args, kwargs or {}):
             raise CacheError("it draws random numbers")
-        written = [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
-        written += [given.get("running_mean")] if given.get("training") else []
+        written = written_by(operator, args, kwargs or {}) + [given.get("running_mean")] * bool(given.get("training"))
         if any(isinstance(tensor, torch.Tensor) and tensor.data_ptr() in self.weights for tensor in written):
             raise CacheError("it changes the model")
         return operator(*args, **kwargs or {})

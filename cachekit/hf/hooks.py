@@ -6,10 +6,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
 from transformers import AttentionInterface, masking_utils
+from transformers.utils import import_utils
 
 from cachekit.hf.masks import deferring_masks, reporting_padding, telling_windows
 from cachekit.hf.routing import routing
+from cachekit.kernels.compiler import recorder
 from cachekit.model.parts import set_wrapper
 
 
@@ -36,7 +39,13 @@ class Replacement:
             self.installed = False
 
 
+def _telling_of_recordings(original: Any) -> Any:
+    """transformers leaves out its shortcuts that depend on the data while a step is being captured."""
+    return lambda: original() or (not torch.compiler.is_compiling() and recorder() is not None)
+
+
 _HOOKS = (
+    Replacement(import_utils, "is_cuda_stream_capturing", _telling_of_recordings),
     Replacement(AttentionInterface, "get_interface", routing),
     Replacement(masking_utils, "_preprocess_mask_arguments", reporting_padding),
     Replacement(masking_utils.AttentionMaskInterface, "__getitem__", deferring_masks),

@@ -6,20 +6,23 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 import xxhash
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from cachekit.kernels.disk import cache_folder, instruction_set, keep_file
 from cachekit.kernels.interface import (
     AttentionVariant,
-    LinearRowsVariant,
+    Failure,
     LinearVariant,
+    LoopVariant,
     PackVariant,
+    PlayerVariant,
     TransferVariant,
     Variant,
 )
@@ -38,6 +41,11 @@ def thread_team() -> int:
         return 0
 
 
+def threads_for(shares: int) -> int:
+    """For work that is worth this many threads."""
+    return min(torch.get_num_threads(), shares) if shares > 1 and thread_team() else 1
+
+
 @cache
 def processor() -> str:
     """LLVM's name for this processor, which says what is fast on it."""
@@ -48,7 +56,7 @@ def switched_off() -> bool:
     return os.environ.get("CACHEKIT_KERNELS") == "0"
 
 
-@cache
+@lru_cache(maxsize=None, typed=True)  # variants are tuples, and two kinds may have equal fields
 def kernel_for(variant: Variant) -> Kernel | None:
     """None, after a warning, where the kernel cannot run."""
     if switched_off():
@@ -61,9 +69,20 @@ def kernel_for(variant: Variant) -> Kernel | None:
         return None
 
 
-def launch(kernel: Kernel, arguments: bytes) -> None:
-    if kernel(arguments):
+def recorder() -> Any:
+    """What is recording this thread's step, or None. Within one of torch's operators nothing is."""
+    mode = _get_current_dispatch_mode()
+    return mode if hasattr(mode, "note_launch") else None
+
+
+def launch(kernel: Kernel, arguments: bytes, *tensors: torch.Tensor | None) -> None:
+    """`tensors` are all whose addresses are among the arguments."""
+    if failure := kernel(arguments):
+        if failure == Failure.BAD_INDEX:
+            raise IndexError("index out of range in self")
         raise MemoryError("No memory for a kernel's partial results.")
+    if mode := recorder():
+        mode.note_launch(kernel, arguments, tensors)
 
 
 def _load(variant: Variant) -> Kernel:
@@ -74,8 +93,7 @@ def _load(variant: Variant) -> Kernel:
     if "-f16c" in features:
         raise RuntimeError("this processor has no F16C instructions")
     machine = llvm.Target.from_default_triple().create_target_machine(processor(), features, opt=3, jit=True)
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    name = xxhash.xxh3_128_hexdigest(sources + repr((variant, instruction_set(), llvm.llvm_version_info)).encode())
+    name = xxhash.xxh3_128_hexdigest(repr((_sources(), variant, instruction_set(), llvm.llvm_version_info)).encode())
     if (code := _read(file := cache_folder() / "kernels" / name)) is None:
         code = _compile(machine, variant, wide="+avx512f" in features)
         keep_file(file, xxhash.xxh3_128_digest(code) + code)
@@ -83,16 +101,24 @@ def _load(variant: Variant) -> Kernel:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address("run"))
+    kernel: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(address := engine.get_function_address("run"))
+    kernel.address, kernel.variant = address, variant
+    return kernel
+
+
+@cache
+def _sources() -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
 def _compile(machine: Any, variant: Variant, wide: bool) -> bytes:
-    from cachekit.kernels import attention, linear, pack, transfer
+    from cachekit.kernels import attention, linear, loops, pack, player, transfer
 
     builders: dict[type, Any] = {
         AttentionVariant: attention,
         LinearVariant: linear,
-        LinearRowsVariant: linear,
+        LoopVariant: loops,
+        PlayerVariant: player,
         PackVariant: pack,
         TransferVariant: transfer,
     }

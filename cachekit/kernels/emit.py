@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from cachekit.kernels.interface import TABLE_HEADER
+from cachekit.kernels.interface import TABLE_HEADER, Failure
 
 F32, F16 = ir.FloatType(), ir.HalfType()
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
@@ -22,7 +22,7 @@ def _binary(for_floats: str | None, for_ints: str) -> Any:
         left, right = self.aligned(other)
         if left.is_float:
             assert for_floats
-            return self.wrap(getattr(self.code.ir, for_floats)(left.raw, right.raw, flags=["contract"]))
+            return self.wrap(getattr(self.code.ir, for_floats)(left.raw, right.raw, flags=self.code.flags))
         return self.wrap(getattr(self.code.ir, for_ints)(left.raw, right.raw))
 
     return apply
@@ -57,7 +57,7 @@ class Value:
 
     __add__, __sub__, __mul__ = _binary("fadd", "add"), _binary("fsub", "sub"), _binary("fmul", "mul")
     __truediv__, __floordiv__, __mod__ = _binary("fdiv", "sdiv"), _binary(None, "sdiv"), _binary(None, "srem")
-    __and__, __or__ = _binary(None, "and_"), _binary(None, "or_")
+    __and__, __or__, __xor__ = _binary(None, "and_"), _binary(None, "or_"), _binary(None, "xor")
     __lshift__, __rshift__ = _binary(None, "shl"), _binary(None, "lshr")
     __lt__, __gt__, __ge__, equals = _comparison("<"), _comparison(">"), _comparison(">="), _comparison("==")
 
@@ -119,6 +119,11 @@ class Value:
     def rounded(self) -> "Value":
         """To the nearest 32-bit integers."""
         return self.code.call(f"llvm.lrint.v{self.width}i32.v{self.width}f32", vector(I32, self.width), self)
+
+    def bfloat16_bits(self) -> "Value":
+        """Of the nearest such numbers, with ties to even, in the low halves of 32-bit integers."""
+        bits = self.to("bitcast", I32)
+        return self.equals(self).pick((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
 
     def pair_products(self, other: "Value") -> "Value":
         """Each 32-bit lane is two 16-bit integers. Multiplies those by the other's, and adds the two products."""
@@ -201,6 +206,7 @@ class Code:
 
     def __init__(self, module: Any, name: str, result: Any = VOID) -> None:
         self.module = module
+        self.flags = ["contract"]  # a product and a sum may become one instruction, which rounds once
         self.function = ir.Function(module, ir.FunctionType(result, [I64]), name)
         self.ir = ir.IRBuilder(self.function.append_basic_block())
         self.ir.branch(body := self.function.append_basic_block())
@@ -240,9 +246,7 @@ class Code:
 
     def write(self, address: Value, dtype: str, value: Value) -> None:
         if dtype == "bfloat16":
-            bits = value.to("bitcast", I32)
-            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
-            value = value.equals(value).pick(rounded, 0x7FC0).to("trunc", I16)
+            value = value.bfloat16_bits().to("trunc", I16)
         self.store(address, value.to("fptrunc", F16) if dtype == "float16" else value)
 
     def copy_arguments(self, nbytes: int) -> None:
@@ -272,10 +276,14 @@ class Code:
             with one:
                 self.ir.call(worker, [self.argument.raw])
 
-    def prefetch(self, address: Value, nbytes: int) -> None:
+    def prefetch(self, address: Value, nbytes: int, locality: int = 2) -> None:
         for offset in range(0, nbytes, 64):
             pointer = Value(self, self.pointer(address + offset, I8))
-            self.call("llvm.prefetch.p0", VOID, pointer, *(self.constant(I32, n) for n in (0, 2, 1)))
+            self.call("llvm.prefetch.p0", VOID, pointer, *(self.constant(I32, n) for n in (0, locality, 1)))
+
+    def forget_loads(self) -> None:
+        """Or LLVM would keep what is read again in registers, and run out of those."""
+        self.ir.asm(ir.FunctionType(VOID, []), "", "~{memory}", [], side_effect=True)
 
     def scratch(self, floats: int) -> Value:
         with self.ir.goto_entry_block():
@@ -289,10 +297,10 @@ class Code:
         return Value(self, self.ir.call(function, [argument.raw for argument in arguments], **options))
 
     def allocate(self, nbytes: Value) -> Value:
-        """From `malloc`. If that fails, the function returns 1."""
+        """From `malloc`. If that fails, the function returns."""
         memory = self.call("malloc", I64, nbytes)
         with self.ir.if_then(memory.equals(0).raw):
-            self.ir.ret(I64(1))
+            self.ir.ret(I64(Failure.NO_MEMORY.value))
         return memory
 
     def take_next(self, counter: Value) -> Value:

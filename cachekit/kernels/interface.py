@@ -2,12 +2,13 @@
 
 import struct
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
-ITEM_SIZES = {name: dtype.itemsize for dtype, name in DTYPES.items()}
+LOOP_DTYPES = DTYPES | {getattr(torch, name): name for name in ("int64", "int32", "int8", "uint8", "bool")}
+ITEM_SIZES = {name: dtype.itemsize for dtype, name in LOOP_DTYPES.items()}
 MANTISSA_BITS = {None: 0, torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 TABLE_HEADER = 3  # each row of a table begins with `low`, `high` and `base`; memory/pages.py says what they mean
 STRETCH = 512  # columns in a task, at most
@@ -65,20 +66,46 @@ LAYER_ARGUMENTS = struct.Struct(f"={len(_LAYER_FIELDS)}q{len(ATTENTION_FLOATS)}f
 
 class LinearVariant(NamedTuple):
     dtype: str
-    rows: int
-    bias: bool
+    rows: int  # 0 for any number
+    step: int  # inputs that it takes at a time. Their number must be a multiple.
+    transposed: bool = False  # the weights are `[inputs, outputs]`
 
 
-class LinearRowsVariant(NamedTuple):
-    """For any number of rows."""
+JOINED = 4  # matrices that one call can multiply the same input by
+LINEAR_FIELDS = tuple("next_thread counters team threads input rows inputs".split())
+MATRIX_FIELDS = tuple("weight bias output outputs".split())  # they follow for each matrix, and the bias may be 0
+LINEAR_ARGUMENTS = struct.Struct(f"={len(LINEAR_FIELDS) + JOINED * len(MATRIX_FIELDS)}q")
 
-    dtype: str
-    bias: bool
+
+class LoopVariant(NamedTuple):
+    """Formulas for each element of some tensors, which share an inner axis and some `outer` ones.
+
+    An instruction is a name, a dtype and its arguments, which are earlier instructions by their place. Those that reach
+    memory have a tensor's place as their first argument, and "number" has a number's.
+    """
+
+    outer: int
+    strides: tuple[int | None, ...]  # of each tensor along the inner axis: 0, 1, or None for any
+    instructions: tuple[tuple[Any, ...], ...]
 
 
-LINEAR_STEP = 32  # the number of inputs must be a multiple
-LINEAR_FIELDS = tuple("next_task next_thread team threads input weight bias output rows inputs outputs".split())
-LINEAR_ARGUMENTS = struct.Struct(f"={len(LINEAR_FIELDS)}q")
+# Then come the outer sizes, each tensor's address and strides in bytes, the inner one first, and the numbers.
+LOOP_FIELDS = tuple("next_task failure team threads size".split())
+
+
+class PlayerVariant(NamedTuple):
+    """There is only one, as it calls other kernels."""
+
+
+PLAYER_FIELDS = ("start", "stop", "bases")
+MOST_WORDS = 512  # of arguments, for a kernel that the player calls
+
+
+class Failure(IntEnum):
+    """What a kernel returns in place of 0."""
+
+    NO_MEMORY = 1
+    BAD_INDEX = 2
 
 
 class Direction(IntEnum):
@@ -115,4 +142,4 @@ PACK_FIELDS = (
 )
 PACK_ARGUMENTS = struct.Struct(f"={len(PACK_FIELDS)}q")
 
-Variant = AttentionVariant | LinearVariant | LinearRowsVariant | PackVariant | TransferVariant
+Variant = AttentionVariant | LinearVariant | LoopVariant | PackVariant | PlayerVariant | TransferVariant

@@ -1,6 +1,11 @@
-"""Up to some dozens of rows times a weight matrix. Two kernels share the frame, and differ in their tiles."""
+"""Up to some dozens of rows times weight matrices. Three kernels share the frame, and differ in their tiles.
 
+Up to 16 rows, an output's sum takes the same order whatever the other rows and the threads are.
+"""
+
+import os
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from llvmlite import ir
@@ -8,50 +13,76 @@ from llvmlite import ir
 from cachekit.kernels.emit import F32, I32, I64, VOID, Code, Matrix, Value, Variable, totals
 from cachekit.kernels.interface import (
     ITEM_SIZES,
+    JOINED,
     LINEAR_ARGUMENTS,
     LINEAR_FIELDS,
-    LINEAR_STEP,
-    LinearRowsVariant,
+    MATRIX_FIELDS,
     LinearVariant,
 )
 
-_AHEAD = 2048  # bytes to prefetch beyond the next lines of weights
+_AHEAD = 1024  # bytes of weights to prefetch
 _UNROLLED = 8  # inputs
+_IN_A_ROW = 8  # neighbouring outputs in a task
+_LINE = 64  # bytes in a line of the processor's cache
 
 
-def build(variant: LinearVariant | LinearRowsVariant, wide: bool) -> ir.Module:
+def build(variant: LinearVariant, wide: bool) -> ir.Module:
     """`wide` is for AVX-512."""
     module = ir.Module()
     code = Code(module, "worker")
     args = code.fields(LINEAR_FIELDS)
-    kind: Any = _FewRows if isinstance(variant, LinearVariant) else _ManyRows
-    tiles = kind(code, variant, args, wide)
-    task, each = Variable(code.take_next(code.argument)), tiles.outputs_a_task
-    with code.repeat(task, (args.outputs + (each - 1)) // each) as index:
-        with code.loop(index * each, (index * each + each).at_most(args.outputs), tiles.together) as first:
-            tiles.multiply(first)
-        task.set(code.take_next(code.argument))
+    args.thread = code.take_next(code.argument)
+    kind: Any = _Transposed if variant.transposed else _FewRows if variant.rows else _ManyRows
+    _take_tasks(code, args, tiles := kind(code, variant, args, wide))
     code.ir.ret_void()
 
     entry = Code(module, "run", I64)
     entry.copy_arguments(LINEAR_ARGUMENTS.size)
     args = entry.fields(LINEAR_FIELDS)
-    memory, inputs = tiles.reorder_input(entry, args)
-    entry.store(entry.argument + 8 * LINEAR_FIELDS.index("input"), inputs)
+    memory = entry.allocate((args.threads + 1) * _LINE + tiles.input_bytes(args))
+    counters = (memory + (_LINE - 1)) & -_LINE
+    with entry.loop(0, args.threads) as thread:
+        entry.store(counters + thread * _LINE, entry.constant(I64, 0))
+    inputs = tiles.reorder_input(entry, args, counters + args.threads * _LINE)
+    for name, value in (("counters", counters), ("input", inputs)):
+        entry.store(entry.argument + 8 * LINEAR_FIELDS.index(name), value)
     entry.run_team(code.function, args.team, args.threads)
     entry.call("free", VOID, memory)
     entry.ir.ret(I64(0))
     return module
 
 
-def _as_floats(code: Code, address: Value, dtype: str, lanes: int) -> Iterator[Value]:
-    """`LINEAR_STEP` numbers in float32. Of bfloat16 it takes even and odd ones apart, which needs no shuffle."""
-    for at in range(0, LINEAR_STEP, 2 * lanes if dtype == "bfloat16" else lanes):
-        if dtype == "bfloat16":
-            pairs = code.load(address + 2 * at, I32, lanes)
-            yield from ((pairs << 16).to("bitcast", F32), (pairs & -(2**16)).to("bitcast", F32))
-        else:
-            yield code.read(address + at * ITEM_SIZES[dtype], dtype, lanes)
+def _take_tasks(code: Code, args: Any, tiles: Any) -> None:
+    """A thread reads its own share of the weights as one stream, and then helps the others with what is left."""
+    start, size, each = 8 * len(LINEAR_FIELDS), 8 * len(MATRIX_FIELDS), tiles.outputs_a_task
+    counts = [(code.fields(MATRIX_FIELDS, (), start + size * n).outputs + (each - 1)) // each for n in range(JOINED)]
+    *ends, tasks = accumulate(counts)
+    with code.loop(args.thread, args.thread + args.threads) as turn:
+        owner = turn % args.threads
+        first, counter = tasks * owner // args.threads, args.counters + owner * _LINE
+        task = Variable(first + code.take_next(counter))
+        with code.repeat(task, tasks * (owner + 1) // args.threads) as index:
+            place, own = code.constant(I64, start), index
+            for number, end in enumerate(ends, 1):
+                place, own = (index < end).pick(place, start + size * number), (index < end).pick(own, index - end)
+            matrix = code.fields(MATRIX_FIELDS, (), place)
+            tiles.multiply(matrix, own)
+            task.set(first + code.take_next(counter))
+
+
+def _write(
+    code: Code, dtype: str, matrix: Any, sums: Matrix, rows: Any, first: Value, count: Any, top: Any = 0
+) -> None:
+    """Add the bias to `count` outputs from `first` on, and store them. Their `sums` begin in row `top`."""
+    count, size = (matrix.outputs - first).at_most(count).at_least(0), ITEM_SIZES[dtype]
+    for start, end, lanes in ((0, count & -8, 8), (count & -8, count, 1)):
+        with code.loop(start, end, lanes) as at:
+            bias = Variable(code.zeros(lanes))
+            with code.ir.if_then((matrix.bias > 0).raw):
+                bias.set(code.read(matrix.bias + (first + at) * size, dtype, lanes))
+            with code.loop(0, rows) as row:
+                address = matrix.output + (matrix.outputs * row + first + at) * size
+                code.write(address, dtype, sums.get(row + top, at, lanes) + bias.get())
 
 
 class _FewRows:
@@ -60,54 +91,109 @@ class _FewRows:
     Some outputs share each load of the input. The rows take `turns`, so that their sums fit in the registers.
     """
 
-    outputs_a_task = 64
-
     def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:
-        self.code, self.variant, self.args, self.lanes = code, variant, args, 16 if wide else 8
-        # Zen 3 reads these fastest as one stream, and with its own prefetch.
-        self.streams = (variant.rows, variant.dtype, wide) == (1, "float32", False)
-        self.together = 1 if self.streams else 2
+        self.code, self.variant, self.args = code, variant, args
+        self.lanes, self.size = min(16 if wide else 8, variant.step), ITEM_SIZES[variant.dtype]
+        self.together = int(os.environ.get("TOG", 4 if wide or variant.rows < 3 else 3))
         self.turns = -(-variant.rows * self.together // (24 if wide else 12))
-        self.chains = LINEAR_STEP // self.lanes if variant.rows == 1 else 1  # of sums, or each would wait for the last
+        self.outputs_a_task = self.together * _IN_A_ROW
+        self.sums = Matrix(code, self.together * variant.rows, _IN_A_ROW)
 
-    def reorder_input(self, code: Code, args: Any) -> tuple[Value, Value]:
-        """The memory to free, and in it the input in float32, in the order in which the workers read it."""
-        variant, lanes = self.variant, self.lanes
-        memory = code.allocate(args.inputs * (4 * variant.rows) + 64)
-        inputs = (memory + 63) & -64
-        with code.loop(0, args.inputs, LINEAR_STEP) as at, code.loop(0, variant.rows) as row:
-            address = args.input + (row * args.inputs + at) * ITEM_SIZES[variant.dtype]
-            for number, part in enumerate(_as_floats(code, address, variant.dtype, lanes)):
-                code.store(inputs + (at * variant.rows + row * LINEAR_STEP + number * lanes) * 4, part)
-        return memory, inputs
+    def _as_floats(self, code: Code, address: Value) -> Iterator[Value]:
+        """A step's numbers in float32. Of bfloat16 it takes even and odd ones apart, which needs no shuffle."""
+        dtype, step, lanes = self.variant.dtype, self.variant.step, self.lanes
+        in_pairs = dtype == "bfloat16" and step > lanes
+        for at in range(0, step, lanes * (1 + in_pairs)):
+            if in_pairs:
+                yield (code.load(address + 2 * at, I32, lanes) << 16).to("bitcast", F32)
+                yield (code.load(address + 2 * at, I32, lanes) & -(2**16)).to("bitcast", F32)
+            else:
+                yield code.read(address + at * self.size, dtype, lanes)
 
-    def multiply(self, first: Value) -> None:
-        for turn in range(self.turns):
-            self._take_turn(first, turn)
+    def input_bytes(self, args: Any) -> Value:
+        return args.inputs * (4 * self.variant.rows)
 
-    def _take_turn(self, first: Value, turn: int) -> None:
-        code, variant, args, lanes = self.code, self.variant, self.args, self.lanes
-        dtype, size, rows = variant.dtype, ITEM_SIZES[variant.dtype], range(turn, variant.rows, self.turns)
-        outputs = [(first + offset).at_most(args.outputs - 1) for offset in range(self.together)]
-        lines = [args.weight + output * args.inputs * size for output in outputs]
-        sums = [[[Variable(code.zeros(lanes)) for _ in range(self.chains)] for _ in outputs] for _ in rows]
-        share = -(-self.together * size // self.turns)  # so that memory is kept busy evenly
-        upcoming = lines[0] + args.inputs * (self.together * size + turn * share) + _AHEAD
-        with code.loop(0, args.inputs, LINEAR_STEP) as at:
-            if not self.streams:
-                code.prefetch(upcoming + at * share, LINEAR_STEP * share)
-            parts = zip(*(_as_floats(code, line + at * size, dtype, lanes) for line in lines), strict=True)
+    def reorder_input(self, code: Code, args: Any, inputs: Value) -> Value:
+        """In float32, in the order in which the workers read it."""
+        rows, step = self.variant.rows, self.variant.step
+        with code.loop(0, args.inputs, step) as at, code.loop(0, rows) as row:
+            for number, part in enumerate(self._as_floats(code, args.input + (row * args.inputs + at) * self.size)):
+                code.store(inputs + (at * rows + row * step + number * self.lanes) * 4, part)
+        return inputs
+
+    def multiply(self, matrix: Any, task: Value) -> None:
+        code, rows, each = self.code, self.variant.rows, self.outputs_a_task
+        strip, first = (matrix.outputs + (each - 1)) // each * _IN_A_ROW, task * _IN_A_ROW
+        with code.loop(0, _IN_A_ROW) as column:
+            outputs = [(strip * number + first + column).at_most(matrix.outputs - 1) for number in range(self.together)]
+            for turn in range(self.turns):
+                self._take_turn([matrix.weight + own * self.args.inputs * self.size for own in outputs], column, turn)
+        with code.loop(0, self.together) as number:
+            _write(code, self.variant.dtype, matrix, self.sums, rows, strip * number + first, _IN_A_ROW, number * rows)
+
+    def _take_turn(self, lines: list[Value], column: Value, turn: int) -> None:
+        code, variant, args, lanes, size = self.code, self.variant, self.args, self.lanes, self.size
+        rows = range(turn, variant.rows, self.turns)
+        sums = [[Variable(code.zeros(lanes)) for _ in lines] for _ in rows]
+        share = variant.step * size // self.turns  # so that memory is kept busy evenly
+        ahead = (
+            args.inputs * size * int(self.turns > 1)
+            + args.inputs // variant.step * (share * turn)
+            + int(os.environ.get("AHEAD", _AHEAD))
+        )
+        place, passed = Variable(args.input), Variable(ahead)
+        with code.loop(0, args.inputs * size, variant.step * size) as at:
+            for line in lines if not os.environ.get("NOPF") else ():
+                code.prefetch(line + passed.get(), share, int(os.environ.get("H", 2)))
+            parts = zip(*(self._as_floats(code, line + at) for line in lines), strict=True)
             for number, weights in enumerate(parts):
                 for row, own in zip(rows, sums, strict=True):
-                    place = at * variant.rows + (row * LINEAR_STEP + number * lanes)
-                    inputs = code.load(args.input + place * 4, F32, lanes)
-                    for chains, weight in zip(own, weights, strict=True):
-                        chains[number % self.chains].add(weight * inputs)
+                    inputs = code.load(place.get() + (row * variant.step + number * lanes) * 4, F32, lanes)
+                    for total, weight in zip(own, weights, strict=True):
+                        total.add(weight * inputs)
+                code.forget_loads()
+            place.add(variant.rows * variant.step * 4)
+            passed.add(share)
         for row, own in zip(rows, sums, strict=True):
-            results = totals([sum((chain.get() for chain in rest), head.get()) for head, *rest in own])
-            for lane, output in enumerate(outputs):
-                bias = code.read(args.bias + output * size, dtype, 0) if variant.bias else 0.0
-                code.write(args.output + (args.outputs * row + output) * size, dtype, results.lane(lane) + bias)
+            results = totals([total.get() for total in (own * 4)[:4]])
+            for number in range(self.together):
+                self.sums.set(number * variant.rows + row, results.lane(number), column)
+
+
+class _Transposed:
+    """For weights that are `[inputs, outputs]`, as GPT-2's are. A task is a strip of them, whose sums lie in memory."""
+
+    def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:
+        self.code, self.variant, self.args, self.size = code, variant, args, ITEM_SIZES[variant.dtype]
+        widest = 2048 // self.size
+        self.sums = Matrix(code, variant.rows, widest)
+        # The widest strips of which each thread gets equally many.
+        outputs = code.fields(MATRIX_FIELDS, (), 8 * len(LINEAR_FIELDS)).outputs
+        strips = (outputs + (args.threads * widest - 1)) // (args.threads * widest) * args.threads
+        self.outputs_a_task = ((outputs + (strips - 1)) // strips + 15) & -16
+
+    def input_bytes(self, args: Any) -> int:
+        return 0
+
+    def reorder_input(self, code: Code, args: Any, inputs: Value) -> Value:
+        return args.input
+
+    def multiply(self, matrix: Any, task: Value) -> None:
+        code, args, size, (dtype, rows, step, _) = self.code, self.args, self.size, self.variant
+        count = (matrix.outputs - (first := task * self.outputs_a_task)).at_most(self.outputs_a_task)
+        with code.loop(0, rows) as row, code.loop(0, count, 16) as at:
+            self.sums.set(row, code.zeros(16), at)
+        line = matrix.outputs * size
+        with code.loop(0, args.inputs, step) as input, code.loop(0, rows) as row:
+            factors = code.read(args.input + (row * args.inputs + input) * size, dtype, step)
+            lines = [matrix.weight + (input + offset) * line + first * size for offset in range(step)]
+            with code.loop(0, count, 16) as at:
+                total = self.sums.get(row, at, 16)
+                for offset, own in enumerate(lines):
+                    code.prefetch(own + line * (2 * step) + at * size, 16 * size)
+                    total += code.read(own + at * size, dtype, 16) * factors.lane(offset)
+                self.sums.set(row, total, at)
+        _write(code, dtype, matrix, self.sums, rows, first, count)
 
 
 def _transposed(lines: list[Value]) -> list[Value]:
@@ -128,29 +214,34 @@ class _ManyRows:
 
     outputs_a_task = 48
 
-    def __init__(self, code: Code, variant: LinearRowsVariant, args: Any, wide: bool) -> None:
+    def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:
         self.code, self.variant, self.args, self.size = code, variant, args, ITEM_SIZES[variant.dtype]
         self.lanes, self.together = (16, 12) if wide else (8, 6)
         self.results = Matrix(code, self.together, 2 * self.lanes)
-        number = code.take_next(code.argument + 8 * LINEAR_FIELDS.index("next_thread"))
-        self.spare = args.input - (number + 1) * args.inputs * (4 * self.together)
+        self.spare = args.input - (args.thread + 1) * args.inputs * (4 * self.together)
 
-    def reorder_input(self, code: Code, args: Any) -> tuple[Value, Value]:
-        """The memory to free, and in it the input in float32, as `[rows / lanes, inputs, lanes]`."""
-        lanes, spare = self.lanes, args.threads * args.inputs * (4 * self.together)  # the workers' own comes first
-        memory = code.allocate(spare + (args.rows + lanes) * args.inputs * 4 + 64)
-        inputs = ((memory + 63) & -64) + spare
+    def input_bytes(self, args: Any) -> Value:
+        return (args.threads * self.together + args.rows + self.lanes) * args.inputs * 4
+
+    def reorder_input(self, code: Code, args: Any, memory: Value) -> Value:
+        """In float32, as `[rows / lanes, inputs, lanes]`, after the workers' own memory."""
+        lanes, inputs = self.lanes, memory + args.threads * args.inputs * (4 * self.together)
         with code.loop(0, args.rows, lanes) as first, code.loop(0, args.inputs, lanes) as at:
             places = [(first + row).at_most(args.rows - 1) * args.inputs + at for row in range(lanes)]
             lines = [code.read(args.input + place * self.size, self.variant.dtype, lanes) for place in places]
             for number, line in enumerate(_transposed(lines)):
                 code.store(inputs + (first * args.inputs + (at + number) * lanes) * 4, line)
-        return memory, inputs
+        return inputs
 
-    def multiply(self, first: Value) -> None:
+    def multiply(self, matrix: Any, task: Value) -> None:
+        first = task * self.outputs_a_task
+        with self.code.loop(first, (first + self.outputs_a_task).at_most(matrix.outputs), self.together) as output:
+            self._take_outputs(matrix, output)
+
+    def _take_outputs(self, matrix: Any, first: Value) -> None:
         code, args, lanes = self.code, self.args, self.lanes
-        outputs = [(first + offset).at_most(args.outputs - 1) for offset in range(self.together)]
-        lines = [args.weight + output * args.inputs * self.size for output in outputs]
+        outputs = [(first + offset).at_most(matrix.outputs - 1) for offset in range(self.together)]
+        lines = [matrix.weight + output * args.inputs * self.size for output in outputs]
         upcoming = lines[-1] + args.inputs * self.size
         if self.variant.dtype != "float32":  # converted once, for all rows
             given, lines = lines, [self.spare + args.inputs * (4 * offset) for offset in range(self.together)]
@@ -162,7 +253,7 @@ class _ManyRows:
                 for vectors, branch in zip((2, 1), branches, strict=True):
                     with branch:
                         self._add_up(lines, upcoming, row, vectors)
-            self._write(outputs, row)
+            self._write(matrix, outputs, row)
 
     def _add_up(self, lines: list[Value], upcoming: Value, row: Value, vectors: int) -> None:
         code, args, lanes = self.code, self.args, self.lanes
@@ -180,11 +271,12 @@ class _ManyRows:
             for number, total in enumerate(own):
                 self.results.set(offset, total.get(), number * lanes)
 
-    def _write(self, outputs: list[Value], first: Value) -> None:
-        code, args, dtype = self.code, self.args, self.variant.dtype
-        biases = [code.read(args.bias + output * self.size, dtype, 0) for output in outputs if self.variant.bias]
-        with code.loop(0, (args.rows - first).at_most(2 * self.lanes)) as row:
-            for offset, output in enumerate(outputs):
-                result = self.results.get(offset, row, 0)
-                address = args.output + ((first + row) * args.outputs + output) * self.size
-                code.write(address, dtype, result + biases[offset] if biases else result)
+    def _write(self, matrix: Any, outputs: list[Value], first: Value) -> None:
+        code, dtype, biases = self.code, self.variant.dtype, [Variable(self.code.zeros(0)) for _ in outputs]
+        with code.ir.if_then((matrix.bias > 0).raw):
+            for bias, output in zip(biases, outputs, strict=True):
+                bias.set(code.read(matrix.bias + output * self.size, dtype, 0))
+        with code.loop(0, (self.args.rows - first).at_most(2 * self.lanes)) as row:
+            for offset, (bias, output) in enumerate(zip(biases, outputs, strict=True)):
+                address = matrix.output + ((first + row) * matrix.outputs + output) * self.size
+                code.write(address, dtype, self.results.get(offset, row, 0) + bias.get())

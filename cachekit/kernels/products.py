@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from cachekit.kernels import compiler
-from cachekit.kernels.compiler import kernel_for, processor, thread_team
-from cachekit.kernels.interface import DTYPES, LINEAR_ARGUMENTS, LINEAR_STEP, LinearRowsVariant, LinearVariant
+from cachekit.kernels.compiler import kernel_for, processor, thread_team, threads_for
+from cachekit.kernels.interface import DTYPES, JOINED, LINEAR_ARGUMENTS, MATRIX_FIELDS, LinearVariant
 from cachekit.model.storage import PLAIN, require_contiguous_storage, require_storage
 
 FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
 MAX_ROWS = 128  # beyond, torch's BLAS is as fast
+_WEIGHTS_A_THREAD = 8192
 _SKYLAKES = ("skylake-avx512", "cascadelake")
 _NOT_WIDENED = 8  # rows up to which converting a matrix costs more than it saves
 _PIECE = 1 << 21  # numbers of a matrix that exist in float32 at a time
@@ -24,12 +25,12 @@ _PIECE = 1 << 21  # numbers of a matrix that exist in float32 at a time
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """Falls back on torch for whatever the kernel does not serve. Records no gradient."""
-    output = _by_kernel(input, weight, bias)
+    output = linear_by_kernel(input, weight, bias)
     return F.linear(input, weight, bias) if output is None else output
 
 
-def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
-    shape, sizes, dtype, threads = input.shape, weight.shape, input.dtype, torch.get_num_threads()
+def linear_by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
+    shape, sizes, dtype = input.shape, weight.shape, input.dtype
     if (
         type(input) is torch.Tensor
         and type(weight) in PLAIN
@@ -37,7 +38,6 @@ def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> t
         and len(sizes) == 2
         and shape[-1:] == sizes[1:]
         and 0 < (count := input.numel()) <= MAX_ROWS * sizes[1]
-        and sizes[1] % LINEAR_STEP == 0
         and dtype is weight.dtype
         and dtype in DTYPES
         and (input.is_cpu and weight.is_cpu and input.is_contiguous() and weight.is_contiguous())
@@ -51,35 +51,53 @@ def _by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> t
                 and bias.is_contiguous()
             )
         )
-        and (threads == 1 or thread_team())
-        and (kernel := kernel_for(_variant(DTYPES[dtype], rows := count // sizes[1], bias is not None)))
+        and (thread_team() or torch.get_num_threads() == 1)
+        and (variant := linear_variant(dtype, rows := count // sizes[1], sizes[1], sizes[0]))
+        and (kernel := kernel_for(variant))
     ):
         require_contiguous_storage(*((input, weight) if bias is None else (input, weight, bias)))
         output = input.new_empty((*shape[:-1], sizes[0]))
-        addresses = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr()
-        compiler.launch(
-            kernel, LINEAR_ARGUMENTS.pack(0, 0, thread_team(), threads, *addresses, rows, sizes[1], sizes[0])
-        )
+        matrix = weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr(), sizes[0]
+        arguments = LINEAR_ARGUMENTS.pack(*linear_arguments(input.data_ptr(), rows, sizes[1], [matrix]))
+        compiler.launch(kernel, arguments, input, weight, bias, output)
         return output
     require_storage(input, weight, bias)
     return None
 
 
-def _variant(dtype: str, rows: int, bias: bool) -> LinearVariant | LinearRowsVariant:
-    return LinearVariant(dtype, rows, bias) if rows <= FEW_ROWS else LinearRowsVariant(dtype, bias)
+def linear_variant(
+    dtype: torch.dtype, rows: int, inputs: int, outputs: int, transposed: bool = False
+) -> LinearVariant | None:
+    """None if no kernel takes these sizes."""
+    if rows > FEW_ROWS:
+        return None if transposed or inputs % 32 or rows > MAX_ROWS else LinearVariant(DTYPES[dtype], 0, 32)
+    if transposed:
+        return None if inputs % 4 or outputs % 16 else LinearVariant(DTYPES[dtype], rows, 4, True)
+    return next((LinearVariant(DTYPES[dtype], rows, step) for step in (32, 8, 4) if inputs % step == 0), None)
 
 
-class _FastLinear(TorchFunctionMode):
+def linear_arguments(input: Any, rows: int, inputs: int, matrices: list[tuple[Any, Any, Any, int]]) -> list[Any]:
+    """Each matrix is its `MATRIX_FIELDS`."""
+    threads = threads_for(inputs * sum([matrix[3] for matrix in matrices]) // _WEIGHTS_A_THREAD)
+    unused = [0] * (len(MATRIX_FIELDS) * (JOINED - len(matrices)))
+    return [0, 0, thread_team(), threads, input, rows, inputs, *chain.from_iterable(matrices), *unused]
+
+
+class Products(TorchFunctionMode):
+    """A mode that decides how products are computed. The outermost one has the say."""
+
+
+class _FastLinear(Products):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and _may_replace():
             func = linear
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-class _Widened(TorchFunctionMode):
+class _Widened(Products):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in WIDENED and _may_replace():
-            output = _by_kernel(*args, **kwargs or {}) if func is F.linear else None
+            output = linear_by_kernel(*args, **kwargs or {}) if func is F.linear else None
             if output is not None or (output := widened(func, args, kwargs or {})) is not None:
                 return output
         return func(*args, **kwargs) if kwargs else func(*args)
@@ -108,7 +126,7 @@ def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> Abstra
 
     Watching every torch call costs a tenth of a small model's step, which the other way must win back.
     """
-    if device.type != "cpu":
+    if device.type != "cpu" or isinstance(torch.overrides._get_current_function_mode(), Products):
         return nullcontext()
     if rows > FEW_ROWS and is_emulated(dtype):
         return _Widened()

@@ -135,5 +135,5 @@ def noise_on(device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def require_near(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    if not (error := float((found.float() - expected).norm() / expected.norm())) < tolerance:
+    if not (error := float((found.float() - expected).norm() / expected.norm().clamp(min=1e-20))) < tolerance:
         raise ArithmeticError(f"it is off by {error:.1%}")

@@ -90,7 +90,8 @@ def _with_llvm(
     data.zero_()  # for the gaps between fields
     sizes = team, torch.get_num_threads() if team else 1, len(data), paging.keys.number
     places = counted.data_ptr(), counted.stride(0), data.data_ptr(), data.stride(0), *sides
-    compiler.launch(kernel, PACK_ARGUMENTS.pack(0, *sizes, *places, *(field.offset for field in shape.fields.values())))
+    arguments = PACK_ARGUMENTS.pack(0, *sizes, *places, *(field.offset for field in shape.fields.values()))
+    compiler.launch(kernel, arguments, counted, data, keys, values)
 
 
 def _with_torch(keys: torch.Tensor, values: torch.Tensor, counted: torch.Tensor | None, paging: Paging) -> torch.Tensor:

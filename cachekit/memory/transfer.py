@@ -55,14 +55,15 @@ def _with_llvm(kernel: Any, sides: dict[str, torch.Tensor], table: Table, member
     for name, dense in sides.items():
         (rows, heads, columns, width), size = dense.shape, dense.itemsize
         row_stride, head_stride, token_stride, _ = dense.stride()
-        described += heads, width * size, dense.data_ptr(), row_stride * size, head_stride * size, token_stride * size
+        with torch._C.DisableTorchFunction():  # a recording allows nobody else an address
+            address = dense.data_ptr()
+        described += heads, width * size, address, row_stride * size, head_stride * size, token_stride * size
         described.append(member * shape.layer_bytes + shape.fields[name].offset)
         nbytes += rows * heads * columns * width * size
     described += [0] * (2 * len(SIDE_FIELDS) - len(described))
-    team, threads = compiler.thread_team(), nbytes // _BYTES_A_THREAD
-    threads = min(torch.get_num_threads(), threads) if team and threads > 1 else 1
+    team, threads = compiler.thread_team(), compiler.threads_for(nbytes // _BYTES_A_THREAD)
     arguments = TRANSFER_ARGUMENTS.pack(0, team, threads, direction, rows, columns, *table.place, *described)
-    compiler.launch(kernel, arguments)
+    compiler.launch(kernel, arguments, *sides.values())
 
 
 def _with_triton(dense: torch.Tensor, table: Table, name: str, member: int, direction: Direction) -> bool:

@@ -4,16 +4,18 @@ Chunking a prompt, feeding equal rows once and reusing a prefix all assume that 
 weights and on the tokens before it. The code listed here keeps to that. Any other code may not.
 """
 
+import gc
 import inspect
 import linecache
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as torch_module
 from transformers import GenerationMixin
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -48,6 +50,7 @@ SHARED_MODULES = (
     "transformers.modeling_rope_utils",
 )
 REGISTRIES = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
+_OPERATORS = vars(torch), gc.get_referents(vars(torch.Tensor))[0]  # a class shows only a view of its dict
 _DECORATORS_HOMES = ("builtins", "contextlib", "functools", "typing", "typing_extensions")
 # TRL's trainers put this around every model's forward. In `generate` it only calls the one in its closure.
 _TRL_FORWARD = ("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
@@ -158,6 +161,20 @@ def replaced_in(namespace: ModuleType) -> list[str]:
         if moved or ((name in defined or name in imported) and _foreign_in(function)):
             found.append(name)
     return found
+
+
+def replaces_operators() -> bool:
+    """Whether a program has put a function of its own in place of one of `torch`'s or of a tensor's."""
+    return _replaces_operators(*map(dict_version, _OPERATORS))
+
+
+@lru_cache(maxsize=1)
+def _replaces_operators(*versions: int) -> bool:
+    for home, built_in in zip(_OPERATORS, (torch._C._VariableFunctions, torch._C.TensorBase), strict=True):
+        for name, own in list(home.items()):
+            if callable(own) and not isinstance(own, type) and hasattr(built_in, name) and _foreign_in(own):
+                return True
+    return False
 
 
 @cache

@@ -43,6 +43,7 @@ class Version(NamedTuple):
     training: int  # of which modules are in training mode, or 0 if none is
     hooked: bool  # a hook or a replaced forward runs in each forward
     compiled: bool  # its owner has passed some module through torch.compile
+    wrapped: bool  # a module's call, or a function that all models share, has been replaced
 
 
 class Walk:
@@ -135,6 +136,7 @@ class Walk:
             training=any(training) and hash(training),
             hooked=hooked or (bool(found) and any("forward" in attributes for attributes in own)),
             compiled=any(map(_is_compiled, own)),
+            wrapped=any(part.replaced for part in self.functions) or any("_call_impl" in each for each in own),
         )
 
     def _list_tensors(self) -> None:

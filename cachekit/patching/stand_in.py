@@ -84,7 +84,7 @@ class StandIn:
                 return False
             stepper = served.engine.stepper
             served.loop_stops_late = bool(
-                stepper and stepper.can_replay and not (served.is_seen or served.profile.foreign)
+                stepper and stepper.on_device and not (served.is_seen or served.profile.foreign)
             )
             if served.loop_stops_late:  # a state's fork, which nobody will see, so the loop need not crop it
                 vars(model_kwargs["cache"]).pop("_is_user_defined", None)

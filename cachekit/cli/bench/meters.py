@@ -15,6 +15,7 @@ import psutil
 import torch
 from torch._dynamo.utils import counters
 
+from cachekit.graphs.device import DeviceGraph
 from cachekit.graphs.replay import Replay
 
 
@@ -89,7 +90,7 @@ def cache_bytes(cache: Any) -> int:
 class Graphs:
     captures: int = 0
     replays: int = 0
-    latest: Replay | None = None
+    latest: DeviceGraph | None = None
 
 
 @contextmanager
@@ -102,13 +103,14 @@ def watching(graphs: Graphs) -> Iterator[None]:
         capture(self, *args, **kwargs)
 
     def replayed(self: Replay, *args: Any, **kwargs: Any) -> Any:
-        graphs.replays, graphs.latest = graphs.replays + 1, self
+        graphs.replays += 1
+        graphs.latest = self.graph if isinstance(self.graph, DeviceGraph) else None
         return replay(self, *args, **kwargs)
 
     with mock.patch.multiple(Replay, __init__=captured, __call__=replayed):
         yield
 
 
-def graph_seconds(replay: Replay, device: torch.device, block: int) -> float:
+def graph_seconds(graph: DeviceGraph, device: torch.device, block: int) -> float:
     """The graph writes to the pages of its last step, so their cache must still be alive."""
-    return statistics.median(seconds_each(replay.launch, device, block) for _ in range(3))
+    return statistics.median(seconds_each(graph.launch, device, block) for _ in range(3))

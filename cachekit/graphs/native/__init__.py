@@ -1,0 +1,1 @@
+"""A recorded step as native code for a CPU. `graph.py` is the way in."""
