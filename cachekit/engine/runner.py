@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from cachekit.errors import CacheError
 from cachekit.graphs.settings import Compile, Compiling, compiling_of
-from cachekit.graphs.stepper import Stepper, run_prepared, stepper_for
+from cachekit.graphs.stepper import Stepper, Tally, run_prepared, stepper_for
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded
@@ -101,6 +101,7 @@ class Runner:
     chunk: int | None = None
     compiling: Compiling = _NOT_COMPILING
     stepper: Stepper | None = None
+    tally: Tally = field(default_factory=Tally)  # since it was `compiled`
     resets_rotary: bool = True  # or a model with dynamic frequencies keeps those of its longest input, as in `generate`
     # These two are for a prefill.
     output_flags: dict[str, Any] = field(default_factory=dict)  # output_hidden_states and output_attentions
@@ -112,7 +113,8 @@ class Runner:
 
     def compiled(self, compiling: Compiling) -> Self:
         """It may refuse, so call it before any forward."""
-        return replace(self, stepper=stepper_for(self.profile, self.cache, compiling), compiling=compiling)
+        stepper = stepper_for(self.profile, self.cache, compiling, tally := Tally())
+        return replace(self, stepper=stepper, compiling=compiling, tally=tally)
 
     @property
     def model(self) -> Any:
@@ -209,6 +211,7 @@ class Runner:
             cause = profile.why_foreign() or "gradient checkpointing may be on, which model.eval() turns off"
             raise NotFilled(f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model.")
         batch.start = stop
+        self.tally.steps += 0 < start == stop - keep
         if self.progress is not None:
             self.progress(stop)
         if (

@@ -9,6 +9,7 @@ import torch
 from transformers import LogitsProcessorList, MaxLengthCriteria, MaxTimeCriteria
 
 from cachekit.engine.rules import why_outside
+from cachekit.engine.shortcuts import exponential_like, processed
 from cachekit.errors import CacheError, one_line
 from cachekit.graphs.compiled import compiled
 from cachekit.graphs.settings import Compiling
@@ -46,8 +47,8 @@ class Sampler:
         return not why_outside(rule)
 
     def noise(self, scores: torch.Tensor) -> torch.Tensor:
-        """The very draw that `torch.multinomial` makes, so a seed gives the same tokens in and out of a graph."""
-        return torch.empty_like(scores).exponential_(generator=self.generator)
+        """Drawn apart, so that a seed gives the same tokens in and out of a graph."""
+        return exponential_like(scores, self.generator)
 
     def __call__(
         self, history: torch.Tensor, logits: torch.Tensor, finished: torch.Tensor
@@ -100,7 +101,7 @@ def choose(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The processed scores, each row's token, and whether it had scores to sample from. Without noise it is greedy."""
     for processor in processors:
-        scores = processor(history, scores)
+        scores = processed(processor, history, scores)
     best, tokens = (scores if noise is None else scores.softmax(-1) / noise).max(-1)
     return scores, tokens, torch.ones_like(best, dtype=torch.bool) if noise is None else ~best.isnan()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import takewhile
 from operator import is_not
@@ -45,7 +46,13 @@ _UNDERSTOOD = frozenset(
 )
 
 
-def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Stepper | None":
+@dataclass
+class Tally:
+    steps: int = 0
+    replayed: int = 0  # those that a graph took
+
+
+def stepper_for(profile: Profile, cache: Cache, compiling: Compiling, tally: Tally) -> "Stepper | None":
     """None where every step will be eager."""
     on_device = profile.model.device.type in CAPTURERS
     if compiling.mode is False:
@@ -58,15 +65,15 @@ def stepper_for(profile: Profile, cache: Cache, compiling: Compiling) -> "Steppe
         if compiling.mode:
             give_up(compiling, reason)
         return None
-    return Stepper(profile, compiling, replays)
+    return Stepper(profile, compiling, replays, tally)
 
 
 class Stepper:
     """Serves one state or call. Its caller reads the profile's watch before each step."""
 
-    def __init__(self, profile: Profile, compiling: Compiling, replays: bool) -> None:
+    def __init__(self, profile: Profile, compiling: Compiling, replays: bool, tally: Tally) -> None:
         self.profile, self.model, self.compiling, self.can_replay = profile, profile.model, compiling, replays
-        self.kind, self.watch = profile.model.device.type, profile.watch
+        self.kind, self.watch, self.tally = profile.model.device.type, profile.watch, tally
         self.on_device = replays and self.kind in CAPTURERS  # then padding is free, and a replay runs beside the host
         self.is_native = replays and not self.on_device
         self.has_replayed = False  # whether the last step was a replay that needed no check
@@ -102,8 +109,8 @@ class Stepper:
 
     def _take(self, graph: Replay | Program, call: StepCall) -> torch.Tensor | None:
         if (logits := graph(call)) is not None:
-            self.has_replayed = call.replays
-            call.core.replayed += 1
+            self.has_replayed = isinstance(graph, Replay)
+            self.tally.replayed += 1
         return logits
 
     def rows_for(self, going: int, rows: int | None) -> int:
@@ -208,6 +215,7 @@ class Stepper:
             if program.verdict.passed:
                 return self._capture_or_run(call, step, program)
             if (logits := program.run_first(call, self.compiling)) is not None:
+                self.tally.replayed += 1
                 return logits
             if not program.gives_way:
                 break
@@ -219,14 +227,14 @@ class Stepper:
         if isinstance(graph, Replay) and not graph.verdict.passed:
             if (logits := graph.run_first(call)) is not None:
                 self.has_replayed = self.is_native
-                call.core.replayed += 1
+                self.tally.replayed += 1
         elif graph is not None:
             if program is not None or not self.compiling.mode:  # else a compiled step may yet take over
                 self._ready[self._key(call)] = graph
             logits = self._take(graph, call)
         if logits is not None:
             return logits
-        return call.eager() if program is None else program(call)
+        return call.eager() if program is None else self._take(program, call)  # type: ignore[return-value]
 
 
 def run_prepared(

@@ -191,7 +191,6 @@ class Core(Rectangle):
         self.is_running = False  # whether the layers are in use for cachekit's own forwards
         self.note: Any = None  # about a call that transformers ran; good until the next write
         self.forwards = 0  # grows with each that writes
-        self.steps = self.replayed = 0  # forwards after a prefill, and those that a graph took
         self.computed = 0  # the real tokens that cachekit's own forwards have taken
         self._contents: Contents | None = None
         self._prompt: Prompt | None = None  # that it begins with, as far as calls from outside have shown it

@@ -94,7 +94,7 @@ class _FewRows:
     def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:
         self.code, self.variant, self.args = code, variant, args
         self.lanes, self.size = min(16 if wide else 8, variant.step), ITEM_SIZES[variant.dtype]
-        self.together = int(os.environ.get("TOG", 4 if wide or variant.rows < 3 else 3))
+        self.together = 4 if wide or variant.rows < 4 else 3
         self.turns = -(-variant.rows * self.together // (24 if wide else 12))
         self.outputs_a_task = self.together * _IN_A_ROW
         self.sums = Matrix(code, self.together * variant.rows, _IN_A_ROW)
@@ -136,15 +136,11 @@ class _FewRows:
         rows = range(turn, variant.rows, self.turns)
         sums = [[Variable(code.zeros(lanes)) for _ in lines] for _ in rows]
         share = variant.step * size // self.turns  # so that memory is kept busy evenly
-        ahead = (
-            args.inputs * size * int(self.turns > 1)
-            + args.inputs // variant.step * (share * turn)
-            + int(os.environ.get("AHEAD", _AHEAD))
-        )
+        ahead = args.inputs * size * int(self.turns > 1) + args.inputs // variant.step * (share * turn) + _AHEAD
         place, passed = Variable(args.input), Variable(ahead)
         with code.loop(0, args.inputs * size, variant.step * size) as at:
-            for line in lines if not os.environ.get("NOPF") else ():
-                code.prefetch(line + passed.get(), share, int(os.environ.get("H", 2)))
+            for line in lines:
+                code.prefetch(line + passed.get(), share, int(os.environ.get("H", 0)))
             parts = zip(*(self._as_floats(code, line + at) for line in lines), strict=True)
             for number, weights in enumerate(parts):
                 for row, own in zip(rows, sums, strict=True):

@@ -1,6 +1,7 @@
 """One patched `generate` call. transformers' loops run as ever; the cache and the prefill are ours."""
 
 from collections.abc import Callable
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,7 @@ class Call:
         self.prompts: list[Prompt] | None = None  # read early, where the call has images or audio
         self.served: ServedCall | None = None
         self.before: stock_calls.StockCall | None = None  # what the cache held, if transformers goes on from it
-        self.reused = 0
+        self.reused = self.new_tokens = self.rounds = 0  # the last are of transformers' loop
 
     def run(self, generate: Original) -> Any:
         undo = self.cache.core.undo_point() if self.cache is not None else None
@@ -137,6 +138,10 @@ class Call:
         self.stand_in.speculate(self.cache, self.given.earlier)
         return run_to_the_stop(partial(original, self.stand_in), self.cache, input_ids, kwargs)
 
+    def has_unfinished_sequences(self, original: Original, *args: Any, **kwargs: Any) -> bool:
+        self.rounds += (goes_on := original(self.model, *args, **kwargs))
+        return goes_on
+
     def _allow_any_length(self, arguments: dict[str, Any]) -> None:
         if self.request.reason is None and self.request.rolls:
             allow_any_length(arguments.get("stopping_criteria", []))
@@ -152,6 +157,11 @@ class Call:
     def _finish(self, sequences: Any) -> None:
         """Have the cache know its tokens, for the next call that brings it."""
         self._stop_recording()
+        if torch.is_tensor(sequences) and sequences.ndim == 2:
+            start = self.given.ids.shape[1] if torch.is_tensor(self.given.ids) else 0
+            self.new_tokens = _count_new(
+                sequences[:, start:], *map(self.request.option, ("eos_token_id", "pad_token_id"))
+            )
         if self.served is not None and self.served.outlives:
             self.served.record(sequences[:, self.given.ids.shape[1] :])
         elif self.served is None and self.cache is not None:
@@ -217,9 +227,9 @@ class Call:
         return has_images
 
     def _report(self) -> None:
-        tokens, reason = self.given.tokens, self.request.reason
+        tokens, reason, steps = self.given.tokens, self.request.reason, (max(self.rounds - 1, 0), 0)
         if self.served is not None:
-            tokens, self.reused = self.served.tokens, self.served.reused
+            tokens, self.reused, steps = self.served.tokens, self.served.reused, astuple(self.served.engine.tally)
         if reason is not None and self.patches.strict:
             reason, tokens = f"refused the call, as {reason}", 0
         elif reason is not None:
@@ -227,7 +237,8 @@ class Call:
             reason = f"left {left} to transformers, as {reason}"
         elif self.served is None:
             reason = "the call failed before the end of its prefill"
-        self.patches.report(CallReport(self.served is not None, reason, tokens, self.reused, tokens - self.reused))
+        counts = tokens, self.reused, tokens - self.reused, self.new_tokens, *steps
+        self.patches.report(CallReport(self.served is not None, reason, *counts))
 
     # The prefill.
 
@@ -273,6 +284,17 @@ class Call:
         """transformers copies the rows of its inputs for beams or samples, but not those of a cache."""
         if self.cache is not None and copies > 1 and self.cache.batch_size == rows:
             outer(self.cache).batch_repeat_interleave(copies)
+
+
+def _count_new(generated: torch.Tensor, eos: Any, pad: Any) -> int:
+    """Without the padding after a row's end. Where an end token is the pad token, its first counts."""
+    ends, count = [] if eos is None else torch.as_tensor(eos, device="cpu").flatten().tolist(), 0
+    for row in generated.tolist():
+        length = next((place + 1 for place, token in enumerate(row) if token in ends), len(row))
+        while ends and length > 1 and row[length - 1] == pad and pad not in ends:  # another criterion has ended it
+            length -= 1
+        count += length
+    return count
 
 
 def _given(

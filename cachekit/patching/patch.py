@@ -31,6 +31,7 @@ _PARAMETERS = {
     "_sample": ("input_ids",),
     "_beam_search": ("input_ids",),
     "_assisted_decoding": ("input_ids", "logits_processor", "stopping_criteria", "generation_config"),
+    "_has_unfinished_sequences": ("this_peer_finished",),
     "init_continuous_batching": ("generation_config", "continuous_batching_config"),
 }
 _OVERRIDES: dict[str, Callable[..., Any]] = {
@@ -39,6 +40,7 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "_sample": Call.sample,
     "_beam_search": Call.beam_search,
     "_assisted_decoding": Call.assisted_decoding,
+    "_has_unfinished_sequences": Call.has_unfinished_sequences,
 }
 
 _lock = threading.RLock()
@@ -59,7 +61,8 @@ class Patch:
         """The latest 1,000 calls of `generate`, oldest first.
 
         Each has `served`, and if that is False a `reason`. Of its `prompt_tokens`, `reused` came from a cache, the
-        store or another row, and `computed` did not.
+        store or another row, and `computed` did not. It made `new_tokens` in `steps` after the prefill, of which
+        a graph `replayed` some.
         """
         return self._settings.calls
 
@@ -81,12 +84,13 @@ def patch(*, prefix_cache: Any = None, compile: Compile = None, strict: bool = F
     to be safe is left to transformers, and the result's `.calls` says why.
 
     - `prefix_cache`: a `PrefixCache`, for calls that bring no cache of their own.
-    - `compile`: True or "background" compiles the decode step, and False turns off CUDA graphs too.
+    - `compile`: True or "background" compiles the decode step, and False keeps it eager, with no replay.
     - `strict`: raise `CacheError` instead of leaving a call to transformers.
     - `defaults`: `cache_implementation`, `cache_config`, `max_cache_len` and `prefill_chunk_size`, for calls that do
       not set them. As in transformers, `max_cache_len` is here the least that a static cache reserves, not a limit.
 
-    Each entry of `.calls` has `served`, `reason`, and the counts `prompt_tokens`, `reused` and `computed`.
+    Each entry of `.calls` has `served`, `reason`, and the counts `prompt_tokens`, `reused`, `computed`,
+    `new_tokens`, `steps` and `replayed`.
     """
     settings = PatchSettings(prefix_cache, compile, strict, defaults)
     with _lock:

@@ -178,6 +178,7 @@ class ServedCall:
                 logits = stepper.run(cache, tokens, positions, self.pads, encoded, eager)
                 logits = logits[:, -(inputs.get("logits_to_keep") or 0) :]
         self.last_logits = logits
+        self.engine.tally.steps += 1
         is_eager = outputs and (stepper is None or others is None)
         return outputs[0] if is_eager else CausalLMOutputWithPast(logits=logits, cache=outer(cache))
 

@@ -19,16 +19,20 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class CallReport:
-    """One `generate` call. The counts are of the prompt's real tokens, each row once."""
+    """One `generate` call. The first three counts are of the prompt's real tokens, each row once."""
 
     served: bool
     reason: str | None  # what was left to transformers, and why
     prompt_tokens: int
     reused: int  # taken from a cache, the store or an equal row
     computed: int
+    new_tokens: int = 0  # over all rows
+    steps: int = 0  # forwards after the prefill
+    replayed: int = 0  # those of them that a graph took
 
     def __str__(self) -> str:
         counts = f"{self.prompt_tokens} prompt tokens, {self.reused} reused, {self.computed} computed"
+        counts += f"; {self.new_tokens} new tokens, {self.steps} steps, {self.replayed} replayed"
         return f"served: {counts}" if self.served else f"{self.reason}: {counts}"
 
 

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.rules import keeps_to_itself
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import inner
+from cachekit.patching.scores import QuickProcessors
 from cachekit.patching.served import ServedCall
 
 _STEP_ARGUMENTS = {"cache", "cache_position", "logits_to_keep", "return_dict", "tokenizer", "use_cache"}
@@ -69,6 +70,10 @@ class StandIn:
             streamer = kwargs.get("streamer")
             plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
             self._may_overrun = plain and all(map(keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
+        config, processors = kwargs.get("generation_config"), kwargs.get("logits_processor")
+        if config and config.do_sample and type(processors) is LogitsProcessorList and self._model.device.type == "cpu":
+            kwargs["logits_processor"] = quick = QuickProcessors(processors)
+            quick.keeps_scores = bool(config.output_scores)
         # The loop records its events on the current device.
         with torch.cuda.device(device if (device := self._model.device).type == "cuda" else -1):
             result = loop(self, *args, **kwargs)

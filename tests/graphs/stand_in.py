@@ -3,7 +3,6 @@
 import copy
 import weakref
 from functools import partial
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -43,9 +42,8 @@ class Tape(TorchDispatchMode):
         self.entries.append((operator, (args, kwargs or {}), result))
         return result
 
-    def launch(self, launch, kernel, arguments):
-        launch(kernel, arguments)
-        self.entries.append((partial(launch, kernel, arguments), ((), {}), None))
+    def note_launch(self, kernel, arguments, tensors):
+        self.entries.append((partial(compiler.launch, kernel, arguments), (tensors, {}), None))
 
     def play(self):
         for operator, (args, kwargs), result in self.entries:
@@ -70,7 +68,7 @@ class Device:
         action()
         self.capturing = True
         try:
-            with Tape() as tape, mock.patch.object(compiler, "launch", partial(tape.launch, compiler.launch)):
+            with Tape() as tape:
                 action()
         finally:
             self.capturing = False

@@ -143,7 +143,7 @@ def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch
     monkeypatch.setattr(compiler, "_compile", lambda *args, **more: compiled.append(1) or original(*args, **more))
     for expected, damage in [(1, False), (1, True), (2, False)]:
         compiler.kernel_for.cache_clear()
-        assert compiler.kernel_for(LinearVariant("float32", 1, False)) and len(compiled) == expected
+        assert compiler.kernel_for(LinearVariant("float32", 1, 32)) and len(compiled) == expected
         (file,) = (fresh / "kernels").iterdir()
         if damage:
             file.write_bytes(file.read_bytes()[:-40])
@@ -159,7 +159,7 @@ def homeless(fresh, monkeypatch):
 
 
 def test_a_named_cache_folder_needs_no_home(homeless):
-    assert compiler.kernel_for(LinearVariant("float32", 1, False))
+    assert compiler.kernel_for(LinearVariant("float32", 1, 32))
     assert len(list(homeless.glob("kernels/*"))) == 1
 
 

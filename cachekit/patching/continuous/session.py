@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from transformers.generation.continuous_batching.continuous_api import OutputRouter
@@ -40,7 +41,7 @@ class Session:
         self._states: dict[Job, RequestState] = {}
         self._by_name: dict[str, list[Job]] = {}  # a request's job, and its children's
         self._changed: dict[Job, None] = {}
-        self._tokens = self._computed = 0
+        self._tokens = self._computed = self._new = 0
         self._releasing = threading.Lock()  # several threads may hold a pause
 
     def add(self, arrival: Arrival) -> None:
@@ -80,7 +81,8 @@ class Session:
 
     @property
     def report(self) -> CallReport:
-        return CallReport(True, None, self._tokens, self._tokens - self._computed, self._computed)
+        counts = self._tokens, self._tokens - self._computed, self._computed, self._new
+        return CallReport(True, None, *counts, *astuple(self.batcher.scheduler.engine.tally))
 
     def _deliver(self) -> None:
         outputs: list[GenerationOutput] = []
@@ -117,8 +119,9 @@ class Session:
             del self._by_name[name]
         if job.generated:
             self._tokens, self._computed = self._tokens + job.prompt_tokens, self._computed + job.computed
-            reused = job.prompt_tokens - job.computed
-            _logger.info("request %s", CallReport(True, None, job.prompt_tokens, reused, job.computed))
+            self._new += len(job.generated)
+            counts = job.prompt_tokens, job.prompt_tokens - job.computed, job.computed, len(job.generated)
+            _logger.info("request served: %d prompt tokens, %d reused, %d computed; %d new tokens", *counts)
 
     # What others read of a batch processor.
 
