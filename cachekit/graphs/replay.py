@@ -36,7 +36,7 @@ class Replay:
     def __init__(self, call: StepCall, step: Step, program: Program | None) -> None:
         """Captures `call`, and changes nothing: what the capture writes is dropped."""
         self.step, self.program, self.key = step, program, _key(call, step, program)
-        self._captured_at, self._capturer, device = call.length, weakref.ref(call), call.model.device
+        self.captured_at, self._capturer, device = call.length, weakref.ref(call), call.model.device
         self.graph: DeviceGraph | NativeGraph
         function, inputs = _recordable(call, step, program.forward if program else step)
         if device.type in CAPTURERS:
@@ -66,9 +66,7 @@ class Replay:
         """Takes the step before the check has passed. None, with nothing changed, if the replay is wrong."""
         is_native, kind = isinstance(self.graph, NativeGraph), _kind(call, self.step, self.program)
         # A count that was frozen in Python shows only at another position than the capture's.
-        is_elsewhere = call.length != self._captured_at
-        if not (is_native or is_elsewhere):
-            return None
+        is_elsewhere = call.length != self.captured_at
         expected = None if is_native else call.eager_logits()
         with _guard(kind), call.taken_back(only_on_error=True):
             if call is not self._capturer() and self._digest_of(call) != self._digest:

@@ -225,6 +225,8 @@ class Stepper:
         graph = replay_for(call, step, program) if call.replays else program
         logits = None
         if isinstance(graph, Replay) and not graph.verdict.passed:
+            if self.on_device and call.length == graph.captured_at:
+                return call.eager()
             if (logits := graph.run_first(call)) is not None:
                 self.has_replayed = self.is_native
                 self.tally.replayed += 1

@@ -92,7 +92,7 @@ class _Products(Products):
             return func(*args, **kwargs or {})
         expected, output = self.noted.popleft()
         self.require_near(input, expected)
-        return output
+        return output.clone()  # it was made in inference mode
 
     def require_near(self, found: torch.Tensor, expected: torch.Tensor) -> None:
         found, expected = (own.float().where(expected.isfinite(), 0) for own in (found, expected))

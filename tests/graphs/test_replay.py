@@ -316,7 +316,7 @@ def test_a_check_that_has_passed_is_not_repeated_in_another_process(device, memo
             steps(state, 3)
         assert_right(model, state)
         counts.append(len(seen))
-    assert counts == [6, 2, 6]  # a capture takes two
+    assert counts == [8, 2, 8]  # a capture takes two
 
 
 def test_a_step_that_counts_in_python_is_caught_by_its_first_replay(device):
@@ -324,10 +324,10 @@ def test_a_step_that_counts_in_python_is_caught_by_its_first_replay(device):
     state = cachekit.prefill(model, tokens(1, 9))
     with (
         watching(model.lm_head, after=lambda logits: logits.mul_(state.length)),
-        pytest.warns(UserWarning, match="cannot replay .* differ from an eager") as caught,
+        pytest.warns(UserWarning, match="cannot replay .* differ from one step to the next") as caught,
     ):
         steps(state, 5)
-    assert len(caught) == 1 and device.replays == 1
+    assert len(caught) == 1 and device.replays == 0
     close(state.logits / 13, oracle(tiny("llama"), state.tokens))
 
 

@@ -53,7 +53,7 @@ def test_the_kernel_for_many_rows_matches_float64(dtype, registers, monkeypatch)
 
 
 def test_what_the_linear_kernel_does_not_serve_goes_to_torch():
-    for x, weight in [(torch.randn(1, 20), torch.randn(5, 20)), (torch.randn(1, 16), torch.randn(16, 5).T)]:
+    for x, weight in [(torch.randn(1, 22), torch.randn(5, 22)), (torch.randn(1, 16), torch.randn(16, 5).T)]:
         assert torch.equal(products.linear(x, weight), F.linear(x, weight))
     with pytest.raises(RuntimeError):
         products.linear(torch.randn(1, 32), torch.randn(5, 16))
@@ -81,9 +81,7 @@ def kernel_runs(monkeypatch):
     rows = []
 
     def counting(variant):
-        return lambda arguments: (
-            rows.append(getattr(variant, "rows", "many")) or compiler.kernel_for(variant)(arguments)
-        )
+        return lambda arguments: rows.append(variant.rows or "many") or compiler.kernel_for(variant)(arguments)
 
     monkeypatch.setattr(products, "processor", lambda: "znver3")
     monkeypatch.setattr(products, "kernel_for", counting)
@@ -111,7 +109,7 @@ def test_a_step_runs_the_linear_kernel(kernel_runs, monkeypatch, compile):
     ("threads", "dtype", "runs"), [(1, torch.float32, 0), (2, torch.float32, LINEARS), (1, torch.bfloat16, LINEARS)]
 )
 def test_one_row_runs_the_linear_kernel_only_where_that_pays(kernel_runs, monkeypatch, threads, dtype, runs):
-    state = cachekit.prefill(copy.deepcopy(shallow("qwen2")).to(dtype), tokens(1, 20))
+    state = cachekit.prefill(copy.deepcopy(shallow("qwen2")).to(dtype), tokens(1, 20), compile=False)
     assert kernel_runs[: LINEARS - 1] == ["many"] * (LINEARS - 1)
     kernel_runs.clear()
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
@@ -121,7 +119,7 @@ def test_one_row_runs_the_linear_kernel_only_where_that_pays(kernel_runs, monkey
 
 def test_patched_generate_runs_the_linear_kernel(kernel_runs):
     model = shallow("qwen2")
-    with cachekit.patch():
+    with cachekit.patch(compile=False):
         result = model.generate(tokens(2, 20), max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
     close(torch.stack(result.logits, 1), model(result.sequences[:, :-1], use_cache=False).logits[:, 19:])
     assert kernel_runs == ["many"] * (LINEARS - 1) + [2] * 3 * LINEARS
@@ -131,7 +129,7 @@ def test_patched_generate_runs_the_linear_kernel(kernel_runs):
 def test_a_narrow_model_steps_without_the_linear_kernel(kernel_runs, monkeypatch, width, runs):
     monkeypatch.setattr("cachekit.engine.runner.LEAST_PRODUCT", LEAST_PRODUCT)
     model = zoo.tiny_model("llama", hidden_size=width, intermediate_size=width, num_hidden_layers=1)
-    state = cachekit.prefill(model, tokens(2, 5))
+    state = cachekit.prefill(model, tokens(2, 5), compile=False)
     kernel_runs.clear()
     state.step([4, 5])
     assert kernel_runs == [2] * runs

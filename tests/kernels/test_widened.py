@@ -44,7 +44,7 @@ def emulated(monkeypatch):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (F.linear, [(3, 5, 24), (70, 24)]),
+        (F.linear, [(3, 5, 22), (70, 22)]),
         (F.linear, [(20, 24), (70, 24), (70,)]),
         (lambda x, w, b: F.linear(x, w, bias=b), [(20, 24), (7, 24), (7,)]),
         (torch.addmm, [(70,), (20, 24), (24, 70)]),

@@ -4,15 +4,12 @@ import copy
 from functools import partial
 from tempfile import TemporaryDirectory
 
-import pytest
 import torch
 
 import cachekit
-from cachekit.graphs.capture import CAPTURERS
 from cachekit.graphs.replay import replays_of
 from cachekit.model.profile import Profile
 from tests import zoo
-from tests.graphs.stand_in import Device, capturable
 from tests.helpers import MEMORY, Counting, left_padded, oracle, tokens
 from tests.masked import choices, masked_logits
 from tests.sweep.verdicts import LOGITS, agree, generated, last_step, packed, patched, verdict, worst
@@ -165,12 +162,10 @@ def compiled(name, model, notes):
 
 
 def replayed(name, model, notes):
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setitem(CAPTURERS, "cpu", (device := Device(patches)).capture)
-        state = cachekit.prefill(model := capturable(model), IDS, padding_for(model))
-        list(cachekit.decode(state, max_new_tokens=12, eos_token_id=None))
-        result = judged(model, state)
-    if device.replays < 11:
+    state = cachekit.prefill(model, IDS, padding_for(model))
+    list(cachekit.decode(state, max_new_tokens=12, eos_token_id=None))
+    result = judged(model, state)
+    if state.inner.engine.tally.replayed < 12:
         return "eager" if result == "right" else result
     first, *_ = replays_of(model).values()
     return result if result != "right" else "direct" if first.step.reach else "masked"

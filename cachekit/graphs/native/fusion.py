@@ -96,7 +96,13 @@ class _Loop:
         if any(own.buffer is out.buffer and own != out for own in (*self.values, *self.tensors)):
             return False
         views = [self._placed(own, call.shape) for own in call.operands if type(own) is View]
+        if call.name in REDUCTIONS and not self._runs_in_vectors(views):  # or its sum would take another order
+            return False
         return not any(own.buffer is view.buffer and own != view for own in self.written for view in views)
+
+    def _runs_in_vectors(self, views: list[View]) -> bool:
+        is_dense = all(view.strides[-1] < 2 for view in (*self.values, *views))
+        return is_dense and not any(own[0] in ("take", "index") for own in self.instructions)
 
     def _emit(self, name: str, dtype: torch.dtype, *arguments: int) -> int:
         self.instructions.append((name, LOOP_DTYPES[dtype], *arguments))

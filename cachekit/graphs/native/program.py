@@ -72,13 +72,13 @@ class Program:
             if isinstance(own, Operation) or weights > _BYTES_A_RUN:
                 self._end_run(code)
                 code, weights = array("q"), 0
-            returned = {view.buffer for view in views_in(own.result)} if isinstance(own, Operation) else set()
-            new = [buffer for buffer in buffers if buffer not in self._places]
-            for buffer in new:
-                self._place(buffer, free, buffer in returned)
+            returned = _returned_by(own) if isinstance(own, Operation) else set()
+            for buffer in buffers:
+                if buffer not in self._places:
+                    self._place(buffer, free, buffer in returned)
             dead = [buffer for buffer in buffers if last_use[buffer] == place and not is_outside(buffer)]
             if isinstance(own, Operation):
-                self._parts.append(partial(self._in_torch, own, returned.intersection(new)))
+                self._parts.append(partial(self._in_torch, own, returned))
             else:
                 self._encode(own, code)
                 weights += sum([buffer.nbytes for buffer in buffers])
@@ -162,6 +162,11 @@ class Program:
             if memory.storages[base] is None:
                 memory.hold(base, _new_storage(view.buffer.nbytes))
             self._tensors(view, memory).copy_(tensor)
+
+
+def _returned_by(call: Operation) -> set[Buffer]:
+    """The buffers that torch allocates for it."""
+    return {view.buffer for view in views_in(call.result)} - {view.buffer for view in touched_by(call)[0]}
 
 
 def _play(player: Any, code: "array[int]", memory: _Memory) -> None:
