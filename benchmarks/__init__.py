@@ -5,6 +5,7 @@ turns the report into a table.
 """
 
 NAMES = {
+    "engines": "A step beside stock, llama.cpp and CTranslate2.",
     "prefill": "The time from a prompt to its first token.",
     "reuse": "The first token after a long shared prefix.",
     "restart": "The same in a new process, from the store's folder.",

@@ -16,6 +16,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import gguf
+import torch
 
 from benchmarks.harness import CPU, generate
 from benchmarks.requests import random_asks
@@ -38,7 +39,7 @@ PACKED = "--flash-attn on --cache-type-k q4_0 --cache-type-v q4_0"  # which need
 
 
 def write_gguf(model, tokenizer, path):
-    """A Llama with SmolLM's tokenizer, in float32."""
+    """A Llama with SmolLM's tokenizer, in its own dtype. llama.cpp wants the norms in float32."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -57,7 +58,11 @@ def write_gguf(model, tokenizer, path):
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers a head's two halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.detach().numpy())
+        name, weight = names.get_name(name, try_suffixes=(".weight",)), weight.detach()
+        if weight.ndim == 2 and weight.dtype is torch.bfloat16:
+            writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(name, (weight if weight.ndim == 2 else weight.float()).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -65,8 +70,8 @@ def write_gguf(model, tokenizer, path):
 
 
 @contextmanager
-def server(path, options):
-    """One thread, on loopback. Yields a function from a prompt's ids and a count to the server's reply."""
+def server(path, options, threads=1):
+    """On loopback. Yields a function from a prompt's ids and a count to the server's reply."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -83,7 +88,8 @@ def server(path, options):
         assert reply.get("tokens_predicted") == new, reply
         return reply
 
-    command = ["llama-server", "-m", path, *f"--port {port} --host 127.0.0.1 -t 1 --cache-ram 0 {options}".split()]
+    options += f" --port {port} --host 127.0.0.1 -t {threads} --cache-ram 0"
+    command = ["llama-server", "-m", path, *options.split()]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:

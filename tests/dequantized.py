@@ -15,7 +15,7 @@ from transformers import DynamicCache
 
 import cachekit
 from tests.helpers import close
-from tests.rounding import INTEGER_NOISE, NOISE, value_ranges, value_step
+from tests.rounding import INTEGER_NOISE, NOISE, eager_steps, value_ranges, value_step
 
 DEFAULTS = {"backend": "native", "nbits": 4, "q_group_size": 64, "residual_length": 80, "sink_length": 4}
 
@@ -39,7 +39,7 @@ class Trail:
             self.note(cache, index, keys, values)
             return update(cache, keys, values, index, *args, **kwargs)
 
-        with mock.patch.object(cachekit.Cache, "update", noting):
+        with mock.patch.object(cachekit.Cache, "update", noting), eager_steps():
             yield self
 
     def note(self, cache, index, keys, values):

@@ -18,7 +18,8 @@ def at_line(count, action):
 
     def on_line(frame, event, argument):
         nonlocal left
-        # Python reports a `with` line again just before `__exit__`, where no real interrupt can land.
+        # Python reports a `with` line again just before `__exit__`, where no real interrupt can land. Nor can
+        # one on an `except` line, which would leave the thread handling that error for good.
         if event == "line" and not _opens_a_block(frame) and (left := left - 1) == 0:
             raise KeyboardInterrupt
         return on_line
@@ -48,4 +49,4 @@ def uninterrupted():
 
 
 def _opens_a_block(frame):
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith(("with ", "except "))

@@ -16,6 +16,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_utils import AttentionInterface
 
+from cachekit.graphs.call import StepCall
 from cachekit.hf.layers.attention import AttentionLayer
 from cachekit.memory.group import Write
 from cachekit.memory.span import Columns, Span
@@ -27,6 +28,11 @@ INTEGER_NOISE = 4e-3  # the CPU kernel rounds its factors to 16 bits to multiply
 
 forwards = []  # a list of `Row`s for each that was noted
 until_the_test_ends = ExitStack()
+
+
+def eager_steps():
+    """For a test that replaces a part of cachekit, which a replay would not call."""
+    return mock.patch("cachekit.graphs.stepper.serves_this_thread", lambda: False)
 
 
 @dataclass(eq=False)
@@ -49,6 +55,15 @@ class Row:
 def following():
     """No model may change while this is on, as the oracle remembers what it has computed."""
     add, result, anew, last = Write.add, Write.result, Write.anew, [None]
+
+    @contextmanager
+    def trying(call, only_on_error=False, taken_back=StepCall.taken_back):
+        count = len(forwards)
+        with taken_back(call, only_on_error):
+            try:
+                yield
+            finally:
+                del forwards[len(forwards) if only_on_error else count :]  # a check's forward is no part of the text
 
     def adding(write, layer, keys, values, **options):
         if write.new > SHORT_STEP and write.before.layout.paging.packing:  # it may keep no exact copy
@@ -74,7 +89,10 @@ def following():
         return result(write, layers, dropped)
 
     try:
-        with mock.patch.multiple(Write, add=adding, result=ending, anew=loading):
+        with (
+            mock.patch.multiple(Write, add=adding, result=ending, anew=loading),
+            mock.patch.object(StepCall, "taken_back", trying),
+        ):
             yield forwards
     finally:
         forwards.clear()
@@ -147,7 +165,7 @@ def given(noted, stock=None, steps=1, kept=None):
         return shown(layer_idx, keys.shape[2], DynamicCache.update(stock, keys, values, layer_idx, *args, **kwargs))
 
     owner, update = (AttentionLayer, ours) if stock is None else (stock, theirs)
-    with mock.patch.object(owner, "update", update):
+    with mock.patch.object(owner, "update", update), eager_steps():
         yield rounded
     assert not any(left.values()), "the exact cache took fewer forwards"
 

@@ -14,7 +14,7 @@ from cachekit.hf.layers.attention import AttentionLayer
 from cachekit.model import kinds
 from tests import zoo
 from tests.helpers import PACKED, Counting, assert_right, left_padded, tokens
-from tests.rounding import follow
+from tests.rounding import eager_steps, follow
 
 PACKAGE = Path(cachekit.__file__).parent
 # Each may import only those before it.
@@ -105,5 +105,6 @@ def test_a_floating_point_backend_is_one_class_and_one_row(monkeypatch, tmp_path
     (kernel, reference), token = (state.fork() for _ in range(2)), [4, 5, 6, 7]
     kernel.step(token)
     monkeypatch.setattr("cachekit.hf.routing.attend_on_cpu", lambda *args: None)
-    reference.step(token)
+    with eager_steps():
+        reference.step(token)
     assert 0 < (kernel.logits - reference.logits).abs().max() < 1e-3

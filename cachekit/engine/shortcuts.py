@@ -38,10 +38,10 @@ def _top_p(rule: TopPLogitsWarper, row: np.ndarray) -> None:
     ordered[(start := len(row) - len(left)) :] = np.sort(left)
     totals = torch.from_numpy(ordered).softmax(0)[start:].cumsum(0)  # of all, as a sum's order shows in its last bit
     count = min(int((totals <= 1 - rule.top_p).sum()), len(left) - rule.min_tokens_to_keep)
-    if count > 0:
-        below = left < (last := ordered[start + count - 1])
-        below[np.flatnonzero(left == last)[: count - np.count_nonzero(below)]] = True  # of equal ones, the first go
-        row[tokens[below]] = -inf
+    if count > 0 and (last := ordered[start + count - 1]) == ordered[start + count]:
+        row[:] = rule(None, torch.from_numpy(row)[None])[0]  # which of equal scores go is up to torch's sort
+    elif count > 0:
+        row[tokens[left <= last]] = -inf
 
 
 _SHORTCUTS: dict[type, Any] = {TopKLogitsWarper: _top_k, TopPLogitsWarper: _top_p}

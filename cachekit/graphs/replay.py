@@ -70,7 +70,7 @@ class Replay:
         expected = None if is_native else call.eager_logits()
         with _guard(kind), call.taken_back(only_on_error=True):
             if call is not self._capturer() and self._digest_of(call) != self._digest:
-                raise CacheError("its operators or their numbers differ from one step to the next")
+                raise ArithmeticError("its operators or their numbers differ from one step to the next")
             logits = self(call)
             if logits is not None and expected is not None:
                 call.require_near(logits, expected)
@@ -137,7 +137,7 @@ def replays_of(model: Any) -> "LRUCache[Any, Replay]":
 
 def _key(call: StepCall, step: Step, program: Program | None) -> tuple[Any, ...]:
     """Its first part changes when a module, a tensor or another object of the model is replaced."""
-    model = call.version.structure, call.version.addresses, call.version.objects
+    model = call.version.structure, call.version.addresses, call.weight_layouts, call.version.objects
     return (
         model,
         program,
@@ -154,7 +154,7 @@ def _kind(call: StepCall, step: Step, program: Program | None) -> Verdict:
 def _guard(kind: Verdict) -> AbstractContextManager[None]:
     def report(reason: str, error: Exception) -> None:
         then = "It goes on without" if kind.failure else "It will try again later"
-        if not isinstance(error, Unrecordable):  # which is the model's way, and no fault
+        if kind.device.type in CAPTURERS or not isinstance(error, Unrecordable | CacheError):  # these are no faults
             warnings.warn(f"cachekit cannot replay this model's step ({reason}). {then}.", stacklevel=1)
 
     return kind.guard(report, waits_for_memory=True)

@@ -175,6 +175,11 @@ class Walk:
         tensors = (home[key] for home, key in self._named[name])
         return list({id(tensor): tensor for tensor in tensors if not tensor.is_meta}.values())
 
+    def layouts(self) -> int:
+        """A hash of the tensors' shapes, strides and dtypes. A view through `.data` changes those and no address."""
+        tensors = map(getitem, self._homes, self._keys)
+        return hash(tuple([(own.shape, own.stride(), own.dtype) for own in tensors if is_plain(own)]))
+
     @property
     def is_on_host(self) -> bool:
         return self._seen.is_on_host

@@ -166,7 +166,7 @@ def test_memory_goes_back_without_a_garbage_collection(kind):
 
 @pytest.mark.parametrize("name", ["mpt", "deepseek_v3"])
 def test_a_gathered_copy_goes_before_the_next_layer_gathers(name, monkeypatch):
-    state, copies, new_pair = prefill(tiny(name), tokens(1, 40)), [], Columns.new_pair
+    state, copies, new_pair = prefill(tiny(name), tokens(1, 40), compile=False), [], Columns.new_pair
 
     def noting(columns, count):
         assert not any(copy() for copy in copies)

@@ -195,7 +195,7 @@ def launches(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "memory"), [("gemma2", "growing"), ("gpt_oss", "static"), ("llama", "packed")])
 def test_a_model_decodes_through_the_kernel(launches, name, memory):
-    state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), **options_for(memory))
+    state = cachekit.prefill(tiny(name), tokens(2, 30), left_padded(30, 0, 7), compile=False, **options_for(memory))
     state.step([4, 5])
     assert len(launches) > 4 and all(verdict.passed for verdict in verdicts.triton_verdicts.values())
     assert_right(tiny(name), state)

@@ -258,6 +258,8 @@ def test_an_interrupt_at_any_line_loses_nothing(name, drafts, pytestconfig):
         batcher = Batcher(model, max_rows=2, **options, **drafts)
         return batcher, [batcher.add(given, generator=seeded(1)) for given in prompts]
 
+    for _ in range(2):  # its steps are recorded and checked once
+        begun()[0].run()
     lines, expected = at_line(10**9, begun()[0].run), [alone(model, given, 1, **options) for given in prompts]
     for line in torch.randperm(lines // 2, generator=seeded(0))[: 6 * pytestconfig.getoption("--examples")].tolist():
         batcher, requests = begun()

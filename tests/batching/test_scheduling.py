@@ -161,7 +161,7 @@ def test_a_steps_work_does_not_grow_with_the_queue():
 
 @pytest.mark.slow
 def test_many_requests_leave_memory_flat(pytestconfig):
-    batcher, rng = Batcher(shallow("llama"), eos_token_id=None, max_new_tokens=2), random.Random(0)
+    batcher, rng = Batcher(shallow("llama"), eos_token_id=None, max_new_tokens=2, compile=False), random.Random(0)
     stems = [ids(12, seed) for seed in range(5)]
 
     def serve(requests):

@@ -88,9 +88,8 @@ def test_the_latest_calls_are_kept_and_logged(monkeypatch):
             tiny("llama").generate(IDS[:1, :length], max_new_tokens=1, use_cache=length < 5)
     logger.setLevel(logging.NOTSET)
     assert [call.prompt_tokens for call in patch.calls] == [3, 4, 5] and len(lines) == 5
-    assert (
-        lines[3] == ("INFO", "served: 4 prompt tokens, 0 reused, 4 computed") and patch.calls[2].reason in lines[4][1]
-    )
+    assert lines[3] == ("INFO", "served: 4 prompt tokens, 0 reused, 4 computed; 1 new tokens, 0 steps, 0 replayed")
+    assert patch.calls[2].reason in lines[4][1]
 
 
 @pytest.mark.filterwarnings("error:The patch's default")

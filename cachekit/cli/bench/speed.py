@@ -186,7 +186,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload, decoding: Decoding) 
 
     finished = {name: lane for name, lane in lanes.items() if lane.failure is None}
     reference = next(iter((finished or lanes).values()))
-    bytes_per_second, results = _bandwidth(model.device), {}
+    bytes_per_second, results = bandwidth(model.device), {}
     for name, lane in lanes.items():
         # The graph comes first. Reading a state's cache takes one more step, which may free the graph's pages.
         graph = lane.graphs.latest if name in finished else None
@@ -196,7 +196,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload, decoding: Decoding) 
             result |= {"graph_ms": graph_ms, "over_graph": result["step_ms"] / graph_ms}
         if name in finished:
             with suppress(CacheError):  # for a model that only stock serves
-                read = _step_bytes(model, rows, context + warmup + tokens // 2, is_quantized(name))
+                read = step_bytes(model, rows, context + warmup + tokens // 2, is_quantized(name))
                 result["floor_ms"] = 1000 * read / bytes_per_second
                 result["over_floor"] = result["step_ms"] / result["floor_ms"]
     return {
@@ -211,7 +211,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload, decoding: Decoding) 
 # The floor is the least time that a step can take: the bytes that it must read, at the speed of the memory.
 
 
-def _bandwidth(device: torch.device) -> float:
+def bandwidth(device: torch.device) -> float:
     """Bytes a second, by the best of several reductions, as each is bound by arithmetic on some machine."""
     data = torch.ones(_PROBE_BYTES // 4, device=device)
     readers: list[Any] = [data.sum, data.view(torch.int32).max, lambda: data.dot(data)]
@@ -219,7 +219,7 @@ def _bandwidth(device: torch.device) -> float:
     return _PROBE_BYTES / min(seconds_each(read, device, count) for read in readers * 3)
 
 
-def _step_bytes(model: Any, rows: int, length: int, quantized: bool) -> int:
+def step_bytes(model: Any, rows: int, length: int, quantized: bool) -> int:
     """Every weight and the cache. Of an embedding table that is not also the output layer, next to nothing is read."""
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = sum(weight.nbytes for weight in model.parameters() if weight is not table or weight is head)
