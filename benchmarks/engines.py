@@ -7,12 +7,13 @@ processor. llama.cpp takes only the first kind, and CTranslate2 computes in floa
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
+from unittest import mock
 
 import torch
 import transformers
@@ -47,15 +48,17 @@ class Case:
     quantized: Annotated[bool, Option("--quantized", help="Add contenders with quantized caches.")] = False
 
 
-class Clock(transformers.StoppingCriteria):
-    """Notes when each token was chosen. A streamer cannot, with beams."""
+@contextmanager
+def clock():
+    """Notes when each token was chosen. A criterion or streamer of its own would be an option of the call."""
+    times, is_met = [time.perf_counter()], transformers.MaxLengthCriteria.__call__
 
-    def __init__(self):
-        self.times = [time.perf_counter()]
+    def noting(*args, **kwargs):
+        times.append(time.perf_counter())
+        return is_met(*args, **kwargs)
 
-    def __call__(self, input_ids, scores, **kwargs):
-        self.times.append(time.perf_counter())
-        return torch.zeros(len(input_ids), dtype=torch.bool)
+    with mock.patch.object(transformers.MaxLengthCriteria, "__call__", noting):
+        yield times
 
 
 # Each contender is a function that gives the seconds to the first token, or None, and those of a step.
@@ -63,11 +66,10 @@ class Clock(transformers.StoppingCriteria):
 
 def by_transformers(model, inputs, case, **options):
     generate = partial(transformers.GenerationMixin.generate, model)  # Whisper's own would add calls of its own
-    generate(
-        **inputs, **options, max_new_tokens=case.tokens, num_beams=case.beams, stopping_criteria=[clock := Clock()]
-    )
-    start, first, *_, last = clock.times
-    assert len(clock.times) == case.tokens + 1
+    with clock() as times:
+        generate(**inputs, **options, max_new_tokens=case.tokens, num_beams=case.beams)
+    start, first, *_, last = times
+    assert len(times) == case.tokens + 1
     return first - start, (last - first) / (case.tokens - 1)
 
 

@@ -100,8 +100,7 @@ def choose(
     processors: Any, history: torch.Tensor | None, scores: torch.Tensor, noise: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The processed scores, each row's token, and whether it had scores to sample from. Without noise it is greedy."""
-    for processor in processors:
-        scores = processed(processor, history, scores)
+    scores = processed(processors, history, scores)
     best, tokens = (scores if noise is None else scores.softmax(-1) / noise).max(-1)
     return scores, tokens, torch.ones_like(best, dtype=torch.bool) if noise is None else ~best.isnan()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter, ge
 from typing import Any
 
+import numpy as np
 import torch
 
 from cachekit.errors import CacheError
@@ -78,8 +79,8 @@ class StepCall:
         return {
             "tokens" if self.tokens.ndim == 2 else "embeds": _padded(self.tokens, 1, count),
             "positions": _padded(self.positions, -1, count),
-            "pads": torch.tensor(self.pads, device="cpu"),
-            "length": torch.tensor(self.length, device="cpu"),
+            "pads": torch.from_numpy(np.array(self.pads, np.int64)),
+            "length": torch.from_numpy(np.array(self.length, np.int64)),
         }
 
     def inputs(self, step: Step, count: int) -> Tensors:

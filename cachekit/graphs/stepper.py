@@ -69,7 +69,7 @@ def stepper_for(profile: Profile, cache: Cache, compiling: Compiling, tally: Tal
 
 
 class Stepper:
-    """Serves one state or call. Its caller reads the profile's watch before each step."""
+    """Serves one state or call. Its caller reads the profile's watch before each step that is to see a change."""
 
     def __init__(self, profile: Profile, compiling: Compiling, replays: bool, tally: Tally) -> None:
         self.profile, self.model, self.compiling, self.can_replay = profile, profile.model, compiling, replays
@@ -105,6 +105,8 @@ class Stepper:
             if graph is not None and (logits := self._take(graph, call)) is not None:
                 return logits
             self._ready.pop(key, None)
+            if self.watch.read() is not call.version:  # another thread's change must not get into a graph
+                return eager()
             return self._run_and_prepare(call)
 
     def _take(self, graph: Replay | Program, call: StepCall) -> torch.Tensor | None:

@@ -3,7 +3,6 @@
 Up to 16 rows, an output's sum takes the same order whatever the other rows and the threads are.
 """
 
-import os
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -140,7 +139,7 @@ class _FewRows:
         place, passed = Variable(args.input), Variable(ahead)
         with code.loop(0, args.inputs * size, variant.step * size) as at:
             for line in lines:
-                code.prefetch(line + passed.get(), share, int(os.environ.get("H", 0)))
+                code.prefetch(line + passed.get(), share, locality=0)
             parts = zip(*(self._as_floats(code, line + at) for line in lines), strict=True)
             for number, weights in enumerate(parts):
                 for row, own in zip(rows, sums, strict=True):

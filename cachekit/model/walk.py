@@ -177,7 +177,7 @@ class Walk:
 
     def layouts(self) -> int:
         """A hash of the tensors' shapes, strides and dtypes. A view through `.data` changes those and no address."""
-        tensors = map(getitem, self._homes, self._keys)
+        tensors: Any = map(getitem, self._homes, self._keys)
         return hash(tuple([(own.shape, own.stride(), own.dtype) for own in tensors if is_plain(own)]))
 
     @property

@@ -103,6 +103,7 @@ class Call:
 
     def beam_search(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._allow_any_length(kwargs)
+        self.stand_in.look_at(kwargs)
         return original(self.model if self.request.reason else self.stand_in, *args, **kwargs)
 
     def prefill(

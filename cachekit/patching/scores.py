@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers import LogitsProcessorList
 
-from cachekit.engine.rules import IN_GRAPH, stock_name
-from cachekit.engine.shortcuts import drawn, processed
+from cachekit.engine.shortcuts import drawn, has_shortcut, processed
 
 
 class QuickProcessors(LogitsProcessorList):
@@ -16,11 +15,10 @@ class QuickProcessors(LogitsProcessorList):
     keeps_scores = True
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        for rule in self:
-            if stock_name(rule) in IN_GRAPH:
-                scores = processed(rule, input_ids, scores)
-            else:  # the list checks what it takes
-                scores = LogitsProcessorList([rule])(input_ids, scores)
+        rules = [
+            rule if has_shortcut(rule) else LogitsProcessorList([rule]) for rule in self
+        ]  # a list checks its rules
+        scores = processed(rules, input_ids, scores)
         return scores if self.keeps_scores or type(scores) is not torch.Tensor else scores.as_subclass(_Scores)
 
 

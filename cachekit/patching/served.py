@@ -116,12 +116,21 @@ class ServedCall:
         elif self.engine.stepper is not None:
             self.profile.watch.read()
 
+    @property
+    def needs_no_watch(self) -> bool:
+        """Whether a change that another thread makes to the model may count from the next call on.
+
+        It may if no keys outlast the call. A native replay looks after its own addresses.
+        """
+        stepper = self.engine.stepper
+        return self.identity is None and bool(stepper and stepper.is_native and stepper.has_replayed)
+
     def step(self, contents: Contents, tokens: torch.Tensor, stopped: torch.Tensor | None, pads: bool) -> torch.Tensor:
         """Feed `[rows, 1]` and return the logits.
 
         If the loop `pads` the rows that have `stopped`, they are left out where nobody can tell.
         """
-        arrival = read_back(tokens[:, 0], torch.zeros_like(tokens[:, 0]) if stopped is None else stopped)
+        arrival = read_back(tokens := tokens[:, 0], torch.zeros_like(tokens) if stopped is None else stopped)
         engine = self.engine
         skips = pads and not (self.is_seen or in_lockstep(engine, contents.prompt))
 
@@ -130,7 +139,7 @@ class ServedCall:
             if self.loop_stops_late and engine.can_run_ahead:
                 real = ~self.stopped if skips else torch.ones_like(self.stopped)  # as of the step before
                 going = [row for row, is_real in enumerate(real.tolist()) if is_real]
-                ahead = engine.run_ahead(rows_of(prompt), contents.sequences, tokens[:, 0], going, prompt)
+                ahead = engine.run_ahead(rows_of(prompt), contents.sequences, tokens, going, prompt)
             arrived, self.stopped = (both := arrival())[0], both[1].bool()
             if ahead is None:
                 if self.stopped.all():  # the loop has yet to learn that, as on MPS

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,7 +52,8 @@ class StandIn:
         self._model = model
         self.served: ServedCall | None = None  # once the prefill was ours
         self.criteria: NotingCriteria | None = None
-        self._may_overrun = False
+        self._is_unobserved = False
+        self._is_steady = False  # the engine takes all further steps, and needs nothing of the loop but its tokens
         self._rewind_generator: Callable[[], object] | None = None
         self._drafts: tuple[Cache, int] | None = None
 
@@ -62,14 +64,18 @@ class StandIn:
         """The loop checks drafts on `cache`, which holds `earlier` columns before the loop's ids."""
         self._drafts = cache, earlier
 
+    def look_at(self, arguments: dict[str, Any]) -> None:
+        """Find out whether a loop with these runs any of the caller's code between two steps."""
+        rules = [*arguments.get("stopping_criteria", [None]), *arguments.get("logits_processor", [None])]
+        streamer = arguments.get("streamer")
+        plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
+        self._is_unobserved = plain and all(map(keeps_to_itself, rules)) and not arguments.get("synced_gpus")
+
     def sample(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run `GenerationMixin._sample`."""
         if "stopping_criteria" in kwargs:
             kwargs["stopping_criteria"] = self.criteria = NotingCriteria(kwargs["stopping_criteria"])
-            rules = [*self.criteria, *kwargs.get("logits_processor", [None])]
-            streamer = kwargs.get("streamer")
-            plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
-            self._may_overrun = plain and all(map(keeps_to_itself, rules)) and not kwargs.get("synced_gpus")
+        self.look_at(kwargs)
         config, processors = kwargs.get("generation_config"), kwargs.get("logits_processor")
         if config and config.do_sample and type(processors) is LogitsProcessorList and self._model.device.type == "cpu":
             kwargs["logits_processor"] = quick = QuickProcessors(processors)
@@ -85,7 +91,7 @@ class StandIn:
         """Beside a compiled forward the loop stays a step ahead of the device, and takes one step too many."""
 
         def decide() -> bool:
-            if (served := self.served) is None or not self._may_overrun or config.is_assistant:
+            if (served := self.served) is None or not self._is_unobserved or config.is_assistant:
                 return False
             stepper = served.engine.stepper
             served.loop_stops_late = bool(
@@ -101,6 +107,8 @@ class StandIn:
         return self.__call__
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        if self._is_steady:
+            return {"input_ids": input_ids[:, -1:], "cache": kwargs["cache"]}
         if self._drafts is not None:
             cache, earlier = self._drafts
             if inner(kwargs.get("cache")) is cache and (held := cache.get_seq_length()):
@@ -115,6 +123,11 @@ class StandIn:
             own.reset()  # or the model would make a cache of its own
             inputs["cache"] = own
         return inputs
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_steady:
+            return model_kwargs
+        return self._model._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
 
     @property
     def _is_plain(self) -> bool:
@@ -133,6 +146,8 @@ class StandIn:
         """One forward of the loop. The usual step goes to `ServedCall.step`, and any other to `ServedCall.forward`."""
         if (served := self.served) is None:
             return self._model(**inputs)
+        if self._is_steady:
+            return self._step(served, served.cache.core.contents, inputs["input_ids"], inputs["cache"])
         served.check_model()
         if not self._is_plain:
             return served.forward(inputs, None)
@@ -143,11 +158,9 @@ class StandIn:
         others = given.keys() - known - ({"encoder_outputs", "attention_mask"} if prefix else set())
         contents = served.cache.core.contents if self._drafts is None and tokens.shape[1] == 1 else None
         if contents and _goes_to_the_engine(served, contents, others):
-            stopped, pads = (self.criteria.stopped, self.criteria.pads) if self.criteria else (None, False)
-            logits = served.step(contents, tokens, stopped, pads)
-            if served.stopped.all():
-                self._overran(tokens.device)
-            return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
+            outputs = self._step(served, contents, tokens, cache)
+            self._is_steady = self._is_unobserved and served.needs_no_watch and not others
+            return outputs
         if (
             served.loop_stops_late
             and self.criteria
@@ -157,6 +170,15 @@ class StandIn:
             self._overran(tokens.device)
             return CausalLMOutputWithPast(logits=served.prefilled.logits[:, None], cache=cache)
         return served.forward(inputs, others)
+
+    def _step(self, served: ServedCall, contents: Any, tokens: torch.Tensor, cache: Any) -> Any:
+        stopped, pads = (self.criteria.stopped, self.criteria.pads) if self.criteria else (None, False)
+        logits = served.step(contents, tokens, stopped, pads)[:, None]
+        if self._is_steady:
+            return SimpleNamespace(logits=logits)
+        if served.stopped.all():
+            self._overran(tokens.device)
+        return CausalLMOutputWithPast(logits=logits, cache=cache)
 
     def _overran(self, device: torch.device) -> None:
         """The step too many must not use up random numbers."""

@@ -1,8 +1,8 @@
-"""The quick top-k, top-p and draw against transformers' and torch's, bit for bit."""
+"""The quick processors and draw against transformers' and torch's, bit for bit."""
 
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from cachekit.engine import shortcuts
 from tests.helpers import LOGITS, as_stock, tiny, tokens
@@ -26,10 +26,19 @@ def cases(request):
 def test_a_filter_keeps_the_same_tokens(request, monkeypatch, kind, value, least):
     rule = kind(value, min_tokens_to_keep=least)
     for scores in cases(request):
-        found = shortcuts.processed(rule, None, scores)
+        found = shortcuts.processed([rule], None, scores)
         torch.testing.assert_close(found, rule(None, scores), rtol=0, atol=0, equal_nan=True)
     monkeypatch.setattr(kind, "__call__", None)  # only ties need it
-    assert shortcuts.processed(rule, None, torch.arange(99.0)[None]).isfinite().sum() >= least
+    assert shortcuts.processed([rule], None, torch.arange(99.0)[None]).isfinite().sum() >= least
+
+
+@pytest.mark.parametrize("ignored", [None, 3, torch.tensor([0, 9, 4])], ids=str)
+def test_a_penalty_and_a_temperature_give_the_same_scores(request, ignored):
+    rules = [RepetitionPenaltyLogitsProcessor(1.3, ignored), TemperatureLogitsWarper(0.7)]
+    for scores in cases(request):
+        history, given = torch.randint(scores.shape[1] + 2, (3, 9)), scores.clone()
+        found, expected = shortcuts.processed(rules, history, scores), rules[1](history, rules[0](history, given))
+        torch.testing.assert_close((found, scores), (expected, given), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_draw_gives_the_same_tokens_and_leaves_the_same_state(request):
@@ -46,9 +55,9 @@ def test_a_draw_gives_the_same_tokens_and_leaves_the_same_state(request):
 
 @pytest.mark.parametrize("keeps_scores", [False, True])
 def test_patched_generate_takes_them(monkeypatch, keeps_scores):
-    results, draws, by_inversion = [], [], shortcuts._by_inversion
+    results, draws, uniform = [], [], shortcuts._uniform
     shortcuts._draws_by_inversion()
-    monkeypatch.setattr(shortcuts, "_by_inversion", lambda *args: draws.append(1) or by_inversion(*args))
+    monkeypatch.setattr(shortcuts, "_uniform", lambda *args: draws.append(1) or uniform(*args))
     options = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "output_scores": keeps_scores, **LOGITS}
     as_stock(lambda: results.append(tiny("llama").generate(tokens(2, 9), max_new_tokens=5, **options)) or results[-1])
     assert len(draws) == (0 if keeps_scores else 5)
