@@ -37,7 +37,9 @@ def _is_plain(scores: torch.Tensor) -> bool:
 
 def _penalize(rule: RepetitionPenalty, row: np.ndarray, history: torch.Tensor, place: int) -> None:
     ignored = rule.prompt_ignore_length
-    tokens = history.numpy()[place, int(ignored[place]) if torch.is_tensor(ignored) else ignored :]
+    if torch.is_tensor(ignored) and len(ignored) != len(history):
+        rule(history, torch.from_numpy(row)[None])  # which refuses that
+    tokens = history.numpy()[place, max(int(ignored[place]), 0) if torch.is_tensor(ignored) else ignored :]
     seen, penalty = row[tokens := tokens[tokens < len(row)]], np.float32(rule.penalty)
     row[tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
 

@@ -116,6 +116,8 @@ def kernel_pays(dtype: torch.dtype, rows: int) -> bool:
     """Where the kernel was measured to beat torch, whose BLAS has no tuned small products for AMD Zen."""
     if rows > MAX_ROWS or compiler.switched_off():
         return False
+    if rows > FEW_ROWS and dtype.itemsize < 4 and not is_emulated(dtype):  # torch has instructions that it lacks
+        return False
     if rows == torch.get_num_threads() == 1 and reads_one_stream(dtype):
         return False
     return processor().startswith("znver") or is_emulated(dtype) or (4 <= rows <= FEW_ROWS and processor() in _SKYLAKES)

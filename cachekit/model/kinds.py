@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING
 
 from cachekit.errors import CacheError, check_layers, whole_number
@@ -59,9 +60,17 @@ for _type in _COMPRESSED:
         _KINDS[_type] = ("compressed", "sliding_window", "compressed")
 
 
+_decoders = WeakIdKeyDictionary()  # for an encoder-decoder's config: what it held, and its decoder's
+
+
 def decoder_of(config: Any) -> Any:
     try:
-        return config.get_text_config(decoder=True)
+        if not config.is_encoder_decoder:
+            return config.get_text_config(decoder=True)
+        # transformers copies all of it each time, which came to a tenth of a short call's first token.
+        if _decoders.get(config, [None])[0] != (held := repr(vars(config))):
+            _decoders[config] = held, config.get_text_config(decoder=True)
+        return _decoders[config][1]
     except ValueError as error:
         raise CacheError(f"{type(config).__name__} has several decoders. Pass the one that generates.") from error
 
