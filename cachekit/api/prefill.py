@@ -50,7 +50,7 @@ def prefill(
       cache, as for `prepare_cache`, and are the state's defaults for `decode`.
     - `cache`: an empty cachekit cache, or one that cachekit has filled. What it holds of this prompt is kept.
     - `compile`: True compiles the decode step at its first use, "background" does so in a child process, and False
-      turns off CUDA graphs too.
+      keeps it eager, with no replay.
 
     A model that cachekit cannot serve raises `CacheError` with the reason.
     """
