@@ -50,7 +50,7 @@ def install_libraries(folder):
     platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 37)]
     pip = [sys.executable, "-m", "pip", "install", "-q", "--only-binary=:all:", "--python-version=3.11", *platforms]
     pip += ["--platform=manylinux2014_aarch64", "--no-compile", "--upgrade", f"--target={folder / 'libraries'}"]
-    subprocess.run([*pip, *needs, "hypothesis", "pytest", "pytest-xdist"], check=True)
+    subprocess.run([*pip, *needs, "hypothesis", "peft", "pytest", "pytest-xdist"], check=True)
 
 
 def main(name, *arguments):

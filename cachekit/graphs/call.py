@@ -38,7 +38,6 @@ class StepCall:
     width: int  # of the mask, if the step needs one
     replays: bool  # whether a replay may take it
     count: int  # the tokens that a replay is given
-    weight_layouts: int
 
     def __post_init__(self) -> None:
         self.model, self.version, self.new = self.profile.model, self.profile.watch.latest, self.tokens.shape[1]

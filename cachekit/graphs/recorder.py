@@ -1,8 +1,10 @@
 """Writes down the operators of a step. It keeps no tensor alive, so a recording needs no more memory than a step."""
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -114,6 +116,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, step: Recordable, inputs: StepInputs) -> None:
         super().__init__()
         self.entries: list[Operation | Launch] = []
+        self.ran: dict[CodeType, dict[str, Any]] = {}  # the functions that have led to an operator, with their globals
         self._buffers: dict[int, Buffer] = {}  # by their storages' ids
         named = inputs.given | inputs.state | inputs.constants
         named = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in named.items()}
@@ -159,6 +162,7 @@ class Recorder(TorchDispatchMode):
         if operator is aten.lift_fresh.default:  # from Python's data
             self.entries.append(Operation(aten.clone.default, [constant(args[0])], {}, self.view_of(args[0], True)))
             return args[0]
+        self._note_callers()
         given = self._described(args), {name: self._described(own) for name, own in kwargs.items()}
         for view in views_in(written_by(operator, *given)) if traits.written else ():
             if not (view.buffer.is_own or view.buffer in self._writable) or not view.buffer.nbytes:
@@ -171,6 +175,11 @@ class Recorder(TorchDispatchMode):
             entry = Operation(aten.clone.default, [constant(result)], {}, entry.result)
         self.entries.append(entry)
         return result
+
+    def _note_callers(self) -> None:
+        frame: Any = sys._getframe()
+        while (code := frame.f_code) is not Recorder.__init__.__code__:
+            self.ran[code], frame = frame.f_globals, frame.f_back
 
     def note_launch(self, kernel: Any, arguments: bytes, tensors: Sequence[torch.Tensor | None]) -> None:
         with torch._C.DisableTorchFunction():

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from cachekit.errors import CacheError
 from cachekit.graphs import ops
 from cachekit.graphs.autocast import no_kept_casts
+from cachekit.graphs.bindings import Bindings
 from cachekit.graphs.call import Function, StepCall
 from cachekit.graphs.capture import CAPTURERS
 from cachekit.graphs.device import DeviceGraph
@@ -38,18 +39,22 @@ class Replay:
         self.step, self.program, self.key = step, program, _key(call, step, program)
         self.captured_at, self._capturer, device = call.length, weakref.ref(call), call.model.device
         self.graph: DeviceGraph | NativeGraph
+        self._bindings: Bindings | None = None
         function, inputs = _recordable(call, step, program.forward if program else step)
         if device.type in CAPTURERS:
             self.graph = DeviceGraph(function, inputs, device)
             # What a compiler builds is checked in every process.
             self.verdict = Verdict(device) if program else new_verdict(call, "replay", self.key[-1])
         else:
-            self.graph = NativeGraph(function, inputs, partial(new_verdict, call, "native"))
+            self.graph = NativeGraph(partial(_in_float32, function), inputs, partial(new_verdict, call, "native"))
+            self._bindings = Bindings(self.graph.ran)
             self.verdict = new_verdict(call, "replay", call.layouts, call.count > 1, bool(step.reach))
         self._digest = None if self.verdict.passed else self._digest_of(call)
 
     def __call__(self, call: StepCall) -> torch.Tensor | None:
         """Takes the step. None, with nothing changed, if the replay has turned out to be of no more use."""
+        if self._bindings and not self._bindings.hold:
+            return self._drop(call)
         try:
             with call.taken_back(only_on_error=True) if self.graph.may_fail else nullcontext():
                 writes = call.writes(call.count)
@@ -70,7 +75,8 @@ class Replay:
         expected = None if is_native else call.eager_logits()
         with _guard(kind), call.taken_back(only_on_error=True):
             if call is not self._capturer() and self._digest_of(call) != self._digest:
-                raise ArithmeticError("its operators or their numbers differ from one step to the next")
+                fault = Unrecordable if self.graph.may_fail else ArithmeticError  # its shapes may follow the data
+                raise fault("its operators or their numbers differ from one step to the next")
             logits = self(call)
             if logits is not None and expected is not None:
                 call.require_near(logits, expected)
@@ -106,6 +112,11 @@ def _recordable(call: StepCall, step: Step, function: Function) -> tuple[Recorda
     return run, inputs
 
 
+def _in_float32(step: Recordable, tensors: Tensors) -> torch.Tensor:
+    """As every caller wants its logits."""
+    return (logits := step(tensors)).to(torch.promote_types(logits.dtype, torch.float32))
+
+
 def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | None:
     """The model's replay for this call, which is captured now if there is none. None if that fails."""
     key, known = _key(call, step, program), replays_of(call.model)
@@ -114,8 +125,10 @@ def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | 
             return known[key]
     if (kind := _kind(call, step, program)).skips():
         return None
-    with _lock:  # free old graphs' memory before the next is captured
-        for stale in [other for other in known if other[0] != key[0]]:
+    with _lock:  # free old graphs' memory before the next is captured. Native ones hold none, and may serve again
+        for stale in [
+            other for other in list(known) if other[0] != key[0] and isinstance(known[other].graph, DeviceGraph)
+        ]:
             del known[stale]
         if len(known) == _KEPT:
             known.popitem()
@@ -137,7 +150,7 @@ def replays_of(model: Any) -> "LRUCache[Any, Replay]":
 
 def _key(call: StepCall, step: Step, program: Program | None) -> tuple[Any, ...]:
     """Its first part changes when a module, a tensor or another object of the model is replaced."""
-    model = call.version.structure, call.version.addresses, call.weight_layouts, call.version.objects
+    model = call.version.structure, call.version.addresses, call.version.objects
     return (
         model,
         program,

@@ -163,9 +163,7 @@ class Stepper:
         count = padded_count(new) if replays and self.on_device else new
         is_fixed = self.compiling.config.dynamic is False
         width = width_for(self.profile.context, cache.plan.sizing, length + count, replays, self.on_device, is_fixed)
-        return StepCall(
-            self.profile, core, tokens, positions, pads, length, encoded, eager, width, replays, count, self._layouts
-        )
+        return StepCall(self.profile, core, tokens, positions, pads, length, encoded, eager, width, replays, count)
 
     def _follow(self, version: Version) -> None:
         """Work out all that depends only on the model, which has changed."""
@@ -179,7 +177,7 @@ class Stepper:
         self._allows_replays &= self.on_device or self._autocast is nullcontext
         # Checked graphs, by `_key`. The model owns them, and may drop one at any time.
         self._ready: WeakValueDictionary[Any, Replay | Program] = WeakValueDictionary()
-        self._followed, self._layouts = version, self.watch.walk.layouts()
+        self._followed = version
 
     def _keeps_changing(self, version: Version) -> bool:
         """Each set of constants takes a graph of its own, which a few steps do not pay for."""

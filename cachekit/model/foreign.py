@@ -50,7 +50,6 @@ SHARED_MODULES = (
     "transformers.modeling_rope_utils",
 )
 REGISTRIES = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
-_OPERATORS = vars(torch), gc.get_referents(vars(torch.Tensor))[0]  # a class shows only a view of its dict
 _DECORATORS_HOMES = ("builtins", "contextlib", "functools", "typing", "typing_extensions")
 # TRL's trainers put this around every model's forward. In `generate` it only calls the one in its closure.
 _TRL_FORWARD = ("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
@@ -138,11 +137,11 @@ def is_modeling(name: str) -> bool:
 def functions_in(namespace: ModuleType) -> dict[str, Any]:
     """Without the wrappers that cachekit puts around some."""
     found = {name: own for name, own in list(vars(namespace).items()) if callable(own) and not isinstance(own, type)}
-    return {name: inspect.unwrap(own, stop=_is_not_ours) for name, own in found.items()}
+    return {name: inspect.unwrap(own, stop=lambda each: not is_cachekits(each)) for name, own in found.items()}
 
 
-def _is_not_ours(function: Any) -> bool:
-    return not next(_wrapped_names(function))[0].startswith("cachekit.")
+def is_cachekits(function: Any) -> bool:
+    return next(_wrapped_names(function))[0].startswith("cachekit.")
 
 
 def in_namespace(namespace: ModuleType) -> Iterator[Foreign]:
@@ -161,6 +160,14 @@ def replaced_in(namespace: ModuleType) -> list[str]:
         if moved or ((name in defined or name in imported) and _foreign_in(function)):
             found.append(name)
     return found
+
+
+def dict_of(owner: Any) -> dict[str, Any]:
+    """A class shows only a read-only view of its own."""
+    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
+
+
+_OPERATORS = dict_of(torch), dict_of(torch.Tensor)
 
 
 def replaces_operators() -> bool:
@@ -241,7 +248,7 @@ def _foreign_forward(module: Any, forward: Any) -> str | None:
 
 
 def foreign_method(cls: Any) -> str | None:
-    if name := foreign_name(cls.forward) or foreign_name(cls.__call__):
+    if name := foreign_name(cls.forward) or foreign_name(cls.__call__) or foreign_name(cls._call_impl):
         return name
     safe = [base for base in cls.__mro__ if is_safe(base.__module__)]
     for base in cls.__mro__:
@@ -264,6 +271,10 @@ def foreign_name(function: Any) -> str | None:
 def holds_its_model(forward: Any) -> bool:
     """Whether a safe forward runs the model that it was made for, whichever module it is called on."""
     return _TRL_FORWARD in _wrapped_names(forward)
+
+
+def is_of_a_known_package(home: str) -> bool:
+    return home in _DECORATORS_HOMES or any(own.startswith(f"{home.partition('.')[0]}.") for own in _SAFE)
 
 
 def is_safe(home: str) -> bool:

@@ -3,7 +3,6 @@
 Each part also lists the dicts and lists that its description came from. While those stand still, so does it.
 """
 
-import gc
 from collections.abc import Callable, Iterable
 from itertools import chain, count
 from operator import attrgetter, is_
@@ -43,15 +42,10 @@ def serial(value: Any) -> Any:
 
 def set_wrapper(owner: Any, name: str, value: Any) -> None:
     """Put one of cachekit's own wrappers on a class or a Python module, or take it off. That changes no model."""
-    home = _dict_of(owner)
+    home = foreign.dict_of(owner)
     before = dict_version(home)
     setattr(owner, name, value)
     _before_wrapping[dict_version(home)] = _before_wrapping.pop(before, before)
-
-
-def _dict_of(owner: Any) -> dict[str, Any]:
-    """A class shows only a read-only view of its own."""
-    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
 
 
 class Sentry:
@@ -260,8 +254,8 @@ class ConfigPart(Part):
 class ClassPart(Part):
     def __init__(self, cls: type) -> None:
         super().__init__()
-        self.sentry.follow(*map(_dict_of, cls.__mro__[:-1]))
-        self.code = [serial(cls), serial(cls.forward)]  # type: ignore[attr-defined]
+        self.sentry.follow(*map(foreign.dict_of, cls.__mro__[:-1]))
+        self.code = [serial(cls), serial(cls.forward), serial(cls._call_impl)]  # type: ignore[attr-defined]
         self.foreign_method = foreign.foreign_method(cls)
 
 

@@ -24,6 +24,7 @@ from cachekit.model.vocabulary import is_mentioned
 WEIGHTS = "weights"  # the name of all plain weights together
 _GLIMPSE = 64  # bytes
 _RANDOM, _RATE = re.compile(r"drop|noise|jitter|prob|momentum|\.p$"), re.compile(r"0\.0*[1-9].*|1\.0|.*e-\d+")
+_PLACE: tuple[Any, ...] = torch.Tensor.data_ptr, torch.Tensor.size, torch.Tensor.stride
 _WRITES, _RAW = attrgetter("_version"), attrgetter("raw")
 
 
@@ -39,7 +40,7 @@ class Version(NamedTuple):
     structure: int  # of the modules, their code and their adapters
     numbers: str  # of the facts, the same in every process
     objects: int  # of the other attributes
-    addresses: int  # of the weights and buffers
+    addresses: int  # of the weights and buffers, with their shapes and strides
     training: int  # of which modules are in training mode, or 0 if none is
     hooked: bool  # a hook or a replaced forward runs in each forward
     compiled: bool  # its owner has passed some module through torch.compile
@@ -175,11 +176,6 @@ class Walk:
         tensors = (home[key] for home, key in self._named[name])
         return list({id(tensor): tensor for tensor in tensors if not tensor.is_meta}.values())
 
-    def layouts(self) -> int:
-        """A hash of the tensors' shapes, strides and dtypes. A view through `.data` changes those and no address."""
-        tensors: Any = map(getitem, self._homes, self._keys)
-        return hash(tuple([(own.shape, own.stride(), own.dtype) for own in tensors if is_plain(own)]))
-
     @property
     def is_on_host(self) -> bool:
         return self._seen.is_on_host
@@ -189,7 +185,8 @@ class Walk:
         tensors: list[Any] = list(map(getitem, self._homes, self._keys))
         seen = self._seen
         with torch._C.DisableTorchFunction():
-            addresses = list(map(torch.Tensor.data_ptr, tensors))
+            # A view that is assigned to `.data` keeps the address.
+            addresses = list(zip(*(map(part, tensors) for part in _PLACE), strict=True))
             if (
                 addresses != seen.addresses
                 or list(map(_WRITES, compress(tensors, seen.counts_writes))) != seen.writes
@@ -198,7 +195,7 @@ class Walk:
                 seen = self._seen = self._look_at(tensors, addresses)
         return seen.version
 
-    def _look_at(self, tensors: list[torch.Tensor], addresses: list[int]) -> "_Seen":
+    def _look_at(self, tensors: list[torch.Tensor], addresses: list[Any]) -> "_Seen":
         counts_writes, glimpses = [not t.is_inference() for t in tensors], list(map(_glimpse, tensors))
         writes = [t._version if counts else 0 for t, counts in zip(tensors, counts_writes, strict=True)]
         starts = list(map(_RAW, glimpses))
@@ -224,7 +221,7 @@ class Walk:
 class _Seen(NamedTuple):
     """The tensors as they last were. Threads share a walk, so this is replaced as a whole."""
 
-    addresses: list[int]
+    addresses: list[Any]  # each with a shape and strides
     counts_writes: list[bool]  # inference tensors do not
     writes: list[int]
     glimpses: list[Any]

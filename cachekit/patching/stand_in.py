@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from cachekit.engine.rules import keeps_to_itself
+from cachekit.engine.rules import keeps_to_itself, stock_name
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import inner
@@ -67,8 +67,8 @@ class StandIn:
     def look_at(self, arguments: dict[str, Any]) -> None:
         """Find out whether a loop with these runs any of the caller's code between two steps."""
         rules = [*arguments.get("stopping_criteria", [None]), *arguments.get("logits_processor", [None])]
-        streamer = arguments.get("streamer")
-        plain = streamer is None or type(streamer).__module__.startswith("transformers.generation.")
+        streamer = arguments.get("streamer")  # a caller may have replaced a method on one of transformers' own
+        plain = streamer is None or bool(stock_name(streamer) and vars(streamer).keys().isdisjoint(dir(type(streamer))))
         self._is_unobserved = plain and all(map(keeps_to_itself, rules)) and not arguments.get("synced_gpus")
 
     def sample(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

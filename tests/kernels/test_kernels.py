@@ -77,13 +77,14 @@ LINEARS = 2 * 7 + 1  # in a forward of `shallow("qwen2")`; some have a bias
 
 @pytest.fixture
 def kernel_runs(monkeypatch):
-    """Has the linear kernel chosen as on AMD Zen, and collects the rows of each of its runs."""
+    """Has the linear kernel chosen as on AMD Zen 3, and collects the rows of each of its runs."""
     rows = []
 
     def counting(variant):
         return lambda arguments: rows.append(variant.rows or "many") or compiler.kernel_for(variant)(arguments)
 
     monkeypatch.setattr(products, "processor", lambda: "znver3")
+    monkeypatch.setattr(products, "is_emulated", lambda dtype: dtype.itemsize == 2)
     monkeypatch.setattr(products, "kernel_for", counting)
     monkeypatch.setattr("cachekit.engine.runner.LEAST_PRODUCT", 1)
     return rows

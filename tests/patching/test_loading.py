@@ -88,6 +88,21 @@ def test_quantized_weights(saved, tmp_path, library, compiled):
     assert type(model.model.layers[0].mlp.up_proj) is not torch.nn.Linear
     check_everything(model, tmp_path, check, **({"compile_config": compiler.config} if compiled else {}))
     assert bool(compiler.runs) == compiled
+    with served() as patch:
+        model.generate(IDS, min_new_tokens=4, max_new_tokens=4)
+    assert patch.calls[0].replayed == 3
+
+
+@pytest.mark.filterwarnings("error:cachekit")
+def test_outliers_that_follow_the_data_end_the_replay_without_a_word(saved):
+    pytest.importorskip("bitsandbytes")
+    model = with_config(lambda: transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=2.0))(saved)
+    states = [prefill(model, IDS, compile=compile) for compile in (None, False)]
+    for token in tokens(6, 2):
+        for state in states:
+            state.step(token)
+    assert states[0].inner.engine.tally.replayed < 6
+    assert (states[0].logits - states[1].logits).norm() < 0.05 * states[1].logits.norm()  # a flipped rounding of 8 bits
 
 
 def test_saving_leaves_repacked_weights_alone_and_a_fresh_model_loads_the_file(saved, tmp_path):

@@ -26,7 +26,8 @@ def optimized(calls: list[Call], results: set[Buffer]) -> list[Launch | Operatio
     needed, kept = set(results), []
     for call in reversed(calls):
         read, written = touched_by(call)
-        if not written or any(view.buffer in needed or not view.buffer.is_own for view in written):
+        is_opaque = isinstance(call, Operation) and call.operator.namespace != "aten"  # its shapes must be checked
+        if is_opaque or not written or any(view.buffer in needed or not view.buffer.is_own for view in written):
             needed.update([view.buffer for view in read])
             kept.append((call, read, written))
     kept = list(_joined(kept[::-1]))

@@ -4,7 +4,6 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from cachekit.kernels.compiler import kernel_for, thread_team
 from cachekit.kernels.interface import PlayerVariant
 from cachekit.kernels.verdicts import Verdict
 from cachekit.memory.pages import Table
-from cachekit.memory.parts import Tensors
 from cachekit.model.foreign import replaces_operators
 
 _HAS_RUN_ON = {("linux", "x86_64"), ("linux", "aarch64")}
@@ -47,11 +45,10 @@ class NativeGraph:
     """Takes a step that `inputs` stand for. The code is checked unless the verdict for its kernels has passed."""
 
     def __init__(self, step: Recordable, inputs: StepInputs, verdict_for: Callable[[Any], Verdict]) -> None:
-        step = partial(_in_float32, step)
         recorder, self._tables = FastRecorder(step, inputs), [table.tensor.shape for table in inputs.tables]
         result = recorder.view_of(recorder.logits)
         calls = optimized([call for entry in recorder.entries for call in lowered(entry)], {result.buffer})
-        self.program = Program(calls, recorder.inputs, result)
+        self.program, self.ran = Program(calls, recorder.inputs, result), recorder.ran
         self.in_torch = [call.operator for call in calls if isinstance(call, Operation)]
         # Nothing tells whether the shapes that another library's operator returns depend on the data.
         self.may_fail = any(operator.namespace != "aten" for operator in self.in_torch)
@@ -72,11 +69,6 @@ class NativeGraph:
             if dense is not tensor:
                 tensor.copy_(dense)
         return logits
-
-
-def _in_float32(step: Recordable, tensors: Tensors) -> torch.Tensor:
-    """As every caller wants its logits."""
-    return (logits := step(tensors)).to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _with_room(table: Table, shape: torch.Size) -> torch.Tensor:

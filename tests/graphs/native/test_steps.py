@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import TextStreamer
 from transformers.models.llama import modeling_llama
 
 import cachekit
@@ -134,9 +135,10 @@ def wrapped(owner, name):
         lambda: wrapped(torch.Tensor, "pow"),
         lambda: wrapped(F, "silu"),
         lambda: wrapped(modeling_llama, "rotate_half"),
+        lambda: wrapped(torch.nn.Module, "_call_impl"),
         lambda: mock.patch.dict("os.environ", CACHEKIT_KERNELS="0"),
     ],
-    ids=["function mode", "dispatch mode", "torch", "tensor", "functional", "modeling", "switched off"],
+    ids=["function mode", "dispatch mode", "torch", "tensor", "functional", "modeling", "module", "switched off"],
 )
 def test_a_step_is_eager_while_other_python_would_run(model, block):
     state = cachekit.prefill(model, tokens(1, 9))
@@ -145,6 +147,40 @@ def test_a_step_is_eager_while_other_python_would_run(model, block):
         assert replays(cachekit.prefill(model, tokens(1, 9))) == 0
     assert replays(state) == 3
     assert_right(model, state)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (torch._C._nn, "silu", torch.tanh),
+        (torch._C._nn, "silu", lambda x: x.tanh()),
+        (modeling_llama.rotate_half, "__code__", (lambda x: x.flip(-1)).__code__),  # as IPython reloads it
+        (modeling_llama.LlamaMLP.forward, "__code__", (lambda self, x: x).__code__),
+    ],
+)
+def test_a_replay_ends_with_any_function_that_it_stands_for(model, monkeypatch, owner, name, value):
+    replays(cachekit.prefill(model, tokens(1, 9)))
+    monkeypatch.setattr(owner, name, value)
+    replays(state := cachekit.prefill(model, tokens(1, 9)))
+    assert_right(model, state)
+
+
+def test_a_callback_on_a_stock_streamer_may_change_the_model(model):
+    streamer, head = TextStreamer(mock.Mock(decode=lambda *args: "")), model.lm_head
+
+    def run():
+        calls = iter(range(99))
+        streamer.on_finalized_text = lambda *args, **kwargs: next(calls) == 3 and head.register_forward_hook(negated)
+        result = model.generate(tokens(1, 9), max_new_tokens=6, streamer=streamer)
+        head._forward_hooks.clear()
+        return result
+
+    def negated(module, args, output):
+        return -output
+
+    expected = run()
+    with served():
+        assert torch.equal(run(), expected)
 
 
 def test_a_default_device_changes_nothing(model):
@@ -269,11 +305,20 @@ def test_a_graph_keeps_no_weight_alive(model):
     ids=["moved", "transposed", "shared", "written"],
 )
 def test_a_changed_weight_is_followed(model, change):
-    replays(cachekit.prefill(model, tokens(1, 9)))
-    change(model.model.layers[0].self_attn.o_proj.weight)
-    state = cachekit.prefill(model, tokens(1, 9))
+    replays(state := cachekit.prefill(model, tokens(1, 9)))
+    change(model.model.layers[-1].self_attn.o_proj.weight)  # no key depends on it
     assert replays(state) == 3
     assert_right(model, state)
+
+
+def test_adapters_that_take_turns_are_recorded_once():
+    model = lora()
+    for adapter in "abab":
+        model.set_adapter(adapter)
+        with mock.patch.object(graph, "Program", wraps=graph.Program) as built:
+            replays(state := cachekit.prefill(model, tokens(1, 9)))
+        assert_right(model, state)
+    assert len(graphs_of(model.get_base_model())) == 2 and not built.called
 
 
 def test_a_tensor_that_no_walk_finds_may_move_or_go(model):
