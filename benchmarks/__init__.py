@@ -6,6 +6,7 @@ turns the report into a table.
 
 NAMES = {
     "engines": "A step beside stock, llama.cpp and CTranslate2.",
+    "first_call": "A process's first call, with and without kernels on disk.",
     "prefill": "The time from a prompt to its first token.",
     "reuse": "The first token after a long shared prefix.",
     "restart": "The same in a new process, from the store's folder.",

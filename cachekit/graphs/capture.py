@@ -49,7 +49,7 @@ def capture_on_cuda(action: Action, device: torch.device) -> Action:
     """Runs `action` once, which builds its kernels, and then records it without running it."""
     action()
     graph, graphs = torch.cuda.CUDAGraph(), _graphs.setdefault(device, _Graphs())
-    with _capturing, _no_collection(), torch.cuda.device(device):
+    with _capturing, no_collection(), torch.cuda.device(device):
         graphs.stream = graphs.stream or torch.cuda.Stream(device)
         sibling = next(iter(graphs.living), None)
         torch.cuda.current_stream(device).synchronize()
@@ -70,8 +70,8 @@ def capture_on_cuda(action: Action, device: torch.device) -> Action:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing a dead model's graph in the middle of a capture would spoil it."""
+def no_collection() -> Iterator[None]:
+    """Freeing a dead model's graph in the middle of a capture would spoil it. On a CPU it would only take long."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -115,6 +115,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, step: Recordable, inputs: StepInputs) -> None:
         super().__init__()
+        self.recorded = step, inputs
         self.entries: list[Operation | Launch] = []
         self.ran: dict[CodeType, dict[str, Any]] = {}  # the functions that have led to an operator, with their globals
         self._buffers: dict[int, Buffer] = {}  # by their storages' ids

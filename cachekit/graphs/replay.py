@@ -15,7 +15,7 @@ from cachekit.graphs import ops
 from cachekit.graphs.autocast import no_kept_casts
 from cachekit.graphs.bindings import Bindings
 from cachekit.graphs.call import Function, StepCall
-from cachekit.graphs.capture import CAPTURERS
+from cachekit.graphs.capture import CAPTURERS, no_collection
 from cachekit.graphs.device import DeviceGraph
 from cachekit.graphs.native.graph import FastRecorder, NativeGraph
 from cachekit.graphs.native.program import Outdated
@@ -36,20 +36,20 @@ class Replay:
 
     def __init__(self, call: StepCall, step: Step, program: Program | None) -> None:
         """Captures `call`, and changes nothing: what the capture writes is dropped."""
-        self.step, self.program, self.key = step, program, _key(call, step, program)
-        self.captured_at, self._capturer, device = call.length, weakref.ref(call), call.model.device
+        self.step, self.program, self.key, self.captured_at = step, program, _key(call, step, program), call.length
         self.graph: DeviceGraph | NativeGraph
         self._bindings: Bindings | None = None
-        function, inputs = _recordable(call, step, program.forward if program else step)
-        if device.type in CAPTURERS:
-            self.graph = DeviceGraph(function, inputs, device)
+        if (device := call.model.device).type in CAPTURERS:
+            self.graph = DeviceGraph(*_recordable(call, step, program.forward if program else step), device)
             # What a compiler builds is checked in every process.
             self.verdict = Verdict(device) if program else new_verdict(call, "replay", self.key[-1])
+            self._digest = None if self.verdict.passed else self._digest_of(call)
         else:
-            self.graph = NativeGraph(partial(_in_float32, function), inputs, partial(new_verdict, call, "native"))
-            self._bindings = Bindings(self.graph.ran)
+            recorder = _recording(call, step)
+            self._bindings = Bindings(recorder.ran)
+            self.graph = NativeGraph(recorder, partial(new_verdict, call, "native"))
             self.verdict = new_verdict(call, "replay", call.layouts, call.count > 1, bool(step.reach))
-        self._digest = None if self.verdict.passed else self._digest_of(call)
+            self._digest = None if self.verdict.passed else recorder.digest()
 
     def __call__(self, call: StepCall) -> torch.Tensor | None:
         """Takes the step. None, with nothing changed, if the replay has turned out to be of no more use."""
@@ -70,17 +70,16 @@ class Replay:
     def run_first(self, call: StepCall) -> torch.Tensor | None:
         """Takes the step before the check has passed. None, with nothing changed, if the replay is wrong."""
         is_native, kind = isinstance(self.graph, NativeGraph), _kind(call, self.step, self.program)
-        # A count that was frozen in Python shows only at another position than the capture's.
-        is_elsewhere = call.length != self.captured_at
+        if call.length == self.captured_at:  # a count that was frozen in Python shows only at another position
+            return self(call)
         expected = None if is_native else call.eager_logits()
         with _guard(kind), call.taken_back(only_on_error=True):
-            if call is not self._capturer() and self._digest_of(call) != self._digest:
+            if self._digest_of(call) != self._digest:
                 fault = Unrecordable if self.graph.may_fail else ArithmeticError  # its shapes may follow the data
                 raise fault("its operators or their numbers differ from one step to the next")
-            logits = self(call)
-            if logits is not None and expected is not None:
-                call.require_near(logits, expected)
-            if logits is not None and is_elsewhere:
+            if (logits := self(call)) is not None:
+                if expected is not None:
+                    call.require_near(logits, expected)
                 kind.keep()
                 self.verdict.keep()
             return logits
@@ -89,7 +88,7 @@ class Replay:
     def _digest_of(self, call: StepCall) -> str | None:
         """None for what only a driver can capture."""
         try:
-            return None if self.program else FastRecorder(*_recordable(call, self.step, self.step)).digest()
+            return None if self.program else _recording(call, self.step).digest()
         except Unrecordable:
             return None
 
@@ -112,9 +111,11 @@ def _recordable(call: StepCall, step: Step, function: Function) -> tuple[Recorda
     return run, inputs
 
 
-def _in_float32(step: Recordable, tensors: Tensors) -> torch.Tensor:
-    """As every caller wants its logits."""
-    return (logits := step(tensors)).to(torch.promote_types(logits.dtype, torch.float32))
+def _recording(call: StepCall, step: Step) -> FastRecorder:
+    def in_float32(model: Any, inputs: Tensors) -> torch.Tensor:
+        return (logits := step(model, inputs)).to(torch.promote_types(logits.dtype, torch.float32))
+
+    return FastRecorder(*_recordable(call, step, in_float32))
 
 
 def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | None:
@@ -132,7 +133,7 @@ def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | 
             del known[stale]
         if len(known) == _KEPT:
             known.popitem()
-    with _guard(kind):
+    with _guard(kind), no_collection():
         if not (program or step.reach or (form := shared_verdict(call, "masked", call.layouts, call.new > 1)).passed):
             check_form(call, step, form)
         replay = Replay(call, step, program)

@@ -42,13 +42,14 @@ def serves_this_thread() -> bool:
 
 
 class NativeGraph:
-    """Takes a step that `inputs` stand for. The code is checked unless the verdict for its kernels has passed."""
+    """Made from a recording. The code is checked unless the verdict for its kernels has passed."""
 
-    def __init__(self, step: Recordable, inputs: StepInputs, verdict_for: Callable[[Any], Verdict]) -> None:
-        recorder, self._tables = FastRecorder(step, inputs), [table.tensor.shape for table in inputs.tables]
+    def __init__(self, recorder: Recorder, verdict_for: Callable[[Any], Verdict]) -> None:
+        step, inputs = recorder.recorded
+        self._tables = [table.tensor.shape for table in inputs.tables]
         result = recorder.view_of(recorder.logits)
         calls = optimized([call for entry in recorder.entries for call in lowered(entry)], {result.buffer})
-        self.program, self.ran = Program(calls, recorder.inputs, result), recorder.ran
+        self.program = Program(calls, recorder.inputs, result)
         self.in_torch = [call.operator for call in calls if isinstance(call, Operation)]
         # Nothing tells whether the shapes that another library's operator returns depend on the data.
         self.may_fail = any(operator.namespace != "aten" for operator in self.in_torch)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from cachekit.graphs.native import operators
-from cachekit.graphs.native.graph import NativeGraph
+from cachekit.graphs.native.graph import FastRecorder, NativeGraph
 from cachekit.graphs.recorder import StepInputs
 from cachekit.kernels.verdicts import Verdict
 
@@ -164,7 +164,7 @@ POOLS = pool(0), pool(1)
 
 def native(step, given):
     """Checked as a model's step is."""
-    return NativeGraph(step, StepInputs(given, {}, {}, []), lambda kernels: Verdict(torch.device("cpu")))
+    return NativeGraph(FastRecorder(step, StepInputs(given, {}, {}, [])), lambda kernels: Verdict(torch.device("cpu")))
 
 
 def run(graph, given):
