@@ -127,10 +127,9 @@ def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | 
     if (kind := _kind(call, step, program)).skips():
         return None
     with _lock:  # free old graphs' memory before the next is captured. Native ones hold none, and may serve again
-        for stale in [
-            other for other in list(known) if other[0] != key[0] and isinstance(known[other].graph, DeviceGraph)
-        ]:
-            del known[stale]
+        for other, own in list(known.items()):
+            if other[0] != key[0] and isinstance(own.graph, DeviceGraph):
+                del known[other]
         if len(known) == _KEPT:
             known.popitem()
     with _guard(kind), no_collection():
@@ -152,11 +151,8 @@ def replays_of(model: Any) -> "LRUCache[Any, Replay]":
 def _key(call: StepCall, step: Step, program: Program | None) -> tuple[Any, ...]:
     """Its first part changes when a module, a tensor or another object of the model is replaced."""
     model = call.version.structure, call.version.addresses, call.version.objects
-    return (
-        model,
-        program,
-        (call.facts, bool(step.reach), step.reach or call.width, call.shapes, torch.get_num_threads()),
-    )
+    form = bool(step.reach), step.reach or call.width
+    return model, program, (call.facts, *form, call.shapes, torch.get_num_threads())
 
 
 def _kind(call: StepCall, step: Step, program: Program | None) -> Verdict:

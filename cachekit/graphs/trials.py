@@ -82,9 +82,8 @@ class _Products(Products):
         if input is None or input.shape[:-1].numel() != self.tokens:  # or it is of earlier tokens too
             return func(*args, **kwargs or {})
         if self.is_noting:
-            output = (linear if func is F.linear and not torch._C._is_any_autocast_enabled() else func)(
-                *args, **kwargs or {}
-            )
+            is_plain = func is F.linear and not torch._C._is_any_autocast_enabled()
+            output = (linear if is_plain else func)(*args, **kwargs or {})
             self.noted.append((input.clone(), output.clone()))
             self.is_coarse |= output.itemsize < 4
             return output

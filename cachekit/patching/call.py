@@ -160,9 +160,8 @@ class Call:
         self._stop_recording()
         if torch.is_tensor(sequences) and sequences.ndim == 2:
             start = self.given.ids.shape[1] if torch.is_tensor(self.given.ids) else 0
-            self.new_tokens = _count_new(
-                sequences[:, start:], *map(self.request.option, ("eos_token_id", "pad_token_id"))
-            )
+            eos, pad = map(self.request.option, ("eos_token_id", "pad_token_id"))
+            self.new_tokens = _count_new(sequences[:, start:], eos, pad)
         if self.served is not None and self.served.outlives:
             self.served.record(sequences[:, self.given.ids.shape[1] :])
         elif self.served is None and self.cache is not None:

@@ -16,6 +16,7 @@ from benchmarks.__main__ import main
 from cachekit.cli.bench import models
 from cachekit.cli.bench.options import Decoding
 from tests.gpu import TINY
+from tests.helpers import SMOL
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +114,25 @@ def test_a_cold_start_has_empty_caches_and_the_next_has_the_same(results, model)
     found = results(f"cold {model} --no-compile --quantized --tokens 2 --context 3", in_a_process=in_this_process)
     assert list(found) == ["cachekit", "cachekit-again", "cachekit-4bit", "cachekit-4bit-again"]
     assert seen == [[0, 0, 0], [1, 1, 1]] * 2 and all("wait_seconds" in result for result in found.values())
+
+
+def test_a_first_call_is_timed_with_and_without_kernels_on_disk(results, model):
+    folders = []
+
+    def in_this_process(function, *arguments, environment):
+        folders.append(environment["CACHEKIT_CACHE"])
+        return function(*arguments)
+
+    found = results(f"first_call {model} --context 3", in_a_process=in_this_process, ROUNDS=1)
+    assert found["cachekit"]["same_tokens"] and folders[0] == folders[2] != folders[3]
+
+
+def test_engines_times_a_step_beside_stock_and_the_floor(results, monkeypatch):
+    monkeypatch.setattr("cachekit.cli.bench.speed._PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr("benchmarks.engines.llama_cpp_ways", lambda *args: {})
+    found = results(f"engines {SMOL} --only stock,cachekit,floor --context 3 --tokens 3 --rounds 1 --threads 1")
+    assert list(found) == ["stock", "cachekit", "floor"] and found["cachekit"]["ratio"] == 1
+    assert all(result["step_ms"] > 0 for result in found.values())
 
 
 def test_a_new_process_gets_its_environment():

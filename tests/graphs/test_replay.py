@@ -127,13 +127,13 @@ def replaced(model):
 
 
 @pytest.mark.parametrize("change", [scaled, replaced])
-def test_a_graph_is_dropped_when_weights_are_replaced(device, change):
+def test_a_graph_is_dropped_when_weights_are_replaced(recorded, change):
     model = zoo.tiny_model("llama")
     steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
     change(model)
     with pytest.warns(UserWarning, match="weights or adapter changed"):
         steps(state, 3)
-    assert device.captures == 2
+    assert len(recorded) == 2
     assert_right(model, state)
 
 
@@ -260,30 +260,30 @@ def test_drafts_of_any_length_share_three_graphs(device, kind):
     ],
     ids=["module", "config", "rotary"],
 )
-def test_a_graph_does_not_outlive_a_changed_number(device, change):
+def test_a_graph_does_not_outlive_a_changed_number(recorded, change):
     model = zoo.tiny_model("gemma2")
     steps(cachekit.prefill(model, tokens(1, 9)), 3)
     change(model)
     steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
-    assert device.captures == 2
+    assert len(recorded) == 2
     assert_right(model, state)
 
 
 @pytest.mark.parametrize("change", ATTRIBUTE_CHANGES)
-def test_a_graph_does_not_outlive_any_other_attribute(device, monkeypatch, change):
+def test_a_graph_does_not_outlive_any_other_attribute(recorded, monkeypatch, change):
     model = with_attributes(monkeypatch)
     steps(cachekit.prefill(model, tokens(1, 9)), 3)
     ATTRIBUTE_CHANGES[change](model.model.layers[2].mlp)
     for _ in range(2):
         steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
         assert_right(model, state)
-    assert device.captures == 2
+    assert len(recorded) == 2
 
 
 @pytest.mark.parametrize(
     ("scale", "captures"), [(lambda n: 1 + (n > 14), 2), (lambda n: n / 4, 4)], ids=["once", "ever"]
 )
-def test_an_override_that_sets_a_number_is_followed(device, scale, captures):
+def test_an_override_that_sets_a_number_is_followed(recorded, scale, captures):
     model, ids = zoo.tiny_model("llama"), tokens(1, 9)
     prepare = model.prepare_inputs_for_generation
 
@@ -294,7 +294,7 @@ def test_an_override_that_sets_a_number_is_followed(device, scale, captures):
     model.prepare_inputs_for_generation = scaling
     list(cachekit.decode(state := cachekit.prefill(model, ids), max_new_tokens=10))
     close(state.logits, model.generate(ids, **{**FIVE, "max_new_tokens": 11}).logits[-1])
-    assert device.captures == captures
+    assert len(recorded) == captures
 
 
 def test_autocast_replays(device):

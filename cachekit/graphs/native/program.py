@@ -60,6 +60,8 @@ class Program:
         outside = [buffer for buffer in last_use if is_outside(buffer) and buffer not in given]
         # Held only during a run, or a model that moves would leave its old weights behind.
         self._outside, self._sizes = [own.storage for own in outside], [own.nbytes for own in outside]
+        if None in map(call, self._outside):  # type: ignore[arg-type]
+            raise Unrecordable("it makes a tensor in a way that torch does not show")
         self._constants = [own.kept for own in outside]
         self._places = {buffer: (base, 0) for base, buffer in enumerate(given + outside, _ARENA + 1)}
         self._result, self.arena_bytes, self._bases = result, 0, _ARENA + 1 + len(self._places)

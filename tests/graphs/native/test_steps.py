@@ -217,8 +217,9 @@ def own_code(model, change):
         lambda x: x * torch.tensor([x.sum()]),
         lambda x: x * x[x > 0].mean(),
         lambda x: x + 0 * torch.rand(1),
+        lambda x: x * torch.frombuffer(bytearray([2]), dtype=torch.uint8),
     ],
-    ids=["item", "tolist", "numpy", "tensor", "mask", "random"],
+    ids=["item", "tolist", "numpy", "tensor", "mask", "random", "buffer"],
 )
 def test_a_step_that_reads_its_data_is_eager_without_a_word(model, change):
     found = []
