@@ -63,7 +63,8 @@ def following():
             try:
                 yield
             finally:
-                del forwards[len(forwards) if only_on_error else count :]  # a check's forward is no part of the text
+                if not only_on_error:  # a check's forward is no part of the text
+                    forwards[count:], last[0] = [], None
 
     def adding(write, layer, keys, values, **options):
         if write.new > SHORT_STEP and write.before.layout.paging.packing:  # it may keep no exact copy

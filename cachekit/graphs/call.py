@@ -1,7 +1,7 @@
 """One step on one cache: what a graph is given, and how its result becomes part of the cache."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from operator import attrgetter, ge
 from typing import Any
@@ -122,13 +122,17 @@ class StepCall:
     def taken_back(self, only_on_error: bool = False) -> Iterator[None]:
         undo, undoes = self.core.layers_undo_point(), True
         self._read_cache()
-        try:
-            yield
-            undoes = not only_on_error
-        finally:
-            if undoes:
-                undo()
-                self._read_cache()
+        tracks = () if only_on_error else self.core.pager.tracks
+        with ExitStack() as withheld:
+            for page in {page for track in tracks for page in track.exact.pages[-1:]}:
+                withheld.enter_context(page.withheld())
+            try:
+                yield
+                undoes = not only_on_error
+            finally:
+                if undoes:
+                    undo()
+                    self._read_cache()
 
     def eager_logits(self) -> torch.Tensor:
         """Changes nothing. Call it outside a verdict's guard, as an error here is no graph's fault."""

@@ -195,15 +195,13 @@ class Recorder(TorchDispatchMode):
 
         def named(value: Any) -> Any:
             if isinstance(value, View):
-                own = value.buffer
-                if own.kept is not None:
+                if (own := value.buffer).kept is not None:
                     return own.kept.tolist(), value[1:]
-                return places.setdefault(own, len(places) if own.is_own else id(own.storage and own.storage())), value[
-                    1:
-                ]
+                name = len(places) if own.is_own else id(own.storage and own.storage())
+                return places.setdefault(own, name), value[1:]
             if isinstance(value, dict):
                 return {name: named(own) for name, own in value.items()}
-            return list(map(named, value)) if isinstance(value, list | tuple) else value
+            return list(map(named, value)) if isinstance(value, list | tuple) else getattr(value, "variant", value)
 
         return xxhash.xxh3_128_hexdigest(repr(named(self.entries)).encode())
 

@@ -74,7 +74,9 @@ class Replay:
             return self(call)
         expected = None if is_native else call.eager_logits()
         with _guard(kind), call.taken_back(only_on_error=True):
-            if self._digest_of(call) != self._digest:
+            with call.taken_back():
+                digest = self._digest_of(call)
+            if digest != self._digest:
                 fault = Unrecordable if self.graph.may_fail else ArithmeticError  # its shapes may follow the data
                 raise fault("its operators or their numbers differ from one step to the next")
             if (logits := self(call)) is not None:
@@ -135,7 +137,8 @@ def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | 
     with _guard(kind), no_collection():
         if not (program or step.reach or (form := shared_verdict(call, "masked", call.layouts, call.new > 1)).passed):
             check_form(call, step, form)
-        replay = Replay(call, step, program)
+        with call.taken_back():
+            replay = Replay(call, step, program)
         with _lock:
             known[key] = replay
         if replay.verdict.passed:

@@ -6,7 +6,8 @@ A page is an ordinary tensor, so it goes when its last holder does.
 import os
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -73,6 +74,16 @@ class Page(Shared):
             return False
         self._used.add(stop)
         return True
+
+    @contextmanager
+    def withheld(self) -> Iterator[None]:
+        """Whoever goes on meanwhile copies it. So a trial that is taken back leaves the free slots to the real step."""
+        held = [used for used in list(self._used) if self.claim(used, self.shape.tokens + 1)]
+        try:
+            yield
+        finally:
+            for used in held:
+                self.claim(self.shape.tokens + 1, used)
 
     def field(self, name: str) -> torch.Tensor:
         """`[layers, heads, ...]`"""

@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 
 import cachekit
 from cachekit import Batcher, CacheError
+from cachekit.engine.shortcuts import processed
 from tests import media_zoo, zoo
 from tests.batching.helpers import SAMPLED, Meter, alone, assert_as_alone, ids, predictions, seeded, words
 from tests.helpers import MEMORY, close, fed, forwards, longrope, lora, steer, tiny, watching
@@ -38,13 +38,12 @@ def test_like_settings_are_sampled_together():
     batcher, rows = Batcher(tiny("llama"), **NO_END, **SAMPLED), []
     for number in range(6):
         batcher.add(ids(6, number), generator=seeded(number), temperature=[0.5, 2.0][number % 3 == 0])
-    warp = transformers.TemperatureLogitsWarper.__call__
 
-    def noting(rule, history, scores):
+    def noting(rules, history, scores):
         rows.append(len(scores))
-        return warp(rule, history, scores)
+        return processed(rules, history, scores)
 
-    with mock.patch.object(transformers.TemperatureLogitsWarper, "__call__", noting):
+    with mock.patch("cachekit.engine.sampler.processed", noting):
         batcher.run()
     assert Counter(rows) == {2: 8, 4: 8}
 
