@@ -6,6 +6,8 @@ turns the report into a table.
 
 NAMES = {
     "engines": "A step beside stock, llama.cpp and CTranslate2.",
+    "replies": "Real replies to twelve tasks, with and without lookahead, and beside llama.cpp.",
+    "chat": "What conversations gain and cost.",
     "first_call": "A process's first call, with and without kernels on disk.",
     "prefill": "The time from a prompt to its first token.",
     "reuse": "The first token after a long shared prefix.",

@@ -74,7 +74,7 @@ def by_transformers(model, inputs, case, **options):
 
 
 def by_cachekit(*args, **options):
-    with cachekit.patch(strict=True):
+    with cachekit.patch(strict=True, lookahead=False):
         return by_transformers(*args, **options)
 
 

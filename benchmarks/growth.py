@@ -23,7 +23,7 @@ ROLLING, TURNS = 1024, 20
 def growing(label, name, options):
     """A state at each length. They then take turns to step."""
     model, states = zoo.tiny_model(name, window=512, num_hidden_layers=2), {}
-    state = cachekit.prefill(model, tokens(1, 1), **options)
+    state = cachekit.prefill(model, tokens(1, 1), lookahead=False, **options)
     for length in LENGTHS:
         state.extend(tokens(1, length - state.length))
         states[f"{label}, {length:,} tokens"] = state.fork()
@@ -37,7 +37,10 @@ def growing(label, name, options):
 def rolling():
     """A state at each of three ages. They then take turns to decode through two rolls."""
     model = zoo.tiny_model("gpt2", max_position_embeddings=ROLLING, num_hidden_layers=2)
-    state, states = cachekit.prefill(model, tokens(1, ROLLING), cache_config={"rolling_length": ROLLING}), {}
+    state, states = (
+        cachekit.prefill(model, tokens(1, ROLLING), lookahead=False, cache_config={"rolling_length": ROLLING}),
+        {},
+    )
     for age in range(1, TURNS + 1):
         if age in (1, TURNS // 2, TURNS):
             states[f"rolling, after {age * ROLLING:,}"] = state.fork()

@@ -80,12 +80,14 @@ def server(path, options, threads=1):
         connection.request(*request)
         return json.load(connection.getresponse())
 
-    def complete(ids, new, reuse=False):
+    def complete(ids, new, reuse=False, **options):
         greedy = {"samplers": ["top_k"], "top_k": 1, "ignore_eos": True, "return_tokens": True}
         reply = send(
-            "POST", "/completion", json.dumps({"prompt": ids, "n_predict": new, "cache_prompt": reuse} | greedy)
+            "POST",
+            "/completion",
+            json.dumps({"prompt": ids, "n_predict": new, "cache_prompt": reuse} | greedy | options),
         )
-        assert reply.get("tokens_predicted") == new, reply
+        assert reply.get("tokens_predicted") == new or reply.get("stop_type") == "eos", reply
         return reply
 
     options += f" --port {port} --host 127.0.0.1 -t {threads} --cache-ram 0"

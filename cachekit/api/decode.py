@@ -21,6 +21,7 @@ from cachekit.prompts.prompt import Prompt
 
 _ELSEWHERE = {
     "compile": "Pass it to prefill, or pass compile_config=transformers.CompileConfig() here.",
+    "lookahead": "Pass it to prefill.",
     "prefix_allowed_tokens_fn": "Pass it to state.generate, or a PrefixConstrainedLogitsProcessor here.",
     "assistant_model": "Pass it to state.generate.",
     "streamer": "It yields the tokens itself; state.generate takes a streamer.",

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from cachekit.api.state import DecodeState
 from cachekit.engine.engine import Engine
+from cachekit.engine.lookahead import lookahead_for
 from cachekit.engine.prefill import Prefilled, first_that_fits, prefill_cache, usable_contents
 from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.runner import compiling_for
@@ -37,6 +38,7 @@ def prefill(
     cache: Any = None,
     generation_config: GenerationConfig | None = None,
     compile: Compile = None,
+    lookahead: bool | None = None,
     **model_inputs: Any,
 ) -> DecodeState:
     """Run a prompt through `model` once, and return a `DecodeState` to go on from.
@@ -51,10 +53,13 @@ def prefill(
     - `cache`: an empty cachekit cache, or one that cachekit has filled. What it holds of this prompt is kept.
     - `compile`: True compiles the decode step at its first use, "background" does so in a child process, and False
       keeps it eager, with no replay.
+    - `lookahead`: a step also feeds a guess at the next tokens, which then need no forward if it was right. By default
+      it does so where steps are replayed on a CPU.
 
     A model that cachekit cannot serve raises `CacheError` with the reason.
     """
-    return run_prefill(model, input_ids, attention_mask, cache, generation_config, compile, model_inputs)[0]
+    given = input_ids, attention_mask, cache, generation_config, compile, model_inputs
+    return run_prefill(model, *given, lookahead=lookahead)[0]
 
 
 def run_prefill(
@@ -67,6 +72,7 @@ def run_prefill(
     model_inputs: dict[str, Any],
     store: Prefixes | None = None,
     progress: Callable[[int], None] | None = None,
+    lookahead: bool | None = None,
 ) -> tuple[DecodeState, int]:
     """Also returns the number of tokens that it did not have to compute."""
     inputs = dict(model_inputs)
@@ -96,9 +102,10 @@ def run_prefill(
     held = usable_contents(profile.model, cache, prompt, profile.watch.identify())
     if was_built:
         check_rolls_as(cache.plan.sizing, generation_config)
-    decoding = (engine := Engine.of(profile, cache, chunk=chunk)).compiled(compiling)
+    engine, scope = Engine.of(profile, cache, chunk=chunk), store and store.scopes.name
+    ahead = lookahead_for(profile, cache.plan, lookahead, store.corpus_of(profile, scope) if store else None)
+    decoding = replace(engine, lookahead=ahead).compiled(compiling)
     prefilling = replace(engine, output_flags=output_flags, progress=progress)
-    scope = store and store.scopes.name
     if store is not None and store.warn_if_unusable(profile, prompt.rows, scope):
         store.count(reused=0)
         store = None

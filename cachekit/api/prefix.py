@@ -96,10 +96,11 @@ class PrefixCache:
         *,
         generation_config: GenerationConfig | None = None,
         compile: Compile = None,
+        lookahead: bool | None = None,
         **model_inputs: Any,
     ) -> DecodeState:
         """`cachekit.prefill`, starting each row from its longest stored prefix and storing the result."""
         if "cache" in model_inputs or "past_key_values" in model_inputs:
             raise CacheError("PrefixCache.prefill builds the cache itself. Describe it with generation_config.")
         given = input_ids, attention_mask, None, generation_config, compile, model_inputs
-        return run_prefill(model, *given, store=self.prefixes)[0]
+        return run_prefill(model, *given, store=self.prefixes, lookahead=lookahead)[0]

@@ -135,15 +135,16 @@ def _prepare(
         blocks = Blocks(packing.block, packing.channels(value_width), *bits)
         packed = _described(columns.sinks) + _described(columns.blocks)
         stretch = STRETCH // packing.block * packing.block
-    tiles, rows = tiles_for(heads // kv_heads * new)
     causal = causal and (new > 1 or window > 0)  # else it hides nothing
+    by_token = causal and new > 1 and window > 0
+    tiles, rows = tiles_for(heads // kv_heads * (1 if by_token else new))
     variant = AttentionVariant(
-        DTYPES[dtype], width, value_width, rows, mask, causal, softcap, sinks, blocks, columns.has_survivors
+        DTYPES[dtype], width, value_width, rows, mask, causal, softcap, sinks, blocks, columns.has_survivors, by_token
     )
     if (kernel := compiler.kernel_for(variant)) is None:
         return None
     team = compiler.thread_team()
-    sizes = batch, kv_heads, heads // kv_heads, new, tiles, stretch, span.count, window
+    sizes = batch, kv_heads, heads // kv_heads, new, tiles * (new if by_token else 1), stretch, span.count, window
     survivors = ((_described(columns.survivors) if columns.has_survivors else ()) + _NO_SURVIVORS)[: len(_NO_SURVIVORS)]
     arguments = FORWARD_ARGUMENTS.pack(0, 0, 0, team, *sizes, *_described(columns.exact), *packed, *survivors)
     new_tokens = (batch, kv_heads, new, width), (batch, kv_heads, new, value_width), dtype, dtype

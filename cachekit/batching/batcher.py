@@ -12,6 +12,7 @@ from cachekit.batching.job import Job, Reason
 from cachekit.batching.memory import Budget
 from cachekit.batching.scheduler import Scheduler
 from cachekit.engine.engine import Engine
+from cachekit.engine.lookahead import lookahead_for
 from cachekit.engine.runner import compiling_for
 from cachekit.errors import CacheError, byte_count, whole_number
 from cachekit.graphs.settings import Compile
@@ -35,7 +36,7 @@ class Batcher:
     - `max_bytes`: the most memory for keys, values and recurrent state. By default a share of what is free.
     - `max_rows`: the most requests that run at a time. By default 64 on a CPU and 256 elsewhere.
     - `prefix_cache`: a `PrefixCache`, to reuse the prompts and replies of requests that have ended.
-    - `compile`: as for `prefill`. `tokenizer`: needed for `stop_strings`.
+    - `compile` and `lookahead`: as for `prefill`. `tokenizer`: needed for `stop_strings`.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Batcher:
         max_rows: int | None = None,
         prefix_cache: Any = None,
         compile: Compile = None,
+        lookahead: bool | None = None,
         tokenizer: Any = None,
         **overrides: Any,
     ) -> None:
@@ -57,7 +59,8 @@ class Batcher:
             raise CacheError("Each rank has other free memory, and all must run the same requests. Pass max_bytes.")
         self.intake = Intake(profile, generation_config, overrides, tokenizer)
         plan = make_plan(profile.model, memory_of(options := self.intake.options))
-        engine = Engine.of(profile, build_cache(profile.model, plan.unreserved()), chunk=options.prefill_chunk_size)
+        cache, ahead = build_cache(profile.model, plan.unreserved()), lookahead_for(profile, plan, lookahead)
+        engine = Engine.of(profile, cache, chunk=options.prefill_chunk_size, lookahead=ahead)
         engine = engine.compiled(compiling_for(profile, compile, options))
         self.scheduler = Scheduler(engine, Budget(engine, max_bytes, reserves=plan.sizing.reserved), max_rows, store)
         self._turn, self._news = threading.RLock(), threading.Condition()

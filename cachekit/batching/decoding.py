@@ -1,16 +1,13 @@
 """The part of a round that makes tokens: one for each request, and more where its draft was right."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
-from itertools import compress
-
-import torch
+from contextlib import suppress
 
 from cachekit.batching.choice import Choice
 from cachekit.batching.drafts import proposals
 from cachekit.batching.job import Job, feed_jobs
 from cachekit.engine.chunks import gains_from_padding
-from cachekit.engine.engine import Engine, Verification
+from cachekit.engine.engine import Engine
 from cachekit.engine.regime import needs_own_forwards
 from cachekit.memory.sequence import Sequence
 
@@ -32,17 +29,21 @@ class Decoding:
         self.isolating(self._speculate, [job for job in jobs if self._room_for_drafts(job)])
         jobs = [job for job in jobs if job not in self._moved]
         self.isolating(self._feed, [job for job in jobs if job.sequence.length < job.total])
-        ready = {job: job.sequence.logits for job in jobs if not job.reason and job.sequence.length == job.total}
-        # A choice needs no isolating: a job's own rule that raises ends that job, and a shared one all who share it.
-        choice = Choice({job: logits for job, logits in ready.items() if logits is not None}, self.engine.device)
+        choice = self._choice([job for job in jobs if not job.reason and job.sequence.length == job.total])
         ahead = self._run_ahead(choice) if self.engine.can_run_ahead else {}
         choice.record()
         for job, sequence in ahead.items():
             if job.total == sequence.length:
                 job.sequence = sequence
 
+    def _choice(self, jobs: list[Job]) -> Choice:
+        """It needs no isolating: a job's own rule that raises ends that job, and a shared one all who share it."""
+        ready = {job: logits for job in jobs if (logits := job.sequence.logits) is not None}
+        return Choice(ready, self.engine.device)
+
     def _feed(self, jobs: list[Job]) -> None:
-        feed_jobs(self.engine, {job: job.total for job in jobs})
+        most_guessed = 0 if any(job.drafter for job in jobs) else min(job.remaining - 1 for job in jobs)
+        feed_jobs(self.engine, {job: job.total for job in jobs}, min(most_guessed, self.longest_draft))
 
     def _run_ahead(self, choice: Choice) -> dict[Job, Sequence]:
         """Launch the next step before its tokens reach the host."""
@@ -71,10 +72,12 @@ class Decoding:
         drafts = proposals(counts, self.profile)
         for group in self._padded_groups(drafts):
             count = len(drafts[group[0]])
-            rows = [job.row.extended([*drafts[job], *[job.row.ids[-1]] * count][:count]) for job in group]
-            with closing(self.engine.verify(rows, [job.sequence for job in group])) as forwards:
-                for forward in forwards:
-                    self._accept(forward, {group[place]: drafts[group[place]] for place in forward.places})
+            filled = [[*drafts[job], *[job.row.last] * count][:count] for job in group]
+            rows, sequences = [job.row for job in group], [job.sequence for job in group]
+            longer = self.engine.extend(rows, sequences, drafts=dict(enumerate(filled)))
+            for job, sequence in zip(group, longer, strict=True):
+                job.take(sequence, job.sequence.length)
+            self._accept({job: drafts[job] for job in group})
 
     def _padded_groups(self, drafts: dict[Job, list[int]]) -> Iterator[list[Job]]:
         """Each has its longest draft first. Jobs with no draft may be left for the plain step."""
@@ -92,19 +95,17 @@ class Decoding:
         for job in jobs:
             job.drafter.learn(job.drafter.count, 0)
 
-    def _accept(self, forward: Verification, drafts: dict[Job, list[int]]) -> None:
-        """Each token is chosen as without a draft. While it is the draft's, the logits after it are at hand."""
-        places = {job: place for place, job in enumerate(drafts)}
-        # A drafted token that overflows spoils the tokens before it too. Such a job takes a plain step instead.
-        is_finite = (forward.logits.amax((1, 2)) < torch.inf).tolist()
-        going, accepted = list(compress(drafts, is_finite)), dict.fromkeys(drafts, 0)
+    def _accept(self, drafts: dict[Job, list[int]]) -> None:
+        """Each token is chosen as without a draft. While it is the draft's, the engine has the logits after it."""
+        going, accepted = list(drafts), dict.fromkeys(drafts, 0)
         self._moved.update(going)
-        for at in range(forward.logits.shape[1]):
-            Choice({job: forward.logits[places[job], at] for job in going}, self.engine.device).record()
+        for at in range(max(map(len, drafts.values())) + 1):
+            self._choice(going).record()
             going = [job for job in going if not job.reason and [job.generated[-1].token] == drafts[job][at : at + 1]]
-            accepted |= dict.fromkeys(going, at + 1)
             if not going:
                 break
-        for job, sequence in zip(drafts, forward.sequences([count + 1 for count in accepted.values()]), strict=True):
-            job.sequence = sequence if job in self._moved else job.sequence
+            accepted |= dict.fromkeys(going, at + 1)
+            self._feed(going)
+        for job in drafts:
+            self.engine.lookahead.give_up(job.sequence)
             job.drafter.learn(len(drafts[job]), accepted[job])

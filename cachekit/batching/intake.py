@@ -11,10 +11,10 @@ from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 from cachekit.batching.drafts import Drafter, DraftModel, drafter_for
 from cachekit.batching.job import Job
 from cachekit.batching.sampler import JobSampler
-from cachekit.engine.engine import why_no_drafts
 from cachekit.engine.rolling import check_can_roll, rolled_prompt
 from cachekit.engine.rules import check_generator, check_honoured, rules_for
 from cachekit.engine.state import InnerState
+from cachekit.engine.verification import why_no_drafts
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.contents import Contents
 from cachekit.memory.sequence import EMPTY, trimmed
@@ -28,7 +28,7 @@ from cachekit.prompts.prompt import Prompt, rows_of
 from cachekit.prompts.source import encoded_prompt, padded_source
 from cachekit.store.prefixes import Prefixes
 
-_FOR_ALL = CACHE_OPTIONS | {"compile", "compile_config", "disable_compile", "tokenizer", "prefix_cache"}
+_FOR_ALL = CACHE_OPTIONS | {"compile", "compile_config", "disable_compile", "tokenizer", "prefix_cache", "lookahead"}
 _ONE_ROW = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask")
 
 
@@ -90,6 +90,7 @@ class Intake:
         ]
         start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
         job = Job(rows_of(kept)[0], sampler, start, store and store.scopes.name)
+        job.prompt.corpus = store and store.corpus_of(profile, job.scope)
         job.version, job.maker = profile.watch.latest, contents.identity if contents else None
         if prompt.source and not contents:
             job.maker = self._encoder = profile.watch.identify(self._encoder)

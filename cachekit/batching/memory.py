@@ -151,11 +151,14 @@ class Budget:
         return spare
 
     def longest_draft(self, jobs: Collection[Job], common: CommonPrefixes) -> int:
-        """Drafts get what room is left, and so never keep a request from running."""
-        count = max((min(job.drafter.count, job.remaining - 1) for job in jobs if job.drafter), default=0)
+        """Drafts and guesses get what room is left, and so never keep a request from running."""
+        count = max((min(self._most_ahead(job, len(jobs)), job.remaining - 1) for job in jobs), default=0)
         while count > 0 and self.spare(jobs, common, count) < 0:
             count //= 2
         return count
+
+    def _most_ahead(self, job: Job, rows: int = 1) -> int:
+        return job.drafter.count if job.drafter else self.engine.lookahead.most_guessed(self.engine, rows)
 
     def longest_chunk(self, job: Job, count: int) -> int:
         """For a job that runs alone. A forward holds its tokens exact and whole, until they are packed or dropped."""
@@ -189,7 +192,7 @@ class Budget:
         need, length = 0.0, max(job.sequence.length, job.awaited)
         if job.is_prefilling:  # room for its next step too, or it might be set aside as soon as it is computed
             need, length = self._sizes.growth(job.prompt, length, max(job.total - length, 1)), job.total
-        drafts = min(job.drafter.count, job.remaining, drafts) if job.drafter and not job.is_prefilling else 0
+        drafts = min(self._most_ahead(job), job.remaining, drafts) if drafts and not job.is_prefilling else 0
         ahead = self.plan.sizing.held(job.total + job.remaining) - job.total
         ahead = ahead if self.reserves else drafts or self._has_graphs
         need += self._sizes.growth(job.prompt, length, max(job.total + ahead - length, 1))

@@ -123,7 +123,10 @@ def run(
     command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
     *,
     store: Annotated[
-        int | None, size_option(help="Keep this much of prefixes in each process's memory; with --store-dir, 1GiB.")
+        int | None,
+        size_option(
+            help="Keep this much of any prefixes in each process; with --store-dir, 1GiB. 0 keeps no conversations."
+        ),
     ] = None,
     folder: StoreFolder,
     nbits: Bits = None,
@@ -140,7 +143,7 @@ def run(
     directory = folder.store_dir and str(Path(folder.store_dir).expanduser().absolute())
     store = STORE_BYTES if store is None and directory else store
     prefixes = {"max_bytes": store, "directory": directory, "max_disk_bytes": folder.store_disk}
-    run_command(command, options, None if store is None else prefixes, log)
+    run_command(command, options, None if store is None else bool(store or directory) and prefixes, log)
 
 
 @app.command()

@@ -1,7 +1,7 @@
-"""Gives rows more tokens, for a state, a patched call and a batcher: `Engine.extend`, and `verify` for drafts."""
+"""Gives rows more tokens, for a state, a patched call and a batcher: `Engine.extend`."""
 
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from math import inf
 
 import numpy as np
@@ -9,19 +9,20 @@ import torch
 import torch.nn.functional as F
 
 from cachekit.engine.forwards import ForwardPlanner, Goals, Scorer, checkpoint_is_due
+from cachekit.engine.lookahead import Guesses, Lookahead, Note
 from cachekit.engine.regime import in_lockstep, needs_own_forwards, regimes, room_in_regime
 from cachekit.engine.runner import Batch, Runner
+from cachekit.engine.verification import Answers, Verification
 from cachekit.hf.contents import Contents
 from cachekit.memory.allocation import to_device
 from cachekit.memory.sequence import Regime, Sequence, trimmed
-from cachekit.model.profile import Profile
-from cachekit.plan.plan import CachePlan
 from cachekit.prompts.checks import check_fits
 from cachekit.prompts.prompt import Prompt, Row, rows_of
 
 _PLAIN = Regime()
 
 
+@dataclass(frozen=True, eq=False)
 class Engine(Runner):
     """Decides which forwards give rows their tokens.
 
@@ -31,6 +32,8 @@ class Engine(Runner):
     It works in the cache's layers. If a caller can see those, use it inside `Core.commit` or `Core.running`, which
     show the cache's contents there again afterwards.
     """
+
+    lookahead: Lookahead = field(default_factory=Lookahead)
 
     def extend(
         self,
@@ -42,22 +45,76 @@ class Engine(Runner):
         marks: list[list[int]] | None = None,
         scorers: list[Scorer] | None = None,
         arriving: torch.Tensor | None = None,
+        drafts: Guesses | None = None,
+        most_guessed: float = inf,
     ) -> list[Sequence]:
         """Each row's sequence at its length in `goals`, by default with all its tokens. The old ones stay as they are.
 
         `prompt` is theirs if they are the rows of one. `marks` and `scorers` are as for `ForwardPlanner`, and
         `arriving` is for `run_ahead`.
+
+        Behind one token for each row, it may feed equally many more: the caller's `drafts`, or up to `most_guessed` of
+        its own. Later calls then need no forward for as long as they bring those tokens.
         """
         result = list(sequences)
         if goals is None:
             goals = {index: row.total for index, row in enumerate(rows)}
         going = [index for index, goal in goals.items() if result[index].length < goal]
-        lack_one = arriving is None and all(rows[index].total == result[index].length + 1 for index in going)
-        is_step = arriving is not None or (lack_one and scorers is None and self._can_step(rows, result, going))
-        if not is_step:
+        if arriving is not None:
+            return self._step(rows, result, going, prompt, arriving)
+        if not going or scorers is not None or any(rows[index].total != result[index].length + 1 for index in going):
             return self._planned(rows, result, goals, prompt, marks, scorers)
 
-        # A step: one token for each row, in one forward. It needs no plan, and reads no earlier token.
+        notes = dict(zip(going, self.lookahead.take_notes(self, rows, result, going), strict=True))
+        if not drafts and all(note.answers for note in notes.values()):
+            return self._answered(result, notes)
+        for note in notes.values():
+            if note.answers:
+                note.answers.give_up()
+        if (is_step := self._can_step(rows, result, going)) and not drafts and most_guessed:
+            room = min(self.room(max(rows[index].total for index in going)), most_guessed)
+            guesses = self.lookahead.guesses(self, list(notes.values()), [result[index] for index in going], room)
+            drafts = dict(zip(going, guesses, strict=False))
+        if drafts and (answered := self._fed_ahead(rows, result, drafts, notes)):
+            return answered
+        if not is_step:
+            return self._planned(rows, result, goals, prompt, marks, scorers)
+        self._step(rows, result, going, prompt)
+        for index, note in notes.items():
+            self.lookahead.leave(result[index], Note(note.trail))
+        return result
+
+    def _answered(self, sequences: list[Sequence], notes: dict[int, Note]) -> list[Sequence]:
+        """A step from what an earlier forward has computed."""
+        for index, (trail, answers, made_under) in notes.items():
+            assert answers is not None
+            sequences[index], rest = answers.next(sequences[index])
+            self.lookahead.leave(sequences[index], Note(trail, rest, made_under))
+        self.cache.core.computed += len(notes)
+        return sequences
+
+    def _fed_ahead(
+        self, rows: list[Row], sequences: list[Sequence], guesses: Guesses, notes: dict[int, Note]
+    ) -> list[Sequence] | None:
+        """A step with those tokens behind each row's last. None if it must be taken again without them."""
+        longer = [row.extended(guesses[index]) if index in guesses else row for index, row in enumerate(rows)]
+        planner, fed = ForwardPlanner(self, longer, sequences), dict[int, Answers]()
+        for stops in list(planner.batches({index: longer[index].total for index in guesses})):
+            forward = Verification(self, *planner.open(stops, is_draft=True)[:2])
+            fed |= {i: Answers(forward, place, [rows[i].last, *guesses[i]]) for place, i in enumerate(stops)}
+        if not all(answers.forward.is_finite[answers.row] for answers in fed.values()):
+            return None
+        return self._answered(sequences, {i: self.lookahead.with_answers(self, notes[i], fed[i]) for i in guesses})
+
+    def _step(
+        self,
+        rows: list[Row],
+        result: list[Sequence],
+        going: list[int],
+        prompt: Prompt | None,
+        arriving: torch.Tensor | None = None,
+    ) -> list[Sequence]:
+        """One token for each row that is `going`, in one forward. It needs no plan, and reads no earlier token."""
         places = self.places(going, len(rows) if prompt else None)
         live = {index: result[index] for index in going}
         shown = [None if index is None else live.get(index) for index in places]
@@ -141,7 +198,7 @@ class Engine(Runner):
 
     def room(self, length: int) -> float:
         """How many tokens may follow `length` in one forward."""
-        limit = min(self.profile.context or inf, self.cache.plan.sizing.limit or inf)
+        limit = min(self.profile.most_tokens or self.profile.context or inf, self.cache.plan.sizing.limit or inf)
         return min(limit - length, room_in_regime(self.profile, length))
 
     # The rows of one prompt.
@@ -168,12 +225,14 @@ class Engine(Runner):
             if cache.plan.sizing.limit or prompt.media or prompt.two_way:
                 check_fits(profile, cache.plan, prompt)
             sequences = self.extend(rows_of(prompt), contents.sequences, prompt=prompt, marks=marks)
-        for index, own in enumerate(sequences) if keeps_checkpoints else ():
+        fed = tuple(sequences)
+        for index, own in enumerate(fed) if keeps_checkpoints else ():
             if missing[index] and checkpoint_is_due(cache, own, own.length):
                 sequences[index] = own.checkpointed()
         contents = contents.computed(
             tuple(sequences) if all(missing) else trimmed(sequences), profile.why_no_padding(prompt.length)
         )
+        self.lookahead.follow(fed, contents.sequences)
         cache.core.reserve(contents)
         return contents
 
@@ -208,46 +267,6 @@ class Engine(Runner):
             return self.extend(rows, held, goals, prompt=prompt, arriving=tokens)
         except torch.OutOfMemoryError:  # it may be the last token, which needs no forward
             return None
-
-    # Drafts.
-
-    def verify(self, rows: list[Row], sequences: list[Sequence]) -> Generator["Verification", None, None]:
-        """Forwards for rows that each lack equally many tokens. Take each one's `sequences` before the next."""
-        planner = ForwardPlanner(self, rows, sequences)
-        try:
-            for stops in list(planner.batches({index: row.total for index, row in enumerate(rows)})):
-                yield Verification(self, list(stops), *planner.open(stops, is_draft=True)[:2])
-        finally:
-            self.cache.core.stop_recording()
-
-
-class Verification:
-    """One forward with drafts, of which each row then keeps as much as was right.
-
-    `places` are those of its rows among the ones given, and `logits` are `[rows, count, vocab]`.
-    """
-
-    def __init__(self, runner: Runner, places: list[int], batch: Batch, stop: int) -> None:
-        self.places, self._core, self._batch, self._count = places, runner.cache.core, batch, stop - batch.start
-        runner.cache.activate_past_recording(recurrent_states_to_keep=self._count - 1)
-        self.logits = runner.forward(batch, stop, keep=self._count)[: len(places)]
-
-    def sequences(self, kept: list[int]) -> list[Sequence]:
-        """With that many of the forward's tokens in each row."""
-        undone = [self._count - count for count in kept] + [0] * (len(self._batch.rows) - len(kept))
-        for part in self._core.parts().values() if any(undone) else ():
-            part.take_back(undone)
-        longer = self._core.collect(self._batch.sequences, self._batch.stored_pads)
-        return [own.taken_back(count) if count else own for own, count in zip(longer, undone, strict=True) if own]
-
-
-def why_no_drafts(profile: Profile, plan: CachePlan) -> str | None:
-    """Against taking back some tokens of a forward, and in each row another number."""
-    if profile.traits.no_rollback:
-        return f"{profile.name} cannot take a draft back"
-    if plan.why_stock_layers:
-        return f"{plan.why_stock_layers}, and those take back as much in every row"
-    return profile.why_two_way or profile.why_fed_as_given()
 
 
 def read_back(*tensors: torch.Tensor) -> Callable[[], torch.Tensor]:

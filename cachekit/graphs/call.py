@@ -14,11 +14,11 @@ from cachekit.graphs import ops
 from cachekit.graphs.autocast import autocast_dtype, autocast_within
 from cachekit.graphs.limits import reach_for
 from cachekit.graphs.recorder import StepInputs
-from cachekit.graphs.traced import Step, held_tensors
+from cachekit.graphs.traced import PAST, Step, held_tensors
 from cachekit.hf.core import Core
 from cachekit.memory.allocation import to_device
 from cachekit.memory.group import Write
-from cachekit.memory.parts import Tensors
+from cachekit.memory.parts import FixedState, Tensors
 from cachekit.model.profile import Encoded, Profile
 
 Forward = Callable[[], torch.Tensor]
@@ -46,7 +46,7 @@ class StepCall:
 
     def _read_cache(self) -> None:
         self.groups = sorted(self.core.pager.distinct(), key=attrgetter("layers"))
-        self.state, self.constants = held_tensors(self.core, self.encoded)
+        self.state, self.constants = held_tensors(self.core, self.encoded, self.new - 1)
 
     # What a graph of it depends on.
 
@@ -112,8 +112,10 @@ class StepCall:
         """Keep the real tokens among the `count` that were written, and return their logits."""
         pager, extra = self.core.pager, count - self.new
         pager.regroup(list(pager.groups), [write.result(write.before.layers, extra) for write in writes])
-        for part in self.core.parts().values():  # a graph runs none of their Python
+        for path, part in self.core.parts().items():  # a graph runs none of their Python
             part.length = part.length and self.length + self.new
+            if self.new > 1 and isinstance(part, FixedState):
+                part.past = {name: list(self.state[f"{PAST}{path}/{name}"]) for name in part.tensors}
         return logits[:, :-extra] if extra else logits
 
     # Checking a graph against the eager step.

@@ -38,7 +38,8 @@ class Replay:
         """Captures `call`, and changes nothing: what the capture writes is dropped."""
         self.step, self.program, self.key, self.captured_at = step, program, _key(call, step, program), call.length
         self.graph: DeviceGraph | NativeGraph
-        self._bindings: Bindings | None = None
+        self.bindings: Bindings | None = None
+        self.is_invariant = False  # whether it serves every length, and a token's bits depend on no other in the step
         if (device := call.model.device).type in CAPTURERS:
             self.graph = DeviceGraph(*_recordable(call, step, program.forward if program else step), device)
             # What a compiler builds is checked in every process.
@@ -46,14 +47,15 @@ class Replay:
             self._digest = None if self.verdict.passed else self._digest_of(call)
         else:
             recorder = _recording(call, step)
-            self._bindings = Bindings(recorder.ran)
+            self.bindings = Bindings(recorder.ran)
             self.graph = NativeGraph(recorder, partial(new_verdict, call, "native"))
+            self.is_invariant = bool(step.reach) and not (self.graph.in_torch or call.state or call.constants)
             self.verdict = new_verdict(call, "replay", call.layouts, call.count > 1, bool(step.reach))
             self._digest = None if self.verdict.passed else recorder.digest()
 
     def __call__(self, call: StepCall) -> torch.Tensor | None:
         """Takes the step. None, with nothing changed, if the replay has turned out to be of no more use."""
-        if self._bindings and not self._bindings.hold:
+        if self.bindings and not self.bindings.hold:
             return self._drop(call)
         try:
             with call.taken_back(only_on_error=True) if self.graph.may_fail else nullcontext():

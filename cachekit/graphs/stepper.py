@@ -13,6 +13,7 @@ import torch
 
 from cachekit.errors import CacheError
 from cachekit.graphs.autocast import autocast_dtype, autocast_within
+from cachekit.graphs.bindings import Bindings
 from cachekit.graphs.call import Forward, StepCall
 from cachekit.graphs.capture import CAPTURERS
 from cachekit.graphs.limits import (
@@ -77,6 +78,8 @@ class Stepper:
         self.on_device = replays and self.kind in CAPTURERS  # then padding is free, and a replay runs beside the host
         self.is_native = replays and not self.on_device
         self.has_replayed = False  # whether the last step was a replay that needed no check
+        self.is_invariant = False  # as that replay is
+        self._bindings: Bindings | None = None  # and its functions
         self._rows = self._fillers = 0  # of the last step, and how many rows have only kept their place at that size
         self._like_steps = 0, 0  # the tokens of the last step, and how many in a row have had as many
         self._has_warned = False
@@ -97,7 +100,7 @@ class Stepper:
 
         `eager` does the same without a graph.
         """
-        self.has_replayed = False
+        self.has_replayed, self._bindings = False, None
         if (call := self._call_for(cache, tokens, positions, pads, encoded, eager)) is None:
             return eager()
         with torch.inference_mode(False), torch.no_grad(), self._autocast():
@@ -111,9 +114,19 @@ class Stepper:
 
     def _take(self, graph: Replay | Program, call: StepCall) -> torch.Tensor | None:
         if (logits := graph(call)) is not None:
-            self.has_replayed = isinstance(graph, Replay)
-            self.tally.replayed += 1
+            self._note(graph, isinstance(graph, Replay))
         return logits
+
+    def _note(self, graph: Replay | Program, has_replayed: bool) -> None:
+        self.has_replayed = has_replayed
+        self.tally.replayed += 1
+        if isinstance(graph, Replay):
+            self.is_invariant, self._bindings = graph.is_invariant, graph.bindings
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a function that the last step stood for has been replaced since."""
+        return bool(self._bindings and not self._bindings.hold)
 
     def rows_for(self, going: int, rows: int | None) -> int:
         """The size of a step's batch, of which a graph serves one. `rows` is None if rows come and go."""
@@ -144,9 +157,10 @@ class Stepper:
         eager: Forward,
     ) -> StepCall | None:
         core, length, new = cache.core, cache.get_seq_length(), tokens.shape[1]
-        # A graph leaves only the last recurrent state, so it cannot serve a step that may be taken back.
-        keeps_states = any(new > 1 or getattr(part, "depth", 0) for part in core.parts().values())
-        if max(pads) >= length or new > SHORT_STEP or keeps_states:
+        # Only a native graph leaves more than the last recurrent state: that after each token of a step with a draft.
+        depth = new - 1 if self.is_native or new == 1 else None
+        keeps_others = any(getattr(part, "depth", 0) != depth for part in core.parts().values())
+        if max(pads) >= length or new > SHORT_STEP or keeps_others:
             return None
         if (version := self.watch.latest) is not self._followed:
             self._follow(version)
@@ -230,8 +244,7 @@ class Stepper:
             if self.on_device and call.length == graph.captured_at:
                 return call.eager()
             if (logits := graph.run_first(call)) is not None:
-                self.has_replayed = self.is_native
-                self.tally.replayed += 1
+                self._note(graph, self.is_native)
         elif graph is not None:
             if program is not None or not self.compiling.mode:  # else a compiled step may yet take over
                 self._ready[self._key(call)] = graph

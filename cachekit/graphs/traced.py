@@ -1,7 +1,7 @@
 """A step as a function of tensors: its position is a tensor, and keys and values stay behind two operators."""
 
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,11 +12,14 @@ from cachekit.hf.core import Core
 from cachekit.hf.encoder_decoder import Crossed
 from cachekit.hf.layers.base import LAYERS
 from cachekit.hf.layers.cross import CrossLayer
+from cachekit.hf.layers.recurrent import RecurrentLayer
 from cachekit.hf.masks import LazyMask, Padding
 from cachekit.memory.parts import LazyPart, Tensors
 from cachekit.model.kinds import LayerSpec
 from cachekit.model.profile import Convention, Encoded
 from cachekit.model.storage import require_storage
+
+PAST = "past "  # before the name of a state, for room to write it after each of a step's tokens but the last
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,7 @@ class Step:
         for path, tensor in inputs.items():
             part, _, name = path.rpartition("/")
             held.setdefault(part, {})[name] = tensor
+        depth = next((len(own) for path, own in inputs.items() if path.startswith(PAST)), 0)
         pager: Any = TracedPager(inputs["length"], self.reach or inputs["mask"].shape[1], bool(self.reach))
         layers = [LAYERS[spec.kind](spec, pager, index) for index, spec in enumerate(self.specs)]
         cross = [CrossLayer(spec, pager, index) for index, spec in enumerate(self.specs) if "encoded" in inputs]
@@ -43,14 +47,23 @@ class Step:
             for name, part in layer.parts.items():
                 part.hold(held.get(f"{layer.index}.{name}", {}))
                 part.length = inputs["length"]
+        for layer in layers if depth else ():
+            layer.activate_past_recording(depth)
         # Every token of a step is real.
-        mask = None if self.convention.mask_new_tokens_only else self._mask(inputs)
+        mask = None if self.convention.mask_new_tokens_only else self._mask(inputs, depth and depth + 1)
         cache, encoded = StepCache(layers, pager, Padding(mask, None) if self.reach else None), None
         if cross:
             cache, encoded = Crossed(cache, cross), (inputs["encoded"], inputs.get("encoded_mask"))
         given = {"input_ids": inputs["tokens"]} if "tokens" in inputs else {"inputs_embeds": inputs["embeds"]}
         arguments = self.convention.arguments(given, cache, inputs["length"], mask, inputs["positions"], encoded, 0)
-        return model(**arguments).logits
+        logits = model(**arguments).logits
+        for path, part in [
+            (f"{own.index}.{name}", part) for own in layers if depth for name, part in own.parts.items()
+        ]:
+            for at, tensors in enumerate(part.last_states(depth)):
+                for name, tensor in tensors.items():
+                    held[PAST + path][name][at].copy_(tensor)
+        return logits
 
     def inputs(self, given: Tensors, width: int) -> Tensors:
         """Fresh copies have the strides, and the freedom from inference mode, that the graph was traced with."""
@@ -63,13 +76,16 @@ class Step:
             del inputs["pads"]
         return inputs
 
-    def _mask(self, inputs: Tensors) -> torch.Tensor:
-        if self.reach is None:
-            return inputs["mask"]
-        if torch.compiler.is_compiling():
-            return _padding_mask(inputs, self.reach)
-        pads = inputs["pads"]
-        return LazyMask.of((len(pads), self.reach), torch.long, pads.device, partial(_padding_mask, inputs, self.reach))
+    def _mask(self, inputs: Tensors, ones: int) -> torch.Tensor:
+        """It ends in that many `ones`, as recurrent layers take those columns for the step's. Attention hides them."""
+
+        def build() -> torch.Tensor:
+            mask = inputs["mask"] if self.reach is None else _padding_mask(inputs, self.reach)
+            return torch.cat([mask[:, :-ones], mask.new_ones(len(mask), ones)], 1) if ones else mask
+
+        if self.reach is None or torch.compiler.is_compiling():
+            return build()
+        return LazyMask.of((len(inputs["pads"]), self.reach), torch.long, inputs["pads"].device, build)
 
 
 step_for = lru_cache(maxsize=None)(Step)  # equal steps are one object, which is quick to look up
@@ -80,7 +96,7 @@ def _padding_mask(inputs: Tensors, width: int) -> torch.Tensor:
     return ((columns >= inputs["pads"][:, None]) & (columns < stop)).long()
 
 
-def held_tensors(core: Core, encoded: Encoded | None) -> tuple[Tensors, Tensors]:
+def held_tensors(core: Core, encoded: Encoded | None, depth: int) -> tuple[Tensors, Tensors]:
     """What a graph writes by itself, which is recurrent state, and what it only reads."""
     if encoded is None and not core.parts() and not core.parts(cross=True):
         return {}, {}
@@ -92,7 +108,7 @@ def held_tensors(core: Core, encoded: Encoded | None) -> tuple[Tensors, Tensors]
     given = {name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None}
     state, constants = of(cross=False), given | of(cross=True)
     require_storage(*state.values(), *constants.values())
-    return state, constants
+    return state | {PAST + path: own.new_empty(depth, *own.shape) for path, own in state.items() if depth}, constants
 
 
 class TracedPager:
@@ -101,6 +117,7 @@ class TracedPager:
     def __init__(self, start: torch.Tensor, width: int, direct: bool) -> None:
         self.start, self.width, self.direct = start, width, direct
         self.new: dict[int, int] = {}
+        self.undo = 0
 
     def add(self, layer: int, spec: LayerSpec) -> None:
         """The real pager knows the layer already."""
@@ -128,6 +145,11 @@ class StepCache(transformers.Cache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.pager.mask_sizes(layer_idx, query_length)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        if layer_idx is not None and isinstance(layer := self.layers[layer_idx], RecurrentLayer) and layer.record_past:
+            return layer.states_to_keep()
+        return super().get_recurrent_states_to_keep(layer_idx)
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.pager.width

@@ -64,12 +64,13 @@ def _arguments(code: Code) -> Any:
     return args
 
 
-def _begin(code: Code, variant: AttentionVariant, args: Any, batch: Value) -> Value:
-    """Stretches count from the row's own first page, so padding and neighbours never change its result."""
-    low = code.table_row(args.exact, args.exact_row, batch).low
+def _begin(code: Code, variant: AttentionVariant, args: Any, batch: Value, oldest: Value | int = 0) -> Value:
+    """Stretches count from the first page that a query reads, so no other row or token changes its result."""
+    low = code.table_row(args.exact, args.exact_row, batch).low.at_least(oldest)
     if variant.blocks:
-        blocks = code.table_row(args.blocks, args.blocks_row, batch)
-        low = (blocks.low < blocks.high).pick(blocks.base, low)
+        blocks, size = code.table_row(args.blocks, args.blocks_row, batch), variant.blocks.tokens
+        first = blocks.low.at_least(oldest)
+        low = (first < blocks.high).pick(first - (first - blocks.base) % size, low)
     if variant.survivors:  # their pages end where the others begin
         own, size = code.table_row(args.survivors, args.survivors_row, batch), args.survivors_tokens
         low = (own.low < own.high).pick(own.high - (own.high - own.low + size - 1) // size * size, low)
@@ -91,8 +92,12 @@ def _survivors(code: Code, args: Any, batch: Value, kv_head: Value) -> Any:
 def _query_of(args: Any, variant: AttentionVariant, group: Value, row: Value | int) -> tuple[Value, Value, Value]:
     """The batch row, query head and new token behind one row of a group of tasks. The last tile repeats its end."""
     kv_head = group // args.tiles % args.kv_heads
-    index = (group % args.tiles * variant.rows + row).at_most(args.sharing * args.new - 1)
-    return group // args.tiles // args.kv_heads, kv_head * args.sharing + index // args.new, index % args.new
+    batch, tile = group // args.tiles // args.kv_heads, group % args.tiles
+    if variant.by_token:
+        head = (tile // args.new * variant.rows + row).at_most(args.sharing - 1)
+        return batch, kv_head * args.sharing + head, tile % args.new
+    index = (tile * variant.rows + row).at_most(args.sharing * args.new - 1)
+    return batch, kv_head * args.sharing + index // args.new, index % args.new
 
 
 def _partial(args: Any, variant: AttentionVariant, group: Value, stretch: Value, row: Value | int) -> Value:
@@ -260,10 +265,14 @@ class _Task:
         self.stretch = index // args.tiles % args.stretches
         self.batch, self.kv_head = self.head // args.kv_heads, self.head % args.kv_heads
         self.exact = code.table_row(args.exact, args.exact_row, self.batch)
+        oldest: Value | int = 0
+        if variant.by_token:
+            oldest = self.exact.high - (args.new - 1 - _query_of(args, variant, self.group, 0)[2]) - args.window
         if variant.blocks:
             self.blocks = code.table_row(args.blocks, args.blocks_row, self.batch)
             self.first = code.table_row(args.first, args.first_row, self.batch)
-        self.low = _begin(code, variant, args, self.batch) + self.stretch * args.stretch
+            self.first.low = self.first.low.at_least(oldest)
+        self.low = _begin(code, variant, args, self.batch, oldest) + self.stretch * args.stretch
         self.high = self.low + args.stretch
         self.queries = Matrix(code, variant.rows, variant.key_width)  # scaled
         self.softmax = _Softmax(code, variant, args, self.lanes)

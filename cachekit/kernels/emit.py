@@ -336,15 +336,18 @@ def add_entry(module: Any, worker: Code, fields: Sequence[str], nbytes: int) -> 
 
 
 def totals(lines: list[Value]) -> Value:
-    """Lane `i` is the sum of line `i`, of 1, 2 or 4. Most steps stay within groups of four lanes, which is cheap."""
-    width, count = lines[0].width, len(lines)
-    for picks in ((0, width, 1, width + 1), (0, 1, width, width + 1))[: count // 2]:
+    """Lane `i` is the sum of line `i`, of up to 4, in the same order however many they are.
+
+    Most steps stay within groups of four lanes, which is cheap.
+    """
+    width, count, lines = lines[0].width, len(lines), (lines * 4)[:4]
+    for picks in ((0, width, 1, width + 1), (0, 1, width, width + 1)):
         low, high = ([start + pick + shift for start in range(0, width, 4) for pick in picks] for shift in (0, 2))
         lines = [a.lanes(low, b) + a.lanes(high, b) for a, b in zip(lines[::2], lines[1::2], strict=True)]
     (total,) = lines
-    while (half := total.width // 2) >= count:
+    while (half := total.width // 2) >= 4:
         total = total.lanes(range(half)) + total.lanes(range(half, 2 * half))
-    return total
+    return total.lanes(range(count))
 
 
 def fitting(width: int, copies: int, wide: bool) -> int:

@@ -38,6 +38,7 @@ class AttentionVariant(NamedTuple):
     sinks: bool
     blocks: Blocks | None
     survivors: bool = False
+    by_token: bool = False  # a task's queries are of one token, whose window is where its columns begin
 
 
 # Each block begins with the counter from which threads take tasks.

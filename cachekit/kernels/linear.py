@@ -150,7 +150,7 @@ class _FewRows:
             place.add(variant.rows * variant.step * 4)
             passed.add(share)
         for row, own in zip(rows, sums, strict=True):
-            results = totals([total.get() for total in (own * 4)[:4]])
+            results = totals([total.get() for total in own])
             for number in range(self.together):
                 self.sums.set(number * variant.rows + row, results.lane(number), column)
 

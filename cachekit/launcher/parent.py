@@ -18,10 +18,12 @@ class NoCommand(CacheError):
     exit_code = 127  # as in a shell
 
 
-def run_command(command: list[str], options: dict[str, Any], store: dict[str, Any] | None, log: bool) -> NoReturn:
+def run_command(
+    command: list[str], options: dict[str, Any], store: dict[str, Any] | bool | None, log: bool
+) -> NoReturn:
     """The command takes this process's place, so its signals and its exit status need no passing on.
 
-    Each of its processes gives `options` to `patch`, and `store` to `PrefixCache`.
+    Each of its processes gives `options` to `patch`, and `store` to `PrefixCache`. False keeps nothing.
     """
     if (program := shutil.which(command[0])) is None:
         raise NoCommand(f"Cannot run {command[0]}: no such program. Check its name, its mode and PATH.")

@@ -1,13 +1,17 @@
 """Allocation, and the check that comes before it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 import torch
 
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
+
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 @cache
@@ -20,9 +24,18 @@ def device_memory(device: torch.device) -> float:
 def free_memory(device: torch.device) -> float:
     """With what torch's allocator keeps for later."""
     if device.type in ("cpu", "mps"):
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, _free_in_container())
     memory = torch.accelerator.memory
     return memory.get_memory_info(device)[0] + memory.memory_reserved(device) - memory.memory_allocated(device)
+
+
+def _free_in_container() -> float:
+    """Its limit, less what its processes hold and the system cannot take back."""
+    for limit, field in (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")):  # cgroups 2 and 1
+        with suppress(OSError, ValueError):  # there is none, or the limit is "max"
+            words = (path := _CGROUPS / limit).with_name("memory.stat").read_text().split()
+            return max(int(path.read_text()) - int(words[words.index(field) + 1]), 0)
+    return float("inf")
 
 
 def require_memory(nbytes: int, device: torch.device) -> None:

@@ -122,8 +122,8 @@ class Part(ABC):
     def cut(self, length: int) -> None:  # noqa: B027
         """There is nothing to cut, unless the part counts tokens."""
 
-    def take_back(self, counts: list[int]) -> None:
-        """Undo that many of the last forward's tokens in each row."""
+    def last_states(self, count: int) -> list[Tensors]:
+        """Its tensors before each of the last forward's last `count` tokens, oldest first."""
         raise NotImplementedError
 
     def fits(self, record: Record) -> bool:
@@ -259,10 +259,11 @@ class FixedState(LazyPart):
                 self.write(name, values[-count])
             self.length, self.past = length, {name: values[:-count] for name, values in self.past.items()}
 
-    def take_back(self, counts: list[int]) -> None:
-        if not self.can_cut(self.length - max(counts)):
-            raise CacheError("The model did not record its recurrent state for each token. Generate without drafts.")
-        for count in set(counts) - {0}:
-            rows = [row for row, own in enumerate(counts) if own == count]
-            for name, tensor in self.tensors.items():
-                tensor[rows] = self.past[name][-count][rows].to(tensor.dtype)
+    def last_states(self, count: int) -> list[Tensors]:
+        if any(len(self.past.get(name, ())) < count for name in self.tensors):
+            raise CacheError(
+                "The model did not record its recurrent state for each token. Use no drafts, and lookahead=False."
+            )
+        return [
+            {name: self.past[name][at].to(own.dtype) for name, own in self.tensors.items()} for at in range(-count, 0)
+        ]

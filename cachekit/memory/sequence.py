@@ -68,11 +68,6 @@ class Sequence(Shared):
         tracks = {layers: track.cut(length) for layers, track in self.tracks.items()}
         return replace(self, length=length, tracks=tracks, state=state, logits=None)
 
-    def taken_back(self, count: int) -> "Sequence":
-        """Straight after a forward, whose recurrent state has been taken as far back."""
-        tracks = {layers: track.taken_back(count) for layers, track in self.tracks.items()}
-        return replace(self, length=self.length - count, tracks=tracks, logits=None)
-
     def sharing(self, other: "Sequence", length: int) -> "Sequence":
         """With `other`'s pages, where both hold the same first `length` tokens."""
         if self.tracks.keys() != other.tracks.keys():

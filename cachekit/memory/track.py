@@ -168,13 +168,12 @@ class Track(Shared):
         padding = frozenset(token for token in self.padding if token < length)
         return Track(self.layout, length, exact, blocks, self.sinks.until(length), padding, self.survivors)
 
-    def taken_back(self, count: int) -> "Track":
-        """Without its last tokens, which nobody else may hold. Their slots are free again, so no page is copied."""
+    def free_last(self, count: int) -> None:
+        """Nobody may hold its last tokens. Whoever goes on from before them then gets their slots."""
         shorter = self.cut(self.length - count)
-        if count and (run := shorter.exact).pages and run.pages[-1] in self.exact.pages:
+        if (run := shorter.exact).pages and run.pages[-1] in self.exact.pages:
             start = run.stop - run.size
             run.pages[-1].claim(min(self.length - start, run.size), shorter.length - start)
-        return shorter
 
     def _unpacked(self, start: int, length: int) -> PageRun:
         """Exact pages with the tokens up to `length` of the block at `start`."""

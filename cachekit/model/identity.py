@@ -220,6 +220,13 @@ class Watch:
                 self._notes |= notes
                 self._kept.walk = None
 
+    def has_changed(self, then: Version) -> bool:
+        """As of the last read, and by more than its own forwards change it. A weight that was written counts."""
+        if (now := self.latest) is then and not self.was_switched:
+            return False
+        names = {*changed_names(then.facts, now.facts), *changed_names(then.marks, now.marks)}
+        return self.was_switched or then.structure != now.structure or not names <= self._passing
+
     def has_other_strays(self, then: Version) -> bool:
         """Whether the caller has changed an attribute that a hook may take its settings from."""
         return not self.walk.strays.isdisjoint(set(changed_names(then.facts, self.latest.facts)) - self._passing)

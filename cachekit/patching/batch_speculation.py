@@ -14,11 +14,11 @@ from cachekit.batching.job import Job
 from cachekit.batching.memory import Budget
 from cachekit.batching.sampler import JobSampler
 from cachekit.batching.scheduler import Scheduler
-from cachekit.engine.engine import why_no_drafts
 from cachekit.engine.prefill import lined_up
 from cachekit.engine.resume import resumed
 from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.rules import BY_ROW, Rules, stock_name
+from cachekit.engine.verification import why_no_drafts
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
@@ -73,7 +73,7 @@ class BatchSpeculation:
         if self.streamer is not None:
             self.streamer.end()
         new = self._columns(jobs)
-        if served.outlives:
+        if served.outlives or served.exchange:
             served.cache.core.commit(lambda: _contents(served, jobs, new[:, :-1]))
         sequences = torch.cat([self.ids, new.to(self.ids.device)], 1)
         if not self.config.return_dict_in_generate:

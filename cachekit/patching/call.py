@@ -1,7 +1,7 @@
 """One patched `generate` call. transformers' loops run as ever; the cache and the prefill are ours."""
 
 from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
@@ -162,9 +162,9 @@ class Call:
             start = self.given.ids.shape[1] if torch.is_tensor(self.given.ids) else 0
             eos, pad = map(self.request.option, ("eos_token_id", "pad_token_id"))
             self.new_tokens = _count_new(sequences[:, start:], eos, pad)
-        if self.served is not None and self.served.outlives:
+        if self.served is not None:
             self.served.record(sequences[:, self.given.ids.shape[1] :])
-        elif self.served is None and self.cache is not None:
+        elif self.cache is not None:
             stock_calls.note(self.request, self.cache, self.given, self.before, sequences)
 
     def _stop_recording(self) -> None:
@@ -309,6 +309,9 @@ def _given(
     mask, source = once(model_kwargs.get(prefix + "attention_mask")), None
     if prefix and (encoded := model_kwargs.get("encoder_outputs")) is not None:
         source = Source(*map(once, request.profile.encoded(encoded, model_kwargs.get("attention_mask"))))
+        text = request.passed.get("inputs", request.passed.get("input_ids"))
+        if torch.is_tensor(text) and text.shape == source.hidden.shape[:2] and not text.is_floating_point():
+            source = replace(source, tokens=text)
     # generate drops a mask of ones and notes its length.
     columns = getattr(config, "_mask_length", None) if mask is None else mask.shape[-1]
     return DecoderInputs(once(ids), None if prefix else once(model_kwargs.get("inputs_embeds")), mask, columns, source)

@@ -91,7 +91,7 @@ def _prompts(request: GenerateRequest, given: DecoderInputs) -> list[Prompt]:
         prompts = whole_prompts(profile, given.ids if given.embeds is None else None, given.mask, inputs, held)
     if given.source is None:
         return prompts
-    prompt = replace(prompts[0], source=Source.of(given.source.hidden, given.source.mask))
+    prompt = replace(prompts[0], source=Source.of(given.source.hidden, given.source.mask, given.source.tokens))
     pairs = zip(rows_of(held), rows_of(prompt), strict=True) if given.earlier and held else ()
     if any(old.hashes[0] != new.hashes[0] for old, new in pairs):
         raise CacheError("The mask asks to continue, and the encoder's input has changed. Pass the whole prompt.")

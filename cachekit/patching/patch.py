@@ -21,6 +21,7 @@ from cachekit.patching.continuous.options import paged_arguments
 from cachekit.patching.from_state import state_arguments
 from cachekit.patching.request import GenerateRequest
 from cachekit.patching.settings import ActivePatches, CallReport, PatchSettings
+from cachekit.store.conversations import CONVERSATIONS
 from cachekit.versions import SUPPORTED, check_transformers
 
 # The methods that are replaced, with the parameters that the replacements rely on.
@@ -61,8 +62,8 @@ class Patch:
         """The latest 1,000 calls of `generate`, oldest first.
 
         Each has `served`, and if that is False a `reason`. Of its `prompt_tokens`, `reused` came from a cache, the
-        store or another row, and `computed` did not. It made `new_tokens` in `steps` after the prefill, of which
-        a graph `replayed` some.
+        store, an earlier call or another row, and `computed` did not. It made `new_tokens` in `steps` after the
+        prefill, of which a graph `replayed` some.
         """
         return self._settings.calls
 
@@ -73,17 +74,27 @@ class Patch:
         with _lock:
             if self in _patches:
                 _patches.remove(self)
+                CONVERSATIONS.clear()
                 _release()
 
 
-def patch(*, prefix_cache: Any = None, compile: Compile = None, strict: bool = False, **defaults: Any) -> Patch:
+def patch(
+    *,
+    prefix_cache: Any = None,
+    compile: Compile = None,
+    lookahead: bool | None = None,
+    strict: bool = False,
+    **defaults: Any,
+) -> Patch:
     """Make `model.generate` and `generate_batch` use cachekit, until `unpatch()` or the end of the `with` block.
 
     It acts at once on every model, pipeline and thread of this process. It does not reach a spawned process, for which
     there is `cachekit run`, nor a method that was bound before, as in `run = model.generate`. A call that is not known
     to be safe is left to transformers, and the result's `.calls` says why.
 
-    - `prefix_cache`: a `PrefixCache`, for calls that bring no cache of their own.
+    - `prefix_cache`: a `PrefixCache`, for calls that bring no cache of their own. Without one, a call on a CPU goes on
+      from an earlier call's whole prompt or reply. True does that on any device, and False keeps nothing.
+    - `lookahead`: as for `prefill`.
     - `compile`: True or "background" compiles the decode step, and False keeps it eager, with no replay.
     - `strict`: raise `CacheError` instead of leaving a call to transformers.
     - `defaults`: `cache_implementation`, `cache_config`, `max_cache_len` and `prefill_chunk_size`, for calls that do
@@ -92,7 +103,7 @@ def patch(*, prefix_cache: Any = None, compile: Compile = None, strict: bool = F
     Each entry of `.calls` has `served`, `reason`, and the counts `prompt_tokens`, `reused`, `computed`,
     `new_tokens`, `steps` and `replayed`.
     """
-    settings = PatchSettings(prefix_cache, compile, strict, defaults)
+    settings = PatchSettings(prefix_cache, compile, lookahead, strict, defaults)
     with _lock:
         _acquire()
         _patches.append(Patch(settings))

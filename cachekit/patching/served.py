@@ -1,5 +1,6 @@
 """The prefill and the steps of one patched `generate` call."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.engine import Engine, read_back
+from cachekit.engine.lookahead import Lookahead, why_no_guesses
 from cachekit.engine.prefill import Prefilled, check_shown, first_that_fits, lined_up, prefill_cache, usable_contents
 from cachekit.engine.regime import in_lockstep
 from cachekit.engine.rolling import check_can_roll, rolled, rolled_prompt
@@ -19,6 +21,7 @@ from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.layers.base import repeated_rows
 from cachekit.patching.request import GenerateRequest
 from cachekit.prompts.prompt import Prompt, rows_of
+from cachekit.store.conversations import Exchange, can_converse
 from cachekit.store.scopes import Unclear
 
 
@@ -48,13 +51,16 @@ class ServedCall:
         self.engine = engine = replace(engine, first_position=(request.origin or engine).first_position)
         config.compile_config = request.option("compile_config")  # not generate's copy of it
         compiling = compiling_of(request.compile, config, lenient=request.origin is None)
-        decoding = engine.compiled(compiling)
+        decoding = replace(engine, lookahead=self._lookahead()).compiled(compiling)
         identity = self.profile.watch.identify() if self.outlives else None
         held = usable_contents(engine.model, cache, prompts[0], identity, is_live=request.origin is not None)
         reply = config.max_new_tokens or config.max_length - prompts[0].length
         check_can_roll(cache.plan.sizing, prompts[0], reply - 1, config)  # the last token is not fed
         self.key = self.store.key(self.profile, cache, identity, request.scope) if self.store else None
         prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
+        self.exchange = None
+        if request.converses and self.copies == len(prompts) == 1 and can_converse(engine, prompts[0], reply):
+            self.exchange = Exchange(engine, request.runs_callers_code, identity)
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
         self.engine = decoding
         self.tokens = sum(total - cache.plan.sizing.dropped(total) for total in self.prompt.totals)
@@ -64,6 +70,16 @@ class ServedCall:
         self._before_overrun: Contents | None = None
         self.loop_stops_late = False  # whether the loop learns a step late that it should stop
         self.stopped = self.prompt.mask.new_zeros(len(self.pads))  # as far as the host knows
+
+    def _lookahead(self) -> Lookahead:
+        request = self.request
+        if self.beams:  # they trade places at every step
+            return Lookahead()
+        if request.origin is not None:
+            return request.origin.lookahead
+        if request.lookahead and (reason := why_no_guesses(self.profile, self.cache.plan)):
+            warnings.warn(f"The patch's lookahead=True cannot serve this call: {reason}.", stacklevel=1)
+        return Lookahead(request.lookahead, request.corpus)
 
     def _prefill(self, prompts: list[Prompt], held: Contents) -> Contents:
         """With each row once for each beam or sample."""
@@ -81,6 +97,8 @@ class ServedCall:
         prompt = rolled_prompt(self.cache.plan.sizing, whole.cut(whole.length - self.held_back))
         if self.store is not None and self.key is not None:
             return self.store.prefill(engine, prompt, self.key)
+        if self.exchange is not None:
+            return self.exchange.prefill(held, prompt)
         if self.request.origin is not None and prompt.length == held.prompt.length:
             return Prefilled(held, sum(prompt.totals))
         if self.copies == 1 or not self.profile.why_fed_as_given():
@@ -113,14 +131,17 @@ class ServedCall:
         """Call before each step, as a processor or a streamer may have changed it."""
         if self.identity is not None:
             self.identity = self.identity.joined(self.profile.watch.identify(self.identity, can_wait=False))
-        elif self.engine.stepper is not None:
+        elif self.engine.stepper or self.exchange or self.engine.lookahead.mode:
             self.profile.watch.read()
+        if self.exchange is not None:
+            self.exchange.check_model()
 
     @property
     def needs_no_watch(self) -> bool:
         """Whether a change that another thread makes to the model may count from the next call on.
 
-        It may if no keys outlast the call. A native replay looks after its own addresses.
+        It may if no keys outlast the call, but for a conversation's, which are checked at its end.
+        A native replay looks after its own addresses.
         """
         stepper = self.engine.stepper
         return self.identity is None and bool(stepper and stepper.is_native and stepper.has_replayed)
@@ -193,13 +214,18 @@ class ServedCall:
 
     def record(self, generated: torch.Tensor) -> None:
         """Leave the cache with contents that the next call can match against."""
+        if not (self.outlives or self.exchange):
+            return
         core, contents = self.cache.core, self._before_overrun or self.cache.core.contents
         if self.beams:  # the cache's rows are the last live beams, not those returned, so only the prompt is of use
             core.commit(lambda: self.prefilled.select(list(range(0, len(self.pads), self.copies))))
             return
         if (contents := contents or self._fed_by_the_loop(generated)) is None:
             return
-        assert self.identity is not None
+        if self.exchange is not None:
+            self.exchange.keep(contents)
+        if self.identity is None:
+            return
         # The caller's code may have written weights in any way.
         known = None if self.request.runs_callers_code else self.identity
         identity = self.identity.joined(self.profile.watch.identify(known))

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from cachekit.engine.lookahead import check_lookahead
 from cachekit.errors import CacheError, unknown_option
 from cachekit.graphs.settings import Compile, check_compile
 from cachekit.plan.options import CACHE_OPTIONS, memory_of, merge_options, options_of
-from cachekit.store.prefixes import prefixes_of
+from cachekit.store.prefixes import Prefixes, prefixes_of
 
 _KEPT_CALLS = 1000
 _logger = logging.getLogger("cachekit")
@@ -24,7 +25,7 @@ class CallReport:
     served: bool
     reason: str | None  # what was left to transformers, and why
     prompt_tokens: int
-    reused: int  # taken from a cache, the store or an equal row
+    reused: int  # taken from a cache, the store, an earlier call or an equal row
     computed: int
     new_tokens: int = 0  # over all rows
     steps: int = 0  # forwards after the prefill
@@ -39,20 +40,23 @@ class CallReport:
 class PatchSettings:
     """The arguments of one `patch()`, checked."""
 
-    def __init__(self, prefix_cache: Any, compile: Compile, strict: bool, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, prefix_cache: Any, compile: Compile, lookahead: bool | None, strict: bool, defaults: dict[str, Any]
+    ) -> None:
         check_compile(compile)
-        self.prefix_cache = prefixes_of(prefix_cache)
+        check_lookahead(lookahead)
+        self.prefix_cache = prefix_cache if isinstance(prefix_cache, bool) else prefixes_of(prefix_cache)
         if not isinstance(strict, bool):
             raise CacheError(f"strict must be True or False, not {strict!r}.")
         for name in sorted(defaults.keys() - CACHE_OPTIONS):
             hint = f"patch takes defaults for {', '.join(sorted(CACHE_OPTIONS))}. Pass other options to generate."
-            raise unknown_option(name, [*CACHE_OPTIONS, "prefix_cache", "compile", "strict"], hint)
+            raise unknown_option(name, [*CACHE_OPTIONS, "prefix_cache", "compile", "lookahead", "strict"], hint)
         options = merge_options(None, None, defaults)
         sizing, packing = memory_of(options)
         if packing:
             _ = packing.quantizer  # its library may be missing
         options.cache_config = options_of(sizing, packing)["cache_config"]
-        self.compile, self.strict = compile, strict
+        self.compile, self.lookahead, self.strict = compile, lookahead, strict
         self.defaults = {name: value for name in defaults if (value := getattr(options, name)) is not None}
         self.calls: list[CallReport] = []
         self.warned: set[str] = set()
@@ -63,7 +67,10 @@ class ActivePatches:
 
     def __init__(self, patches: list[PatchSettings]) -> None:
         self.patches = latest_first = patches[::-1]
-        self.prefix_cache = next((p.prefix_cache for p in latest_first if p.prefix_cache is not None), None)
+        keeps = next((p.prefix_cache for p in latest_first if p.prefix_cache is not None), None)
+        self.prefix_cache = keeps if isinstance(keeps, Prefixes) else None
+        self.converses = None if keeps is None else keeps is True  # None is for a CPU alone
+        self.lookahead = next((p.lookahead for p in latest_first if p.lookahead is not None), None)
         self.compile = next((p.compile for p in latest_first if p.compile is not None), None)
         self.strict = any(p.strict for p in latest_first)
         self.defaults = next((p.defaults for p in latest_first if p.defaults), {})

@@ -224,6 +224,8 @@ class Placed(NamedTuple):
 class Row:
     """One row of a prompt, without its padding."""
 
+    corpus: Any = None  # that its guesses come from, if that is not the engine's to choose
+
     def __init__(self, prompt: Prompt, index: int, two_way: int, media_starts: list[int]) -> None:
         self.prompt, self.index, self.total, self.two_way = prompt, index, prompt.totals[index], two_way
         self.embedded = len(prompt.embeds[index]) if prompt.embeds else 0

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig
 
 from cachekit.engine.engine import Engine
+from cachekit.engine.lookahead import Lookahead
 from cachekit.errors import CacheError
 from cachekit.graphs.settings import compiling_of
 from cachekit.hf.contents import Contents
@@ -151,7 +152,8 @@ def _rebuild(version: int, header: dict[str, Any], tensors: Tensors, profile: Pr
             stacklevel=1,
         )
         sequences = [EMPTY] * prompt.rows
-    engine = replace(engine, chunk=options.prefill_chunk_size).compiled(compiling_of(None, options))
+    engine = replace(engine, chunk=options.prefill_chunk_size, lookahead=Lookahead(None))
+    engine = engine.compiled(compiling_of(None, options))
     why_no_padding = profile.why_no_padding(prompt.length)
     contents = Contents(prompt, tuple(sequences), identity, why_no_padding, finished=tensors["finished"])
     return Saved(engine, contents, options, header["messages"])

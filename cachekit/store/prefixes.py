@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ import torch
 from cachetools import LRUCache
 
 from cachekit.engine.engine import Engine
+from cachekit.engine.guesses import Corpus
 from cachekit.engine.prefill import Prefilled, prefill_from
 from cachekit.engine.regime import regimes
 from cachekit.engine.resume import parting, resumed
@@ -24,6 +26,7 @@ from cachekit.hf.contents import Contents
 from cachekit.memory.sequence import EMPTY, MAX_CHECKPOINTS, Regime, Sequence, nbytes_of, trimmed
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
+from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Prompt, Row, rows_of
 from cachekit.store.disk.shelf import Home, Shelf, name_of
 from cachekit.store.disk.tier import Disk
@@ -33,6 +36,7 @@ from cachekit.store.turns import Shapes, Turns, can_follow
 # Chat templates rewrite the last few tokens of a turn, so a checkpoint is kept this far before a prompt's end.
 _REWRITTEN = 32
 _NOTES, _SHAPES_A_NOTE = 4096, 8
+_CORPORA = 64
 
 
 class Key(NamedTuple):
@@ -72,7 +76,15 @@ class Prefixes:
             self._holders: Counter[Any] = Counter()  # of each page and batch state
             self._models: Counter[Any] = Counter()  # their entries
             self._notes: LRUCache[tuple[Key, str], list[Shapes]] = LRUCache(_NOTES)  # see `turns`
+            self._corpora: LRUCache[tuple[Any, Hashable], Corpus] = LRUCache(_CORPORA)  # by model and scope
             self.nbytes = 0
+
+    def corpus_of(self, profile: Profile, scope: Hashable) -> Corpus | None:
+        """The texts from which the rows of a named scope may guess."""
+        if scope is None or isinstance(scope, Unclear):
+            return None if scope is None else Corpus()
+        with self._lock:
+            return self._corpora.setdefault((weakref.ref(profile.model), scope), Corpus())
 
     def count(self, reused: int) -> None:
         with self._lock:
@@ -96,10 +108,8 @@ class Prefixes:
     def key(self, profile: Profile, cache: Cache, identity: Identity | None, scope: Hashable) -> Key:
         """Call it while the model is as `identity` has it."""
         assert identity is not None
-        # Room for new tokens differs from call to call and does not change what is stored.
-        plan, sizing = cache.plan, replace(cache.plan.sizing, floor=0, headroom=0)
-        memory = repr((plan.specs, sizing, plan.packing))  # a string is quick to hash, and a batch asks for each row
-        home = self.disk.home(profile, plan, identity, memory) if self.disk else None
+        memory = memory_name(cache.plan)
+        home = self.disk.home(profile, cache.plan, identity, memory) if self.disk else None
         return Key(identity, memory, scope, home=home)
 
     def _shelf(self, key: Key) -> Shelf | None:
@@ -181,7 +191,7 @@ class Prefixes:
     def keep_row(self, profile: Profile, row: Row, sequence: Sequence, key: Key) -> None:
         if sequence.length and not (sequence.compressed or (sequence.regime.long_rope and profile.dynamic_rope)):
             (sequence,) = trimmed((sequence,), share=1)
-            _wait_for(sequence)
+            wait_for(sequence)
             for own in filter(attrgetter("is_finite"), (*sequence.checkpoints, replace(sequence, checkpoints=()))):
                 self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.hashes[: own.length].copy(), own))
 
@@ -232,7 +242,12 @@ class Prefixes:
         _released(self._models, entry.key.identity.model)
 
 
-def _wait_for(sequence: Sequence) -> None:
+def memory_name(plan: CachePlan) -> str:
+    """A string is quick to hash. Room for new tokens differs from call to call, and does not change what is stored."""
+    return repr((plan.specs, replace(plan.sizing, floor=0, headroom=0), plan.packing))
+
+
+def wait_for(sequence: Sequence) -> None:
     """Its forwards may only be queued, and whoever finds it may read it on another stream."""
     records = [record for own in (sequence.state, sequence.cross) if own for record in own.batch_state.records.values()]
     devices = {tensor.device for record in records for tensor in record.tensors.values()}

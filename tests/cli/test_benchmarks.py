@@ -13,6 +13,7 @@ import pytest
 import cachekit
 from benchmarks import NAMES, harness
 from benchmarks.__main__ import main
+from benchmarks.tasks import TASKS
 from cachekit.cli.bench import models
 from cachekit.cli.bench.options import Decoding
 from tests.gpu import TINY
@@ -125,6 +126,21 @@ def test_a_first_call_is_timed_with_and_without_kernels_on_disk(results, model):
 
     found = results(f"first_call {model} --context 3", in_a_process=in_this_process, ROUNDS=1)
     assert found["cachekit"]["same_tokens"] and folders[0] == folders[2] != folders[3]
+
+
+def test_replies_are_timed_and_compared_with_and_without_lookahead(results):
+    tasks = {name: TASKS[name] for name in ("chat", "story")}
+    text = results(
+        f"replies {SMOL} --only cachekit,lookahead=False --tokens 3 --rounds 1 --threads 1", TASKS=tasks, ROWS=2
+    )
+    assert text.count("True") == 3 and "geometric mean" in text
+    assert len(TASKS) == 12 == 2 * sum(task.is_sampled for task in TASKS.values())
+
+
+def test_a_pipelines_chat_computes_no_earlier_prompt_again(results):
+    found = results(f"chat {SMOL} --rounds 1 --threads 1", TURNS=["Say hello.", "Again."], REPLY=2, PROMPT=3)
+    (first, second), computed = found["cachekit"]["prompt_tokens"], found["cachekit"]["computed"]
+    assert computed[1] <= second - first and found["prefix_cache=False"]["computed"] == [first, second]
 
 
 def test_engines_times_a_step_beside_stock_and_the_floor(results, monkeypatch):

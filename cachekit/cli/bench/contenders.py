@@ -59,7 +59,7 @@ def is_quantized(name: str) -> bool:
 
 
 def _decode(model: Any, ids: torch.Tensor, new: int, **options: Any) -> Steps:
-    state = prefill(model, ids, **options)
+    state = prefill(model, ids, lookahead=False, **options)
     # One more than is taken: a loop that runs a step ahead would have nothing to do for its last token.
     for token in decode(state, max_new_tokens=new + 1):
         yield token, lambda: state.cache  # asking in each step would keep it from running ahead

@@ -33,12 +33,18 @@ def is_available() -> bool:
     return is_on and kernel_for(PlayerVariant()) is not None
 
 
-def serves_this_thread() -> bool:
-    """A mode expects to see each operator, and so does a replaced function. Autocast would convert all weights anew."""
-    if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu") or replaces_operators():
-        return False
+def shows_operators() -> bool:
+    """Whether a mode, or a function in place of one of torch's, expects to see each operator."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return all(type(mode) is DeviceContext for mode in modes) and bool(thread_team() or torch.get_num_threads() == 1)
+    has_modes = torch._C._len_torch_dispatch_stack() or any(type(mode) is not DeviceContext for mode in modes)
+    return bool(has_modes) or replaces_operators()
+
+
+def serves_this_thread() -> bool:
+    """Autocast would convert all weights anew."""
+    if shows_operators() or torch.is_autocast_enabled("cpu"):
+        return False
+    return bool(thread_team() or torch.get_num_threads() == 1)
 
 
 class NativeGraph:

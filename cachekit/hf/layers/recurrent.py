@@ -101,8 +101,10 @@ class RecurrentLayer(Layer, LinearAttentionCacheLayerMixin):
             self.state.length = self.state.length + 1
 
     def states_to_keep(self) -> int:
-        """How many of a step's last tokens the model should run one by one."""
-        return sys.maxsize if self.cold_scan == "replay" and "recurrent.0" in self.state.tensors else self.state.depth
+        """How many of a step's last tokens the model should run one by one. Of a step with a draft, that is all."""
+        if "recurrent.0" not in self.state.tensors:
+            return self.state.depth
+        return sys.maxsize if self.cold_scan == "replay" else self.state.depth and self.state.depth + 1
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
         """Let `crop` take back this many tokens."""

@@ -40,6 +40,7 @@ def batcher_for(
         options["prefill_chunk_size"] = max(tokens // 2, 1)  # a round may run over by one chunk
     batcher = Batcher(model, max_rows=rows, prefix_cache=patches.prefix_cache, compile=False, **options)
     scheduler = batcher.scheduler
+    scheduler.engine.lookahead.mode = patches.lookahead
     compiling = compiling_of(_compile(batching, options["compile_config"], patches), batcher.intake.options, True)
     scheduler.engine = scheduler.budget.engine = scheduler.engine.compiled(compiling)
     scheduler.limit_rows(min(scheduler.max_rows, tokens or scheduler.max_rows))

@@ -1,0 +1,48 @@
+"""What further tokens in a step cost. It goes by sizes and by the processor's features, never by the clock."""
+
+from dataclasses import dataclass
+
+from cachekit.kernels.emit import has_instructions
+from cachekit.model.profile import Profile
+from cachekit.model.walk import WEIGHTS
+from cachekit.plan.plan import CachePlan
+
+# The tokens that are multiplied in the time that it takes to read a weight, for each of its bytes.
+_AVX2, _AVX512, _ACCELERATOR = 1.5, 2.5, 32
+_ATTENTION = 1.3  # its time for a product, over a linear layer's
+_EXPERTS = 0.5  # of a step, for each further token, which reads experts of its own
+_RECORDING = 280e6  # bytes of weights that could be read while one layer is recorded
+_DEAREST_RECORDING = 32  # steps; a tiny model's step is mostly Python
+
+
+def has_experts(profile: Profile) -> bool:
+    return any("_is_expert_parallel" in part.attributes for part in profile.watch.walk.modules)
+
+
+@dataclass(frozen=True)
+class Costs:
+    free: float  # tokens; up to about this many, a step waits for memory
+    each_key: float  # the time to attend to a token in one layer, over that of a token's linear layers
+    windows: tuple[int | None, ...]  # of the layers that attend
+    each_token: float
+    recording: float  # in steps
+
+    @classmethod
+    def of(cls, profile: Profile, plan: CachePlan) -> "Costs":
+        weights = profile.watch.walk.tensors(WEIGHTS)
+        count, size = max(sum(weight.numel() for weight in weights), 1), profile.dtype.itemsize
+        rate = _ACCELERATOR if profile.device.type != "cpu" else _AVX512 if has_instructions("avx512f") else _AVX2
+        return cls(
+            free=rate * size,
+            each_key=_ATTENTION * 2 * (plan.hidden_size or 0) / count,
+            windows=tuple(spec.window for spec in plan.specs if spec.attends),
+            each_token=_EXPERTS * has_experts(profile),
+            recording=min(len(plan.specs) * _RECORDING / (count * size), _DEAREST_RECORDING),
+        )
+
+    def step(self, tokens: int, length: int) -> float:
+        """Over the time to read the weights, for that many tokens in all on rows of that length."""
+        products = tokens / self.free
+        keys = sum([min(window or length, length) for window in self.windows])
+        # Reading and multiplying overlap, but not wholly.
+        return (1 + products**3) ** (1 / 3) + products * keys * self.each_key + (tokens - 1) * self.each_token
