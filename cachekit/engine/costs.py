@@ -8,7 +8,7 @@ from cachekit.model.walk import WEIGHTS
 from cachekit.plan.plan import CachePlan
 
 # The tokens that are multiplied in the time that it takes to read a weight, for each of its bytes.
-_AVX2, _AVX512, _ACCELERATOR = 1.5, 2.5, 32
+_AVX2, _AVX512, _ACCELERATOR = 1.25, 2.0, 32
 _ATTENTION = 1.3  # its time for a product, over a linear layer's
 _EXPERTS = 0.5  # of a step, for each further token, which reads experts of its own
 _RECORDING = 280e6  # bytes of weights that could be read while one layer is recorded
