@@ -77,6 +77,10 @@ class Lookahead:
             self._notes[sequence] = note
 
     def with_answers(self, runner: Runner, note: Note, answers: Answers) -> Note:
+        """For a forward that has just run."""
+        was_eager = not (runner.stepper and runner.stepper.has_replayed)
+        if was_eager and not self.mode and answers.forward.logits.shape[:2].numel() <= SHORT_STEP:
+            self._model = runner.profile.watch.latest, None  # such a step takes longer than several replayed ones
         return Note(note.trail, answers, _circumstances(runner))
 
     def follow(self, sequences: tuple[Sequence, ...], copies: tuple[Sequence, ...]) -> None:

@@ -78,14 +78,26 @@ class Step:
 
     def _mask(self, inputs: Tensors, ones: int) -> torch.Tensor:
         """It ends in that many `ones`, as recurrent layers take those columns for the step's. Attention hides them."""
-
-        def build() -> torch.Tensor:
-            mask = inputs["mask"] if self.reach is None else _padding_mask(inputs, self.reach)
+        if self.reach is None:
+            mask = inputs["mask"]
             return torch.cat([mask[:, :-ones], mask.new_ones(len(mask), ones)], 1) if ones else mask
+        if torch.compiler.is_compiling():
+            return _padding_mask(inputs, self.reach)
+        shape, device = (len(inputs["pads"]), self.reach), inputs["pads"].device
+        lazy = _DirectMask.of(shape, torch.long, device, partial(_padding_mask, inputs, self.reach))
+        lazy.ones = ones
+        return lazy
 
-        if self.reach is None or torch.compiler.is_compiling():
-            return build()
-        return LazyMask.of((len(inputs["pads"]), self.reach), torch.long, inputs["pads"].device, build)
+
+class _DirectMask(LazyMask):
+    """It is far too wide to be built for its last columns alone."""
+
+    ones = 0
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if self.ones and repr(index) == repr((slice(None), slice(-self.ones, None))):  # an index may hold tensors
+            return torch.ones(len(self), self.ones, dtype=self.dtype, device=self.device)
+        return super().__getitem__(index)
 
 
 step_for = lru_cache(maxsize=None)(Step)  # equal steps are one object, which is quick to look up

@@ -73,7 +73,7 @@ class BatchSpeculation:
         if self.streamer is not None:
             self.streamer.end()
         new = self._columns(jobs)
-        if served.outlives or served.exchange:
+        if served.outlives:
             served.cache.core.commit(lambda: _contents(served, jobs, new[:, :-1]))
         sequences = torch.cat([self.ids, new.to(self.ids.device)], 1)
         if not self.config.return_dict_in_generate:

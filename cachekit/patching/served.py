@@ -75,8 +75,8 @@ class ServedCall:
         request = self.request
         if self.beams:  # they trade places at every step
             return Lookahead()
-        if request.origin is not None:
-            return request.origin.lookahead
+        if request.origin is not None:  # with counts of its own, so that a seeded call repeats
+            return Lookahead(request.origin.lookahead.mode, request.origin.lookahead.scoped)
         if request.lookahead and (reason := why_no_guesses(self.profile, self.cache.plan)):
             warnings.warn(f"The patch's lookahead=True cannot serve this call: {reason}.", stacklevel=1)
         return Lookahead(request.lookahead, request.corpus)

@@ -26,6 +26,7 @@ from cachekit.memory.allocation import free_memory
 from cachekit.memory.sequence import EMPTY, Sequence, nbytes_of, trimmed
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
+from cachekit.model.wrappers import is_sharded
 from cachekit.prompts.prompt import Prompt, Row, rows_of
 from cachekit.store.prefixes import memory_name, wait_for
 
@@ -134,7 +135,8 @@ def can_converse(engine: Engine, prompt: Prompt, reply: int) -> bool:
     """For a call with one sequence and no cache of its own, which may make `reply` tokens."""
     profile, version = engine.profile, engine.profile.watch.latest
     is_plain = not (version.foreign or version.training or profile.has_encoder or engine.cache.plan.sizing.rolls)
-    return is_plain and prompt.rows == 1 and prompt.totals[0] + reply >= _least_tokens(profile)
+    is_worth_it = prompt.rows == 1 and prompt.totals[0] + reply >= _least_tokens(profile)
+    return is_plain and is_worth_it and not is_sharded(profile.model)  # or one rank might hit where another misses
 
 
 def _least_tokens(profile: Profile) -> int:
@@ -151,7 +153,7 @@ class Exchange:
         self.engine, self.profile, self.watch = engine, engine.profile, engine.profile.watch
         self.runs_callers_code, self.memory = runs_callers_code, memory_name(engine.cache.plan)
         self._identity = identity or (self.watch.identify() if runs_callers_code else None)
-        self._epoch, self._version = CONVERSATIONS.epoch, self.watch.latest
+        self._epoch, self._first_version = CONVERSATIONS.epoch, self.watch.latest
         self._autocast = autocast_dtype(engine.device.type)
         self._is_pure = True  # whether the model has stayed as it was
         self._of_prompt: list[Sequence] = []
@@ -185,7 +187,7 @@ class Exchange:
 
     def check_model(self) -> None:
         """Call it once the watch has been read."""
-        is_same = not self.watch.has_changed(self._version) and self._autocast == autocast_dtype(
+        is_same = not self.watch.has_changed(self._first_version) and self._autocast == autocast_dtype(
             self.engine.device.type
         )
         self._is_pure &= is_same

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import cachekit
 from cachekit import Batcher, CacheError, PrefixCache, decode, prefill
 from cachekit.engine.guesses import GAP, Corpus, Trail, text_of
+from cachekit.graphs.stepper import Stepper
 from tests import zoo
 from tests.helpers import (
     KINDS,
@@ -125,6 +126,16 @@ def test_the_default_guesses_once_that_would_have_paid_for_a_recording():
         follow(state := prefill(model, torch.cat([text, text[:, :20]], 1), **options), text[:, 20:])
         counts.append(steps_of(state))
     assert counts[1] < counts[0] < counts[2] == counts[3] == 80
+
+
+def test_the_default_stops_guessing_if_such_a_step_is_not_replayed():
+    with (
+        mock.patch("cachekit.engine.costs._DEAREST_RECORDING", 0),
+        mock.patch.object(Stepper, "_is_worth_recording", lambda stepper, tokens: tokens == 1),
+    ):
+        state, rest = guessing(tiny("llama"), lookahead=None)
+        follow(state, rest.repeat(1, 4))
+    assert steps_of(state) == state.inner.engine.tally.replayed + 1
 
 
 def test_it_backs_off_when_guesses_fail_and_when_rows_fill_the_step():

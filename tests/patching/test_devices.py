@@ -45,13 +45,13 @@ def test_the_loop_runs_with_the_models_gpu_as_the_current_one(monkeypatch):
 def test_keys_are_published_only_once_their_stream_has_made_them(monkeypatch):
     track = SimpleNamespace(layout=SimpleNamespace(device=torch.device("cuda", 1)))
     monkeypatch.setattr(torch.cuda, "current_stream", stream := mock.Mock())
-    wait, store, sizes = prefixes._wait_for, cachekit.PrefixCache(1e8), []
+    wait, store, sizes = prefixes.wait_for, cachekit.PrefixCache(1e8), []
 
     def on_a_gpu(sequence):
         wait(SimpleNamespace(state=None, cross=None, tracks={0: track}))
         sizes.append(store.nbytes)
 
-    monkeypatch.setattr(prefixes, "_wait_for", on_a_gpu)
+    monkeypatch.setattr(prefixes, "wait_for", on_a_gpu)
     store.prefill(tiny("llama"), tokens(1, 9))
     assert stream.mock_calls == [mock.call(track.layout.device), mock.call().synchronize()]
     assert sizes == [0] and store.nbytes
