@@ -1,7 +1,7 @@
 """A step as a function of tensors: its position is a tensor, and keys and values stay behind two operators."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch

@@ -93,7 +93,8 @@ def patch(
     to be safe is left to transformers, and the result's `.calls` says why.
 
     - `prefix_cache`: a `PrefixCache`, for calls that bring no cache of their own. Without one, a call on a CPU goes on
-      from an earlier call's whole prompt or reply. True does that on any device, and False keeps nothing.
+      from an earlier call's whole prompt or reply. True does that on any device and for quantized caches too, and
+      False keeps nothing.
     - `lookahead`: as for `prefill`.
     - `compile`: True or "background" compiles the decode step, and False keeps it eager, with no replay.
     - `strict`: raise `CacheError` instead of leaving a call to transformers.

@@ -51,8 +51,7 @@ class GenerateRequest:
         self.held = self.cache.core.contents if self.has_our_cache else None  # before the call
         self.store = patches.prefix_cache if self.cache is None else None
         self.scope = self.store and self.store.scopes.name
-        converses = self.profile.device.type == "cpu" if patches.converses is None else patches.converses
-        self.converses = converses and self.cache is None
+        self.converses = patches.converses if self.cache is None else False
         self.lookahead = patches.lookahead
         store = patches.prefix_cache  # its scope also counts for a call that brings a cache
         self.corpus = store.corpus_of(self.profile, store.scopes.name) if store else None

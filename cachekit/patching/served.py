@@ -59,7 +59,7 @@ class ServedCall:
         self.key = self.store.key(self.profile, cache, identity, request.scope) if self.store else None
         prompts = self.store.readings(self.profile, prompts, self.key) if self.store and self.key else prompts
         self.exchange = None
-        if request.converses and self.copies == len(prompts) == 1 and can_converse(engine, prompts[0], reply):
+        if self.copies == len(prompts) == 1 and can_converse(engine, prompts[0], reply, request.converses):
             self.exchange = Exchange(engine, request.runs_callers_code, identity)
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
         self.engine = decoding

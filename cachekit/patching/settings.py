@@ -69,7 +69,7 @@ class ActivePatches:
         self.patches = latest_first = patches[::-1]
         keeps = next((p.prefix_cache for p in latest_first if p.prefix_cache is not None), None)
         self.prefix_cache = keeps if isinstance(keeps, Prefixes) else None
-        self.converses = None if keeps is None else keeps is True  # None is for a CPU alone
+        self.converses = None if keeps is None else keeps is True
         self.lookahead = next((p.lookahead for p in latest_first if p.lookahead is not None), None)
         self.compile = next((p.compile for p in latest_first if p.compile is not None), None)
         self.strict = any(p.strict for p in latest_first)

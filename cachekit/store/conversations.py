@@ -4,6 +4,7 @@ Reuse ends only where a kept reply or prompt does, or just before the prompt's e
 find out another's text token by token.
 """
 
+import atexit
 import os
 import threading
 import time
@@ -127,13 +128,18 @@ def _that_fit(newest_first: list[_Kept], room: float) -> tuple[_Kept, ...]:
 
 
 CONVERSATIONS = Conversations()
+atexit.register(CONVERSATIONS.clear)  # later, when the models go, `let_go` could no longer run
 if hasattr(os, "register_at_fork"):  # a child has no timer, and another thread may have held the lock
     os.register_at_fork(after_in_child=CONVERSATIONS._begin)
 
 
-def can_converse(engine: Engine, prompt: Prompt, reply: int) -> bool:
+def can_converse(engine: Engine, prompt: Prompt, reply: int, wish: bool | None) -> bool:
     """For a call with one sequence and no cache of its own, which may make `reply` tokens."""
     profile, version = engine.profile, engine.profile.watch.latest
+    if wish is None:  # a device's memory is precious, and packed keys would give another reply than a new prefill
+        wish = profile.device.type == "cpu" and not engine.cache.plan.packing
+    if not wish:
+        return False
     is_plain = not (version.foreign or version.training or profile.has_encoder or engine.cache.plan.sizing.rolls)
     is_worth_it = prompt.rows == 1 and prompt.totals[0] + reply >= _least_tokens(profile)
     return is_plain and is_worth_it and not is_sharded(profile.model)  # or one rank might hit where another misses

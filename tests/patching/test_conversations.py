@@ -36,7 +36,7 @@ def reused(patch, model, ids, **options):
 def test_reuse_ends_at_the_reply_the_prompt_or_just_before_its_end(kind, monkeypatch):
     monkeypatch.setattr(conversations, "_LEAST_WHERE_QUICK", conversations.LEAST_TOKENS)
     model, memory, _ = set_up(kind)
-    with served() as patch:
+    with served(prefix_cache=True) as patch:
         whole = model.generate(PROMPT, **OPTIONS, **memory)
         counts = [reused(patch, model, then(whole[:, :length]), **memory) for length in (56, 53, 45, 41)]
     assert counts[:2] == [55, 50] and counts[3] == 0
@@ -57,7 +57,8 @@ def test_a_mixture_of_experts_is_kept_only_from_more_tokens():
 
 
 @pytest.mark.parametrize(
-    "case", ["off", "short", "rows", "beams", "samples", "training", "hook", "cache", "unpatched", "other memory"]
+    "case",
+    ["off", "short", "rows", "beams", "samples", "training", "hook", "cache", "unpatched", "packed", "other memory"],
 )
 def test_nothing_goes_on_from(case):
     model, ids = zoo.tiny_model("llama"), {"short": PROMPT[:, :20], "rows": PROMPT.repeat(2, 1)}.get(case, PROMPT)
@@ -65,11 +66,12 @@ def test_nothing_goes_on_from(case):
         "beams": {"num_beams": 2},
         "samples": {"do_sample": True, "num_return_sequences": 2},
         "cache": {"cache": cachekit.prepare_cache(model)},
+        "packed": {"cache_implementation": "quantized"},
         "other memory": {"cache_implementation": "quantized"},
     }.get(case, {})
     model.train(case == "training")
     hook = model.lm_head.register_forward_hook(lambda *args: None) if case == "hook" else None
-    with cachekit.patch(prefix_cache=False if case == "off" else None) as patch:
+    with cachekit.patch(prefix_cache={"off": False, "other memory": True}.get(case)) as patch:
         with cachekit.patch() if case == "unpatched" else torch.no_grad():
             model.generate(ids, **OPTIONS, **options)
         assert bool(CONVERSATIONS.nbytes) == (case == "other memory")
