@@ -37,3 +37,21 @@ def test_a_state_is_saved_and_a_store_is_filled_at_exit_and_after_the_main_threa
         assert_right(model, cachekit.load(tmp_path / str(seed), model))
         assert_right(model, store.prefill(model, tokens(1, 20, seed)))
     assert store.hits == 2
+
+
+CHAT = """
+import cachekit, torch
+from cachekit.store.conversations import CONVERSATIONS
+from tests import zoo
+
+cachekit.patch(strict=True)
+model = zoo.tiny_model("llama")
+model.generate(torch.arange(3, 53)[None], max_new_tokens=1)
+assert CONVERSATIONS.nbytes
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_keeps_a_conversation_exits_quietly():
+    done = subprocess.run([sys.executable, "-c", CHAT], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
