@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from cachekit.memory.pages import Table
 from cachekit.memory.parts import Tensors
+from cachekit.model.digests import digest
 from cachekit.model.storage import PLAIN
 
 aten = torch.ops.aten
@@ -196,7 +197,7 @@ class Recorder(TorchDispatchMode):
         def named(value: Any) -> Any:
             if isinstance(value, View):
                 if (own := value.buffer).kept is not None:
-                    return own.kept.tolist(), value[1:]
+                    return digest(torch.empty(0, dtype=torch.uint8, device="cpu").set_(own.kept)), value[1:]
                 name = len(places) if own.is_own else id(own.storage and own.storage())
                 return places.setdefault(own, name), value[1:]
             if isinstance(value, dict):

@@ -96,7 +96,7 @@ class _DirectMask(LazyMask):
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         if self.ones and repr(index) == repr((slice(None), slice(-self.ones, None))):  # an index may hold tensors
-            return torch.ones(len(self), self.ones, dtype=self.dtype, device=self.device)
+            return torch.ones(self.shape[0], self.ones, dtype=self.dtype, device=self.device)
         return super().__getitem__(index)
 
 

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import cachekit
 from cachekit import Batcher, CacheError, PrefixCache, decode, prefill
 from cachekit.engine.guesses import GAP, Corpus, Trail, text_of
+from cachekit.graphs.replay import replays_of
 from cachekit.graphs.stepper import Stepper
 from tests import zoo
 from tests.helpers import (
@@ -84,6 +85,8 @@ def test_steps_with_guesses_are_replayed(name):
     follow(state, rest)
     tally = state.inner.engine.tally
     assert tally.replayed == tally.steps < 8
+    constants = [own for replay in replays_of(tiny(name)).values() for own in replay.graph.program._constants]
+    assert sum(own.nbytes() for own in constants if own is not None) < 1 << 19  # no mask of a direct step's width is built
     assert_right(tiny(name), state)
 
 
