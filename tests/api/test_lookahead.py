@@ -86,7 +86,9 @@ def test_steps_with_guesses_are_replayed(name):
     tally = state.inner.engine.tally
     assert tally.replayed == tally.steps < 8
     constants = [own for replay in replays_of(tiny(name)).values() for own in replay.graph.program._constants]
-    assert sum(own.nbytes() for own in constants if own is not None) < 1 << 19  # no mask of a direct step's width is built
+    assert (
+        sum(own.nbytes() for own in constants if own is not None) < 1 << 19
+    )  # no mask of a direct step's width is built
     assert_right(tiny(name), state)
 
 
