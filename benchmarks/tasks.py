@@ -6,7 +6,6 @@ from typing import NamedTuple
 class Task(NamedTuple):
     turns: list[str]  # the user's and the assistant's, by turns
     is_sampled: bool
-    copies: bool = False  # whether it asks for its text back with small changes
 
 
 _ORDERS = '''def total_price(items, tax_rate):
@@ -82,16 +81,14 @@ TASKS = {
     "write SQL": Task(
         ["Write SQL that creates tables for authors and books, and lists the books of each author."], True
     ),
-    "edit Python": Task(
-        [f"Rename subtotal to net in this code. Reply with the whole code only.\n\n{_ORDERS}"], False, True
-    ),
+    "edit Python": Task([f"Rename subtotal to net in this code. Reply with the whole code only.\n\n{_ORDERS}"], False),
     "edit JavaScript": Task(
-        [f"This queue takes one entry too many. Fix that, and reply with the whole code only.\n\n{_QUEUE}"], False, True
+        [f"This queue takes one entry too many. Fix that, and reply with the whole code only.\n\n{_QUEUE}"], False
     ),
     "answer": Task([f"{_FERRY}\n\nWhat are the rules for cars, and what happens in a winter storm?"], False),
     "summarise": Task([f"Summarise this report in three sentences.\n\n{_ORCHARD}"], True),
-    "rewrite JSON": Task([f'Rename the key "city" to "town". Reply with the JSON only.\n\n{_PEOPLE}'], False, True),
-    "proofread": Task([f"Correct the spelling and grammar. Reply with the whole text only.\n\n{_LETTER}"], False, True),
+    "rewrite JSON": Task([f'Rename the key "city" to "town". Reply with the JSON only.\n\n{_PEOPLE}'], False),
+    "proofread": Task([f"Correct the spelling and grammar. Reply with the whole text only.\n\n{_LETTER}"], False),
     "agent": Task(
         [
             _TOOLS,

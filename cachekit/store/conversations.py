@@ -24,7 +24,7 @@ from cachekit.engine.resume import resumed
 from cachekit.graphs.autocast import autocast_dtype
 from cachekit.hf.contents import Contents
 from cachekit.memory.allocation import free_memory
-from cachekit.memory.sequence import EMPTY, Sequence, nbytes_of, trimmed
+from cachekit.memory.sequence import EMPTY, Sequence, bytes_held, nbytes_of, trimmed
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
@@ -61,7 +61,7 @@ class Conversations:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(nbytes_of, {block for own in self._kept for block in _blocks(own)}))
+        return bytes_held(sequence for own in self._kept for sequence in own.sequences)
 
     def clear(self) -> None:
         with self._lock:
@@ -113,14 +113,10 @@ class Conversations:
                     self._timer.start()
 
 
-def _blocks(kept: _Kept) -> set[Any]:
-    return {block for sequence in kept.sequences for block in sequence.blocks_of_memory}
-
-
 def _that_fit(newest_first: list[_Kept], room: float) -> tuple[_Kept, ...]:
     fitting, held = list[_Kept](), set[Any]()
     for own in newest_first:
-        added = _blocks(own) - held
+        added = {block for sequence in own.sequences for block in sequence.blocks_of_memory} - held
         logits = sum(sequence.logits.nbytes for sequence in own.sequences if sequence.logits is not None)
         if (nbytes := sum(map(nbytes_of, added)) + logits + own.hashes.nbytes) <= room:
             fitting, held, room = [*fitting, own], held | added, room - nbytes
@@ -161,6 +157,7 @@ class Exchange:
         self._identity = identity or (self.watch.identify() if runs_callers_code else None)
         self._epoch, self._first_version = CONVERSATIONS.epoch, self.watch.latest
         self._autocast = autocast_dtype(engine.device.type)
+        self._least = _least_tokens(self.profile)
         self._is_pure = True  # whether the model has stayed as it was
         self._of_prompt: list[Sequence] = []
 
@@ -169,7 +166,7 @@ class Exchange:
         (row,), engine = rows_of(prompt), self.engine
         sequence, early = self._beginning(row), row.total - _REWRITTEN
         reused = sequence.length
-        wants_early = early >= _least_tokens(self.profile) and not row.two_way
+        wants_early = early >= self._least and not row.two_way
         wants_early &= can_stop(self.profile, row, regime_of(self.profile, row), early)
         if wants_early and sequence.length < early and _has_state(engine) and self.profile.traits.cold_scan != "refuse":
             (sequence,) = engine.extend([row], [sequence], {0: early}, prompt=prompt)  # that cannot be cut later
@@ -200,7 +197,7 @@ class Exchange:
 
     def keep(self, contents: Contents) -> None:
         """With the cache's `contents` at the end of the call."""
-        least, profile = _least_tokens(self.profile), self.profile
+        least, profile = self._least, self.profile
         sequences = [
             own.without_checkpoints()
             for own in dict.fromkeys([*contents.sequences, *self._of_prompt])
