@@ -72,11 +72,8 @@ class Decoding:
         drafts = proposals(counts, self.profile)
         for group in self._padded_groups(drafts):
             count = len(drafts[group[0]])
-            filled = [[*drafts[job], *[job.row.last] * count][:count] for job in group]
-            rows, sequences = [job.row for job in group], [job.sequence for job in group]
-            longer = self.engine.extend(rows, sequences, drafts=dict(enumerate(filled)))
-            for job, sequence in zip(group, longer, strict=True):
-                job.take(sequence, job.sequence.length)
+            filled = {job: [*drafts[job], *[job.row.last] * count][:count] for job in group}
+            feed_jobs(self.engine, {job: job.total for job in group}, drafts=filled)
             self._accept({job: drafts[job] for job in group})
 
     def _padded_groups(self, drafts: dict[Job, list[int]]) -> Iterator[list[Job]]:

@@ -139,12 +139,15 @@ class Job:
             vars(self).pop(name, None)
 
 
-def feed_jobs(engine: Engine, goals: dict[Job, int], most_guessed: int = 0) -> None:
+def feed_jobs(
+    engine: Engine, goals: dict[Job, int], most_guessed: int = 0, drafts: dict[Job, list[int]] | None = None
+) -> None:
     """Bring jobs to these lengths. If a forward fails, those that have had their own keep the result."""
     jobs = [job for job, goal in goals.items() if job.sequence.length < goal]
     for places in engine.apart([job.row for job in jobs]):
         group = [jobs[place] for place in places]
         rows, own = [job.row for job in group], {place: goals[job] for place, job in enumerate(group)}
-        longer = engine.extend(rows, [job.sequence for job in group], own, most_guessed=most_guessed)
+        drafted = {place: drafts[job] for place, job in enumerate(group)} if drafts else None
+        longer = engine.extend(rows, [job.sequence for job in group], own, drafts=drafted, most_guessed=most_guessed)
         for job, sequence in zip(group, longer, strict=True):
             job.take(sequence, job.sequence.length)

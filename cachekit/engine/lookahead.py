@@ -1,5 +1,6 @@
 """Decides when a step also feeds a guess, and keeps what that has computed until its tokens are asked for."""
 
+import warnings
 from itertools import accumulate, islice
 from math import prod
 from operator import mul
@@ -187,4 +188,11 @@ def lookahead_for(profile: Profile, plan: CachePlan, mode: bool | None, scoped: 
     check_lookahead(mode)
     if mode and (reason := why_no_guesses(profile, plan)):
         raise CacheError(f"lookahead=True cannot be honoured: {reason}. Leave it out.")
+    return Lookahead(mode, scoped)
+
+
+def patch_lookahead(profile: Profile, plan: CachePlan, mode: bool | None, scoped: Corpus | None = None) -> Lookahead:
+    """A patch serves every model in the process, so it only warns."""
+    if mode and (reason := why_no_guesses(profile, plan)):
+        warnings.warn(f"The patch's lookahead=True cannot serve this call: {reason}.", stacklevel=1)
     return Lookahead(mode, scoped)

@@ -23,20 +23,24 @@ def hashed(*facts: Any) -> str:
 
 
 def digest(tensor: torch.Tensor) -> bytes:
-    return b"".join(_digest(data.cpu()) for data in _bytes_of(tensor))
+    return b"".join(xxhash.xxh3_128_digest(_memory(data.cpu())) for data in _bytes_of(tensor))
 
 
 def digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     """As fast as each device allows, so they differ between kinds of device."""
-    large, threads = {}, torch.get_num_threads()
     # All of a device's sums are queued before the first is waited for.
     sums = {id(t): list(map(word_sums, _bytes_of(t))) for t in tensors if not t.is_cpu}
-    with ThreadPoolExecutor(threads) as pool:  # xxhash lets go of the interpreter's lock
-        with suppress(RuntimeError):  # once Python is exiting, a pool takes no work
-            large = {id(t): pool.submit(digest, t) for t in tensors if threads > 1 and t.is_cpu and t.numel() > _LARGE}
-        return [
-            large[id(t)].result() if id(t) in large else b"".join(map(digest, sums.get(id(t), [t]))) for t in tensors
-        ]
+    # Python is slow between two hashes, which empty the processor's caches. So all is made ready first.
+    large = {id(t): _memory(*_bytes_of(t)) for t in tensors if _is_large_and_plain(t)}
+    found: dict[int, bytes] = {}
+    with suppress(RuntimeError), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # none once Python is exiting
+        found = dict(zip(large, pool.map(xxhash.xxh3_128_digest, large.values()), strict=True))
+    return [found.get(id(t)) or b"".join(map(digest, sums.get(id(t), [t]))) for t in tensors]
+
+
+def _is_large_and_plain(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in PLAIN and tensor.is_cpu and has_address(tensor)
+    return is_plain and tensor.numel() > _LARGE and tensor.is_contiguous()
 
 
 def _bytes_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -50,9 +54,9 @@ def _bytes_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
 
 
-def _digest(data: torch.Tensor) -> bytes:
+def _memory(data: torch.Tensor) -> memoryview:
     # After `.numpy()`, torch would never let the storage be resized again, as FSDP does.
-    return xxhash.xxh3_128_digest(np.from_dlpack(data).data)
+    return np.from_dlpack(data).data
 
 
 def word_sums(data: torch.Tensor) -> torch.Tensor:

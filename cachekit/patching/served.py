@@ -1,6 +1,5 @@
 """The prefill and the steps of one patched `generate` call."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cachekit.engine.engine import Engine, read_back
-from cachekit.engine.lookahead import Lookahead, why_no_guesses
+from cachekit.engine.lookahead import Lookahead, patch_lookahead
 from cachekit.engine.prefill import Prefilled, check_shown, first_that_fits, lined_up, prefill_cache, usable_contents
 from cachekit.engine.regime import in_lockstep
 from cachekit.engine.rolling import check_can_roll, rolled, rolled_prompt
@@ -77,9 +76,7 @@ class ServedCall:
             return Lookahead()
         if request.origin is not None:  # with counts of its own, so that a seeded call repeats
             return Lookahead(request.origin.lookahead.mode, request.origin.lookahead.scoped)
-        if request.lookahead and (reason := why_no_guesses(self.profile, self.cache.plan)):
-            warnings.warn(f"The patch's lookahead=True cannot serve this call: {reason}.", stacklevel=1)
-        return Lookahead(request.lookahead, request.corpus)
+        return patch_lookahead(self.profile, self.cache.plan, request.lookahead, request.corpus)
 
     def _prefill(self, prompts: list[Prompt], held: Contents) -> Contents:
         """With each row once for each beam or sample."""
@@ -222,14 +219,13 @@ class ServedCall:
             return
         if (contents := contents or self._fed_by_the_loop(generated)) is None:
             return
-        if self.exchange is not None:
-            self.exchange.keep(contents)
-        if self.identity is None:
-            return
         # The caller's code may have written weights in any way.
-        known = None if self.request.runs_callers_code else self.identity
-        identity = self.identity.joined(self.profile.watch.identify(known))
-        signed = replace(contents, identity=identity)
+        now = self.identity and self.profile.watch.identify(None if self.request.runs_callers_code else self.identity)
+        if self.exchange is not None:
+            self.exchange.keep(contents, now)
+        if self.identity is None or now is None:
+            return
+        signed = replace(contents, identity=self.identity.joined(now))
         core.commit(lambda: signed)
         if self.store is not None and self.key is not None:
             self.store.keep(self.profile, signed, self.key)

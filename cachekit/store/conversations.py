@@ -29,7 +29,7 @@ from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_sharded
 from cachekit.prompts.prompt import Prompt, Row, rows_of
-from cachekit.store.prefixes import memory_name, wait_for
+from cachekit.store.prefixes import may_keep, memory_name, wait_for
 
 MOST_BYTES, _SHARE_OF_FREE, _MOST_CALLS = 1 << 30, 0.1, 32
 IDLE_SECONDS = 600
@@ -195,17 +195,17 @@ class Exchange:
         )
         self._is_pure &= is_same
 
-    def keep(self, contents: Contents) -> None:
-        """With the cache's `contents` at the end of the call."""
+    def keep(self, contents: Contents, now: Identity | None) -> None:
+        """With the cache's `contents` at the end of the call, and the model's identity if that has just been read."""
         least, profile = self._least, self.profile
         sequences = [
             own.without_checkpoints()
             for own in dict.fromkeys([*contents.sequences, *self._of_prompt])
-            if own.length >= least and own.is_finite and not (own.regime.long_rope and profile.dynamic_rope)
+            if own.length >= least and own.is_finite and may_keep(profile, own)
         ]
         if not sequences:
             return
-        identity = self.watch.identify(None if self.runs_callers_code else self._identity)
+        identity = now or self.watch.identify(None if self.runs_callers_code else self._identity)
         self.check_model()
         if self._is_pure and identity.is_pure and (self._identity or identity).made_as(identity):
             wait_for(sequences[0])

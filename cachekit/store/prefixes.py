@@ -189,7 +189,7 @@ class Prefixes:
                 self.keep_row(profile, row, sequence, key)
 
     def keep_row(self, profile: Profile, row: Row, sequence: Sequence, key: Key) -> None:
-        if sequence.length and not (sequence.compressed or (sequence.regime.long_rope and profile.dynamic_rope)):
+        if may_keep(profile, sequence):
             (sequence,) = trimmed((sequence,), share=1)
             wait_for(sequence)
             for own in filter(attrgetter("is_finite"), (*sequence.checkpoints, replace(sequence, checkpoints=()))):
@@ -245,6 +245,11 @@ class Prefixes:
 def memory_name(plan: CachePlan) -> str:
     """A string is quick to hash. Room for new tokens differs from call to call, and does not change what is stored."""
     return repr((plan.specs, replace(plan.sizing, floor=0, headroom=0), plan.packing))
+
+
+def may_keep(profile: Profile, sequence: Sequence) -> bool:
+    """Whether its keys are those that any prompt with this beginning would get."""
+    return sequence.length > 0 and not (sequence.compressed or (sequence.regime.long_rope and profile.dynamic_rope))
 
 
 def wait_for(sequence: Sequence) -> None:

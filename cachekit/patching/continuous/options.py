@@ -10,6 +10,7 @@ from transformers.generation.continuous_batching.requests import RequestState
 from cachekit.batching.batcher import Batcher
 from cachekit.batching.job import Job
 from cachekit.batching.prefilling import round_tokens
+from cachekit.engine.lookahead import patch_lookahead
 from cachekit.errors import CacheError, unknown_option
 from cachekit.graphs.settings import Compile, compiling_of
 from cachekit.patching.settings import ActivePatches
@@ -40,9 +41,9 @@ def batcher_for(
         options["prefill_chunk_size"] = max(tokens // 2, 1)  # a round may run over by one chunk
     batcher = Batcher(model, max_rows=rows, prefix_cache=patches.prefix_cache, compile=False, **options)
     scheduler = batcher.scheduler
-    scheduler.engine.lookahead.mode = patches.lookahead
+    lookahead = patch_lookahead(scheduler.engine.profile, scheduler.cache.plan, patches.lookahead)
     compiling = compiling_of(_compile(batching, options["compile_config"], patches), batcher.intake.options, True)
-    scheduler.engine = scheduler.budget.engine = scheduler.engine.compiled(compiling)
+    scheduler.engine = scheduler.budget.engine = replace(scheduler.engine, lookahead=lookahead).compiled(compiling)
     scheduler.limit_rows(min(scheduler.max_rows, tokens or scheduler.max_rows))
     scheduler.max_tokens = tokens
     scheduler.reuse.shares = batching.allow_block_sharing
