@@ -1,6 +1,7 @@
 """Reads tensors and weights, every byte of them, into short digests."""
 
 import copy
+import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
-from cachekit.model.storage import PLAIN, has_address, require_storage
+from cachekit.model.storage import PLAIN, has_address, require_contiguous_storage, require_storage
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _LARGE = 2**18  # values in a tensor that is worth handing to another thread
@@ -23,7 +24,7 @@ def hashed(*facts: Any) -> str:
 
 
 def digest(tensor: torch.Tensor) -> bytes:
-    return b"".join(xxhash.xxh3_128_digest(_memory(data.cpu())) for data in _bytes_of(tensor))
+    return b"".join(_digest(data.cpu()) for data in _bytes_of(tensor))
 
 
 def digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
@@ -31,7 +32,8 @@ def digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     # All of a device's sums are queued before the first is waited for.
     sums = {id(t): list(map(word_sums, _bytes_of(t))) for t in tensors if not t.is_cpu}
     # Python is slow between two hashes, which empty the processor's caches. So all is made ready first.
-    large = {id(t): _memory(*_bytes_of(t)) for t in tensors if _is_large_and_plain(t)}
+    require_contiguous_storage(*(plain := list(filter(_is_large_and_plain, tensors))))
+    large = {id(t): (ctypes.c_char * t.nbytes).from_address(t.data_ptr()) for t in plain}
     found: dict[int, bytes] = {}
     with suppress(RuntimeError), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # none once Python is exiting
         found = dict(zip(large, pool.map(xxhash.xxh3_128_digest, large.values()), strict=True))
@@ -54,9 +56,9 @@ def _bytes_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor.detach().as_subclass(torch.Tensor).contiguous().reshape(-1).view(torch.uint8)
 
 
-def _memory(data: torch.Tensor) -> memoryview:
+def _digest(data: torch.Tensor) -> bytes:
     # After `.numpy()`, torch would never let the storage be resized again, as FSDP does.
-    return np.from_dlpack(data).data
+    return xxhash.xxh3_128_digest(np.from_dlpack(data).data)
 
 
 def word_sums(data: torch.Tensor) -> torch.Tensor:
