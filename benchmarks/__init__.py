@@ -19,7 +19,7 @@ NAMES = {
     "calls": "A first call and a second, to find the wait for compiling.",
     "cold": "The same in new processes, with empty disk caches.",
     "sharing": "What forks, stored prefixes and unequal prompts cost.",
-    "gathered": "A step of the models that copy their cache.",
+    "architectures": "A step and a prefill beside stock, for any architecture or built-in shape.",
     "growth": "A step and the cache as the text grows.",
     "llama_cpp": "llama.cpp's server on the same weights and workloads.",
     "quality": "The tables and plots of docs/quality.md.",

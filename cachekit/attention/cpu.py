@@ -66,7 +66,8 @@ def _attend(
     if channel_stride != 1 or not query.is_cpu:
         return None
     kind = None if mask is None else "bool" if mask.dtype is torch.bool else "additive"
-    options = kind, weighting.causal, bool(weighting.softcap), sinks is not None
+    sparse = weighting.latent and kind == "bool" and mask is not None and not (mask.stride(1) or weighting.causal)
+    options = kind, weighting.causal, bool(weighting.softcap), sinks is not None, weighting.latent, sparse
     # A graph's tables move when they are fixed.
     blocks = (columns.sinks.place, columns.blocks.place) if columns.has_blocks else None
     call = query.shape, query.dtype, options, span.count, columns.exact.place, blocks
@@ -122,11 +123,19 @@ def _sinks(query: torch.Tensor, weighting: Weighting) -> torch.Tensor | None:
 
 
 def _prepare(
-    query: torch.Tensor, span: Span, call: tuple[Any, ...], mask: str | None, causal: bool, softcap: bool, sinks: bool
+    query: torch.Tensor,
+    span: Span,
+    call: tuple[Any, ...],
+    mask: str | None,
+    causal: bool,
+    softcap: bool,
+    sinks: bool,
+    latent: bool,
+    sparse: bool,
 ) -> _Launch | None:
-    if not span.columns.fit_a_kernel(query, WIDEST):
+    if not span.columns.fit_a_kernel(query, WIDEST, latent):
         return None
-    columns, (batch, heads, new, width) = span.columns, query.shape
+    columns, (batch, heads, new, _), width = span.columns, query.shape, span.columns.paging.keys.width
     (kv_heads, value_width, dtype), packing = columns.paging.values, columns.paging.packing
     stretch, blocks, window = STRETCH, None, columns.paging.window or 0
     packed: tuple[int, ...] = _NO_BLOCKS
@@ -136,11 +145,11 @@ def _prepare(
         packed = _described(columns.sinks) + _described(columns.blocks)
         stretch = STRETCH // packing.block * packing.block
     causal = causal and (new > 1 or window > 0)  # else it hides nothing
-    by_token = causal and new > 1 and window > 0
+    by_token = new > 1 and (sparse or (causal and window > 0))
     tiles, rows = tiles_for(heads // kv_heads * (1 if by_token else new))
     variant = AttentionVariant(
         DTYPES[dtype], width, value_width, rows, mask, causal, softcap, sinks, blocks, columns.has_survivors, by_token
-    )
+    )._replace(latent=latent, sparse=sparse)
     if (kernel := compiler.kernel_for(variant)) is None:
         return None
     team = compiler.thread_team()
@@ -148,7 +157,7 @@ def _prepare(
     survivors = ((_described(columns.survivors) if columns.has_survivors else ()) + _NO_SURVIVORS)[: len(_NO_SURVIVORS)]
     arguments = FORWARD_ARGUMENTS.pack(0, 0, 0, team, *sizes, *_described(columns.exact), *packed, *survivors)
     new_tokens = (batch, kv_heads, new, width), (batch, kv_heads, new, value_width), dtype, dtype
-    return _Launch(call, kernel, arguments, bool(team), (batch, new, heads, value_width), new_tokens)
+    return _Launch(call, kernel, arguments, bool(team), (batch, new, heads, variant.output_width), new_tokens)
 
 
 def tiles_for(queries: int) -> tuple[int, int]:

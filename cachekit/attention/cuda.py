@@ -22,6 +22,7 @@ _PROGRAMS = 1024  # in one launch, which is enough to fill a large GPU
 _INTERPRETED_PROGRAMS = 8  # Triton's interpreter runs them one after another
 _MOST_SPLITS = 128
 _WIDEST, _LONGEST_BLOCK, _TILE = 256, 128, 64
+_LATENT_BYTES, _LATENT_TILE = 1024, 16  # for a token, at most
 _NO_WINDOW = 1 << 30
 
 Arguments = dict[str, Any]
@@ -38,20 +39,26 @@ class _Variant(NamedTuple):
     sinks: torch.dtype | None
     softcap: bool
     survivors: bool = False
+    latent: bool = False
 
 
 def attend_on_cuda(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tensor | None:
     """query `[batch, heads, new, width]` -> `[batch, new, heads, value width]`, or None if the kernels cannot serve."""
     paging, (_, heads, new, _) = span.columns.paging, query.shape
     extras = weighting.mask, weighting.bias, weighting.sinks
-    if not span.columns.fit_a_kernel(query, _WIDEST) or (paging.packing and paging.packing.block > _LONGEST_BLOCK):
+    widest = _LATENT_BYTES // query.itemsize if (latent := weighting.latent) else _WIDEST
+    if not (span.columns.fit_a_kernel(query, widest, latent) and paging.values.width):
+        return None
+    if paging.packing and paging.packing.block > _LONGEST_BLOCK:
         return None
     if any(t is not None and (t.device != query.device or type(t) not in PLAIN) for t in extras):
         return None
     if not all(t is None or _covers(t, query, span) for t in extras[:2]):
         return None
     mask, bias, sinks = (None if t is None else t.dtype for t in extras)
-    variant = _Variant(paging, heads, new > 1, mask, bias, sinks, bool(weighting.softcap), span.columns.has_survivors)
+    variant = _Variant(
+        paging, heads, new > 1, mask, bias, sinks, bool(weighting.softcap), span.columns.has_survivors, latent
+    )
     check = partial(_check, variant, query.device)
     return checked("attention", query.device, variant, check, partial(launch, query, span, weighting))
 
@@ -79,8 +86,9 @@ def _check(variant: _Variant, device: torch.device) -> None:
         first = Track.of_survivors(group.layout, kept, lambda member: (pair[0], pair[1]))
         group = Group(group.layers, length, (first, group.tracks[1]), (0, length))
     span = step(step(group, length)[0].result(group.layers), new)[1]
-    query = noise(paging.keys.dtype, 2, variant.heads, new, paging.keys.width)
+    query = noise(paging.keys.dtype, 2, variant.heads, new, paging.keys.width + paging.values.width * variant.latent)
     weighting = Weighting(paging.keys.width**-0.5, softcap=2.0 if variant.softcap else None, causal=True)
+    weighting.latent = variant.latent
     weighting.sinks = noise(variant.sinks, variant.heads) if variant.sinks else None
     weighting.bias = noise(variant.bias, 1, variant.heads, new, span.count) if variant.bias else None
     if variant.mask:
@@ -113,7 +121,7 @@ def launch(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tenso
     if not all(type(t) in PLAIN and t.stride(3) == 1 and t.shape[2] == new for t in given):
         span.store()
     query = query if query.stride(3) == 1 else query.contiguous()
-    settings = _settings(paging, heads, new > 1, _runs_ptx(query.device))
+    settings = _settings(paging, heads, new > 1, _runs_ptx(query.device), weighting.latent)
     exact_grid = _grid(query, paging, settings.exact["ROWS"], settings.most_exact_splits)
     packed_grid = _grid(query, paging, settings.blocks["ROWS"]) if paging.packing else (0, 0, 0)
     first: Arguments = {}
@@ -124,7 +132,7 @@ def launch(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tenso
     own_settings = settings.blocks or settings.exact | {"PAGE": paging.shapes["survivors"].tokens}
     survivors_grid = _grid(query, paging, own_settings["ROWS"]) if columns.has_survivors else (0, 0, 0)
     earlier = packed_grid[1] + survivors_grid[1]
-    slots, width = earlier + exact_grid[1], paging.values.width
+    slots, width = earlier + exact_grid[1], settings.shared["VALUE_WIDTH"]
     output = query.new_empty((batch, new, heads, width))
     shared = {
         **_strided("query", query),
@@ -174,7 +182,7 @@ def launch(query: torch.Tensor, span: Span, weighting: Weighting) -> torch.Tenso
             **_strided("values", values),
             Sinks=None if weighting.sinks is None else weighting.sinks.reshape(heads).contiguous(),
             Output=output,
-            packed_slots=earlier if paging.packing else 0,
+            packed_slots=earlier if settings.merge["PACKED"] else 0,
         )
     span.unstored = None
     return output
@@ -225,19 +233,28 @@ class _Settings(NamedTuple):
 
 
 @cache
-def _settings(paging: Paging, heads: int, several: bool, ptx: bool) -> _Settings:
+def _settings(paging: Paging, heads: int, several: bool, ptx: bool, latent: bool) -> _Settings:
     (kv_heads, width, dtype), value_width, packing = paging.keys, paging.values.width, paging.packing
     sharing, page = heads // kv_heads, paging.shapes["exact"].tokens
     shared = {"KV_HEADS": kv_heads, "SHARING": sharing, "SEVERAL": several, "enable_fp_fusion": True}
     shared |= {"WIDTH": width, "WIDTH_2": _power(width, 16)}
-    shared |= {"VALUE_WIDTH": value_width, "VALUE_WIDTH_2": _power(value_width, 16)}
+    output_width, rotary = (width, value_width) if latent else (value_width, 0)
+    shared |= {"VALUE_WIDTH": output_width, "VALUE_WIDTH_2": _power(output_width, 16)}
+    shared |= {"ROTARY": rotary, "ROTARY_2": _power(rotary, 16)}
 
     line = max(width, value_width) * dtype.itemsize
     tile = _TILE if line <= 256 else _TILE // 2  # two tiles of keys and values must fit in shared memory
     rows = min(_power(sharing * (SHORT_STEP if several else 1), 16), 32)
+    if latent:
+        tile = rows = _LATENT_TILE
     exact = {"ROWS": rows, "PAGE": page, "TILE": tile, "FIRST_PAGE": packing.sinks if packing else 0}
     exact |= {"num_warps": 2 if line <= 256 and rows == 16 else 4, "num_stages": 3 if line <= 512 else 2}
-    merge = {"PAGE": page, "MOST_NEW": SHORT_STEP if several else 1, "PACKED": bool(packing), "ROUNDS": 0}
+    merge = {
+        "PAGE": page,
+        "MOST_NEW": SHORT_STEP if several else 1,
+        "PACKED": bool(packing) and not latent,
+        "ROUNDS": 0,
+    }
     if packing is None:
         return _Settings(shared, exact, {}, merge, _MOST_SPLITS)
 
@@ -250,7 +267,9 @@ def _settings(paging: Paging, heads: int, several: bool, ptx: bool) -> _Settings
     blocks |= {"KEY_BITS": packing.key_bits, "VALUE_BITS": packing.value_bits}
     blocks |= {"MANTISSA": MANTISSA_BITS[packing.floating]}
     quarters = packing.block in (32, 64, 128) and channels % 4 == 0 and channels > 16
-    if packing.key_bits == packing.value_bits == 4 and quarters and parts <= 4:
+    if latent:
+        blocks |= {"TILE": tile, "ROUNDS": merge["ROUNDS"], "num_stages": 1}
+    elif packing.key_bits == packing.value_bits == 4 and quarters and parts <= 4:
         blocks |= {"NIBBLES": True, "PTX": ptx and dtype == torch.bfloat16, "num_stages": 3}
         blocks["ROWS"] = 16 if several else min(_power(sharing), 16)
         blocks["num_warps"] = 4 if dtype.itemsize == 4 else -(-line // 256)  # more would repeat each other's work

@@ -17,6 +17,8 @@ class Weighting:
     sinks: torch.Tensor | None = None  # [heads], one more logit each that carries no value
     # In place of a mask. The new tokens are each row's last columns, and each sees those up to itself in its window.
     causal: bool = False
+    # The stored "keys" are a latent, and the "values" a rotary key. The query meets both, and the latent is the value.
+    latent: bool = False
 
     def to(self, device: torch.device) -> "Weighting":
         mask, bias, sinks = (t if t is None else t.to(device) for t in (self.mask, self.bias, self.sinks))
@@ -39,6 +41,8 @@ def attend_exact(
 
     The query heads that share a KV head become rows of one product, so each key is read once.
     """
+    if weighting.latent:
+        keys, values = torch.cat([keys, values], 3), keys
     batch, heads, new, width = query.shape
     kv_heads = keys.shape[1]
     group = heads // kv_heads

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cachekit.kernels.emit import has_instructions
+from cachekit.model.experts import are_experts
 from cachekit.model.profile import Profile
 from cachekit.model.walk import WEIGHTS
 from cachekit.plan.plan import CachePlan
@@ -16,7 +17,7 @@ _DEAREST_RECORDING = 32  # steps; a tiny model's step is mostly Python
 
 
 def has_experts(profile: Profile) -> bool:
-    return any("_is_expert_parallel" in part.attributes for part in profile.watch.walk.modules)
+    return any(are_experts(part.attributes) for part in profile.watch.walk.modules)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from cachekit.engine.runner import Runner
 from cachekit.engine.verification import Answers, why_no_drafts
 from cachekit.errors import CacheError
 from cachekit.graphs.autocast import autocast_dtype
-from cachekit.graphs.native.graph import shows_operators
 from cachekit.memory.sequence import Sequence
+from cachekit.model.foreign import shows_operators
 from cachekit.model.profile import Profile
 from cachekit.model.walk import WEIGHTS, Version
 from cachekit.plan.packing import SHORT_STEP

@@ -1,7 +1,7 @@
 """One forward of a model over a cache: its rows as the left-padded batch that the model expects, and the call."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -16,6 +16,7 @@ from cachekit.graphs.stepper import Stepper, Tally, run_prepared, stepper_for
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded
+from cachekit.hf.recurrences import standing_in
 from cachekit.kernels.products import fast_products
 from cachekit.memory.sequence import EMPTY, Sequence
 from cachekit.model.profile import Profile
@@ -138,6 +139,13 @@ class Runner:
             return nullcontext()
         return fast_products(self.profile.device, self.profile.dtype, tokens)
 
+    @contextmanager
+    def own_forward(self) -> Iterator[None]:
+        """Around each forward, eager or not."""
+        watch = self.profile.watch
+        with watch.own_forward(), nullcontext() if watch.latest.wrapped else standing_in():
+            yield
+
     def show(self, batch: Batch) -> Batch:
         """Have the cache hold its rows. Those that it has just computed are there already."""
         core, sources = self.cache.core, [(row.prompt.source, row.index) for row in batch.rows if row.prompt.source]
@@ -194,7 +202,7 @@ class Runner:
         if self.resets_rotary:
             profile.reset_rotary()
         try:
-            with profile.watch.own_forward():
+            with self.own_forward():
                 stepper = self.stepper if stop - start == keep else None
                 if self.call is profile.call and profile.prepares_inputs:
                     with torch.no_grad():

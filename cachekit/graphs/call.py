@@ -14,9 +14,9 @@ from cachekit.graphs import ops
 from cachekit.graphs.autocast import autocast_dtype, autocast_within
 from cachekit.graphs.limits import reach_for
 from cachekit.graphs.recorder import StepInputs
-from cachekit.graphs.traced import PAST, Step, held_tensors
+from cachekit.graphs.traced import Step, by_part, held_tensors, past_of
 from cachekit.hf.core import Core
-from cachekit.memory.allocation import to_device
+from cachekit.memory.allocation import copy_of, to_device
 from cachekit.memory.group import Write
 from cachekit.memory.parts import FixedState, Tensors
 from cachekit.model.profile import Encoded, Profile
@@ -85,13 +85,15 @@ class StepCall:
     def inputs(self, step: Step, count: int) -> Tensors:
         device = self.model.device
         given = {name: to_device(tensor, device) for name, tensor in self.given(count).items()}
-        return step.inputs(given, self.width) | self.state | self.constants
+        return (
+            step.inputs(given, self.width) | {name: copy_of(own) for name, own in self.state.items()} | self.constants
+        )
 
     def run(self, step: Step, function: Function, as_captured: bool = False) -> torch.Tensor:
         writes = self.fixed_writes(step, self.new) if as_captured else self.writes(self.new, origin=None)
         with ops.bound(writes):
-            logits = function(self.model, self.inputs(step, self.new))
-        return self.finish(writes, logits, self.new)
+            logits = function(self.model, inputs := self.inputs(step, self.new))
+        return self.finish(writes, logits, {name: inputs[name] for name in self.state}, self.new)
 
     def writes(self, count: int, origin: int | None = 0) -> list[Write]:
         pager = self.core.pager
@@ -108,14 +110,16 @@ class StepCall:
         tables = [table for write in writes for table in write.tables]
         return StepInputs(self.given(self.count), self.state, self.constants, tables)
 
-    def finish(self, writes: list[Write], logits: torch.Tensor, count: int) -> torch.Tensor:
+    def finish(self, writes: list[Write], logits: torch.Tensor, state: Tensors, count: int) -> torch.Tensor:
         """Keep the real tokens among the `count` that were written, and return their logits."""
-        pager, extra = self.core.pager, count - self.new
+        pager, extra, held = self.core.pager, count - self.new, by_part(state)
         pager.regroup(list(pager.groups), [write.result(write.before.layers, extra) for write in writes])
         for path, part in self.core.parts().items():  # a graph runs none of their Python
             part.length = part.length and self.length + self.new
-            if self.new > 1 and isinstance(part, FixedState):
-                part.past = {name: list(self.state[f"{PAST}{path}/{name}"]) for name in part.tensors}
+            if path in held and isinstance(part, FixedState):
+                part.hold(held[path])
+                past = [held[past_of(path, at)] for at in range(self.new - 1)]
+                part.past = {name: [own[name] for own in past] for name in held[path] if past}
         return logits[:, :-extra] if extra else logits
 
     # Checking a graph against the eager step.

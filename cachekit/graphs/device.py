@@ -64,8 +64,9 @@ class DeviceGraph:
 
         self._replay = CAPTURERS[device.type](action, device)
 
-    def __call__(self, inputs: StepInputs) -> torch.Tensor:
-        state = list(inputs.state.values())
+    def __call__(self, inputs: StepInputs) -> tuple[torch.Tensor, Tensors]:
+        """The logits, and the state after the step."""
+        state = {name: own.new_empty(own.shape) for name, own in inputs.state.items()}
         with turn_on(self.device):
             self._inputs.load(inputs.given, inputs.tables)
             for name, tensor in inputs.constants.items():
@@ -73,11 +74,11 @@ class DeviceGraph:
                     self._held[name].copy_(tensor)
                 self._sources[name] = weakref.ref(tensor)
             if state:
-                torch._foreach_copy_(self._state, state)
+                torch._foreach_copy_(self._state, list(inputs.state.values()))
             self._replay()
             if state:
-                torch._foreach_copy_(state, self._state)
-            return self._results[0].clone()  # the next replay writes there again
+                torch._foreach_copy_(list(state.values()), self._state)
+            return self._results[0].clone(), state  # the next replay writes there again
 
     def launch(self) -> None:
         """Replays the bare graph once, with its last inputs."""

@@ -7,6 +7,7 @@ from transformers.integrations import moe
 
 from cachekit.graphs.capture import CAPTURERS
 from cachekit.graphs.native.graph import is_available
+from cachekit.model.experts import experts_of
 from cachekit.model.foreign import is_modeling
 from cachekit.model.kinds import decoder_of, mask_ignores_window, rotary_threshold
 from cachekit.model.walk import Version
@@ -77,10 +78,9 @@ def graph_loses(model: Any, tokens: int) -> bool:
     A capture cannot wait for the host, which `grouped_mm` does on all but a few GPUs and dtypes. transformers then
     records `batched_mm`, which copies an expert for each token.
     """
-    for block in model.modules():
-        for experts in block.children():
-            if "_is_expert_parallel" in vars(experts) and experts.config._experts_implementation == "auto":
-                return _capture_copies(experts) and _best(block, experts, tokens) == "grouped_mm"
+    for experts, top_k in experts_of(model):
+        if experts.config._experts_implementation == "auto":
+            return _capture_copies(experts) and _best(experts, tokens, top_k) == "grouped_mm"
     return False
 
 
@@ -94,10 +94,7 @@ def _capture_copies(experts: Any) -> bool:
     return bandwidth > 0 and weight.dtype.itemsize > 1 and not (has_kernel and weight.dtype == torch.bfloat16)
 
 
-def _best(block: Any, experts: Any, tokens: int) -> str:
-    # The block or its router knows how many experts a token takes. In Gemma 4 only the config does.
-    counts = [own.top_k for own in block.modules() if isinstance(getattr(own, "top_k", None), int)]
-    top_k = counts[0] if counts else getattr(experts.config, "top_k_experts", 1)
+def _best(experts: Any, tokens: int, top_k: int) -> str:
     choices: Any = torch.empty(tokens, top_k, device="meta")  # only its shape is read
     with torch.no_grad():
         return moe.get_best_experts_implementation(experts, choices, choices)

@@ -52,12 +52,12 @@ def bound(writes: list[Write]) -> Iterator[None]:
 class TracedSpan:
     """What attention finds on the keys while a graph is traced."""
 
-    def __init__(self, layer: int, keys: torch.Tensor, values: torch.Tensor, count: int) -> None:
-        self.layer, self.keys, self.values, self.count = layer, keys, values, count
+    def __init__(self, layer: int, keys: torch.Tensor, values: torch.Tensor, count: int, is_direct: bool) -> None:
+        self.layer, self.keys, self.values, self.count, self.is_direct = layer, keys, values, count, is_direct
 
     def attend(self, query: torch.Tensor, weighting: Weighting) -> torch.Tensor:
         extras = weighting.mask, weighting.bias, weighting.sinks, weighting.scale, weighting.softcap, weighting.causal
-        return torch.ops.cachekit.attend(self.layer, self.keys, self.values, query, *extras)
+        return torch.ops.cachekit.attend(self.layer, self.keys, self.values, query, *extras, weighting.latent)
 
 
 def update(
@@ -71,7 +71,7 @@ def update(
         pair = [torch.ops.cachekit.absent(t, [*t.shape[:2], width, t.shape[3]], t.dtype) for t in (keys, values)]
     else:
         pair = [torch.ops.cachekit.gather(layer, keys, values, width, side) for side in range(2)]
-    span = TracedSpan(layer, keys, values, width)
+    span = TracedSpan(layer, keys, values, width, direct)
     for side, tensor in enumerate(pair):
         tensor.span, tensor.side = span, side
     return pair[0], pair[1]
@@ -88,10 +88,10 @@ def without_unused(module: GraphModule) -> GraphModule:
 
 
 def _attend(layer: int, keys: torch.Tensor, values: torch.Tensor, query: torch.Tensor, *extras: Any) -> Any:
-    span, (mask, bias, sinks, scale, softcap, causal) = _binding.get().span(layer, keys, values), extras
+    span, (mask, bias, sinks, scale, softcap, causal, latent) = _binding.get().span(layer, keys, values), extras
     if mask is not None or bias is not None:
         mask, bias = (t if t is None else t.narrow(3, span.columns.origin, span.count) for t in (mask, bias))
-    return attend(query, span, Weighting(scale, mask, bias, softcap, sinks, causal), False)[0].to(query.dtype)
+    return attend(query, span, Weighting(scale, mask, bias, softcap, sinks, causal, latent), False)[0].to(query.dtype)
 
 
 def _absent(like: torch.Tensor, shape: list[int], dtype: torch.dtype) -> NoReturn:
@@ -105,8 +105,9 @@ def _gather(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, si
     return out
 
 
-def _attended(layer: int, keys: torch.Tensor, values: torch.Tensor, query: torch.Tensor, *_: Any) -> Any:
-    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], values.shape[3])
+def _attended(layer: int, keys: torch.Tensor, values: torch.Tensor, query: torch.Tensor, *extras: Any) -> Any:
+    *_, latent = extras
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], (keys if latent else values).shape[3])
 
 
 def _gathered(layer: int, keys: torch.Tensor, values: torch.Tensor, width: int, side: int) -> torch.Tensor:
@@ -123,7 +124,7 @@ def _multiplied(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | 
 
 
 _UPDATE = "SymInt layer, Tensor keys, Tensor values"
-_WEIGHTING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap, bool causal"
+_WEIGHTING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap, bool causal, bool latent"
 _library = torch.library.Library("cachekit", "DEF")
 _OPERATORS: list[tuple[str, Any, Any]] = [
     (f"attend({_UPDATE}, Tensor query, {_WEIGHTING}) -> Tensor", _attend, _attended),

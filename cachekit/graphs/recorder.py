@@ -62,6 +62,7 @@ class Launch(NamedTuple):
 
     kernel: Any
     words: Sequence[int | View]
+    outputs: Sequence[View] = ()  # all that it writes, and none of which it reads. With none, it may write to any.
 
 
 class Traits(NamedTuple):
@@ -100,7 +101,7 @@ def _why_not(operator: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
 
 
 class StepInputs(NamedTuple):
-    """A step writes to its `state` and finds its pages through the `tables`. `constants` seldom change."""
+    """A step writes to a copy of the `state`, and finds its pages through the `tables`. `constants` seldom change."""
 
     given: Tensors
     state: Tensors
@@ -122,11 +123,16 @@ class Recorder(TorchDispatchMode):
         self._buffers: dict[int, Buffer] = {}  # by their storages' ids
         named = inputs.given | inputs.state | inputs.constants
         named = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in named.items()}
-        self.inputs = [self.view_of(tensor) for tensor in (*named.values(), *(own.tensor for own in inputs.tables))]
-        self._tables = {table.tensor.data_ptr(): self.view_of(table.tensor) for table in inputs.tables}
-        self._writable = {self.view_of(named[name]).buffer for name in inputs.state}
+        self.state = {name: torch.empty_like(named[name]) for name in inputs.state}  # after the step
+        tables = [own.tensor for own in inputs.tables]
+        self.inputs = [self.view_of(tensor) for tensor in (*named.values(), *tables, *self.state.values())]
+        self._tables = {table.data_ptr(): self.view_of(table) for table in tables}
+        self._writable = {self.view_of(tensor).buffer for tensor in self.state.values()}
         with _NoReads(self), self:
-            self.logits = step(named)
+            copies = {name: named[name].clone() for name in inputs.state}
+            self.logits = step(named | copies)
+            for name, tensor in copies.items():
+                self.state[name].copy_(tensor)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -183,12 +189,13 @@ class Recorder(TorchDispatchMode):
         while (code := frame.f_code) is not Recorder.__init__.__code__:
             self.ran[code], frame = frame.f_globals, frame.f_back
 
-    def note_launch(self, kernel: Any, arguments: bytes, tensors: Sequence[torch.Tensor | None]) -> None:
+    def note_launch(self, kernel: Any, arguments: bytes, tensors: Sequence[Any], outputs: int) -> None:
         with torch._C.DisableTorchFunction():
             known = self._tables | {own.data_ptr(): self.view_of(own) for own in tensors if own is not None}
+            written = list(map(self.view_of, tensors[:outputs]))
         known.pop(0, None)  # an empty tensor's
         words = memoryview(arguments).cast("q").tolist()
-        self.entries.append(Launch(kernel, list(map(known.get, words, words))))
+        self.entries.append(Launch(kernel, list(map(known.get, words, words)), written))
 
     def digest(self) -> str:
         """Equal for two recordings of a model that have the same operators, numbers and constants."""

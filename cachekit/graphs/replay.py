@@ -60,7 +60,7 @@ class Replay:
         try:
             with call.taken_back(only_on_error=True) if self.graph.may_fail else nullcontext():
                 writes = call.writes(call.count)
-                return call.finish(writes, self.graph(call.replay_inputs(writes)), call.count)
+                return call.finish(writes, *self.graph(call.replay_inputs(writes)), call.count)
         except Unrecordable as error:
             if not self.graph.may_fail:
                 raise

@@ -19,7 +19,20 @@ from cachekit.model.kinds import LayerSpec
 from cachekit.model.profile import Convention, Encoded
 from cachekit.model.storage import require_storage
 
-PAST = "past "  # before the name of a state, for room to write it after each of a step's tokens but the last
+_PAST = "past "
+
+
+def past_of(path: str, token: int) -> str:
+    """The name under which a step leaves a part as it was after one of its tokens, other than the last."""
+    return f"{_PAST}{token} {path}"
+
+
+def by_part(tensors: Tensors) -> dict[str, Tensors]:
+    held: dict[str, Tensors] = {}
+    for path, tensor in tensors.items():
+        part, _, name = path.rpartition("/")
+        held.setdefault(part, {})[name] = tensor
+    return held
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +48,8 @@ class Step:
     reach: int | None
 
     def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
-        held: dict[str, Tensors] = {}
-        for path, tensor in inputs.items():
-            part, _, name = path.rpartition("/")
-            held.setdefault(part, {})[name] = tensor
-        depth = next((len(own) for path, own in inputs.items() if path.startswith(PAST)), 0)
+        held = by_part(inputs)
+        depth = inputs["positions"].shape[-1] - 1 if any(path.startswith(_PAST) for path in held) else 0
         pager: Any = TracedPager(inputs["length"], self.reach or inputs["mask"].shape[1], bool(self.reach))
         layers = [LAYERS[spec.kind](spec, pager, index) for index, spec in enumerate(self.specs)]
         cross = [CrossLayer(spec, pager, index) for index, spec in enumerate(self.specs) if "encoded" in inputs]
@@ -62,7 +72,7 @@ class Step:
         ]:
             for at, tensors in enumerate(part.last_states(depth)):
                 for name, tensor in tensors.items():
-                    held[PAST + path][name][at].copy_(tensor)
+                    held[past_of(path, at)][name].copy_(tensor)
         return logits
 
     def inputs(self, given: Tensors, width: int) -> Tensors:
@@ -109,18 +119,18 @@ def _padding_mask(inputs: Tensors, width: int) -> torch.Tensor:
 
 
 def held_tensors(core: Core, encoded: Encoded | None, depth: int) -> tuple[Tensors, Tensors]:
-    """What a graph writes by itself, which is recurrent state, and what it only reads."""
+    """The recurrent state, of which a step returns a newer one, and what it only reads. Write to none of them."""
     if encoded is None and not core.parts() and not core.parts(cross=True):
         return {}, {}
 
     def of(cross: bool) -> Tensors:
         parts = [(name, part) for name, part in core.parts(cross).items() if isinstance(part, LazyPart)]
-        return {f"{path}/{name}": tensor for path, part in parts for name, tensor in sorted(part.tensors.items())}
+        return {f"{path}/{name}": tensor for path, part in parts for name, tensor in sorted(part.to_read().items())}
 
     given = {name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None}
     state, constants = of(cross=False), given | of(cross=True)
     require_storage(*state.values(), *constants.values())
-    return state | {PAST + path: own.new_empty(depth, *own.shape) for path, own in state.items() if depth}, constants
+    return state | {past_of(path, at): own for at in range(depth) for path, own in state.items()}, constants
 
 
 class TracedPager:

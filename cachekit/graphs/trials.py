@@ -21,6 +21,7 @@ from cachekit.graphs.traced import Step, step_for
 from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.products import Products, linear
 from cachekit.kernels.verdicts import Verdict, require_near
+from cachekit.model.walk import WEIGHTS
 
 _KEPT = 256  # verdicts for each model
 _verdicts: "weakref.WeakKeyDictionary[Any, LRUCache[Any, Verdict]]" = weakref.WeakKeyDictionary()
@@ -39,7 +40,10 @@ def steps_for(call: StepCall) -> list[Step]:
 def _runs_direct(call: StepCall, step: Step) -> bool:
     if runs_other_code(call.version) or call.version.compiled or call.stores_padding:
         return False
-    verdict = shared_verdict(call, "direct", call.layouts, call.new > 1, call.tokens.ndim)
+    kinds = sorted(
+        {type(weight).__name__ for weight in call.profile.watch.walk.tensors(WEIGHTS)}
+    )  # for a latent's fold
+    verdict = shared_verdict(call, "direct", call.layouts, call.new > 1, call.tokens.ndim, *kinds)
     if not (verdict.passed or verdict.skips()):
         products = _eager_products(call)
         with verdict.guard():

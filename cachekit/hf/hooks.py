@@ -1,18 +1,25 @@
-"""Hooks that are in place while any cachekit cache is alive. They route attention, report padding and defer masks."""
+"""Hooks that are in place while any cachekit cache is alive.
 
+They route attention, report padding, defer masks and latents, and speed up recurrent layers.
+"""
+
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, masking_utils
 from transformers.utils import import_utils
 
+from cachekit.hf.latent import deferring_expansion
 from cachekit.hf.masks import deferring_masks, reporting_padding, telling_windows
+from cachekit.hf.recurrences import STAND_INS, with_stand_in
 from cachekit.hf.routing import routing
 from cachekit.kernels.compiler import recorder
+from cachekit.model.foreign import is_modeling
 from cachekit.model.parts import set_wrapper
 
 
@@ -28,7 +35,7 @@ class Replacement:
     def install(self) -> None:
         if not self.installed:
             if (found := getattr(self.owner, self.name)) is not self.original:  # a new wrapper would recompile graphs
-                self.original, self.ours = found, wraps(found)(self.wrap(found))
+                self.original, self.ours = found, wraps(found, updated=())(self.wrap(found))
             set_wrapper(self.owner, self.name, self.ours)
             self.installed = True
 
@@ -51,8 +58,21 @@ _HOOKS = (
     Replacement(masking_utils.AttentionMaskInterface, "__getitem__", deferring_masks),
     Replacement(masking_utils, "sliding_window_causal_mask_function", telling_windows),
 )
+_in_models: dict[tuple[Any, str], Replacement] = {}  # by owner and name
 _lock = threading.RLock()
 _leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
+
+
+@lru_cache(maxsize=1)
+def _all_hooks(imported: int) -> list[Replacement]:
+    """With those in the modeling modules, as of when that many modules had been `imported`."""
+    for module in [own for name, own in list(sys.modules.items()) if is_modeling(name) and ".modeling_" in name]:
+        for name, value in list(vars(module).items()):
+            if name in STAND_INS:
+                _in_models.setdefault((module, name), Replacement(module, name, partial(with_stand_in, name)))
+            elif type(value) is type and "expand_kv" in vars(value):
+                _in_models.setdefault((value, "expand_kv"), Replacement(value, "expand_kv", deferring_expansion))
+    return [*_HOOKS, *_in_models.values()]
 
 
 class Lease:
@@ -62,7 +82,7 @@ class Lease:
         with _lock:
             _leases.add(self)
             weakref.finalize(self, _lapse)
-            for hook in _HOOKS:
+            for hook in _all_hooks(len(sys.modules)):
                 hook.install()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,5 +91,5 @@ class Lease:
 
 def _lapse() -> None:
     with _lock:
-        for hook in () if list(_leases) else _HOOKS:
+        for hook in () if list(_leases) else (*_HOOKS, *_in_models.values()):
             hook.remove()

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cachekit.attention.chunk import attend_chunk, is_causal
@@ -17,7 +18,8 @@ from cachekit.attention.cpu import attend_on_cpu
 from cachekit.attention.cuda import attend_on_cuda
 from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.errors import CacheError, NotDirect
-from cachekit.hf.layers.attention import Handle
+from cachekit.hf.deferred import Deferred
+from cachekit.hf.latent import attend_folded
 from cachekit.hf.masks import CausalMask, LazyMask
 from cachekit.memory.span import Span
 from cachekit.memory.transfer import TRITON_DEVICES
@@ -58,28 +60,61 @@ def route(function: Any, *args: Any, **kwargs: Any) -> Any:
     module, query, key, value, *rest = args
     if key.span is value.span and (key.side, value.side) == (0, 1) and len(rest) <= 1:
         span, mask = key.span, rest[0] if rest else kwargs.get("attention_mask")
-        if type(key) is not Handle:  # a graph is being traced
+        expansion = getattr(key, "expansion", None)
+        if not isinstance(key, Deferred):  # a graph is being traced
             weighting = _weighting(function, module, query, span, mask, hasattr(mask, "is_causal"), kwargs)
-            return function(*args, **kwargs) if weighting is None else (span.attend(query, weighting), None)
+            if weighting is None:
+                return function(*args, **kwargs)
+            if expansion is not None:
+                return attend_folded(expansion.module, span.attend, query, weighting), None
+            return span.attend(query, weighting), None
         causal = type(mask) is CausalMask and mask.is_implied_by(span, query.shape[2])
-        if (listener := _listener.get()) is not None:
-            listener(
-                key.layer.index, query, span, _weighting(function, module, query, span, mask, causal, kwargs, True)
-            )
-        if span.columns.has_survivors:
-            weighting = _weighting(function, module, query, span, mask, causal, kwargs, any_length=True)
-            if weighting is not None and weighting.bias is None:
-                if weighting.mask is not None and span.columns.exact.entries is not None:  # a graph's masks are ours
-                    check_shows_compressed(weighting.mask, span.columns)
-                return attend(query, span, weighting, _asks_for_weights(module, kwargs))
-        elif (weighting := _weighting(function, module, query, span, mask, causal, kwargs)) is not None:
-            return attend(query, span, weighting, _wants_weights(function, module, kwargs))
-        plain = function is sdpa_attention_forward and all(_is_off(kwargs.get(name)) for name in _BEYOND_A_MASK)
-        if plain and (output := _chunk(module, query, key, value, mask, causal, kwargs)) is not None:
-            return output, None
-    if type(key) is Handle and type(value) is Handle:
+        weigh = partial(_weighting, function, module, query, span, mask, causal, kwargs)
+        if expansion is not None:
+            may_fold = expansion.pair is None and query.shape[1] == key.shape[1]
+            if may_fold and not _wants_weights(function, module, kwargs) and (weighting := weigh()) is not None:
+                return attend_folded(expansion.module, partial(_over, span), query, weighting), None
+        elif (found := _from_pages(function, module, query, key, weigh, kwargs)) is not None:
+            return found
+        if function is sdpa_attention_forward:
+            return _with_sdpa(module, query, key.made(), value.made(), mask, causal, kwargs)
+    if isinstance(key, Deferred) and isinstance(value, Deferred):
         key, value, rest = key.made(), value.made(), [*map(_built, rest)]
     return function(module, query, key, value, *rest, **kwargs)
+
+
+def _over(span: Span, query: torch.Tensor, weighting: Weighting) -> torch.Tensor:
+    return attend(query, span, weighting, False)[0]
+
+
+def _from_pages(function: Any, module: Any, query: torch.Tensor, key: Any, weigh: Any, kwargs: dict[str, Any]) -> Any:
+    """What `function` would return, or None if that takes ordinary tensors."""
+    span = key.span
+    if (listener := _listener.get()) is not None:
+        listener(key.layer.index, query, span, weigh(any_length=True))
+    if not span.columns.has_survivors:
+        weighting = weigh()
+        return weighting and attend(query, span, weighting, _wants_weights(function, module, kwargs))
+    if (weighting := weigh(any_length=True)) is None or weighting.bias is not None:
+        return None
+    if weighting.mask is not None and span.columns.exact.entries is not None:  # a graph's masks are ours
+        check_shows_compressed(weighting.mask, span.columns)
+    return attend(query, span, weighting, _asks_for_weights(module, kwargs))
+
+
+def _with_sdpa(
+    module: Any, query: Any, keys: Any, values: Any, mask: Any, causal: bool, kwargs: dict[str, Any]
+) -> tuple[torch.Tensor, None]:
+    """On a CPU, values that are narrower than the keys would keep torch from its fast attention."""
+    width, output = values.shape[3], None
+    if query.is_cpu and query.shape[2] > SHORT_STEP and width < keys.shape[3]:
+        values = F.pad(values, (0, keys.shape[3] - width))
+    if all(_is_off(kwargs.get(name)) for name in _BEYOND_A_MASK):
+        output = _chunk(module, query, keys, values, mask, causal, kwargs)
+    if output is None:
+        options = kwargs | {"attention_mask": _built(mask)}
+        output = sdpa_attention_forward(module, query, keys, values, **options)[0]
+    return output[..., :width].contiguous(), None
 
 
 def _built(mask: Any) -> Any:
@@ -87,10 +122,10 @@ def _built(mask: Any) -> Any:
 
 
 def _chunk(
-    module: Any, query: torch.Tensor, key: Handle, value: Handle, mask: Any, causal: bool, kwargs: dict[str, Any]
+    module: Any, query: torch.Tensor, keys: Any, values: Any, mask: Any, causal: bool, kwargs: dict[str, Any]
 ) -> torch.Tensor | None:
     """The output of a long step, if its mask is plainly causal."""
-    new, count, window = query.shape[2], key.span.count, None
+    new, count, window = query.shape[2], keys.shape[2], None
     if causal:
         causal, window = mask.pads is not None and not any(mask.pads), mask.window
     elif mask is None:
@@ -98,7 +133,7 @@ def _chunk(
         causal = count == new > 1 and bool(getattr(module, "is_causal", True) if flag is None else flag)
     else:
         causal = is_causal(_built(mask), new, count)
-    return attend_chunk(query, key.made(), value.made(), kwargs.get("scaling"), window) if causal else None
+    return attend_chunk(query, keys, values, kwargs.get("scaling"), window) if causal else None
 
 
 def _is_off(option: Any) -> bool:

@@ -24,7 +24,7 @@ from cachekit.kernels.interface import (
     AttentionVariant,
     Blocks,
 )
-from cachekit.kernels.packed import Product
+from cachekit.kernels.packed import Dots, Place, Product
 
 Bounds = tuple[Value, Value]  # a first column, and the one after the last
 
@@ -102,7 +102,12 @@ def _query_of(args: Any, variant: AttentionVariant, group: Value, row: Value | i
 
 def _partial(args: Any, variant: AttentionVariant, group: Value, stretch: Value, row: Value | int) -> Value:
     """Where a row's bound on its scores, sum of weights and weighted values lie."""
-    return args.partials + ((group * args.stretches + stretch) * variant.rows + row) * (4 * variant.value_width + 8)
+    return args.partials + ((group * args.stretches + stretch) * variant.rows + row) * (4 * variant.output_width + 8)
+
+
+def _sides(variant: AttentionVariant) -> dict[str, int]:
+    """Their widths. A latent may have no rotary key."""
+    return {"keys": variant.key_width} | ({"values": variant.value_width} if variant.value_width else {})
 
 
 def _store(code: Code, variant: AttentionVariant, args: Any) -> None:
@@ -114,7 +119,7 @@ def _store(code: Code, variant: AttentionVariant, args: Any) -> None:
             page = code.load(table.pages + (token - table.base) // tokens * 8, I64)
             with code.loop(0, args.kv_heads) as head:
                 slot = head * tokens + (token - table.base) % tokens
-                for side, width in (("keys", variant.key_width), ("values", variant.value_width)):
+                for side, width in _sides(variant).items():
                     start, rows, heads, step = (vars(args)[side + axis] for axis in ("", "_batch", "_head", "_token"))
                     line = code.load(start + (batch * rows + head * heads + token * step) * size, I8, width * size)
                     code.store(page + vars(args)[f"exact_{side}"] + slot * (width * size), line)
@@ -133,7 +138,7 @@ def _longest(code: Code, variant: AttentionVariant, args: Any) -> Value:
 
 def _entry(code: Code, variant: AttentionVariant, worker: Any) -> None:
     code.copy_arguments(FORWARD_ARGUMENTS.size + LAYER_ARGUMENTS.size)
-    args, width = _arguments(code), variant.value_width
+    args, width = _arguments(code), variant.output_width
     _store(code, variant, args)
     longest = _longest(code, variant, args)
     args.stretches = (longest + args.stretch - 1) // args.stretch
@@ -181,7 +186,7 @@ class _Softmax:
         self.stops = Matrix(code, variant.rows, 0, I64)  # the column after the query's own
         self.tops = Matrix(code, variant.rows)  # no score so far is greater
         self.weights = Matrix(code, variant.rows, lanes)  # their sum, lane by lane
-        self.outputs = Matrix(code, variant.rows, variant.value_width)
+        self.outputs = Matrix(code, variant.rows, variant.output_width)
 
     def begin(self, row: Value, mask: Value, stop: Value) -> None:
         self.masks.set(row, mask)
@@ -191,9 +196,12 @@ class _Softmax:
             sums.set(row, self.code.zeros(sums.width))
 
     def weigh(self, scores: Matrix, column: Value, span: Bounds, hole: Bounds | None = None) -> None:
-        """Turn the scores of the columns from `column` on into weights. Those in `span` count, except in `hole`."""
+        """Turn the scores of the columns from `column` on into weights. Those in `span` count, except in `hole`.
+
+        Only packed blocks have a hole.
+        """
         code, variant, lanes = self.code, self.variant, gcd(scores.width, self.lanes)
-        piece = gcd(scores.width, 8 * self.lanes)
+        piece, mask = gcd(scores.width, 8 * self.lanes), None if variant.sparse and not hole else variant.mask
         with code.loop(0, variant.rows) as row:
             low, high = span
             if variant.causal:
@@ -202,12 +210,12 @@ class _Softmax:
             ragged = (column < low) | (column + scores.width > high)
             if hole:
                 ragged |= (hole[1] > column) & (hole[0] < column + scores.width)
-            needs_work = ragged | bool(variant.mask or variant.softcap)
+            needs_work = ragged | bool(mask or variant.softcap)
             with code.ir.if_then(needs_work.raw), code.loop(0, scores.width, lanes) as at:
                 valid = self._between(column + at, lanes, low, high)
                 if hole:
                     valid &= self._between(column + at, lanes, *hole).equals(0)
-                scores.set(row, self._adjusted(row, scores.get(row, at, lanes), column + at, valid), at)
+                scores.set(row, self._adjusted(row, scores.get(row, at, lanes), column + at, valid, mask), at)
             largest = Variable(code.constant(F32, _LOWEST).spread(lanes))
             with code.loop(0, scores.width, piece) as at:
                 parts = [scores.get(row, at + part, lanes) for part in range(0, piece, lanes)]
@@ -227,14 +235,14 @@ class _Softmax:
         for sums in (self.weights, self.outputs):
             sums.set(row, sums.get(row) * fade)
 
-    def _adjusted(self, row: Value, scores: Value, column: Value, valid: Value) -> Value:
+    def _adjusted(self, row: Value, scores: Value, column: Value, valid: Value, kind: str | None) -> Value:
         variant, mask = self.variant, self.masks.get(row)
         if variant.softcap:
             scores = (scores / self.args.softcap).tanh() * self.args.softcap
-        if variant.mask == "bool":
+        if kind == "bool":
             hidden = self._mask(mask + column, I8, column, valid).equals(0)
             scores = hidden.pick(self.code.constant(F32, _MASKED), scores)
-        elif variant.mask:
+        elif kind:
             scores = scores + self._mask(mask + column * 4, F32, column, valid)
         return valid.pick(scores, float("-inf"))
 
@@ -266,7 +274,7 @@ class _Task:
         self.batch, self.kv_head = self.head // args.kv_heads, self.head % args.kv_heads
         self.exact = code.table_row(args.exact, args.exact_row, self.batch)
         oldest: Value | int = 0
-        if variant.by_token:
+        if variant.by_token and variant.causal:
             oldest = self.exact.high - (args.new - 1 - _query_of(args, variant, self.group, 0)[2]) - args.window
         if variant.blocks:
             self.blocks = code.table_row(args.blocks, args.blocks_row, self.batch)
@@ -274,7 +282,8 @@ class _Task:
             self.first.low = self.first.low.at_least(oldest)
         self.low = _begin(code, variant, args, self.batch, oldest) + self.stretch * args.stretch
         self.high = self.low + args.stretch
-        self.queries = Matrix(code, variant.rows, variant.key_width)  # scaled
+        # Scaled, for each side that they meet.
+        self.queries = [Matrix(code, variant.rows, width) for width in _sides(variant).values()][: 1 + variant.latent]
         self.softmax = _Softmax(code, variant, args, self.lanes)
 
     def run(self) -> None:
@@ -282,8 +291,9 @@ class _Task:
         with code.loop(0, variant.rows) as row:
             batch, head, token = _query_of(args, variant, self.group, row)
             offset = batch * args.query_batch + head * args.query_head + token * args.query_token
-            query = code.read(args.query + offset * self.size, variant.dtype, variant.key_width)
-            self.queries.set(row, query * args.scale)
+            for start, queries in zip((0, variant.key_width), self.queries, strict=False):
+                query = code.read(args.query + (offset + start) * self.size, variant.dtype, queries.width)
+                queries.set(row, query * args.scale)
             offset = batch * args.mask_batch + head * args.mask_head + token * args.mask_token
             mask = args.mask + offset * (1 if variant.mask == "bool" else 4)
             softmax.begin(row, mask, self.exact.high - (args.new - 1 - token))
@@ -302,7 +312,7 @@ class _Task:
             else:
                 exact.append([*own, args.survivors_tokens, args.survivors_0, args.survivors_1])
         if variant.blocks:
-            self._packed(variant.blocks, packed)
+            (self._packed_latent if variant.latent else self._packed)(variant.blocks, packed)
         with _each(code, exact) as source:
             self._exact(*source)
         with code.loop(0, variant.rows) as row:
@@ -336,46 +346,66 @@ class _Task:
                 done.add(following - slot.get())
                 page.set((page.get() + following.equals(size).to("zext", I64) * 8).at_most(last))
                 slot.set((following < size).pick(following, 0))
+        if variant.sparse:
+            high = low + self._keep_shown([key_places, value_places], low, high)
         scores = Matrix(code, variant.rows, tile)
         with code.loop(low, high, tile) as column:
             count = (high - column).at_most(tile)
             own_keys, own_values = (places + (column - low) * 8 for places in (key_places, value_places))
             for own in (own_keys, own_values):
                 code.prefetch(code.load(own + _FAR * 8, I64), 1)
-            self._score(scores, own_keys, count, own_values + ahead * 8)
+            next_keys = own_keys + (ahead + tile) * 8
+            if variant.latent:
+                self._score(scores, [own_keys, own_values], count, [None, own_values + tile * 8])
+            else:
+                self._score(scores, [own_keys], count, [own_values + ahead * 8])
             self.softmax.weigh(scores, column, (column, high))
-            self._add_values(scores, own_values, count, own_keys + (ahead + tile) * 8)
+            self._add_values(scores, own_keys if variant.latent else own_values, count, next_keys)
 
-    def _score(self, scores: Matrix, keys: Value, count: Value, upcoming: Value) -> None:
-        """`keys` and `upcoming` are lists of addresses. The second is of values, which are prefetched."""
-        code, variant, width = self.code, self.variant, self.variant.key_width
-        together = 4 if self.wide or variant.rows < 4 else 2  # tokens whose sums fit in the registers
-        step = 4 * self.lanes if width % (4 * self.lanes) == 0 else width
+    def _keep_shown(self, lists: list[Value], low: Value, high: Value) -> Value:
+        """Move the addresses of the tokens that the mask shows to the front of each list, and count them."""
+        code, kept = self.code, Variable(self.code.constant(I64, 0))
+        with code.loop(0, high - low) as token:
+            for places in lists:
+                code.store(places + kept.get() * 8, code.load(places + token * 8, I64))
+            kept.add(code.load(self.softmax.masks.get(0) + low + token, I8).equals(0).equals(0).to("zext", I64))
+        return kept.get()
+
+    def _score(self, scores: Matrix, sides: list[Value], count: Value, upcoming: list[Value | None]) -> None:
+        """`sides` and `upcoming` have a list of addresses for each of the `queries`. The second are prefetched."""
+        code, rows = self.code, self.variant.rows
+        together = 4 if self.wide or rows < 4 else 2  # tokens whose sums fit in the registers
         with code.loop(0, count, together) as first:
-            lines, later = (
-                [code.load(own + (first + i) * 8, I64) for i in range(together)] for own in (keys, upcoming)
-            )
-            sums = [[Variable(code.zeros(self.lanes)) for _ in lines] for _ in range(variant.rows)]
-            with code.loop(0, width, step) as start:
-                for address in later:
-                    code.prefetch(address + start * self.size, step * self.size)
-                for at in range(0, step, self.lanes):
-                    some = min(self.lanes, step - at)
-                    queries = [
-                        self.queries.get(row, start + at, some).padded(self.lanes) for row in range(variant.rows)
-                    ]
-                    for token, line in enumerate(lines):
-                        key = code.read(line + (start + at) * self.size, variant.dtype, some).padded(self.lanes)
-                        for own, query in zip(sums, queries, strict=True):
-                            own[token].add(query * key)
+            sums = [[Variable(code.zeros(self.lanes)) for _ in range(together)] for _ in range(rows)]
+            for queries, *lists in zip(self.queries, sides, upcoming, strict=False):
+                lines, later = (
+                    [code.load(own + (first + i) * 8, I64) for i in range(together)] if own else [] for own in lists
+                )
+                self._add_products(sums, queries, lines, later)
             for row, own in enumerate(sums):
                 scores.set(row, totals([total.get() for total in own]), first)
+
+    def _add_products(
+        self, sums: list[list[Variable]], queries: Matrix, lines: list[Value], later: list[Value]
+    ) -> None:
+        code, lanes, width = self.code, self.lanes, queries.width
+        step = 4 * lanes if width % (4 * lanes) == 0 else width
+        with code.loop(0, width, step) as start:
+            for address in later:
+                code.prefetch(address + start * self.size, step * self.size)
+            for at in range(0, step, lanes):
+                some = min(lanes, step - at)
+                parts = [queries.get(row, start + at, some).padded(lanes) for row in range(len(sums))]
+                for token, line in enumerate(lines):
+                    key = code.read(line + (start + at) * self.size, self.variant.dtype, some).padded(lanes)
+                    for own, query in zip(sums, parts, strict=True):
+                        own[token].add(query * key)
 
     def _add_values(self, weights: Matrix, values: Value, count: Value, upcoming: Value) -> None:
         """`values` and `upcoming` are lists of addresses. The second is of keys, which are prefetched."""
         code, variant, outputs = self.code, self.variant, self.softmax.outputs
-        piece = fitting(variant.value_width, variant.rows, self.wide)
-        with code.loop(0, variant.value_width, piece) as channel:
+        piece = fitting(outputs.width, variant.rows, self.wide)
+        with code.loop(0, outputs.width, piece) as channel:
             sums = [Variable(outputs.get(row, channel, piece)) for row in range(variant.rows)]
             with code.loop(0, count) as token:
                 code.prefetch(code.load(upcoming + token * 8, I64) + channel * self.size, piece * self.size)
@@ -385,26 +415,52 @@ class _Task:
             for row, total in enumerate(sums):
                 outputs.set(row, total.get(), channel)
 
-    def _packed(self, blocks: Blocks, sources: list[list[Value]]) -> None:
+    @contextmanager
+    def _each_block(self, tokens: int, sources: list[list[Value]]) -> Iterator[Any]:
         """Each source is a table's row, the head in its pages, and the offsets of their four fields."""
-        code, variant, outputs = self.code, self.variant, self.softmax.outputs
-        tokens, channels, parts = blocks.tokens, blocks.channels, variant.value_width // blocks.channels
-        keys = Product(code, variant.rows, variant.key_width, tokens, blocks.key_bits, blocks.mantissa, self.wide)
-        values = Product(code, variant.rows, tokens, channels, blocks.value_bits, blocks.mantissa, self.wide)
-        scores = Matrix(code, variant.rows, tokens)
-        with _each(code, sources) as (low, high, base, addresses, head, key_codes, key_ranges, codes, ranges):
+        code = self.code
+        with _each(code, sources) as (low, high, base, addresses, head, *fields):
             stop = (low < high).pick(high, self.low)
             with code.loop(self.low.at_least(base), stop.at_most(self.high), tokens) as column:
                 index, last = (column - base) // tokens, (high - base - 1) // tokens
                 pages = [code.load(addresses + at * 8, I64) for at in (index, (index + 1).at_most(last))]
-                keys.run(self.queries, pages, key_codes, key_ranges, head, variant.dtype)
+                columns = column, (low, high), (self.first.low, self.first.high)
+                yield Place(pages, *fields[:2]), Place(pages, *fields[2:]), head, columns
+
+    def _score_block(self, blocks: Blocks, place: Place, head: Value) -> Matrix:
+        code, (dtype, width, _, rows, *_) = self.code, self.variant
+        keys = Product(code, rows, width, blocks.tokens, blocks.key_bits, blocks.mantissa, self.wide)
+        keys.run(self.queries[0], place, head, dtype)
+        scores = Matrix(code, rows, blocks.tokens)
+        with code.loop(0, rows) as row:
+            scores.set(row, keys.in_order(keys.result(row)))
+        return scores
+
+    def _packed(self, blocks: Blocks, sources: list[list[Value]]) -> None:
+        code, variant, outputs = self.code, self.variant, self.softmax.outputs
+        tokens, channels, parts = blocks.tokens, blocks.channels, variant.value_width // blocks.channels
+        values = Product(code, variant.rows, tokens, channels, blocks.value_bits, blocks.mantissa, self.wide)
+        with self._each_block(tokens, sources) as (of_keys, of_values, head, columns):
+            self.softmax.weigh(scores := self._score_block(blocks, of_keys, head), *columns)
+            with code.loop(0, parts) as part:
+                values.run(scores, of_values, head * parts + part, "bfloat16")
                 with code.loop(0, variant.rows) as row:
-                    scores.set(row, keys.in_order(keys.result(row)))
-                self.softmax.weigh(scores, column, (low, high), (self.first.low, self.first.high))
-                with code.loop(0, parts) as part:
-                    values.run(scores, pages, codes, ranges, head * parts + part, "bfloat16")
-                    with code.loop(0, variant.rows) as row:
-                        total = outputs.get(row, part * channels, channels) + values.result(row)
-                        outputs.set(row, total, part * channels)
+                    total = outputs.get(row, part * channels, channels) + values.result(row)
+                    outputs.set(row, total, part * channels)
         with code.loop(0, variant.rows) as row, code.loop(0, variant.value_width, channels) as channel:
             outputs.set(row, values.in_order(outputs.get(row, channel, channels)).rotated(), channel)
+
+    def _packed_latent(self, blocks: Blocks, sources: list[list[Value]]) -> None:
+        """Its rotary keys are packed as values are, so they meet a query that is rotated like them."""
+        code, variant, (tokens, channels, key_bits, value_bits, mantissa) = self.code, self.variant, blocks
+        rows, parts = variant.rows, variant.value_width // channels
+        turned = [Matrix(code, rows, channels) for _ in range(parts)]
+        with code.loop(0, rows) as row:
+            for part, own in enumerate(turned):
+                own.set(row, self.queries[1].get(row, part * channels, channels).rotated())
+        with self._each_block(tokens, sources) as (of_latent, of_rotary, head, columns):
+            scores = self._score_block(blocks, of_latent, head)
+            for part, own in enumerate(turned):
+                Dots(code, rows, value_bits, mantissa).add(scores, own, of_rotary, head * parts + part, "bfloat16")
+            self.softmax.weigh(scores, *columns)
+            Dots(code, rows, key_bits, mantissa).add(self.softmax.outputs, scores, of_latent, head, variant.dtype)

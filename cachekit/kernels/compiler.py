@@ -19,10 +19,13 @@ from cachekit.kernels.disk import cache_folder, instruction_set, keep_file
 from cachekit.kernels.interface import (
     AttentionVariant,
     Failure,
+    GroupedVariant,
     LinearVariant,
+    LineVariant,
     LoopVariant,
     PackVariant,
     PlayerVariant,
+    RecurrentVariant,
     TransferVariant,
     Variant,
 )
@@ -75,14 +78,14 @@ def recorder() -> Any:
     return mode if hasattr(mode, "note_launch") else None
 
 
-def launch(kernel: Kernel, arguments: bytes, *tensors: torch.Tensor | None) -> None:
-    """`tensors` are all whose addresses are among the arguments."""
+def launch(kernel: Kernel, arguments: bytes, *tensors: torch.Tensor | None, outputs: int = 0) -> None:
+    """`tensors` are all whose addresses are among the arguments. With `outputs`, only the first so many change."""
     if failure := kernel(arguments):
         if failure == Failure.BAD_INDEX:
             raise IndexError("index out of range in self")
         raise MemoryError("No memory for a kernel's partial results.")
     if mode := recorder():
-        mode.note_launch(kernel, arguments, tensors)
+        mode.note_launch(kernel, arguments, tensors, outputs)
 
 
 def _load(variant: Variant) -> Kernel:
@@ -112,11 +115,14 @@ def _sources() -> str:
 
 
 def _compile(machine: Any, variant: Variant, wide: bool) -> bytes:
-    from cachekit.kernels import attention, linear, loops, pack, player, transfer
+    from cachekit.kernels import attention, grouped, linear, lines, loops, pack, player, recurrent, transfer
 
     builders: dict[type, Any] = {
         AttentionVariant: attention,
+        GroupedVariant: grouped,
         LinearVariant: linear,
+        LineVariant: lines,
+        RecurrentVariant: recurrent,
         LoopVariant: loops,
         PlayerVariant: player,
         PackVariant: pack,

@@ -115,7 +115,9 @@ COMPARISONS: dict[str, Callable[..., Value]] = {
     "lt": lambda x, y: x < y,
     "ne": lambda x, y: x.equals(y).equals(0),
 }
-FORMULAS = ARITHMETIC | COMPARISONS
+# For whole numbers, and a divisor above 0.
+DIVISIONS: dict[str, Callable[..., Value]] = {"floor_divide": lambda x, y: (x % y < 0).pick(x // y - 1, x // y)}
+FORMULAS = ARITHMETIC | COMPARISONS | DIVISIONS
 # These take the inner axis. Each has the value that it starts from, and how it takes on another.
 REDUCTIONS: dict[str, tuple[float, Callable[..., Value]]] = {
     "amax": (float("-inf"), _maximum),

@@ -39,6 +39,12 @@ class AttentionVariant(NamedTuple):
     blocks: Blocks | None
     survivors: bool = False
     by_token: bool = False  # a task's queries are of one token, whose window is where its columns begin
+    latent: bool = False  # see `Weighting`
+    sparse: bool = False  # it reads only the exact tokens that its mask shows, which is the same for all heads
+
+    @property
+    def output_width(self) -> int:
+        return self.key_width if self.latent else self.value_width
 
 
 # Each block begins with the counter from which threads take tasks.
@@ -76,6 +82,44 @@ JOINED = 4  # matrices that one call can multiply the same input by
 LINEAR_FIELDS = tuple("next_thread counters team threads input rows inputs".split())
 MATRIX_FIELDS = tuple("weight bias output outputs".split())  # they follow for each matrix, and the bias may be 0
 LINEAR_ARGUMENTS = struct.Struct(f"={len(LINEAR_FIELDS) + JOINED * len(MATRIX_FIELDS)}q")
+
+
+class GroupedVariant(NamedTuple):
+    """Each of a stack of matrices multiplies some of the rows."""
+
+    one_row: LinearVariant
+
+
+# `ends` has the row after each matrix's last, as 32-bit integers. The matrices lie `spacing` bytes apart.
+GROUPED_FIELDS = (*LINEAR_FIELDS, *MATRIX_FIELDS, *"ends matrices spacing busy busy_count".split())
+GROUPED_ARGUMENTS = struct.Struct(f"={len(GROUPED_FIELDS)}q")
+
+
+class LineVariant(NamedTuple):
+    """An operator on each line of a dense tensor, in which an element's result depends on the others."""
+
+    name: str
+    dtype: str
+    output_dtype: str
+
+
+# The input has `length` numbers in a line, and the output has `count`. `places` are 64-bit integers.
+LINE_FIELDS = tuple("lines length count input output places".split())
+
+
+class RecurrentVariant(NamedTuple):
+    is_delta: bool  # a gated delta rule, or else Mamba 2's
+    key_width: int
+    value_width: int
+    decays: int  # for a head: one, or one for each channel of its keys
+
+
+# All tensors are dense float32, and begin with `[batch, tokens, heads]`, or with `[batch, heads]` for a state.
+RECURRENT_FIELDS = (
+    *"next_task team threads batch tokens heads key_heads".split(),
+    *"output after before queries keys values decays rates".split(),
+)
+RECURRENT_ARGUMENTS = struct.Struct(f"={len(RECURRENT_FIELDS)}q")
 
 
 class LoopVariant(NamedTuple):
@@ -143,4 +187,4 @@ PACK_FIELDS = (
 )
 PACK_ARGUMENTS = struct.Struct(f"={len(PACK_FIELDS)}q")
 
-Variant = AttentionVariant | LinearVariant | LoopVariant | PackVariant | PlayerVariant | TransferVariant
+Variant = tuple[Any, ...]  # one of the above

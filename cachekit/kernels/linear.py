@@ -4,6 +4,7 @@ Up to 16 rows, an output's sum takes the same order whatever the other rows and 
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -31,42 +32,53 @@ def build(variant: LinearVariant, wide: bool) -> ir.Module:
     code = Code(module, "worker")
     args = code.fields(LINEAR_FIELDS)
     args.thread = code.take_next(code.argument)
-    kind: Any = _Transposed if variant.transposed else _FewRows if variant.rows else _ManyRows
+    kind: Any = Transposed if variant.transposed else FewRows if variant.rows else _ManyRows
     _take_tasks(code, args, tiles := kind(code, variant, args, wide))
     code.ir.ret_void()
 
     entry = Code(module, "run", I64)
     entry.copy_arguments(LINEAR_ARGUMENTS.size)
     args = entry.fields(LINEAR_FIELDS)
-    memory = entry.allocate((args.threads + 1) * _LINE + tiles.input_bytes(args))
-    counters = (memory + (_LINE - 1)) & -_LINE
-    with entry.loop(0, args.threads) as thread:
-        entry.store(counters + thread * _LINE, entry.constant(I64, 0))
-    inputs = tiles.reorder_input(entry, args, counters + args.threads * _LINE)
-    for name, value in (("counters", counters), ("input", inputs)):
-        entry.store(entry.argument + 8 * LINEAR_FIELDS.index(name), value)
-    entry.run_team(code.function, args.team, args.threads)
-    entry.call("free", VOID, memory)
-    entry.ir.ret(I64(0))
+    with team_run(entry, code, args, tiles.input_bytes(args)) as room:
+        entry.store(entry.argument + 8 * LINEAR_FIELDS.index("input"), tiles.reorder_input(entry, args, room))
     return module
 
 
-def _take_tasks(code: Code, args: Any, tiles: Any) -> None:
+@contextmanager
+def team_run(entry: Code, worker: Code, args: Any, nbytes: Value | int) -> Iterator[Value]:
+    """Gives the block that much memory to prepare. Then the workers run, and the entry returns."""
+    memory = entry.allocate((args.threads + 1) * _LINE + nbytes)
+    counters = (memory + (_LINE - 1)) & -_LINE
+    with entry.loop(0, args.threads) as thread:
+        entry.store(counters + thread * _LINE, entry.constant(I64, 0))
+    entry.store(entry.argument + 8 * LINEAR_FIELDS.index("counters"), counters)
+    yield counters + args.threads * _LINE
+    entry.run_team(worker.function, args.team, args.threads)
+    entry.call("free", VOID, memory)
+    entry.ir.ret(I64(0))
+
+
+@contextmanager
+def each_task(code: Code, args: Any, tasks: Value) -> Iterator[Value]:
     """A thread reads its own share of the weights as one stream, and then helps the others with what is left."""
-    start, size, each = 8 * len(LINEAR_FIELDS), 8 * len(MATRIX_FIELDS), tiles.outputs_a_task
-    counts = [(code.fields(MATRIX_FIELDS, (), start + size * n).outputs + (each - 1)) // each for n in range(JOINED)]
-    *ends, tasks = accumulate(counts)
     with code.loop(args.thread, args.thread + args.threads) as turn:
         owner = turn % args.threads
         first, counter = tasks * owner // args.threads, args.counters + owner * _LINE
         task = Variable(first + code.take_next(counter))
         with code.repeat(task, tasks * (owner + 1) // args.threads) as index:
-            place, own = code.constant(I64, start), index
-            for number, end in enumerate(ends, 1):
-                place, own = (index < end).pick(place, start + size * number), (index < end).pick(own, index - end)
-            matrix = code.fields(MATRIX_FIELDS, (), place)
-            tiles.multiply(matrix, own)
+            yield index
             task.set(first + code.take_next(counter))
+
+
+def _take_tasks(code: Code, args: Any, tiles: Any) -> None:
+    start, size, each = 8 * len(LINEAR_FIELDS), 8 * len(MATRIX_FIELDS), tiles.outputs_a_task
+    counts = [(code.fields(MATRIX_FIELDS, (), start + size * n).outputs + (each - 1)) // each for n in range(JOINED)]
+    *ends, tasks = accumulate(counts)
+    with each_task(code, args, tasks) as index:
+        place, own = code.constant(I64, start), index
+        for number, end in enumerate(ends, 1):
+            place, own = (index < end).pick(place, start + size * number), (index < end).pick(own, index - end)
+        tiles.multiply(code.fields(MATRIX_FIELDS, (), place), own)
 
 
 def _write(
@@ -84,7 +96,7 @@ def _write(
                 code.write(address, dtype, sums.get(row + top, at, lanes) + bias.get())
 
 
-class _FewRows:
+class FewRows:
     """Runs at the speed at which the weights can be read.
 
     Some outputs share each load of the input. The rows take `turns`, so that their sums fit in the registers.
@@ -155,7 +167,7 @@ class _FewRows:
                 self.sums.set(number * variant.rows + row, results.lane(number), column)
 
 
-class _Transposed:
+class Transposed:
     """For weights that are `[inputs, outputs]`, as GPT-2's are. A task is a strip of them, whose sums lie in memory."""
 
     def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:

@@ -1,10 +1,21 @@
 """A few rows times a packed matrix, for attention. Line `i` is `codes[i] * scale[i] + zero[i]`, and is never formed."""
 
+from math import gcd
+from typing import NamedTuple
+
 from cachekit.kernels.emit import F16, F32, I8, I16, I32, Code, Matrix, Value, Variable, fitting, has_instructions
 from cachekit.kernels.interface import ITEM_SIZES, half_exponent_gap
 
 _PIECE = 32  # bytes of a line that integer products take at a time; shorter lines are faster as floats
 _TINY = 0x10000000  # the bits of a float that is far too small to matter, and safe to divide by
+
+
+class Place(NamedTuple):
+    """Of a block's matrices: their page, with the next one to prefetch, and two offsets in it."""
+
+    pages: list[Value]
+    codes: Value
+    ranges: Value
 
 
 class Product:
@@ -24,8 +35,8 @@ class Product:
         self.units, self.offsets = Matrix(code, rows), Matrix(code, rows)
         self.sums = Matrix(code, rows, self.line_bytes * self.planes)
 
-    def run(self, left: Matrix, pages: list[Value], codes: Value, ranges: Value, matrix: Value, dtype: str) -> None:
-        """`codes` and `ranges` are offsets in the first of `pages`. The second page is prefetched."""
+    def run(self, left: Matrix, place: Place, matrix: Value, dtype: str) -> None:
+        pages, codes, ranges = place
         code, lines, range_bytes = self.code, self.lines, self.lines * ITEM_SIZES[dtype]
         codes, next_codes = (page + codes + matrix * (lines * self.line_bytes) for page in pages)
         ranges, next_ranges = (page + ranges + matrix * (2 * range_bytes) for page in pages)
@@ -108,21 +119,48 @@ class Product:
             sums = [[Variable(code.zeros(piece)) for _ in range(self.planes)] for _ in range(self.rows)]
             with code.loop(0, self.lines) as line:
                 code.prefetch(next_codes + byte * self.lines + line * piece, piece)
-                planes = self._numbers(code.load(codes + line * self.line_bytes + byte, I8, piece))
+                planes = _numbers(code.load(codes + line * self.line_bytes + byte, I8, piece), self.bits, self.mantissa)
                 for row, own in enumerate(sums):
                     for total, plane in zip(own, planes, strict=True):
                         total.add(plane * self.factors.get(row, line, 0))
             for row, own in enumerate(sums):
                 self._keep(row, [total.get() for total in own], byte, code.constant(F32, 1))
 
-    def _numbers(self, codes: Value) -> list[Value]:
-        if self.mantissa:  # read as a half, which leaves out a power of two
-            wide = codes.to("zext", I16)
-            return [(((wide & 0x7F) << 10 - self.mantissa) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
-        masks = (2**self.bits - 1 << shift for shift in range(0, 8, self.bits))
-        return [(codes.to("zext", I32) & mask).to("sitofp", F32) for mask in masks]
-
     def _keep(self, row: int, planes: list[Value], place: Value, unit: Value) -> None:
         for number, plane in enumerate(planes):
-            # Higher planes were masked and not shifted, so they come out too large by a power of two.
             self.sums.set(row, plane * (unit * 0.5 ** (self.bits * number)), place + number * self.line_bytes)
+
+
+class Dots:
+    """The product with a packed matrix's transpose: each row with each of its lines."""
+
+    def __init__(self, code: Code, rows: int, bits: int, mantissa: int) -> None:
+        self.code, self.rows, self.bits, self.mantissa = code, rows, bits, mantissa
+
+    def add(self, totals: Matrix, left: Matrix, place: Place, matrix: Value, dtype: str) -> None:
+        """To `totals`, which have a column for each line."""
+        code, lines, planes, size = self.code, totals.width, 8 // self.bits, ITEM_SIZES[dtype]
+        nbytes, gap = -(-left.width // planes), half_exponent_gap(self.mantissa) if self.mantissa else 1
+        codes = place.pages[0] + place.codes + matrix * (lines * nbytes)
+        ranges = place.pages[0] + place.ranges + matrix * (2 * lines * size)
+        factors, sums = Matrix(code, self.rows, nbytes * planes), Matrix(code, self.rows, lines)
+        shifts = code.constant(F32, [0.5 ** (lane // nbytes * self.bits) for lane in range(factors.width)])
+        with code.loop(0, self.rows) as row:
+            factors.set(row, left.get(row).padded(factors.width) * shifts)
+        with code.loop(0, lines) as line:
+            found = _numbers(code.load(codes + line * nbytes, I8, nbytes), self.bits, self.mantissa)
+            for number in range(self.rows):
+                products = [own * factors.get(number, plane * nbytes, nbytes) for plane, own in enumerate(found)]
+                sums.set(number, sum(products[1:], products[0]).total(), line)
+        with code.loop(0, self.rows) as row, code.loop(0, lines, piece := gcd(lines, 64)) as line:
+            scale, zero = (code.read(ranges + (line + start) * size, dtype, piece) for start in (0, lines))
+            added = sums.get(row, line, piece) * gap * scale + zero * left.get(row).total()
+            totals.set(row, totals.get(row, line, piece) + added, line)
+
+
+def _numbers(codes: Value, bits: int, mantissa: int) -> list[Value]:
+    """Each plane of some bytes. Higher planes are masked and not shifted, so they are too large by a power of two."""
+    if mantissa:  # read as a half, which leaves out a power of two
+        wide = codes.to("zext", I16)
+        return [(((wide & 0x7F) << 10 - mantissa) | ((wide & 0x80) << 8)).to("bitcast", F16).to("fpext", F32)]
+    return [(codes.to("zext", I32) & (2**bits - 1 << shift)).to("sitofp", F32) for shift in range(0, 8, bits)]

@@ -1,8 +1,8 @@
 """Sends a CPU forward's products to faster code: to a kernel for the rows of a decode step, or to float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -12,11 +12,20 @@ from torch.overrides import TorchFunctionMode
 
 from cachekit.kernels import compiler
 from cachekit.kernels.compiler import kernel_for, processor, thread_team, threads_for
-from cachekit.kernels.interface import DTYPES, JOINED, LINEAR_ARGUMENTS, MATRIX_FIELDS, LinearVariant
-from cachekit.model.storage import PLAIN, require_contiguous_storage, require_storage
+from cachekit.kernels.interface import (
+    DTYPES,
+    GROUPED_ARGUMENTS,
+    JOINED,
+    LINEAR_ARGUMENTS,
+    MATRIX_FIELDS,
+    GroupedVariant,
+    LinearVariant,
+)
+from cachekit.model.storage import PLAIN, is_plain, require_contiguous_storage, require_storage
 
 FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
 MAX_ROWS = 128  # beyond, torch's BLAS is as fast
+_ROWS_A_MATRIX = 48  # on average. Beyond, a BLAS is faster than the grouped kernel
 _WEIGHTS_A_THREAD = 8192
 _SKYLAKES = ("skylake-avx512", "cascadelake")
 _NOT_WIDENED = 8  # rows up to which converting a matrix costs more than it saves
@@ -83,24 +92,84 @@ def linear_arguments(input: Any, rows: int, inputs: int, matrices: list[tuple[An
     return [0, 0, thread_team(), threads, input, rows, inputs, *chain.from_iterable(matrices), *unused]
 
 
+def grouped_by_kernel(input: Any, matrices: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """`torch._grouped_mm`, or None if the kernel does not serve it."""
+    if not (
+        all(is_plain(own) and own.is_cpu and own.numel() for own in (input, matrices, offs))
+        and bias is out_dtype is None
+        and (input.ndim, input.dtype, offs.dtype, offs.stride()) == (2, matrices.dtype, torch.int32, (1,))
+        and matrices.shape[:-1] == (len(offs), input.shape[1])
+        and (thread_team() or torch.get_num_threads() == 1)
+        and (variant := grouped_variant(input.dtype, len(input), matrices.shape, matrices.stride()))
+        and (kernel := kernel_for(variant))
+    ):
+        return None
+    require_storage(input, matrices, offs)
+    input, output = input.contiguous(), input.new_empty(len(input), matrices.shape[2])
+    addresses = [own.data_ptr() for own in (input, matrices, offs, output)]
+    arguments = grouped_arguments(addresses, len(input), matrices.shape, matrices.stride(0) * input.itemsize)
+    compiler.launch(kernel, GROUPED_ARGUMENTS.pack(*arguments), output, input, matrices, offs, outputs=1)
+    return output
+
+
+def bmm_by_kernel(left: Any, right: Any, **options: Any) -> torch.Tensor | None:
+    if options or not (is_plain(left) and left.ndim == 3 and 0 < (rows := left.shape[1]) <= FEW_ROWS):
+        return None
+    ends = torch.arange(rows, len(left) * rows + 1, rows, dtype=torch.int32, device="cpu")
+    output = grouped_by_kernel(left.flatten(0, 1), right, ends)
+    return None if output is None else output.view(len(left), rows, -1)
+
+
+def grouped_variant(
+    dtype: torch.dtype, rows: int, shape: Sequence[int], strides: Sequence[int]
+) -> GroupedVariant | None:
+    """For matrices `[count, inputs, outputs]`. None if no kernel takes them."""
+    (count, inputs, outputs), transposed = shape, strides[1] != 1
+    if dtype not in DTYPES or rows > count * _ROWS_A_MATRIX:
+        return None
+    if tuple(strides[1:]) != ((outputs, 1) if transposed else (1, inputs)):
+        return None
+    variant = linear_variant(dtype, 1, inputs, outputs, transposed)
+    return variant and GroupedVariant(variant)
+
+
+def grouped_arguments(addresses: list[Any], rows: int, shape: Sequence[int], spacing: int) -> list[Any]:
+    (input, matrices, ends, output), (count, inputs, outputs) = addresses, shape
+    threads = threads_for(min(count, rows) * inputs * outputs // _WEIGHTS_A_THREAD)
+    return [0, 0, thread_team(), threads, input, rows, inputs, matrices, 0, output, outputs, ends, count, spacing, 0, 0]
+
+
+# Each returns None for a call that it leaves to torch.
+BY_KERNEL: dict[Any, Callable[..., torch.Tensor | None]] = {
+    F.linear: linear_by_kernel,
+    torch.bmm: bmm_by_kernel,
+    torch._grouped_mm: grouped_by_kernel,
+}
+
+
 class Products(TorchFunctionMode):
     """A mode that decides how products are computed. The outermost one has the say."""
 
 
-class _FastLinear(Products):
+class _ByKernel(Products):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and _may_replace():
-            func = linear
+        if func in BY_KERNEL and (output := _by_kernel(func, args, kwargs)) is not None:
+            return output
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
 class _Widened(Products):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in WIDENED and _may_replace():
-            output = linear_by_kernel(*args, **kwargs or {}) if func is F.linear else None
+            output = _by_kernel(func, args, kwargs) if func in BY_KERNEL else None
             if output is not None or (output := widened(func, args, kwargs or {})) is not None:
                 return output
         return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _by_kernel(function: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    is_usual = function is F.linear or len(args) == 2  # or it names its matrices, or gives a dtype
+    return BY_KERNEL[function](*args, **kwargs or {}) if is_usual and _may_replace() else None
 
 
 def _may_replace() -> bool:
@@ -132,7 +201,7 @@ def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> Abstra
         return nullcontext()
     if rows > FEW_ROWS and is_emulated(dtype):
         return _Widened()
-    return _FastLinear() if kernel_pays(dtype, rows) else nullcontext()
+    return _ByKernel() if kernel_pays(dtype, rows) else nullcontext()
 
 
 # On a processor with no arithmetic for 16-bit floats, torch converts each number every time it is used. That takes 5 to
@@ -195,6 +264,14 @@ def _experts(input: Any, matrices: Any, offs: Any = None, bias: Any = None, out_
     return output
 
 
+def _convolved(function: Any, input: Any, weight: Any, bias: Any = None, *args: Any, **options: Any) -> Any:
+    """Along one axis, as before a recurrent layer. torch would take such channels one by one."""
+    if not (_alike(input, weight) and weight.ndim == 3 and (bias is None or _alike(input, bias))):
+        return None
+    wide = input.float(), weight.float(), None if bias is None else bias.float()
+    return function(*wide, *args, **options).to(input.dtype)
+
+
 def _alike(*tensors: Any) -> bool:
     for tensor in tensors:
         if not (type(tensor) in PLAIN and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested):
@@ -223,12 +300,16 @@ WIDENED: dict[Any, Callable[..., torch.Tensor | None]] = {
     torch.matmul: _matmul,
     torch.Tensor.matmul: _matmul,
     torch._grouped_mm: _experts,
+    torch.conv1d: partial(_convolved, torch.conv1d),
+    torch.convolution: partial(_convolved, torch.convolution),
 }
 
 
 def widened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
     """What `function`, one of `WIDENED`, returns for these arguments. None if torch should compute it."""
-    if function is torch._grouped_mm:
+    if function in (torch.conv1d, torch.convolution):
+        served = bool(args)
+    elif function is torch._grouped_mm:
         served = len(args) >= 2
     else:  # not with `out`, `alpha` and the like
         served = len(args) == 2 + (function is torch.addmm) and not kwargs

@@ -21,6 +21,7 @@ from functools import cached_property
 from typing import TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from cachekit.errors import one_line
 from cachekit.kernels.compiler import switched_off
@@ -121,6 +122,13 @@ def checked(
                 verdict.keep()
             return launch()  # a check that has passed does not say that Triton can still compile
     return None
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For a check in the middle of a forward, which must not become part of a recording."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def noise_on(device: torch.device) -> Callable[..., torch.Tensor]:

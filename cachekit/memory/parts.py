@@ -150,6 +150,12 @@ class LazyPart(Part):
             self._tensors, self._pending = self._pending.tensors(self.shared), None
         return self._tensors
 
+    def to_read(self) -> Tensors:
+        """Its tensors, with no copy unless its rows must be gathered."""
+        if (rows := self._pending) is None or self.shared:  # those that nobody writes to stay gathered
+            return self.tensors
+        return rows.tensors(shared=list(rows.record.tensors))
+
     def hold(self, tensors: Tensors) -> None:
         self._tensors, self._pending = tensors, None
 

@@ -76,15 +76,16 @@ class Columns:
             table.fix(1 if self.has_survivors and table is self.survivors else tokens // size + 2)
         self.count, self.has_blocks = count, self.paging.packing is not None
 
-    def fit_a_kernel(self, query: torch.Tensor, widest: int) -> bool:
+    def fit_a_kernel(self, query: torch.Tensor, widest: int, latent: bool) -> bool:
         """Kernels read raw memory, so the query must match the pages in every way."""
         (batch, heads, _, width), keys, values = query.shape, self.paging.keys, self.paging.values
         return (
             type(query) is torch.Tensor
             and query.dtype in DTYPES
             and query.dtype is keys.dtype is values.dtype
-            and (self.rows, keys.width, values.number, heads % keys.number) == (batch, width, keys.number, 0)
-            and max(width, values.width) <= widest
+            and (self.rows, values.number, heads % keys.number) == (batch, keys.number, 0)
+            and width == keys.width + values.width * latent
+            and max(keys.width, values.width) <= widest
         )
 
     def causal_mask(self, new: int) -> torch.Tensor:

@@ -17,6 +17,9 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import GenerationMixin
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -170,9 +173,11 @@ def dict_of(owner: Any) -> dict[str, Any]:
 _OPERATORS = dict_of(torch), dict_of(torch.Tensor)
 
 
-def replaces_operators() -> bool:
-    """Whether a program has put a function of its own in place of one of `torch`'s or of a tensor's."""
-    return _replaces_operators(*map(dict_version, _OPERATORS))
+def shows_operators() -> bool:
+    """Whether someone's mode, or a function in place of one of torch's, expects to see each operator."""
+    modes = (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
+    others = (type(mode) is not DeviceContext and not type(mode).__module__.startswith("cachekit.") for mode in modes)
+    return any(others) or _replaces_operators(*map(dict_version, _OPERATORS))
 
 
 @lru_cache(maxsize=1)

@@ -193,7 +193,7 @@ class ServedCall:
         # A model's own code between two steps may read more of a forward's outputs than a graph gives.
         if any(code.input_step == "_update_model_kwargs_for_generation" for code in profile.foreign):
             self._go_on_eagerly(str(profile.why_foreign()))
-        with profile.watch.own_forward():
+        with self.engine.own_forward():
             if (stepper := self.engine.stepper) is None:
                 logits = eager()
             elif others is None:

@@ -96,6 +96,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 200, "head_dim": 32}
 SAME_BITS = {
     "full": ("llama", {"num_key_value_heads": 4, "num_attention_heads": 4}, {}),
     "sliding": ("mistral", {"window": 530}, {}),
+    "latent, experts": ("deepseek_v3", {"num_hidden_layers": 2, "head_dim": 8}, {}),
     "packed": ("qwen3", {}, {"cache_implementation": "quantized"}),
     "packed-sliding": ("gemma2", {"window": 530}, {"cache_implementation": "quantized", "cache_config": PACKED}),
 }
@@ -106,7 +107,7 @@ SAME_BITS = {
 def test_a_token_has_the_same_bits_whatever_else_is_in_its_step(case):
     name, config, memory = SAME_BITS[case]
     dtype = torch.float32 if case in ("full", "packed-sliding") else torch.bfloat16  # the first hides no rounding
-    model, text = zoo.tiny_model(name, max_position_embeddings=2048, **WIDE, **config).to(dtype), tokens(1, 500)
+    model, text = zoo.tiny_model(name, max_position_embeddings=2048, **WIDE | config).to(dtype), tokens(1, 500)
     ids, rest = torch.cat([text, text[:, :20]], 1), text[:, 20:60]
     alone = follow(plain := prefill(model, ids, lookahead=False, **memory), rest)
     assert plain.inner.engine.stepper.is_invariant

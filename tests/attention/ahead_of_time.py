@@ -57,6 +57,16 @@ def attend(
     cuda.launch(query, span, weighting)
 
 
+def attend_to_a_latent(packing, is_masked):
+    """Of DeepSeek's shape."""
+    stored = Stored(None, packing)
+    stored.add(*(torch.zeros(1, 1, 200, width, dtype=torch.bfloat16) for width in (512, 64)))
+    pair = [torch.zeros(1, 1, 1, width, dtype=torch.bfloat16) for width in (512, 64)]
+    span, mask = stored.write(*pair).add(0, *pair, later=True), torch.ones(1, 1, 1, 201, dtype=torch.bool)
+    weighting = Weighting(0.1, mask if is_masked else None, causal=not is_masked, latent=True)
+    cuda.launch(torch.zeros(1, 16, 1, 576, dtype=torch.bfloat16), span, weighting)
+
+
 def pack_and_unpack(packing, length, width=128, dtype=torch.bfloat16):
     (stored := Stored(None, packing)).add(*(pair := tuple(torch.zeros(2, 1, 2, length, width, dtype=dtype))))
     columns, counted = stored.group.columns(), torch.ones(1, packing.block, dtype=torch.bool) if length % 2 else None
@@ -103,6 +113,7 @@ def defaults(built):
 def others(built):
     for packing in (None, Packing(), Packing("native", 2, 8, 128), Packing("fp8", 8, 8, 32)):
         attend(packing, window=700, new=3, extras=True)
+        attend_to_a_latent(packing, is_masked=packing is None)
         attend(packing, width=256)
         attend(packing, width=80, dtype=torch.float16)
         attend(packing, width=64, dtype=torch.float32)

@@ -56,7 +56,9 @@ def assert_attends(query, span, reference, weighting):
     age = last - torch.arange(span.count, device=DEVICE)
     seen = held & (age >= 0) & (age < (columns.paging.window or torch.inf)) if weighting.causal else held
     added = weighting.additive(torch.float64)
-    expected = written_out(query, *reference.ordered(), replace(weighting, mask=seen, bias=added))
+    keys, values = reference.ordered()
+    pair = (torch.cat([keys, values], 3), keys) if weighting.latent else (keys, values)
+    expected = written_out(query, *pair, replace(weighting, mask=seen, bias=added))
     real = (seen & (True if added is None else added > -1e4)).any(3).transpose(1, 2).expand(found.shape[:3])
     tolerance = {torch.float32: 5e-5, torch.float16: 0.02, torch.bfloat16: 0.1}[query.dtype]
     assert found.isfinite().all()
@@ -114,6 +116,22 @@ def test_masks_and_extras_match_float64(case, extras):
     if "stored" in extras:
         span.store()
     assert_attends(query, span, reference, weighting)
+
+
+@pytest.mark.parametrize(
+    ("case", "is_masked"),
+    [
+        ((None, None, 70, 1, (96, 24), (1, 3), HALF), False),
+        ((None, None, 40, 2, (32, 16), (1, 2)), True),
+        ((Packing(block=32, recent=8), None, 80, 2, (64, 96), (1, 2)), False),
+        ((Packing("native", 8, 2, 12, 0, 0), None, 30, 1, (24, 10)), True),
+    ],
+)
+def test_a_latent_matches_float64(case, is_masked):
+    query, span, reference = step(*case)
+    query = torch.cat([query, torch.randn(*query.shape[:3], case[4][1]).to(query)], 3)
+    mask = torch.rand(2, 1, query.shape[2], span.count, device=DEVICE) > 0.7 if is_masked else None
+    assert_attends(query, span, reference, Weighting(0.1, mask, causal=not is_masked, latent=True))
 
 
 def test_a_row_that_sees_nothing_is_finite_and_a_nan_is_not_hidden():

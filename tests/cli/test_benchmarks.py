@@ -15,7 +15,6 @@ from benchmarks import NAMES, harness
 from benchmarks.__main__ import main
 from benchmarks.tasks import TASKS
 from cachekit.cli.bench import models
-from cachekit.cli.bench.options import Decoding
 from tests.gpu import TINY
 from tests.helpers import SMOL
 
@@ -172,10 +171,11 @@ def test_sharing_gives_every_ratio(results, model):
     assert [result["ratio"] > 0 for result in found.values()] == [True] * 7
 
 
-def test_gathered_gives_a_speedup(results, monkeypatch):
+def test_architectures_gives_speedups(results, monkeypatch):
     monkeypatch.setattr("cachekit.cli.bench.speed._PROBE_BYTES", 1 << 20)
-    found = results("gathered bloom", SIZES={}, CONTEXTS=[8], THREADS=[1], DECODING=Decoding(4, 0, compile=False))
-    assert found["bloom"]["8 tokens, threads: 1"] > 0
+    shapes, options = {"tiny": TINY | {"vocab_size": 128}}, "--context 8 --tokens 3 --rounds 1 --dtype float32"
+    found = results(f"architectures bloom tiny {options} --gigabytes 0", SIZES={}, SHAPES=shapes)
+    assert [(own["layers"], own["step_speedup"] > 0) for own in found.values()] == [(4, True), (1, True)]
 
 
 def test_growth_has_a_row_for_each_length_and_age(results):

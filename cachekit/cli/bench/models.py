@@ -11,7 +11,8 @@ import psutil
 import torch
 import transformers
 
-from cachekit.cli.bench.options import SHAPES, Setup
+from cachekit.cli.bench.options import Setup
+from cachekit.cli.bench.shapes import SHAPES
 from cachekit.cli.loading import check_decoder_only, explained, load_config, load_model, usable_device
 from cachekit.cli.options import Loading, ModelSource
 from cachekit.errors import CacheError

@@ -24,6 +24,7 @@ from cachekit.cli.bench.meters import (
 from cachekit.cli.bench.options import Decoding, Workload, chosen
 from cachekit.cli.bench.report import Cell, Report, Result, failure, results_table, same_tokens, size
 from cachekit.errors import CacheError
+from cachekit.model.experts import experts_of
 from cachekit.plan.plan import plan_cache
 
 _BLOCK = 16  # steps a turn on a GPU, where a wait after each would keep the host from running ahead
@@ -220,9 +221,15 @@ def bandwidth(device: torch.device) -> float:
 
 
 def step_bytes(model: Any, rows: int, length: int, quantized: bool) -> int:
-    """Every weight and the cache. Of an embedding table that is not also the output layer, next to nothing is read."""
+    """Every weight and the cache. Of an embedding table that is not also the output layer, next to nothing is read.
+
+    Of experts it counts as many as the rows would take if they chose at random.
+    """
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     weights = sum(weight.nbytes for weight in model.parameters() if weight is not table or weight is head)
+    for experts, top_k in experts_of(model):
+        unread = (1 - top_k / len(experts.down_proj)) ** rows
+        weights -= int(unread * sum(weight.nbytes for weight in experts.parameters()))
     memory = "quantized" if quantized else "static"
     return weights + plan_cache(model, batch_size=rows, cache_implementation=memory, max_cache_len=length).nbytes
 

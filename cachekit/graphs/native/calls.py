@@ -1,16 +1,18 @@
 """The calls that a recording is turned into: formulas, products, launches, and operators that stay with torch."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from cachekit.graphs.recorder import Buffer, Launch, Operation, View, views_in, written_by
-from cachekit.kernels.interface import LinearVariant
+from cachekit.kernels.interface import DTYPES, LinearVariant
 
 Shape = tuple[int, ...]
+MOST_STRIDED = 1 << 14  # elements up to which a loop that takes them one by one is no slower than torch
+_FEW_TERMS = 16
 
 
 class Map(NamedTuple):
@@ -37,6 +39,43 @@ class Product(NamedTuple):
 Call = Map | Product | Launch | Operation
 
 
+class Unsupported(Exception):
+    """Leaves an operator to torch."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise Unsupported
+
+
+class Calls(list[Call]):
+    def map(self, name: str, *operands: Any, out: View | None = None, dtype: torch.dtype = torch.float32) -> View:
+        """Computes in the dtype of `out`, which by default is a new tensor."""
+        out = out or new_view(dtype, broadcast(*operands))
+        if out.dtype not in DTYPES and out.dtype is not torch.bool:  # what NaN becomes depends on the processor
+            require(not any(own.dtype in DTYPES if type(own) is View else type(own) is float for own in operands))
+        self.append(Map(name, out, operands, out.shape, out.dtype))
+        return out
+
+    def reduce(self, name: str, x: View) -> View:
+        """In float32, over the last axis, which is kept."""
+        require(x.dtype in DTYPES and x.shape)
+        if name == "sum" and x.strides[-1] != 1 and 1 < x.shape[-1] <= _FEW_TERMS:  # as of a token's experts
+            step, line = x.strides[-1] * x.dtype.itemsize, x._replace(shape=(*x.shape[:-1], 1))
+            terms = [line._replace(offset=x.offset + step * term) for term in range(x.shape[-1])]
+            return reduce(partial(self.map, "add"), terms)
+        require(x.strides[-1] == 1 or prod(x.shape) <= MOST_STRIDED)
+        out = new_view(torch.float32, (*x.shape[:-1], 1))
+        self.append(Map(name if x.shape[-1] > 1 else "copy", out, [x], x.shape, torch.float32))
+        return out
+
+    def mean(self, x: View) -> View:
+        return self.map("div", self.reduce("sum", x), x.shape[-1])
+
+    def dense(self, x: View, dtype: torch.dtype | None = None) -> View:
+        return x if is_dense(x) and dtype in (None, x.dtype) else self.map("copy", x, dtype=dtype or x.dtype)
+
+
 def touched_by(call: Call) -> tuple[list[View], list[View]]:
     """What it may read, and what it may write."""
     if isinstance(call, Map):
@@ -44,7 +83,8 @@ def touched_by(call: Call) -> tuple[list[View], list[View]]:
     if isinstance(call, Product):
         return views_in([call.input, [own[:2] for own in call.matrices]]), [own[2] for own in call.matrices]
     if isinstance(call, Launch):
-        return (views := [own for own in call.words if type(own) is View]), views
+        views = [own for own in call.words if type(own) is View]
+        return [own for own in views if own not in call.outputs], list(call.outputs or views)
     read = views_in([call.args, list(call.kwargs.values())])
     return read, views_in([call.result, written_by(*call[:3])])
 
@@ -71,6 +111,12 @@ def is_dense(view: View) -> bool:
 
 def permuted(view: View, order: Sequence[int]) -> View:
     return View(*view[:3], tuple(view.shape[axis] for axis in order), tuple(view.strides[axis] for axis in order))
+
+
+def axis_last(view: View, axis: int) -> View:
+    require(view.shape)
+    axis %= len(view.shape)
+    return permuted(view, [*(own for own in range(len(view.shape)) if own != axis), axis])
 
 
 def broadcast(*operands: Any) -> Shape:

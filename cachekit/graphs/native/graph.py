@@ -8,22 +8,35 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves
 
+from cachekit.graphs.native.copies import without_copies
 from cachekit.graphs.native.fusion import optimized
 from cachekit.graphs.native.operators import ATTENTION, lowered
 from cachekit.graphs.native.program import Program, computed
-from cachekit.graphs.recorder import Launch, Operation, Recordable, Recorder, StepInputs, traits_of, views_in
+from cachekit.graphs.recorder import Launch, Operation, Recordable, Recorder, StepInputs, aten, traits_of, views_in
 from cachekit.kernels.compiler import kernel_for, thread_team
 from cachekit.kernels.interface import PlayerVariant
 from cachekit.kernels.verdicts import Verdict
 from cachekit.memory.pages import Table
-from cachekit.model.foreign import replaces_operators
+from cachekit.memory.parts import Tensors
+from cachekit.model.foreign import shows_operators
 
 _HAS_RUN_ON = {("linux", "x86_64"), ("linux", "aarch64")}
 # The operators that add up, and which argument has their terms.
-_SUMS = {"addmm": 1, "mean": 0, "mm": 0, "native_layer_norm": 0, "sum": 0, ATTENTION: 2}
+_SUMS = {
+    "_grouped_mm": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+    "bmm": 0,
+    "convolution": 0,
+    "cumsum": 0,
+    "mean": 0,
+    "mm": 0,
+    "native_layer_norm": 0,
+    "sum": 0,
+    ATTENTION: 2,
+}
 
 
 def is_available() -> bool:
@@ -31,13 +44,6 @@ def is_available() -> bool:
     setting = os.environ.get("CACHEKIT_KERNELS")
     is_on = setting == "1" or (setting != "0" and (sys.platform, platform.machine()) in _HAS_RUN_ON)
     return is_on and kernel_for(PlayerVariant()) is not None
-
-
-def shows_operators() -> bool:
-    """Whether a mode, or a function in place of one of torch's, expects to see each operator."""
-    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    has_modes = torch._C._len_torch_dispatch_stack() or any(type(mode) is not DeviceContext for mode in modes)
-    return bool(has_modes) or replaces_operators()
 
 
 def serves_this_thread() -> bool:
@@ -54,28 +60,28 @@ class NativeGraph:
         step, inputs = recorder.recorded
         self._tables = [table.tensor.shape for table in inputs.tables]
         result = recorder.view_of(recorder.logits)
-        calls = optimized([call for entry in recorder.entries for call in lowered(entry)], {result.buffer})
+        plain = [call for entry in recorder.entries for call in lowered(entry)]
+        calls = optimized(without_copies(plain, result.buffer) if inputs.state else plain, {result.buffer})
         self.program = Program(calls, recorder.inputs, result)
         self.in_torch = [call.operator for call in calls if isinstance(call, Operation)]
         # Nothing tells whether the shapes that another library's operator returns depend on the data.
         self.may_fail = any(operator.namespace != "aten" for operator in self.in_torch)
         verdict = verdict_for([*dict.fromkeys(call.kernel.variant for call in calls if isinstance(call, Launch))])
         if not verdict.passed:
-            expected = _Checker(step, inputs).logits
-            found = self(inputs._replace(state={name: tensor.clone() for name, tensor in inputs.state.items()}))
-            if not torch.equal(found.nan_to_num(), expected.nan_to_num()):
-                raise ArithmeticError("its native calls give other logits together than one by one")
+            checker, (logits, state) = _Checker(step, inputs), self(inputs)
+            for found, expected in zip(
+                (logits, *state.values()), (checker.logits, *checker.state.values()), strict=True
+            ):
+                if not torch.equal(found.nan_to_num(), expected.nan_to_num()):
+                    raise ArithmeticError("its native calls give other results together than one by one")
             verdict.keep()
 
-    def __call__(self, inputs: StepInputs) -> torch.Tensor:
-        state = [tensor.contiguous() for tensor in inputs.state.values()]
+    def __call__(self, inputs: StepInputs) -> tuple[torch.Tensor, Tensors]:
+        """The logits, and the state after the step."""
+        state = {name: own.new_empty(own.shape) for name, own in inputs.state.items()}
         tables = map(_with_room, inputs.tables, self._tables)
-        tensors = [*inputs.given.values(), *state, *inputs.constants.values(), *tables]
-        logits = self.program([tensors[place].contiguous() for place in self.program.used])
-        for tensor, dense in zip(inputs.state.values(), state, strict=True):
-            if dense is not tensor:
-                tensor.copy_(dense)
-        return logits
+        tensors = [*inputs.given.values(), *inputs.state.values(), *inputs.constants.values(), *tables, *state.values()]
+        return self.program([tensors[place].contiguous() for place in self.program.used]), state
 
 
 def _with_room(table: Table, shape: torch.Size) -> torch.Tensor:
@@ -118,13 +124,24 @@ class _Checker(Recorder):
             args[0].copy_(before)
         written = {view.buffer for view in views_in(entry.result)}  # type: ignore[union-attr]
         Program(optimized(calls, written), is_outside=lambda buffer: buffer.storage is not None)()
+        if operator.overloadpacket in (aten.max, aten.sort, aten.topk):
+            found, expected = _as_chosen(operator, args, kwargs or {}, result, expected)
         if not is_near(found, expected, operator, args):
             raise ArithmeticError(f"native code differs from {operator}")
         return result
 
 
+def _as_chosen(operator: Any, args: Any, kwargs: dict[str, Any], result: Any, expected: torch.Tensor) -> Any:
+    """What the native places point at, and torch's values, both sorted. Among equal numbers, any choice is right."""
+    axis = dict(zip((own.name for own in operator._schema.arguments), args, strict=False), **kwargs).get("dim", -1)
+    places, expected = (own if own.ndim == args[0].ndim else own.unsqueeze(axis) for own in (result[1], expected))
+    return args[0].gather(axis, places).sort(axis)[0], expected.sort(axis)[0]
+
+
 def is_near(found: torch.Tensor, expected: torch.Tensor, operator: Any, args: Any) -> bool:
     """Within two roundings of 16-bit numbers. The terms of a sum may cancel, so its error goes with their size."""
+    if found.is_complex():  # a product's parts are sums
+        return torch.allclose(found, expected, 1e-4, 1e-6, equal_nan=True)
     if not found.is_floating_point():
         return torch.equal(found, expected)
     name, share, size = operator.overloadpacket.__name__, max(2 * torch.finfo(found.dtype).eps, 1e-4), 0.01

@@ -13,47 +13,29 @@ from typing import Any
 import torch
 
 from cachekit.attention.cpu import WIDEST, tiles_for
-from cachekit.graphs.native.calls import Call, Map, Product, Shape, broadcast, is_dense, new_view, permuted
-from cachekit.graphs.recorder import Launch, Operation, View, constant, views_in
+from cachekit.graphs.native import routers
+from cachekit.graphs.native.calls import (
+    MOST_STRIDED,
+    Call,
+    Calls,
+    Map,
+    Product,
+    Shape,
+    Unsupported,
+    axis_last,
+    is_dense,
+    new_view,
+    permuted,
+    require,
+)
+from cachekit.graphs.recorder import Launch, Operation, View, aten, constant, views_in
 from cachekit.kernels.compiler import kernel_for, thread_team, threads_for
 from cachekit.kernels.formulas import ARITHMETIC, COMPARISONS
 from cachekit.kernels.interface import ATTENTION_FIELDS, DTYPES, LOOP_DTYPES, STRETCH, AttentionVariant
-from cachekit.kernels.products import FEW_ROWS, kernel_pays, linear_variant
+from cachekit.kernels.products import FEW_ROWS, grouped_arguments, grouped_variant, kernel_pays, linear_variant
 
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_MOST_STRIDED = 1 << 14  # elements up to which a loop that takes them one by one is no slower than torch
-
-
-class Unsupported(Exception):
-    """Leaves an operator to torch."""
-
-
-def require(condition: Any) -> None:
-    if not condition:
-        raise Unsupported
-
-
-class Calls(list[Call]):
-    def map(self, name: str, *operands: Any, out: View | None = None, dtype: torch.dtype = torch.float32) -> View:
-        """Computes in the dtype of `out`, which by default is a new tensor."""
-        out = out or new_view(dtype, broadcast(*operands))
-        if out.dtype not in DTYPES and out.dtype is not torch.bool:  # what NaN becomes depends on the processor
-            require(not any(own.dtype in DTYPES if type(own) is View else type(own) is float for own in operands))
-        self.append(Map(name, out, operands, out.shape, out.dtype))
-        return out
-
-    def reduce(self, name: str, x: View) -> View:
-        """In float32, over the last axis, which is kept."""
-        require(x.dtype in DTYPES and x.shape and (x.strides[-1] == 1 or prod(x.shape) <= _MOST_STRIDED))
-        out = new_view(torch.float32, (*x.shape[:-1], 1))
-        self.append(Map(name if x.shape[-1] > 1 else "copy", out, [x], x.shape, torch.float32))
-        return out
-
-    def mean(self, x: View) -> View:
-        return self.map("div", self.reduce("sum", x), x.shape[-1])
-
-    def dense(self, x: View, dtype: torch.dtype | None = None) -> View:
-        return x if is_dense(x) and dtype in (None, x.dtype) else self.map("copy", x, dtype=dtype or x.dtype)
+_MOST_TAPS = 16
 
 
 def _arithmetic(name: str, arity: int, calls: Calls, out: View, *operands: Any) -> None:
@@ -80,7 +62,7 @@ def _filled(number: float | None, calls: Calls, out: View, *args: Any, **options
 
 def _cat(calls: Calls, out: View, parts: list[View], dim: int = 0) -> None:
     offset = out.offset
-    for part in parts:
+    for part in [own for own in parts if 0 not in own.shape]:
         calls.map("copy", part, out=View(out.buffer, offset, out.dtype, part.shape, out.strides))
         offset += part.shape[dim] * out.strides[dim] * out.dtype.itemsize
 
@@ -114,23 +96,17 @@ def _softplus(calls: Calls, out: View, x: View, beta: float = 1, threshold: floa
     calls.map("copy", calls.map("softplus", x, beta, threshold), out=out)
 
 
-def _axis_last(view: View, axis: int) -> View:
-    require(view.shape)
-    axis %= len(view.shape)
-    return permuted(view, [*(own for own in range(len(view.shape)) if own != axis), axis])
-
-
 def _reduction(name: str, calls: Calls, out: View, x: View, dim: Any = (), keepdim: bool = False) -> None:
     require(len(dim or ()) == 1)
-    x = _axis_last(x, dim[0])
-    out = _axis_last(out, dim[0]) if keepdim else View(*out[:3], (*out.shape, 1), (*out.strides, 0))
+    x = axis_last(x, dim[0])
+    out = axis_last(out, dim[0]) if keepdim else View(*out[:3], (*out.shape, 1), (*out.strides, 0))
     calls.map("copy", calls.mean(x) if name == "mean" else calls.reduce(name, x), out=out)
 
 
 def _softmax(calls: Calls, out: View, x: View, dim: int, half_to_float: bool) -> None:
-    x = _axis_last(x, dim)
+    x = axis_last(x, dim)
     weights = calls.map("exp", calls.map("sub", x, calls.reduce("amax", x)))
-    calls.map("copy", calls.map("div", weights, calls.reduce("sum", weights)), out=_axis_last(out, dim))
+    calls.map("copy", calls.map("div", weights, calls.reduce("sum", weights)), out=axis_last(out, dim))
 
 
 def _layer_norm(calls: Calls, outs: list[View], x: View, shape: Shape, weight: Any, bias: Any, eps: float) -> None:
@@ -145,7 +121,7 @@ def _layer_norm(calls: Calls, outs: list[View], x: View, shape: Shape, weight: A
 
 def _index(calls: Calls, out: View, x: View, indices: list[View], wraps: bool = True) -> None:
     """For whole numbers along the first axes."""
-    require(all(own and own.dtype.itemsize > 1 for own in indices) and prod(out.shape) <= 8 * _MOST_STRIDED)
+    require(all(own and own.dtype.itemsize > 1 for own in indices) and prod(out.shape) <= 8 * MOST_STRIDED)
     count, offset = len(indices), None
     for index, size, stride in zip(indices, x.shape, x.strides, strict=False):
         checked = calls.map("index", index, -size * wraps, size, dtype=torch.int64)
@@ -173,6 +149,76 @@ def _addmm(calls: Calls, out: View, bias: View | None, x: View, weight: View) ->
 
 def _mm(calls: Calls, out: View, x: View, weight: View) -> None:
     _addmm(calls, out, None, x, weight)
+
+
+def _grouped_mm(calls: Calls, out: View, x: View, matrices: View, offs: View) -> None:
+    require(len(x.shape) == 2 and len(matrices.shape) == 3 and x.dtype is matrices.dtype is out.dtype)
+    if (variant := grouped_variant(x.dtype, x.shape[0], *matrices[3:])) is None:
+        raise Unsupported
+    output = out if is_dense(out) else new_view(out.dtype, out.shape)
+    tensors = [calls.dense(x), matrices, calls.dense(offs, torch.int32), output]
+    words = grouped_arguments(tensors, x.shape[0], matrices.shape, matrices.strides[0] * x.dtype.itemsize)
+    calls.append(Launch(kernel_for(variant), words, [output]))
+    if output is not out:
+        calls.map("copy", output, out=out)
+
+
+def _bmm(calls: Calls, out: View, x: View, matrices: View) -> Any:
+    count, rows, _ = x.shape
+    if matrices.shape[2] == 1:  # as for Mamba's state
+        return calls.map("copy", calls.reduce("sum", calls.map("mul", x, permuted(matrices, (0, 2, 1)))), out=out)
+    require(rows <= FEW_ROWS and is_dense(out))
+    x, out = (View(*own[:3], (count * rows, own.shape[2]), (own.shape[2], 1)) for own in (calls.dense(x), out))
+    return _grouped_mm(
+        calls, out, x, matrices, constant(torch.arange(1, count + 1, dtype=torch.int32, device="cpu") * rows)
+    )
+
+
+def _baddbmm(calls: Calls, out: View, added: View, x: View, matrices: View, beta: float = 1, alpha: float = 1) -> None:
+    require(beta)  # or even a NaN that is added would not count
+    _bmm(calls, products := new_view(out.dtype, out.shape), x, matrices)
+    calls.map("copy", calls.map("add", calls.map("mul", added, beta), calls.map("mul", products, alpha)), out=out)
+
+
+def _convolution(calls: Calls, out: View, x: View, weight: View, bias: View | None, *settings: Any) -> None:
+    """Of each channel by itself, along one axis. Its taps run with the channels side by side, which allows vectors."""
+    stride, padding, dilation, transposed, _, groups = settings
+    require(len(x.shape) == 3 and weight.shape[:2] == (groups, 1) and x.shape[1] == groups and x.dtype in DTYPES)
+    require(stride == [1] and not transposed and weight.shape[2] <= _MOST_TAPS)
+    padded = new_view(torch.float32, (x.shape[0], x.shape[2] + 2 * padding[0], groups))
+
+    def window(start: int, length: int) -> View:
+        return padded._replace(offset=4 * groups * start, shape=(x.shape[0], length, groups))
+
+    if padding[0]:
+        calls.map("copy", 0, out=padded)
+    calls.map("copy", permuted(x, (0, 2, 1)), out=window(padding[0], x.shape[2]))
+    taps, total = calls.map("copy", View(*weight[:3], weight.shape[::-2], weight.strides[::-2])), bias or 0
+    for tap in range(weight.shape[2]):
+        factors = View(taps.buffer, 4 * groups * tap, taps.dtype, (groups,), (1,))
+        total = calls.map("add", calls.map("mul", window(tap * dilation[0], out.shape[2]), factors), total)
+    calls.map("copy", total, out=permuted(out, (0, 2, 1)))
+
+
+def _parts(number: Any) -> tuple[Any, Any]:
+    """The real and the imaginary one."""
+    if type(number) is not View:
+        return number.real, number.imag
+    require(number.dtype is torch.complex64)
+    real = View(*number[:2], torch.float32, number.shape, tuple(2 * stride for stride in number.strides))
+    return real, real._replace(offset=real.offset + 4)
+
+
+def _complex_mul(calls: Calls, out: View, x: View, y: Any) -> None:
+    (a, b), (c, d) = _parts(x), _parts(y)
+    ac, bd, ad, bc = (calls.map("mul", *pair) for pair in ((a, c), (b, d), (a, d), (b, c)))
+    calls.map("sub", ac, bd, out=_parts(out)[0])
+    calls.map("add", ad, bc, out=_parts(out)[1])
+
+
+def _polar(calls: Calls, out: View, size: View, angle: View) -> None:
+    for name, part in zip(("cos", "sin"), _parts(out), strict=True):
+        calls.map("mul", calls.map(name, angle), size, out=part)
 
 
 def _attention(
@@ -235,11 +281,16 @@ OPERATORS: dict[str, Row] = {
     **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), partial(_filled, 0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), partial(_filled, 1)),
     **dict.fromkeys(("fill", "full", "full_like", "new_full", "scalar_tensor"), partial(_filled, None)),
+    **routers.OPERATORS,
     ATTENTION: _attention,
+    "_grouped_mm": _grouped_mm,
     "_softmax": _softmax,
     "addmm": _addmm,
+    "baddbmm": _baddbmm,
     "bitwise_not": _bitwise_not,
+    "bmm": _bmm,
     "cat": _cat,
+    "convolution": _convolution,
     "clamp": _clamp,
     "copy": lambda calls, out, target, *rest: _copy(calls, out, *rest),
     "embedding": _embedding,
@@ -251,12 +302,14 @@ OPERATORS: dict[str, Row] = {
     "pow": _pow,
     "softplus": _softplus,
 }
+COMPLEX: dict[str, Row] = {"mul": _complex_mul, "polar": _polar}  # some models' rotary embeddings
 
 
 @cache
-def _row_for(operator: Any, count: int, names: tuple[str, ...]) -> Row | None:
+def _row_for(operator: Any, count: int, names: tuple[str, ...], is_complex: bool) -> Row | None:
     """If it takes `count` arguments and these keywords. A name with a last underscore writes to its first argument."""
-    row = OPERATORS.get(operator.overloadpacket.__name__.removesuffix("_")) if operator.namespace == "aten" else None
+    name = operator.overloadpacket.__name__.removesuffix("_")
+    row = (COMPLEX if is_complex else OPERATORS).get(name) if operator.namespace == "aten" else None
     try:
         inspect.signature(row).bind(*range(2 + count), **dict.fromkeys(names))  # type: ignore[arg-type]
     except TypeError:
@@ -266,10 +319,16 @@ def _row_for(operator: Any, count: int, names: tuple[str, ...]) -> Row | None:
 
 def lowered(entry: Operation | Launch) -> list[Call]:
     """The calls that do what an entry of a recording did."""
-    if isinstance(entry, Launch) or not (row := _row_for(entry.operator, len(entry.args), tuple(entry.kwargs))):
+    if isinstance(entry, Launch):
+        return [entry]
+    if entry.operator is aten.copy_.default and 0 in entry.result.shape:
+        return []
+    is_complex = type(entry.result) is View and entry.result.dtype is torch.complex64
+    if not (row := _row_for(entry.operator, len(entry.args), tuple(entry.kwargs), is_complex)):
         return [entry]
     for view in views_in([entry.args, entry.result, *entry.kwargs.values()]):
-        if view.dtype not in LOOP_DTYPES or 0 in view.shape:
+        is_left_out = row is _cat and view is not entry.result
+        if (0 in view.shape and not is_left_out) or not (view.dtype in LOOP_DTYPES or is_complex):
             return [entry]
     try:
         row(calls := Calls(), entry.result, *entry.args, **entry.kwargs)

@@ -14,13 +14,19 @@ from cachekit.graphs.native.calls import touched_by
 from cachekit.graphs.recorder import Buffer, Launch, Operation, Unrecordable, View, aten, views_in
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import MOST_WORDS, PlayerVariant
-from cachekit.kernels.products import kernel_pays, linear_by_kernel, widened
+from cachekit.kernels.products import BY_KERNEL, kernel_pays, linear_by_kernel, widened
 
 _ALIGNMENT = 64
 _BYTES_A_RUN = 1 << 30  # of weights, after which Python has a turn to notice Ctrl-C
 _NOTHING, _ARENA = 0, 1  # places among the bases. The inputs follow, then what was there before, then the rest
 _PLAYER_ARGUMENTS = struct.Struct("=3q")
-_PRODUCTS = {aten.addmm: torch.addmm, aten.bmm: torch.bmm, aten.mm: torch.matmul, aten._grouped_mm: torch._grouped_mm}
+_PRODUCTS = {
+    aten.addmm: torch.addmm,
+    aten.bmm: torch.bmm,
+    aten.mm: torch.matmul,
+    aten._grouped_mm: torch._grouped_mm,
+    aten.convolution: torch.convolution,
+}
 Storage = torch.UntypedStorage
 
 
@@ -190,6 +196,8 @@ def computed(operator: Any, args: Any, kwargs: dict[str, Any], by_kernel: bool =
     if by_kernel and function in (torch.matmul, torch.addmm) and not kwargs:
         *bias, input, weight = args
         result = linear_by_kernel(input, weight.T, *bias) if kernel_pays(input.dtype, len(input)) else None
+    elif by_kernel and function in BY_KERNEL and kernel_pays(args[0].dtype, 1):
+        result = BY_KERNEL[function](*args, **kwargs)
     if function and result is None:
         result = widened(function, tuple(args), kwargs)
     return operator(*args, **kwargs) if result is None else result

@@ -1,6 +1,7 @@
 """Each row of the table against torch, and random programs of many."""
 
 import math
+from functools import partial
 from random import Random
 
 import pytest
@@ -93,6 +94,50 @@ def layer_norm(draw):
     return F.layer_norm(x, x.shape[-1:], *draw.random.choice([(), (weight,), (weight, bias)]), eps=0.01)
 
 
+def matrices(draw, count):
+    """`[count, inputs, outputs]`, in either order in memory, and with gaps between them."""
+    inputs = draw.random.choice([8, 96])
+    if draw.random.random() < 0.4:
+        return draw.noise(count, 2, inputs, draw.random.choice([16, 48]))[:, 1]
+    return draw.noise(count, 2, draw.random.choice([8, 40]), inputs)[:, 1].mT
+
+
+def experts(draw):
+    """Some have no rows, and some have several turns' worth."""
+    weights = matrices(draw, 5)
+    ends = (draw.take("numbers", (5,)) // 3 * 2).cumsum(0, dtype=torch.int32)
+    ends[-1] = 23
+    return torch._grouped_mm(draw.noise(23, weights.shape[1]), weights, ends)
+
+
+def bmm(draw, function):
+    weights = matrices(draw, 3)[:, :, : draw.random.choice([1, None, None])]
+    return function(draw.strided(draw.noise(3, draw.random.choice([1, 2, 7]), weights.shape[1])), weights)
+
+
+def convolution(draw):
+    (channels, taps), bias = draw.random.choice([(5, 2), (32, 4)]), draw.random.random() < 0.5
+    x, weight = draw.strided(draw.noise(2, channels, 9)), draw.noise(channels, 1, taps)
+    settings = {"padding": draw.random.choice([0, taps - 1]), "dilation": draw.random.choice([1, 2])}
+    return F.conv1d(x, weight, draw.noise(channels) if bias else None, groups=channels, **settings)
+
+
+def choosing(function):
+    """Of equal numbers any may be chosen, so the places count by what they point at."""
+
+    def case(draw):
+        x, axis = draw.either(), draw.axis()
+        values, places = function(x, axis, draw.random)
+        return torch.cat([values, x.gather(axis, places)])
+
+    return case
+
+
+def places(draw):
+    """A permutation along the last axis."""
+    return draw.take("floats", draw.shape).sort()[1]
+
+
 def unary(*names):
     return {name: lambda draw, name=name: getattr(aten, name)(draw.floats()) for name in names}
 
@@ -124,6 +169,21 @@ CASES = {
     },
     **{name: lambda draw, name=name: getattr(torch, name)(draw.shape, dtype=draw.whole) for name in ("zeros", "ones")},
     **{name: lambda draw, name=name: getattr(draw.floats(), name)(3, 17) for name in ("new_zeros", "new_ones")},
+    "_grouped_mm": experts,
+    "baddbmm": lambda draw: bmm(draw, partial(draw.noise(3, 1, 1).baddbmm, beta=0.5, alpha=0.3)),
+    "bmm": partial(bmm, function=torch.bmm),
+    "convolution": convolution,
+    "cumsum": lambda draw: draw.random.choice([draw.numbers, lambda: draw.floats().float()])().cumsum(draw.axis()),
+    "floor_divide": lambda draw: (draw.numbers(torch.int64) - 4) // 3,
+    "gather": lambda draw: draw.either().gather(-1, places(draw)[..., :3]),
+    "histc": lambda draw: (draw.numbers().flatten().float() - 1).histc(6, 0, 5),
+    "index_put": lambda draw: (
+        draw.noise(9).clone().index_put_([draw.take("floats", (9,)).sort()[1] - 4], draw.noise(9))
+    ),
+    "max": choosing(lambda x, axis, random: x.max(axis, keepdim=True)),
+    "scatter": lambda draw: draw.floats().scatter_(-1, places(draw)[..., :3], draw.random.choice([draw.floats(), 1])),
+    "sort": choosing(lambda x, axis, random: x.sort(axis, descending=random.random() < 0.5)),
+    "topk": choosing(lambda x, axis, random: x.topk(min(x.shape[axis], 3), axis, random.random() < 0.7)),
     "_softmax": lambda draw: draw.floats().softmax(draw.axis()),
     "_to_copy": lambda draw: draw.either().to(draw.random.choice([*FLOATS, torch.bool]), copy=True),
     "addmm": lambda draw: product(draw, with_bias=True),
@@ -168,7 +228,7 @@ def native(step, given):
 
 
 def run(graph, given):
-    return graph(StepInputs(given, {}, {}, []))
+    return graph(StepInputs(given, {}, {}, []))[0]
 
 
 def assert_near(found, expected, roundings=2):
@@ -241,6 +301,47 @@ def test_random_programs_give_what_torch_does(request):
     for seed in range(2 * request.config.option.examples):
         graph = native(step := lambda given, seed=seed: random_program(Draw(seed, given)), POOLS[0])
         assert_near(run(graph, POOLS[1]), step(POOLS[1]), roundings=20)
+
+
+def test_random_programs_keep_their_state_apart_from_the_given_one(request):
+    """Copies of whole tensors are dropped, which must never make two that differ into one."""
+
+    def step(given, seed):
+        random, tensors = Random(seed), [given["first"], given["second"]]
+        moves = [
+            lambda x, y: x.clone(),
+            lambda x, y: x.copy_(y),
+            lambda x, y: x.copy_(x * y.sigmoid()),
+            lambda x, y: x.add_(y.cos()),
+            lambda x, y: x[:2].copy_(y[2:].sin()).repeat(2, 1),
+            lambda x, y: x.copy_(y.flip(0)),
+        ]
+        for _ in range(12):
+            tensors.append(random.choice(moves)(random.choice(tensors), random.choice(tensors)))
+        return torch.stack(tensors[-3:])
+
+    state = {name: own["floats"][:128].view(4, 32) for name, own in zip(("first", "second"), POOLS, strict=True)}
+    for seed in range(4 * request.config.option.examples):
+        given, expected = ({name: own.clone() for name, own in state.items()} for _ in range(2))
+        recorder = FastRecorder(partial(step, seed=seed), inputs := StepInputs({}, given, {}, []))
+        logits, after = NativeGraph(recorder, lambda kernels: Verdict(torch.device("cpu")))(inputs)
+        torch.testing.assert_close((logits, after, given), (step(expected, seed), expected, state))
+
+
+def test_complex_numbers_are_multiplied_natively():
+    def step(given):
+        x = torch.view_as_complex(given["floats"][:240].view(3, 5, 8, 2))
+        turns = torch.polar(given["floats"][240:280].view(5, 8), given["floats"][300:340].view(5, 8)) * 0.7
+        return torch.view_as_real(x * turns)
+
+    graph = native(step, POOLS[0])
+    assert graph.in_torch == []
+    assert_near(run(graph, POOLS[1]), step(POOLS[1]))
+
+
+def test_sorting_takes_nan_for_the_greatest_and_the_first_of_equals():
+    given = {"x": torch.tensor([1, math.nan, 3, -math.inf, 3, math.inf, 3])}
+    assert run(native(lambda own: own["x"].topk(4)[1], given), given).tolist() == [1, 5, 2, 4]
 
 
 def test_threads_change_no_bit(monkeypatch):
