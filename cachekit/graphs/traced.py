@@ -17,7 +17,7 @@ from cachekit.hf.masks import LazyMask, Padding
 from cachekit.memory.parts import LazyPart, Tensors
 from cachekit.model.kinds import LayerSpec
 from cachekit.model.profile import Convention, Encoded
-from cachekit.model.storage import require_storage
+from cachekit.model.storage import require_contiguous_storage, require_storage
 
 _PAST = "past "
 
@@ -129,7 +129,8 @@ def held_tensors(core: Core, encoded: Encoded | None, depth: int) -> tuple[Tenso
 
     given = {name: t for name, t in zip(("encoded", "encoded_mask"), encoded or (), strict=False) if t is not None}
     state, constants = of(cross=False), given | of(cross=True)
-    require_storage(*state.values(), *constants.values())
+    require_contiguous_storage(*state.values())
+    require_storage(*constants.values())
     return state | {past_of(path, at): own for at in range(depth) for path, own in state.items()}, constants
 
 

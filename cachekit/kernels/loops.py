@@ -10,9 +10,11 @@ from llvmlite import ir
 
 from cachekit.kernels.emit import F16, F32, I1, I8, I16, I32, I64, Code, Value, Variable
 from cachekit.kernels.formulas import FORMULAS, REDUCTIONS, is_true
-from cachekit.kernels.interface import DTYPES, LOOP_FIELDS, Failure, LoopVariant
+from cachekit.kernels.interface import DTYPES, ITEM_SIZES, LOOP_FIELDS, Failure, LoopVariant
 
 _LANES = 16
+_TASKS = 4  # for each thread. Taking one costs as much as a hundred elements do.
+_MOVES = ("load", "store", "copy", "number")
 _WHOLE = {"int64": I64, "int32": I32, "int8": I8, "uint8": I8, "bool": I8}
 _UNSIGNED = ("uint8", "bool")
 
@@ -40,32 +42,30 @@ class _Loop:
         self.numbers = code.argument + 8 * (places[-1] + 1)
 
     def run(self) -> None:
-        code, alone = self.code, self.args.threads < 2
-        task = Variable(code.constant(I64, -1))
-
-        def take_task() -> None:
-            task.add(1)
-            with code.ir.if_then(alone.equals(0).raw):
-                task.set(code.take_next(code.argument))
-
-        take_task()
-        with code.repeat(task, self.sizes[0]) as first:
+        code, count = self.code, self.sizes[0]
+        each = (self.args.threads < 2).pick(count, count // (self.args.threads * _TASKS) + 1)
+        task = Variable(code.take_next(code.argument) * each)
+        with code.repeat(task, count) as start:
             with ExitStack() as loops:
+                first = loops.enter_context(code.loop(start, (start + each).at_most(count)))
                 starts = [own[0] + first * own[2] for own in self.tensors]
                 for axis, size in enumerate(self.sizes[1:], 3):
                     index = loops.enter_context(code.loop(0, size))
                     starts = [start + index * own[axis] for start, own in zip(starts, self.tensors, strict=True)]
                 self._line(starts)
-            take_task()
+            task.set(code.take_next(code.argument) * each)
 
     def _line(self, starts: list[Value]) -> None:
-        """Along the inner axis: in vectors where all tensors allow it, and what is left one by one."""
+        """Along the inner axis: in vectors where that pays, and what is left one by one."""
         code, size, instructions = self.code, self.args.size, self.variant.instructions
-        is_dense = None not in self.variant.strides and not any(own[0] in ("take", "index") for own in instructions)
         reductions = {place: REDUCTIONS[own[0]] for place, own in enumerate(instructions) if own[0] in REDUCTIONS}
-        whole = size & -_LANES if is_dense else 0
+        names = {own[0] for own in instructions}
+        # Arithmetic pays for gathering strided tensors. A sum keeps the order that `fusion.py` counts on.
+        gathers = not (reductions or names.issubset(_MOVES))
+        in_vectors = (gathers or None not in self.variant.strides) and names.isdisjoint(("take", "index"))
+        whole = size & -_LANES if in_vectors else 0
         totals = {place: code.constant(F32, [first]) for place, (first, _) in reductions.items()}
-        for start, stop, lanes in [(0, whole, _LANES)] * is_dense + [(whole, size, 1)]:
+        for start, stop, lanes in [(0, whole, _LANES)] * in_vectors + [(whole, size, 1)]:
             running = {place: Variable(total.lanes([0] * lanes)) for place, total in totals.items()}
             with code.loop(start, stop, lanes) as index:
                 addresses = [start + index * own[1] for start, own in zip(starts, self.tensors, strict=True)]
@@ -83,7 +83,13 @@ class _Loop:
         code, values = self.code, list[Any]()
         for place, (name, dtype, first, *rest) in enumerate(self.variant.instructions):
             value = None
-            if name == "load":
+            if name in ("load", "store") and lanes > 1 and self.variant.strides[first] is None:
+                line = code.scratch(2 * lanes)
+                if name == "store":
+                    _store(line, dtype, values[rest[0]])
+                self._move_lanes(line, addresses[first], self.tensors[first][1], dtype, inward=name == "load")
+                value = _load(line, dtype, lanes) if name == "load" else None
+            elif name == "load":
                 count = lanes if self.variant.strides[first] else 1
                 value = _load(addresses[first], dtype, count).lanes(lane % count for lane in range(lanes))
             elif name == "number":
@@ -99,6 +105,13 @@ class _Loop:
             else:
                 value = _as(FORMULAS[name](*(values[own] for own in (first, *rest))), dtype)
             values.append(value)
+
+    def _move_lanes(self, line: Value, address: Value, stride: Value, dtype: str, inward: bool) -> None:
+        """Between a vector's `line` of scratch memory and a strided tensor."""
+        code, size = self.code, ITEM_SIZES[dtype]
+        with code.loop(0, _LANES) as lane:
+            ours, theirs = line + lane * size, address + lane * stride
+            code.store(ours if inward else theirs, code.load(theirs if inward else ours, ir.IntType(8 * size)))
 
     def _index(self, index: Value, least: Value, size: Value) -> Value:
         """A negative one counts from the end. One that is out of range becomes 0, and fails the call."""

@@ -9,8 +9,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F32, I64, Code, Variable, add_entry
+from cachekit.kernels.emit import F32, Code, Variable, add_entry
 from cachekit.kernels.interface import RECURRENT_ARGUMENTS, RECURRENT_FIELDS, RecurrentVariant
+
+_AHEAD = 2048  # bytes of state to prefetch
 
 
 def build(variant: RecurrentVariant, wide: bool) -> ir.Module:
@@ -19,11 +21,11 @@ def build(variant: RecurrentVariant, wide: bool) -> ir.Module:
     args, nbytes = code.fields(RECURRENT_FIELDS), 4 * variant.key_width * variant.value_width
     task = Variable(code.take_next(code.argument))
     with code.repeat(task, args.batch * args.heads) as index:
-        state, head = args.after + index * nbytes, index % args.heads
-        code.call("memcpy", I64, state, args.before + index * nbytes, code.constant(I64, nbytes))
+        state, head, source = args.after + index * nbytes, index % args.heads, Variable(args.before + index * nbytes)
         with code.loop(index // args.heads * args.tokens, (index // args.heads + 1) * args.tokens) as token:
             own, shared = token * args.heads + head, token * args.key_heads + head // (args.heads // args.key_heads)
             at = SimpleNamespace(
+                source=source.get(),
                 state=state,
                 query=args.queries + shared * (4 * variant.key_width),
                 key=args.keys + shared * (4 * variant.key_width),
@@ -33,6 +35,7 @@ def build(variant: RecurrentVariant, wide: bool) -> ir.Module:
                 rate=args.rates + own * 4,
             )
             (_delta if variant.is_delta else _mamba)(code, variant, at, 64 if wide else 32)
+            source.set(state)
         task.set(code.take_next(code.argument))
     code.ir.ret_void()
     add_entry(module, code, RECURRENT_FIELDS, RECURRENT_ARGUMENTS.size)
@@ -46,13 +49,14 @@ def _delta(code: Code, variant: RecurrentVariant, at: Any, widest: int) -> None:
         held, output = Variable(code.zeros(lanes)), Variable(code.zeros(lanes))
         with code.loop(0, variant.key_width) as row:
             factor = code.load(at.key + row * 4, F32) * code.load(at.decay + row * decay_step, F32)
-            held.add(code.load(at.state + row * (4 * width) + column, F32, lanes) * factor)
+            code.prefetch(at.source + row * (4 * width) + column + 4 * lanes, 4 * lanes)
+            held.add(code.load(at.source + row * (4 * width) + column, F32, lanes) * factor)
         change = (code.load(at.value + column, F32, lanes) - held.get()) * code.load(at.rate, F32)
         with code.loop(0, variant.key_width) as row:
-            line = code.load(address := at.state + row * (4 * width) + column, F32, lanes)
+            line = code.load(at.source + (place := row * (4 * width) + column), F32, lanes)
             line = line * code.load(at.decay + row * decay_step, F32) + change * code.load(at.key + row * 4, F32)
             output.add(line * code.load(at.query + row * 4, F32))
-            code.store(address, line)
+            code.store(at.state + place, line)
         code.store(at.output + column, output.get())
 
 
@@ -62,8 +66,9 @@ def _mamba(code: Code, variant: RecurrentVariant, at: Any, widest: int) -> None:
     with code.loop(0, variant.value_width) as row:
         value, output = code.load(at.value + row * 4, F32), Variable(code.zeros(lanes))
         with code.loop(0, 4 * width, 4 * lanes) as column:
-            line = code.load(address := at.state + row * (4 * width) + column, F32, lanes)
+            line = code.load(at.source + (place := row * (4 * width) + column), F32, lanes)
+            code.prefetch(at.source + place + _AHEAD, 4 * lanes)
             line = line * decay + code.load(at.key + column, F32, lanes) * value
             output.add(line * code.load(at.query + column, F32, lanes))
-            code.store(address, line)
+            code.store(at.state + place, line)
         code.store(at.output + row * 4, output.get().total())

@@ -69,12 +69,12 @@ class StateRows(NamedTuple):
         """Copies that may be written to. Those named in `shared` are not copied unless their rows must be."""
         batch_state, held = self.first.batch_state, self.record.tensors
         rows = [own.row for own in self.slices if own and own.batch_state is batch_state]
+        if rows == list(range(batch_state.rows)) and len(rows) == len(self.slices):
+            return {name: tensor if name in shared else copy_of(tensor) for name, tensor in held.items()}
         with torch.inference_mode(False):  # or they could never be written outside it
             if len(rows) < len(self.slices):
                 return {name: torch.cat([self._row(own, name) for own in self.slices]) for name in held}
-            if rows != list(range(batch_state.rows)):
-                return {name: tensor[rows] for name, tensor in held.items()}
-        return {name: tensor if name in shared else copy_of(tensor) for name, tensor in held.items()}
+            return {name: tensor[rows] for name, tensor in held.items()}
 
     def _row(self, own: RowState | None, name: str) -> torch.Tensor:
         if own is None:
