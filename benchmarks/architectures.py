@@ -33,7 +33,7 @@ SIZES = {
     32: "mamba_n_heads mamba_num_heads rotary_dim",
     64: "head_dim swa_head_dim d_head d_kv kv_channels qk_rope_head_dim mamba_head_dim query_pre_attn_scalar",
     128: "qk_nope_head_dim v_head_dim linear_head_dim linear_key_head_dim linear_value_head_dim index_head_dim "
-    "ssm_state_size mamba_d_state mamba_chunk_size chunk_size",
+    "indexer_head_dim ssm_state_size mamba_d_state mamba_chunk_size chunk_size",
     512: "kv_lora_rank q_lora_rank moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size "
     "shared_experts_intermediate_size moe_shared_expert_intermediate_size shared_intermediate_size",
     1024: "hidden_size d_model n_embd emb_dim embedding_size embedding_dim input_embedding_size output_embedding_size",
@@ -44,8 +44,12 @@ SIZES = {
 }
 # Sizes that depend on others.
 FITTING = {
+    "aria_text": {"intermediate_size": 768},
+    "dbrx": {"ffn_config": {"ffn_hidden_size": 768, "moe_num_experts": 16, "moe_top_k": 2}},
+    "dots3_note_text": {"per_layer_config": {layer: {"head_dim": 192} for layer in (1, 3)}},
     "falcon_h1": {"mamba_d_ssm": 2048},
     "mamba2": {"num_heads": 32, "state_size": 128},
+    "minimax_m3_vl_text": {"index_n_heads": 4, "index_block_size": 128, "index_topk_blocks": 16},
     "opt": {"word_embed_proj_dim": 1024},
 }
 COLUMNS = {
@@ -85,14 +89,17 @@ def of_shape(name, case):
 
 def of_architecture(name):
     config = zoo.class_and_config(zoo.CAUSAL_LM[name], name, 256, {})[1]
-    declared = {field.name: field.default for field in dataclasses.fields(config.get_text_config(decoder=True))}
-    given = {field for field in declared if declared[field] or field in zoo.OVERRIDES.get(name, ())}
+    kind = (text := getattr(config, "text_config", config)).model_type
+    declared = {field.name: field.default for field in dataclasses.fields(text)}
+    given = {field for field in declared if declared[field] or field in zoo.OVERRIDES.get(kind, ())}
     sizes = {field: size for size, names in SIZES.items() for field in names.split() if field in given}
     if "num_key_value_heads" in declared:
         sizes["num_key_value_heads"] = 16 if "kv_lora_rank" in sizes else 4
     if "v_head_dim" in sizes and "kv_lora_rank" not in sizes:
         sizes["v_head_dim"] = 64
-    sizes |= FITTING.get(name, {})
+    if "intermediate_size" in sizes and "moe_intermediate_size" not in sizes and any("experts" in own for own in sizes):
+        sizes["intermediate_size"] = 768  # of each expert
+    sizes |= FITTING.get(kind, {})
     sizes = {"text_config": sizes} if "text_config" in config.sub_configs else sizes
     return zoo.class_and_config(zoo.CAUSAL_LM[name], name, 256, sizes)
 

@@ -38,10 +38,12 @@ class StepCall:
     width: int  # of the mask, if the step needs one
     replays: bool  # whether a replay may take it
     count: int  # the tokens that a replay is given
+    is_padded: bool  # see `Step`
 
     def __post_init__(self) -> None:
         self.model, self.version, self.new = self.profile.model, self.profile.watch.latest, self.tokens.shape[1]
         self.reach = reach_for(self.length + self.count)
+        self.shift = self.width - self.length - self.count if self.is_padded else 0  # columns of padding for all rows
         self._read_cache()
 
     def _read_cache(self) -> None:
@@ -78,8 +80,8 @@ class StepCall:
         return {
             "tokens" if self.tokens.ndim == 2 else "embeds": _padded(self.tokens, 1, count),
             "positions": _padded(self.positions, -1, count),
-            "pads": torch.from_numpy(np.array(self.pads, np.int64)),
-            "length": torch.from_numpy(np.array(self.length, np.int64)),
+            "pads": torch.from_numpy(np.array(self.pads, np.int64) + self.shift),
+            "length": torch.from_numpy(np.array(self.length + self.shift, np.int64)),
         }
 
     def inputs(self, step: Step, count: int) -> Tensors:
@@ -90,13 +92,13 @@ class StepCall:
         )
 
     def run(self, step: Step, function: Function, as_captured: bool = False) -> torch.Tensor:
-        writes = self.fixed_writes(step, self.new) if as_captured else self.writes(self.new, origin=None)
+        writes = self.fixed_writes(step, self.new) if as_captured else self.writes(self.new, are_fixed=False)
         with ops.bound(writes):
             logits = function(self.model, inputs := self.inputs(step, self.new))
         return self.finish(writes, logits, {name: inputs[name] for name in self.state}, self.new)
 
-    def writes(self, count: int, origin: int | None = 0) -> list[Write]:
-        pager = self.core.pager
+    def writes(self, count: int, are_fixed: bool = True) -> list[Write]:
+        pager, origin = self.core.pager, -self.shift if are_fixed else None
         return [Write(group, count, pager.undo, pager.spare, origin=origin) for group in self.groups]
 
     def fixed_writes(self, step: Step, count: int) -> list[Write]:

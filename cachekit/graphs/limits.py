@@ -17,11 +17,11 @@ from cachekit.plan.plan import CachePlan
 from cachekit.plan.sizing import Sizing, round_up
 
 
-def obstacle(model: Any, plan: CachePlan) -> str | None:
+def obstacle(model: Any, plan: CachePlan, is_native: bool = False) -> str | None:
     """Why this model's step cannot be a graph."""
     config = model.config
     reasons = {
-        plan.traits.no_graph: plan.traits.no_graph,
+        plan.traits.no_graph: plan.traits.no_graph and not (is_native and plan.traits.replays_padded),
         f"{plan.why_stock_layers}, and those grow": plan.has_stock_layers,
         "its rotary frequencies change with each token": rotary_threshold(decoder_of(config))[1],
         "its mask ignores the window that its cache applies": mask_ignores_window(config, plan.specs),
@@ -34,10 +34,11 @@ def obstacle(model: Any, plan: CachePlan) -> str | None:
 def can_replay(model: Any, plan: CachePlan) -> bool:
     if (kind := model.device.type) in CAPTURERS:
         has_graphs = getattr(getattr(model, "hf_quantizer", None), "is_compileable", True)
+        has_graphs &= not plan.traits.no_capture
     else:
-        has_graphs = kind == "cpu" and is_available()
+        has_graphs = kind == "cpu" and is_available() and (plan.traits.replays_padded or not plan.traits.no_capture)
     # One check cannot show that unknown code is right at every length, and nobody asked for a graph.
-    return has_graphs and not plan.traits.no_capture and is_modeling(type(model).forward.__module__)
+    return has_graphs and is_modeling(type(model).forward.__module__)
 
 
 def runs_other_code(version: Version) -> bool:

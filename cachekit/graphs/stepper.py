@@ -62,7 +62,7 @@ def stepper_for(profile: Profile, cache: Cache, compiling: Compiling, tally: Tal
     replays = (on_device or not compiling.mode) and can_replay(profile.model, cache.plan)
     if not (compiling.mode or replays):
         return None
-    if reason := obstacle(profile.model, cache.plan):
+    if reason := obstacle(profile.model, cache.plan, replays and not on_device):
         if compiling.mode:
             give_up(compiling, reason)
         return None
@@ -177,7 +177,10 @@ class Stepper:
         count = padded_count(new) if replays and self.on_device else new
         is_fixed = self.compiling.config.dynamic is False
         width = width_for(self.profile.context, cache.plan.sizing, length + count, replays, self.on_device, is_fixed)
-        return StepCall(self.profile, core, tokens, positions, pads, length, encoded, eager, width, replays, count)
+        given = tokens, positions, pads, length, encoded, eager
+        return StepCall(
+            self.profile, core, *given, width, replays, count, self.is_native and cache.plan.traits.replays_padded
+        )
 
     def _follow(self, version: Version) -> None:
         """Work out all that depends only on the model, which has changed."""

@@ -41,16 +41,20 @@ class Step:
 
     A direct step builds no mask and gathers no keys, so it serves every length up to its `reach` at no cost. It also
     takes each row's `pads`. Any other takes a `mask`, `[batch, width]`.
+
+    A step that `is_padded` ends in its mask's last column, so the model sees the same length every time, as a number.
     """
 
     convention: Convention
     specs: tuple[LayerSpec, ...]
     reach: int | None
+    is_padded: bool = False
 
     def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
         held = by_part(inputs)
         depth = inputs["positions"].shape[-1] - 1 if any(path.startswith(_PAST) for path in held) else 0
-        pager: Any = TracedPager(inputs["length"], self.reach or inputs["mask"].shape[1], bool(self.reach))
+        start = inputs["mask"].shape[1] - inputs["positions"].shape[-1] if self.is_padded else inputs["length"]
+        pager: Any = TracedPager(start, self.reach or inputs["mask"].shape[1], bool(self.reach))
         layers = [LAYERS[spec.kind](spec, pager, index) for index, spec in enumerate(self.specs)]
         cross = [CrossLayer(spec, pager, index) for index, spec in enumerate(self.specs) if "encoded" in inputs]
         for layer in layers + cross:
@@ -65,7 +69,7 @@ class Step:
         if cross:
             cache, encoded = Crossed(cache, cross), (inputs["encoded"], inputs.get("encoded_mask"))
         given = {"input_ids": inputs["tokens"]} if "tokens" in inputs else {"inputs_embeds": inputs["embeds"]}
-        arguments = self.convention.arguments(given, cache, inputs["length"], mask, inputs["positions"], encoded, 0)
+        arguments = self.convention.arguments(given, cache, start, mask, inputs["positions"], encoded, 0)
         logits = model(**arguments).logits
         for path, part in [
             (f"{own.index}.{name}", part) for own in layers if depth for name, part in own.parts.items()
@@ -137,7 +141,7 @@ def held_tensors(core: Core, encoded: Encoded | None, depth: int) -> tuple[Tenso
 class TracedPager:
     """Takes the pager's place. Masks span all `width` columns, so that their shape does not depend on the position."""
 
-    def __init__(self, start: torch.Tensor, width: int, direct: bool) -> None:
+    def __init__(self, start: torch.Tensor | int, width: int, direct: bool) -> None:
         self.start, self.width, self.direct = start, width, direct
         self.new: dict[int, int] = {}
         self.undo = 0
@@ -145,7 +149,7 @@ class TracedPager:
     def add(self, layer: int, spec: LayerSpec) -> None:
         """The real pager knows the layer already."""
 
-    def length(self, layer: int) -> torch.Tensor:
+    def length(self, layer: int) -> torch.Tensor | int:
         return self.start + self.new[layer] if layer in self.new else self.start
 
     def mask_sizes(self, layer: int, new: int) -> tuple[int, int]:

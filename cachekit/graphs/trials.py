@@ -33,6 +33,8 @@ def steps_for(call: StepCall) -> list[Step]:
     if call.version.training and not _is_steady(call):
         return []
     specs = tuple(layer.spec for layer in call.core.own_layers)
+    if call.is_padded:
+        return [step_for(call.profile.convention, specs, None, True)]
     direct, masked = (step_for(call.profile.convention, specs, reach) for reach in (call.reach, None))
     return [direct, masked] if _runs_direct(call, direct) else [masked]
 

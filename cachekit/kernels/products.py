@@ -40,6 +40,8 @@ def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch
 
 def linear_by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
     shape, sizes, dtype = input.shape, weight.shape, input.dtype
+    if 0 in shape:  # as for an expert that no token has chosen
+        return None
     if (
         type(input) is torch.Tensor
         and type(weight) in PLAIN
@@ -113,11 +115,18 @@ def grouped_by_kernel(input: Any, matrices: Any, offs: Any = None, bias: Any = N
 
 
 def bmm_by_kernel(left: Any, right: Any, **options: Any) -> torch.Tensor | None:
-    if options or not (is_plain(left) and left.ndim == 3 and 0 < (rows := left.shape[1]) <= FEW_ROWS):
+    if options or not (is_plain(left) and left.ndim == 3 and left.numel() and (rows := left.shape[1]) <= FEW_ROWS):
         return None
     ends = torch.arange(rows, len(left) * rows + 1, rows, dtype=torch.int32, device="cpu")
     output = grouped_by_kernel(left.flatten(0, 1), right, ends)
     return None if output is None else output.view(len(left), rows, -1)
+
+
+def _matmul_by_kernel(left: Any, right: Any, **options: Any) -> torch.Tensor | None:
+    """Of two matrices, as in a model's own loop over its experts."""
+    if options or not (is_plain(left) and is_plain(right) and left.ndim == right.ndim == 2):
+        return None
+    return None if (output := bmm_by_kernel(left[None], right[None])) is None else output[0]
 
 
 def grouped_variant(
@@ -143,6 +152,7 @@ def grouped_arguments(addresses: list[Any], rows: int, shape: Sequence[int], spa
 BY_KERNEL: dict[Any, Callable[..., torch.Tensor | None]] = {
     F.linear: linear_by_kernel,
     torch.bmm: bmm_by_kernel,
+    torch.Tensor.matmul: _matmul_by_kernel,
     torch._grouped_mm: grouped_by_kernel,
 }
 

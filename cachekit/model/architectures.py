@@ -36,6 +36,8 @@ class Traits:
     no_graph: str | None = None
     # Its step makes tensors from Python data or reads them back, which a CUDA graph cannot record.
     no_capture: bool = False
+    # Despite those two, a CPU can replay its step if that is padded on the left to a fixed length.
+    replays_padded: bool = False
     # Its attention modules say that they are not causal, and its mask makes them so.
     causal_by_mask: bool = False
     # The position of a row's first token, which its own `prepare_inputs_for_generation` sets.
@@ -92,6 +94,7 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("gpt_neo", {"no_graph": "it applies its window from the number of keys"}),
     ("ctrl mllama_text_model", {"no_graph": "torch.compile cannot trace it"}),
     ("jetmoe phimoe xglm xmod", {"no_capture": True}),
+    ("gpt_neo mpt xglm", {"replays_padded": True}),
     ("bigbird_pegasus", {"causal_by_mask": True}),
     ("paligemma", {"first_position": 1, "types_mark_prefix": True}),
     ("gemma3 gemma4 gemma4_unified molmo2 molmo3 shieldgemma2", {"types_cover_cache": True}),

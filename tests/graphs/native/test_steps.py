@@ -21,7 +21,19 @@ from cachekit.graphs.native import fusion, graph, operators, program
 from cachekit.kernels import compiler
 from cachekit.model import foreign
 from tests import media_zoo, zoo
-from tests.helpers import GROWING, KINDS, LOGITS, as_stock, assert_right, left_padded, lora, served, set_up, tokens
+from tests.helpers import (
+    GROWING,
+    KINDS,
+    LOGITS,
+    as_stock,
+    assert_right,
+    left_padded,
+    lora,
+    served,
+    set_up,
+    tiny,
+    tokens,
+)
 from tests.shallow import shallow
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
@@ -52,6 +64,15 @@ def test_every_kind_of_cache_is_replayed(kind):
     state = cachekit.prefill(model, tokens(2, 60), left_padded(60, 0, 7), **options)
     assert replays(state, 8) == 8
     assert_right(model, state, tolerance)
+
+
+@pytest.mark.parametrize("name", ["gpt_neo", "mpt", "xglm"])
+def test_models_that_count_their_keys_are_replayed_across_widths(name):
+    state = cachekit.prefill(model := tiny(name), tokens(2, 125), left_padded(125, 0, 7))
+    assert replays(state, 3) == 3
+    assert_right(model, state)
+    assert replays(state, 2) == 2 and len(graphs_of(model)) >= 2
+    assert_right(model, state)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True, "top_p": 0.8}], ids=str)
