@@ -63,6 +63,7 @@ class Launch(NamedTuple):
     kernel: Any
     words: Sequence[int | View]
     outputs: Sequence[View] = ()  # all that it writes, and none of which it reads. With none, it may write to any.
+    on_a_tie: Operation | None = None  # takes over, and writes to the same views
 
 
 class Traits(NamedTuple):

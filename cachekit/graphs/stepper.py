@@ -207,6 +207,8 @@ class Stepper:
     def _fits_a_replay(self, cache: Cache, rows: int, length: int, new: int) -> bool:
         if any(track.length and track.fills_sinks for track in cache.core.pager.tracks):
             return False
+        if cache.plan.traits.replays_padded and length + new > (self.profile.context or length + new):
+            return False  # the padding would grow its table of positions
         if self.is_native:
             return serves_this_thread() and self._is_worth_recording(rows * new)
         count, limits = padded_count(new), (cache.plan.sizing.limit, self.profile.context)

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import lru_cache, partial, wraps
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -31,18 +32,19 @@ class Replacement:
         self.original: Any = None
         self.ours: Any = None
         self.installed = False
+        self._set: Any = setattr if isinstance(owner, CellType) else set_wrapper
 
     def install(self) -> None:
         if not self.installed:
             if (found := getattr(self.owner, self.name)) is not self.original:  # a new wrapper would recompile graphs
                 self.original, self.ours = found, wraps(found, updated=())(self.wrap(found))
-            set_wrapper(self.owner, self.name, self.ours)
+            self._set(self.owner, self.name, self.ours)
             self.installed = True
 
     def remove(self) -> None:
         # If someone has wrapped ours since, taking it out would take theirs too. It stays, and passes calls through.
         if self.installed and getattr(self.owner, self.name) is self.ours:
-            set_wrapper(self.owner, self.name, self.original)
+            self._set(self.owner, self.name, self.original)
             self.installed = False
 
 
@@ -68,11 +70,21 @@ def _all_hooks(imported: int) -> list[Replacement]:
     """With those in the modeling modules, as of when that many modules had been `imported`."""
     for module in [own for name, own in list(sys.modules.items()) if is_modeling(name) and ".modeling_" in name]:
         for name, value in list(vars(module).items()):
-            if name in STAND_INS:
-                _in_models.setdefault((module, name), Replacement(module, name, partial(with_stand_in, name)))
+            if name in STAND_INS and (place := _place_of(module, name, value)):
+                _in_models.setdefault((module, name), Replacement(*place, partial(with_stand_in, name)))
             elif type(value) is type and "expand_kv" in vars(value):
                 _in_models.setdefault((value, "expand_kv"), Replacement(value, "expand_kv", deferring_expansion))
     return [*_HOOKS, *_in_models.values()]
+
+
+def _place_of(module: Any, name: str, value: Any) -> tuple[Any, str] | None:
+    """Where a reference function lies. The `kernels` library puts it in an object that picks each model's kernel."""
+    if isinstance(value, FunctionType):
+        return module, name
+    if not isinstance(forward := getattr(type(value), "forward", None), FunctionType):
+        return None
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    return (cells["func"], "cell_contents") if "func" in cells else None
 
 
 class Lease:

@@ -35,6 +35,10 @@ _lock = threading.Lock()
 _engines: list[Any] = []  # each owns the memory of its code
 
 
+class Tie(Exception):
+    """A kernel has met equal numbers, among which it may not choose."""
+
+
 @cache
 def thread_team() -> int:
     """The OpenMP entry that torch itself uses. Threads of our own would fight its idle ones for the cores."""
@@ -81,6 +85,8 @@ def recorder() -> Any:
 def launch(kernel: Kernel, arguments: bytes, *tensors: torch.Tensor | None, outputs: int = 0) -> None:
     """`tensors` are all whose addresses are among the arguments. With `outputs`, only the first so many change."""
     if failure := kernel(arguments):
+        if failure == Failure.TIE:
+            raise Tie
         if failure == Failure.BAD_INDEX:
             raise IndexError("index out of range in self")
         raise MemoryError("No memory for a kernel's partial results.")

@@ -101,6 +101,7 @@ class LineVariant(NamedTuple):
     name: str
     dtype: str
     output_dtype: str
+    refuses_ties: bool = False  # among what it sorts
 
 
 # The input has `length` numbers in a line, and the output has `count`. `places` are 64-bit integers.
@@ -151,6 +152,7 @@ class Failure(IntEnum):
 
     NO_MEMORY = 1
     BAD_INDEX = 2
+    TIE = 3
 
 
 class Direction(IntEnum):

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from cachekit.kernels.emit import F32, I64, Code, Value, Variable
-from cachekit.kernels.interface import ITEM_SIZES, LINE_FIELDS, LineVariant
+from cachekit.kernels.interface import ITEM_SIZES, LINE_FIELDS, Failure, LineVariant
 
 
 def build(variant: LineVariant, wide: bool) -> ir.Module:
@@ -19,6 +19,8 @@ def build(variant: LineVariant, wide: bool) -> ir.Module:
         output = _Line(code, args.output, line * args.count, variant.output_dtype)
         places = _Line(code, args.places, line * (args.length if variant.name == "put" else args.count), "int64")
         _OPERATORS[variant.name](code, args, given, output, places)
+        if variant.refuses_ties:
+            _refuse_ties(code, args, given, output)
     code.ir.ret(I64(0))
     return module
 
@@ -58,6 +60,17 @@ def _sorting(precedes: Callable[[Value, Value], Value]) -> Any:
                 output[slot.get()], places[slot.get()] = given[index], index
 
     return insert_each
+
+
+def _refuse_ties(code: Code, args: Any, given: _Line, output: _Line) -> None:
+    """Fails if a chosen number equals another in its line."""
+    ties = Variable(code.constant(I64, -1))  # the last that was chosen equals itself
+    with code.loop(0, args.length) as index:
+        ties.add(given[index].equals(output[args.count - 1]).to("zext", I64))
+    with code.loop(1, args.count) as index:
+        ties.add(output[index].equals(output[index - 1]).to("zext", I64))
+    with code.ir.if_then((ties.get() > 0).raw):
+        code.ir.ret(I64(Failure.TIE.value))
 
 
 def _cumsum(code: Code, args: Any, given: _Line, output: _Line, places: _Line) -> None:

@@ -1,6 +1,7 @@
 """The stand-ins for transformers' functions of gated delta nets and Mamba 2."""
 
-import inspect
+import pickle
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -62,8 +63,22 @@ def test_a_stand_in_that_differs_is_dropped():
     def scan(x, *args, **options):
         return reference(x * 1.1, *args, **options)
 
-    reference, (x, b, c) = inspect.unwrap(modeling_mamba2.mamba2_chunk_scan), torch.randn(3, 1, 6, 2, 8)
+    reference, (x, b, c) = modeling_mamba2.mamba2_chunk_scan, torch.randn(3, 1, 6, 2, 8)
     given = x, torch.rand(1, 6, 2), -torch.rand(2), b, c
     with recurrences.standing_in(), pytest.warns(UserWarning, match="leaves mamba2_chunk_scan to transformers"):
         found = recurrences.with_stand_in("mamba2_chunk_scan", scan)(*given, chunk_size=4)
-    assert torch.equal(found, scan(*given, chunk_size=4))
+    torch.testing.assert_close(found, scan(*given, chunk_size=4))
+
+
+def test_a_models_own_hub_kernel_runs_and_a_model_can_be_pickled():
+    def negated(self, *args, **options):
+        output, state = type(self).forward(self, *args, **options)
+        return -output, state
+
+    state = cachekit.prefill(model := zoo.tiny_model("qwen3_5_text"), tokens(1, 9))
+    twin = pickle.loads(pickle.dumps(model))
+    for kernel in vars(twin.model.layers[0].linear_attn)["_kernel_funcs"].values():
+        if type(kernel) is type(modeling_qwen3_5.torch_chunk_gated_delta_rule):
+            kernel.forward = MethodType(negated, kernel)  # as `kernels.kernelize` does
+    assert_right(twin, other := cachekit.prefill(twin, tokens(1, 9)))
+    assert not torch.allclose(other.logits, state.logits, atol=0.01)

@@ -132,7 +132,7 @@ class _Checker(Recorder):
 
 
 def _as_chosen(operator: Any, args: Any, kwargs: dict[str, Any], result: Any, expected: torch.Tensor) -> Any:
-    """What the native places point at, and torch's values, both sorted. Among equal numbers, any choice is right."""
+    """What the native places point at, and torch's values, both sorted, as `topk` need not sort."""
     axis = dict(zip((own.name for own in operator._schema.arguments), args, strict=False), **kwargs).get("dim", -1)
     places, expected = (own if own.ndim == args[0].ndim else own.unsqueeze(axis) for own in (result[1], expected))
     return args[0].gather(axis, places).sort(axis)[0], expected.sort(axis)[0]

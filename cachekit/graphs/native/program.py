@@ -89,6 +89,9 @@ class Program:
                 self._parts.append(partial(self._in_torch, own, returned))
             else:
                 self._encode(own, code)
+                if own.on_a_tie:
+                    self._parts.append(partial(self._play_or, code, own.on_a_tie))
+                    code = array("q")
                 weights += sum([buffer.nbytes for buffer in buffers])
             for buffer in dead:
                 base, offset = self._places[buffer]
@@ -154,6 +157,14 @@ class Program:
     def _in_torch(self, call: Operation, new: set[Buffer], memory: _Memory) -> None:
         kwargs = {name: self._tensors(own, memory) for name, own in call.kwargs.items()}
         self._keep(call.result, computed(call.operator, self._tensors(call.args, memory), kwargs), new, memory)
+
+    def _play_or(self, code: "array[int]", on_a_tie: Operation, memory: _Memory) -> None:
+        try:
+            _play(self._player, code, memory)
+        except compiler.Tie:  # in the last call
+            results = on_a_tie.operator(*self._tensors(on_a_tie.args, memory))
+            for tensor, found in zip(self._tensors(on_a_tie.result, memory), results, strict=True):
+                tensor.copy_(found)
 
     def _keep(self, view: Any, tensor: Any, new: set[Buffer], memory: _Memory) -> None:
         """Have an operator's result lie where later calls look for it."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cachekit.graphs.native.calls import MOST_STRIDED, Calls, Map, axis_last, new_view, require
-from cachekit.graphs.recorder import Launch, View
+from cachekit.graphs.recorder import Launch, Operation, View, aten
 from cachekit.kernels.compiler import kernel_for
 from cachekit.kernels.interface import DTYPES, LOOP_DTYPES, LineVariant
 
@@ -18,34 +18,42 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in DTYPES else torch.int64
 
 
-def _on_lines(calls: Calls, name: str, x: View, output: View, places: View | None = None) -> None:
+def _on_lines(calls: Calls, name: str, x: View, output: View, places: View | None = None, tie: Any = None) -> None:
+    """`tie` has the operator that is to choose among equal numbers, and its further arguments."""
     require(prod(x.shape) <= 4 * MOST_STRIDED)
     x = calls.dense(x, _wide(x.dtype))
-    kernel = kernel_for(LineVariant(name, LOOP_DTYPES[x.dtype], LOOP_DTYPES[output.dtype]))
-    calls.append(Launch(kernel, [prod(x.shape[:-1]), x.shape[-1], output.shape[-1], x, output, places or 0]))
+    kernel = kernel_for(LineVariant(name, LOOP_DTYPES[x.dtype], LOOP_DTYPES[output.dtype], bool(tie)))
+    words: list[Any] = [prod(x.shape[:-1]), x.shape[-1], output.shape[-1], x, output, places or 0]
+    calls.append(Launch(kernel, words, on_a_tie=tie and Operation(tie[0], [x, *tie[1:]], {}, [output, places])))
+
+
+def _first(calls: Calls, outs: list[View], x: View, count: int, dim: int, largest: bool, tie: Any = None) -> None:
+    """In sorted order. Without a `tie`, equal numbers keep their own."""
+    require(x.shape and x.shape[dim] * count <= _MOST_MOVES)
+    values, places = (axis_last(out, dim) for out in outs)
+    found = new_view(_wide(x.dtype), values.shape), new_view(torch.int64, places.shape)
+    _on_lines(calls, "largest" if largest else "smallest", axis_last(x, dim), *found, tie)
+    for own, out in zip(found, (values, places), strict=True):
+        calls.map("copy", own, out=out)
 
 
 def _topk(
     calls: Calls, outs: list[View], x: View, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> None:
-    """torch does not say which of equal numbers it takes. This takes the first."""
-    require(x.shape and x.shape[dim] * k <= _MOST_MOVES)
-    values, places = (axis_last(out, dim) for out in outs)
-    found = new_view(_wide(x.dtype), values.shape), new_view(torch.int64, places.shape)
-    _on_lines(calls, "largest" if largest else "smallest", axis_last(x, dim), *found)
-    for own, out in zip(found, (values, places), strict=True):
-        calls.map("copy", own, out=out)
+    """torch has no rule for equal scores, which 16 bits often give. So it is asked, or other experts would run."""
+    _first(calls, outs, x, k, dim, largest, (aten.topk.default, k, -1, largest))
 
 
 def _sort(calls: Calls, outs: list[View], x: View, dim: int = -1, descending: bool = False, stable: Any = None) -> None:
     require(x.shape)
-    _topk(calls, outs, x, x.shape[dim], dim, descending)
+    are_scores = x.dtype in DTYPES and not stable  # and not the choices of experts, whose order does not matter
+    _first(calls, outs, x, x.shape[dim], dim, descending, (aten.sort.default, -1, descending) if are_scores else None)
 
 
 def _max(calls: Calls, outs: list[View], x: View, dim: int, keepdim: bool = False) -> None:
     require(type(dim) is int and x.shape)
     kept = [axis_last(out, dim) if keepdim else View(*out[:3], (*out.shape, 1), (*out.strides, 0)) for out in outs]
-    _topk(calls, kept, axis_last(x, dim), 1)
+    _first(calls, kept, axis_last(x, dim), 1, -1, largest=True)
 
 
 def _cumsum(calls: Calls, out: View, x: View, dim: int, dtype: Any = None) -> None:

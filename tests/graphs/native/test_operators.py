@@ -339,9 +339,24 @@ def test_complex_numbers_are_multiplied_natively():
     assert_near(run(graph, POOLS[1]), step(POOLS[1]))
 
 
-def test_sorting_takes_nan_for_the_greatest_and_the_first_of_equals():
-    given = {"x": torch.tensor([1, math.nan, 3, -math.inf, 3, math.inf, 3])}
-    assert run(native(lambda own: own["x"].topk(4)[1], given), given).tolist() == [1, 5, 2, 4]
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda x: x.topk(4)[1],
+        lambda x: x.topk(9, sorted=False)[1].sort()[0],
+        lambda x: x.sort()[1],
+        lambda x: x.max(1)[1],
+    ],
+    ids=["topk", "unsorted", "sort", "max"],
+)
+def test_ties_and_nan_are_settled_as_in_torch(choose):
+    def scores(pool):
+        x = pool["numbers"][:300].view(3, 100).bfloat16()
+        x[0], x[1, 7] = 0, math.nan
+        return {"x": x}
+
+    graph = native(lambda own: choose(own["x"]), scores(POOLS[0]))
+    assert graph.in_torch == [] and torch.equal(run(graph, scores(POOLS[1])), choose(scores(POOLS[1])["x"]))
 
 
 def test_threads_change_no_bit(monkeypatch):

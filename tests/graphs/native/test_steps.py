@@ -75,6 +75,17 @@ def test_models_that_count_their_keys_are_replayed_across_widths(name):
     assert_right(model, state)
 
 
+def test_padding_stays_within_a_models_positions():
+    model = zoo.tiny_model("mpt", max_seq_len=37)
+    state = cachekit.prefill(model, tokens(1, 34))
+    assert replays(state) == 3
+    assert_right(model, state)
+    model = zoo.tiny_model("xglm", max_position_embeddings=36)  # whose table grows
+    state = cachekit.prefill(model, tokens(1, 34))
+    assert replays(state, 4) == 2
+    assert_right(model, state)
+
+
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True, "top_p": 0.8}], ids=str)
 @pytest.mark.parametrize("name", ["llama", "gpt2", "lora"])
 def test_a_patched_call_runs_nothing_in_torch(name, options):
