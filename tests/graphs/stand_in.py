@@ -42,7 +42,7 @@ class Tape(TorchDispatchMode):
         self.entries.append((operator, (args, kwargs or {}), result))
         return result
 
-    def note_launch(self, kernel, arguments, tensors):
+    def note_launch(self, kernel, arguments, tensors, outputs):
         self.entries.append((partial(compiler.launch, kernel, arguments), (tensors, {}), None))
 
     def play(self):
