@@ -176,8 +176,12 @@ _OPERATORS = dict_of(torch), dict_of(torch.Tensor)
 def shows_operators() -> bool:
     """Whether someone's mode, or a function in place of one of torch's, expects to see each operator."""
     modes = (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
-    others = (type(mode) is not DeviceContext and not type(mode).__module__.startswith("cachekit.") for mode in modes)
-    return any(others) or _replaces_operators(*map(dict_version, _OPERATORS))
+    return not all(map(_is_harmless, modes)) or _replaces_operators(*map(dict_version, _OPERATORS))
+
+
+def _is_harmless(mode: Any) -> bool:
+    """The default device, one of cachekit's own, or a recorder."""
+    return type(mode) is DeviceContext or type(mode).__module__.startswith("cachekit.") or hasattr(mode, "note_launch")
 
 
 @lru_cache(maxsize=1)

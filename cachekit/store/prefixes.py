@@ -77,7 +77,7 @@ class Prefixes:
             self._models: Counter[Any] = Counter()  # their entries
             self._notes: LRUCache[tuple[Key, str], list[Shapes]] = LRUCache(_NOTES)  # see `turns`
             self._corpora: LRUCache[tuple[Any, Hashable], Corpus] = LRUCache(_CORPORA)  # by model and scope
-            self.nbytes = 0
+            self._nbytes = 0
 
     def corpus_of(self, profile: Profile, scope: Hashable) -> Corpus | None:
         """The texts from which the rows of a named scope may guess."""
@@ -183,6 +183,11 @@ class Prefixes:
                 self._write(used)  # which marks it as used there too
         return sequence, shared
 
+    @property
+    def nbytes(self) -> int:
+        with self._lock:  # or it might count an entry that another thread is still making room for
+            return self._nbytes
+
     def keep(self, profile: Profile, contents: Contents, key: Key, rows: list[Row] | None = None) -> None:
         if contents.identity is not None and contents.identity.is_pure:
             for row, sequence in zip(rows or rows_of(contents.prompt), contents.sequences, strict=True):
@@ -223,12 +228,12 @@ class Prefixes:
         self._entries[entry] = None
         self._models[entry.key.identity.model] += 1
         blocks = entry.sequence.blocks_of_memory
-        self.nbytes += entry.own_bytes + sum(nbytes_of(block) for block in blocks if block not in self._holders)
+        self._nbytes += entry.own_bytes + sum(nbytes_of(block) for block in blocks if block not in self._holders)
         self._holders.update(blocks)
         for model in [model for model in self._models if model() is None]:  # once for each model that has gone
             for dead in [own for own in self._entries if own.key.identity.model is model]:
                 self._remove(dead)
-        while self.nbytes > self.max_bytes:
+        while self._nbytes > self.max_bytes:
             self._remove(next(iter(self._entries)))
         return entry
 
@@ -238,7 +243,7 @@ class Prefixes:
         if not tree.children:
             del self._trees[entry.key]
         blocks = entry.sequence.blocks_of_memory
-        self.nbytes -= entry.own_bytes + sum(nbytes_of(block) for block in blocks if _released(self._holders, block))
+        self._nbytes -= entry.own_bytes + sum(nbytes_of(block) for block in blocks if _released(self._holders, block))
         _released(self._models, entry.key.identity.model)
 
 

@@ -164,7 +164,7 @@ def test_memory_goes_back_without_a_garbage_collection(kind):
         gc.enable()
 
 
-@pytest.mark.parametrize("name", ["mpt", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["mpt", "diffllama"])
 def test_a_gathered_copy_goes_before_the_next_layer_gathers(name, monkeypatch):
     state, copies, new_pair = prefill(tiny(name), tokens(1, 40), compile=False), [], Columns.new_pair
 

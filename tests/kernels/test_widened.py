@@ -38,6 +38,7 @@ class Products(TorchDispatchMode):
 def emulated(monkeypatch):
     monkeypatch.setattr(products, "is_emulated", lambda dtype: dtype.itemsize == 2)
     monkeypatch.setattr(products, "_PIECE", 500)
+    monkeypatch.setattr(products, "_ROWS_A_MATRIX", 4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -151,7 +151,7 @@ def _mm(calls: Calls, out: View, x: View, weight: View) -> None:
     _addmm(calls, out, None, x, weight)
 
 
-def _grouped_mm(calls: Calls, out: View, x: View, matrices: View, offs: View) -> None:
+def _grouped(calls: Calls, out: View, x: View, matrices: View, offs: View) -> None:
     require(len(x.shape) == 2 and len(matrices.shape) == 3 and x.dtype is matrices.dtype is out.dtype)
     if (variant := grouped_variant(x.dtype, x.shape[0], *matrices[3:])) is None:
         raise Unsupported
@@ -169,7 +169,7 @@ def _bmm(calls: Calls, out: View, x: View, matrices: View) -> Any:
         return calls.map("copy", calls.reduce("sum", calls.map("mul", x, permuted(matrices, (0, 2, 1)))), out=out)
     require(rows <= FEW_ROWS and is_dense(out))
     x, out = (View(*own[:3], (count * rows, own.shape[2]), (own.shape[2], 1)) for own in (calls.dense(x), out))
-    return _grouped_mm(
+    return _grouped(
         calls, out, x, matrices, constant(torch.arange(1, count + 1, dtype=torch.int32, device="cpu") * rows)
     )
 
@@ -283,7 +283,7 @@ OPERATORS: dict[str, Row] = {
     **dict.fromkeys(("fill", "full", "full_like", "new_full", "scalar_tensor"), partial(_filled, None)),
     **routers.OPERATORS,
     ATTENTION: _attention,
-    "_grouped_mm": _grouped_mm,
+    "_grouped_mm": _grouped,
     "_softmax": _softmax,
     "addmm": _addmm,
     "baddbmm": _baddbmm,

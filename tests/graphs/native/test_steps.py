@@ -304,7 +304,7 @@ def test_a_wrong_operator_is_caught(model, monkeypatch):
 
 def test_a_wrong_fusion_is_caught(model, monkeypatch):
     monkeypatch.setattr(graph, "optimized", lambda calls, results: fusion.optimized(calls[:60] + calls[61:], results))
-    state, count = refused(model, "other logits together")
+    state, count = refused(model, "other results together")
     assert count == 0
     assert_right(model, state)
 
