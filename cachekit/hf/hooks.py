@@ -60,6 +60,7 @@ _HOOKS = (
     Replacement(masking_utils.AttentionMaskInterface, "__getitem__", deferring_masks),
     Replacement(masking_utils, "sliding_window_causal_mask_function", telling_windows),
 )
+_CELLS = {"kernels": "func", "transformers": "implementation"}  # by the package that has wrapped a function
 _in_models: dict[tuple[Any, str], Replacement] = {}  # by owner and name
 _lock = threading.RLock()
 _leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
@@ -70,21 +71,20 @@ def _all_hooks(imported: int) -> list[Replacement]:
     """With those in the modeling modules, as of when that many modules had been `imported`."""
     for module in [own for name, own in list(sys.modules.items()) if is_modeling(name) and ".modeling_" in name]:
         for name, value in list(vars(module).items()):
-            if name in STAND_INS and (place := _place_of(module, name, value)):
-                _in_models.setdefault((module, name), Replacement(*place, partial(with_stand_in, name)))
+            if name in STAND_INS and (cell := _cell_of(value)):
+                _in_models.setdefault((module, name), Replacement(cell, "cell_contents", partial(with_stand_in, name)))
             elif type(value) is type and "expand_kv" in vars(value):
                 _in_models.setdefault((value, "expand_kv"), Replacement(value, "expand_kv", deferring_expansion))
     return [*_HOOKS, *_in_models.values()]
 
 
-def _place_of(module: Any, name: str, value: Any) -> tuple[Any, str] | None:
-    """Where a reference function lies. The `kernels` library puts it in an object that picks each model's kernel."""
-    if isinstance(value, FunctionType):
-        return module, name
-    if not isinstance(forward := getattr(type(value), "forward", None), FunctionType):
+def _cell_of(value: Any) -> CellType | None:
+    """Where a reference function lies, inside what picks a kernel for it. That goes on choosing, and can be pickled."""
+    function = value if isinstance(value, FunctionType) else getattr(type(value), "forward", None)
+    if not isinstance(function, FunctionType):
         return None
-    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
-    return (cells["func"], "cell_contents") if "func" in cells else None
+    name = _CELLS.get(function.__globals__.get("__name__", "").partition(".")[0], "")
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)).get(name)
 
 
 class Lease:
