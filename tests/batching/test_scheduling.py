@@ -100,6 +100,10 @@ def test_a_request_that_barely_fits_gets_shorter_drafts_and_chunks(kind, length,
     model, memory, tolerance = set_up((kind, "packed" if kind == "full" else "growing"))
     size = cachekit.plan_cache(model, length=length + 12, **memory).nbytes
     options = {"assistant_model": model, "assistant_confidence_threshold": 0} if drafts else {}
+    if drafts:  # a replay's first check holds one more copy, and whether it is due depends on the tests before
+        earlier = Batcher(model, max_bytes=2 * size, **memory, **options)
+        earlier.add(ids(length), eos_token_id=None, max_new_tokens=12)
+        earlier.run()
     batcher = Batcher(model, max_bytes=size * (1 + drafts), **memory, **options)
     meter, request = Meter(monkeypatch), batcher.add(ids(length), logprobs=0, eos_token_id=None, max_new_tokens=12)
     batcher.run()
