@@ -87,9 +87,14 @@ def traits_of(operator: Any) -> Traits:
     )
 
 
+def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were given."""
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False), **kwargs)
+
+
 def draws_random_numbers(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     names = [argument.name for argument in operator._schema.arguments]
-    drops = dict(zip(names, args, strict=False), **kwargs).get("dropout_p") or "dropout_p" not in names
+    drops = by_name(operator, args, kwargs).get("dropout_p") or "dropout_p" not in names
     return torch.Tag.nondeterministic_seeded in operator.tags and bool(drops)
 
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cachekit.errors import CacheError
 from cachekit.graphs.call import StepCall
 from cachekit.graphs.limits import runs_other_code
-from cachekit.graphs.recorder import draws_random_numbers, written_by
+from cachekit.graphs.recorder import by_name, draws_random_numbers, written_by
 from cachekit.graphs.traced import Step, step_for
 from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.products import Products, linear
@@ -128,9 +128,7 @@ class _Steady(TorchDispatchMode):
         self.weights = weights
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = dict(
-            zip((argument.name for argument in operator._schema.arguments), args, strict=False), **kwargs or {}
-        )
+        given = by_name(operator, args, kwargs or {})
         if draws_random_numbers(operator, args, kwargs or {}):
             raise CacheError("it draws random numbers")
         written = written_by(operator, args, kwargs or {}) + [given.get("running_mean")] * bool(given.get("training"))

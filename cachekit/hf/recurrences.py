@@ -20,7 +20,7 @@ from cachekit.kernels.verdicts import Verdict, require_near, unobserved, warning
 from cachekit.model.foreign import shows_operators
 from cachekit.model.storage import is_plain, require_storage
 
-Pair = tuple[torch.Tensor, torch.Tensor]
+Scanned = tuple[torch.Tensor, torch.Tensor]
 _NUMBERS_A_THREAD = 1 << 14  # of state, times the tokens
 _is_on = ContextVar("cachekit_recurrences", default=False)
 
@@ -35,7 +35,9 @@ def standing_in() -> Iterator[None]:
         _is_on.reset(token)
 
 
-def _scanned(state: torch.Tensor, queries: Any, keys: Any, values: Any, decays: Any, rates: Any = None) -> Pair | None:
+def _scanned(
+    state: torch.Tensor, queries: Any, keys: Any, values: Any, decays: Any, rates: Any = None
+) -> Scanned | None:
     """The outputs and the last state. `kernels/recurrent.py` has the two rules, and only the delta rule has `rates`."""
     (batch, tokens, heads, value_width), (key_heads, key_width) = values.shape, keys.shape[2:]
     is_delta, lead = rates is not None, values.shape[:3]
@@ -85,7 +87,7 @@ def _time_steps(dt: torch.Tensor, bias: torch.Tensor | None, options: dict[str, 
     return F.softplus(dt) if options.get("dt_softplus") else dt
 
 
-def _mamba(state: torch.Tensor, x: Any, dt: Any, a: Any, b: Any, c: Any, d: Any) -> Pair | None:
+def _mamba(state: torch.Tensor, x: Any, dt: Any, a: Any, b: Any, c: Any, d: Any) -> Scanned | None:
     """`x` is `[batch, tokens, heads, width]`, and `dt` lacks the last axis. `a` and `d` have a number for each head."""
     x, dt = x.float(), dt.float()
     found = _scanned(state, c, b, x * dt[..., None], (dt * a.float()).exp())

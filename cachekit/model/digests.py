@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
-from cachekit.model.storage import PLAIN, has_address, require_contiguous_storage, require_storage
+from cachekit.model.storage import PLAIN, has_address, is_plain, require_contiguous_storage, require_storage
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _LARGE = 2**18  # values in a tensor that is worth handing to another thread
@@ -41,8 +41,7 @@ def digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
 
 
 def _is_large_and_plain(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in PLAIN and tensor.is_cpu and has_address(tensor)
-    return is_plain and tensor.numel() > _LARGE and tensor.is_contiguous()
+    return is_plain(tensor) and tensor.is_cpu and tensor.numel() > _LARGE and tensor.is_contiguous()
 
 
 def _bytes_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -119,6 +119,11 @@ def axis_last(view: View, axis: int) -> View:
     return permuted(view, [*(own for own in range(len(view.shape)) if own != axis), axis])
 
 
+def reduced_last(out: View, axis: int, keepdim: bool) -> View:
+    """A reduction's result, with a last axis of one in place of the reduced one."""
+    return axis_last(out, axis) if keepdim else View(*out[:3], (*out.shape, 1), (*out.strides, 0))
+
+
 def broadcast(*operands: Any) -> Shape:
     shapes = [own.shape[::-1] for own in operands if type(own) is View]
     axes = range(max(map(len, shapes), default=0))

@@ -39,7 +39,7 @@ def without_copies(calls: list[Call], result: Buffer) -> list[Call]:
 
 
 def _in_versions(calls: list[Call]) -> list[Call]:
-    """Where a copy filled a buffer anew, what that held before gets a buffer of its own."""
+    """Where a copy fills a buffer anew, what that held before gets a buffer of its own."""
     names: Names = {}
     done = []
     for call in reversed(calls):

@@ -14,7 +14,17 @@ from cachekit.graphs.native.copies import without_copies
 from cachekit.graphs.native.fusion import optimized
 from cachekit.graphs.native.operators import ATTENTION, lowered
 from cachekit.graphs.native.program import Program, computed
-from cachekit.graphs.recorder import Launch, Operation, Recordable, Recorder, StepInputs, aten, traits_of, views_in
+from cachekit.graphs.recorder import (
+    Launch,
+    Operation,
+    Recordable,
+    Recorder,
+    StepInputs,
+    aten,
+    by_name,
+    traits_of,
+    views_in,
+)
 from cachekit.kernels.compiler import kernel_for, thread_team
 from cachekit.kernels.interface import PlayerVariant
 from cachekit.kernels.verdicts import Verdict
@@ -133,7 +143,7 @@ class _Checker(Recorder):
 
 def _as_chosen(operator: Any, args: Any, kwargs: dict[str, Any], result: Any, expected: torch.Tensor) -> Any:
     """What the native places point at, and torch's values, both sorted, as `topk` need not sort."""
-    axis = dict(zip((own.name for own in operator._schema.arguments), args, strict=False), **kwargs).get("dim", -1)
+    axis = by_name(operator, args, kwargs).get("dim", -1)
     places, expected = (own if own.ndim == args[0].ndim else own.unsqueeze(axis) for own in (result[1], expected))
     return args[0].gather(axis, places).sort(axis)[0], expected.sort(axis)[0]
 

@@ -26,6 +26,7 @@ from cachekit.graphs.native.calls import (
     is_dense,
     new_view,
     permuted,
+    reduced_last,
     require,
 )
 from cachekit.graphs.recorder import Launch, Operation, View, aten, constant, views_in
@@ -99,7 +100,7 @@ def _softplus(calls: Calls, out: View, x: View, beta: float = 1, threshold: floa
 def _reduction(name: str, calls: Calls, out: View, x: View, dim: Any = (), keepdim: bool = False) -> None:
     require(len(dim or ()) == 1)
     x = axis_last(x, dim[0])
-    out = axis_last(out, dim[0]) if keepdim else View(*out[:3], (*out.shape, 1), (*out.strides, 0))
+    out = reduced_last(out, dim[0], keepdim)
     calls.map("copy", calls.mean(x) if name == "mean" else calls.reduce(name, x), out=out)
 
 

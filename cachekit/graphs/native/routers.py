@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cachekit.graphs.native.calls import MOST_STRIDED, Calls, Map, axis_last, new_view, require
+from cachekit.graphs.native.calls import MOST_STRIDED, Calls, Map, axis_last, new_view, reduced_last, require
 from cachekit.graphs.recorder import Launch, Operation, View, aten
 from cachekit.kernels.compiler import kernel_for
 from cachekit.kernels.interface import DTYPES, LOOP_DTYPES, LineVariant
@@ -52,7 +52,7 @@ def _sort(calls: Calls, outs: list[View], x: View, dim: int = -1, descending: bo
 
 def _max(calls: Calls, outs: list[View], x: View, dim: int, keepdim: bool = False) -> None:
     require(type(dim) is int and x.shape)
-    kept = [axis_last(out, dim) if keepdim else View(*out[:3], (*out.shape, 1), (*out.strides, 0)) for out in outs]
+    kept = [reduced_last(out, dim, keepdim) for out in outs]
     _first(calls, kept, axis_last(x, dim), 1, -1, largest=True)
 
 
