@@ -23,6 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False  # or convolutions on a GPU are too coarse for the oracle
 
 
 @pytest.fixture(autouse=True, scope="session")

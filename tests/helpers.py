@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import CompileConfig
 
 import cachekit
@@ -98,6 +99,10 @@ def left_padded(length, *pads):
     return (torch.arange(length) >= torch.tensor(pads)[:, None]).long()
 
 
+def on_device(model, inputs):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(model.device), inputs)
+
+
 def oracle(model, ids, mask=None, near=None):
     """The logits after each row. See `logits_along` for `near`."""
     mask = torch.ones_like(ids) if mask is None else mask
@@ -111,6 +116,7 @@ def logits_along(model, row, first=0, near=None):
 
     Packed caches may have computed a token more than once, with other roundings. The last counts, or that `near` these.
     """
+    row = row.to(model.device)
     exact = model(row[None], use_cache=False).logits[0, first:].float()
     return rounding.chosen(exact, rounding.possible_logits(model, row, first), near)
 

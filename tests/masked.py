@@ -11,7 +11,7 @@ import cachekit
 from cachekit.engine import compression
 from cachekit.hf.routing import listening
 from tests import rounding
-from tests.helpers import close
+from tests.helpers import close, on_device
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def _layers_in_order(model):
     order, state = [], cachekit.prefill(model, [[5]])
     with listening(lambda layer, *_: order.append(layer)):
         given = {"position_ids": torch.tensor([[1]])} if state.cache.plan.traits.restarts_positions else {}
-        model(torch.tensor([[5]]), cache=state.cache, use_cache=True, **given)
+        model(state.tokens, cache=state.cache, use_cache=True, **on_device(model, given))
     return order
 
 
@@ -40,10 +40,10 @@ def masked_logits(model, ids, kept, rounded=None):
         layer, mask = order.pop(0), attention_mask if mask is None else mask
         if layer not in kept:
             return function(module, query, keys, values, mask, **kwargs)
-        count, length = keys.shape[2], kept[layer].shape[1]
-        seen = torch.ones(count, count, dtype=torch.bool).tril().repeat(1, query.shape[1], 1, 1)
-        seen[:, :, length:, :length] &= kept[layer].repeat_interleave(query.shape[1] // keys.shape[1], 0)[:, None]
-        mask = torch.zeros(seen.shape, dtype=query.dtype).masked_fill(~seen, -1e30)
+        count, length, sharing = keys.shape[2], kept[layer].shape[1], query.shape[1] // keys.shape[1]
+        seen = keys.new_ones(count, count, dtype=torch.bool).tril().repeat(1, query.shape[1], 1, 1)
+        seen[:, :, length:, :length] &= kept[layer].to(seen).repeat_interleave(sharing, 0)[:, None]
+        mask = query.new_zeros(seen.shape).masked_fill(~seen, -1e30)
         output = function(module, query, keys, values, mask, **kwargs)[0]
         if rounded:
             pairs = zip(rounded[layer], (keys, values), strict=True)
@@ -55,7 +55,7 @@ def masked_logits(model, ids, kept, rounded=None):
         return partial(attend, find(*args, **kwargs))
 
     with mock.patch.object(AttentionInterface, "get_interface", masking):
-        return model(torch.as_tensor(ids).view(1, -1), use_cache=False).logits[0].float()
+        return model(torch.as_tensor(ids, device=model.device).view(1, -1), use_cache=False).logits[0].float()
 
 
 def assert_masked(model, state, kept):

@@ -32,7 +32,7 @@ until_the_test_ends = ExitStack()
 
 def eager_steps():
     """For a test that replaces a part of cachekit, which a replay would not call."""
-    return mock.patch("cachekit.graphs.stepper.serves_this_thread", lambda: False)
+    return mock.patch("cachekit.graphs.stepper.Stepper._fits_a_replay", lambda *_: False)
 
 
 @dataclass(eq=False)

@@ -210,7 +210,7 @@ class Recorder(TorchDispatchMode):
         def named(value: Any) -> Any:
             if isinstance(value, View):
                 if (own := value.buffer).kept is not None:
-                    return digest(torch.empty(0, dtype=torch.uint8, device="cpu").set_(own.kept)), value[1:]
+                    return digest(torch.empty(0, dtype=torch.uint8, device=own.kept.device).set_(own.kept)), value[1:]
                 name = len(places) if own.is_own else id(own.storage and own.storage())
                 return places.setdefault(own, name), value[1:]
             if isinstance(value, dict):

@@ -24,6 +24,7 @@ from cachekit.graphs.recorder import Recordable, StepInputs, Unrecordable
 from cachekit.graphs.traced import Step
 from cachekit.graphs.trials import check_form, new_verdict, shared_verdict
 from cachekit.kernels.verdicts import Verdict
+from cachekit.memory.allocation import to_device
 from cachekit.memory.parts import Tensors
 
 _KEPT = 64  # replays for each model, which all its states and calls share
@@ -104,15 +105,15 @@ class Replay:
 def _recordable(call: StepCall, step: Step, function: Function) -> tuple[Recordable, StepInputs]:
     model, width, writes = call.model, call.width, call.fixed_writes(step, call.count)
     inputs = call.replay_inputs(writes)
-    given = list(inputs.given)
+    # Tokens may come from the host in one step and lie on the device in the next. A recording must not show which.
+    given = {name: to_device(tensor, model.device) for name, tensor in inputs.given.items()}
 
     def run(tensors: Tensors) -> torch.Tensor:
         held = {name: tensor for name, tensor in tensors.items() if name not in given}
         with ops.bound(writes), no_kept_casts(model.device.type):
-            moved = {name: tensors[name].to(model.device) for name in given}
-            return function(model, step.inputs(moved, width) | held)
+            return function(model, step.inputs({name: tensors[name] for name in given}, width) | held)
 
-    return run, inputs
+    return run, inputs._replace(given=given)
 
 
 def _recording(call: StepCall, step: Step) -> FastRecorder:

@@ -34,6 +34,10 @@ def through(monkeypatch):
     return run
 
 
+def passed(kernel):
+    return [verdict.passed for (name, *_), verdict in verdicts.triton_verdicts.items() if name == kernel]
+
+
 def stored_columns(packing, widths, dtype):
     """Unequal rows, read from the middle of a block."""
     torch.manual_seed(0)
@@ -46,7 +50,7 @@ def stored_columns(packing, widths, dtype):
 def test_unpacking_gives_what_torch_does(through, packing, widths, dtype):
     columns = through(False, stored_columns, packing, widths, dtype)
     found, expected = (through(kernels, Span(columns, 1).ordered) for kernels in (True, False))
-    assert [verdict.passed for verdict in verdicts.triton_verdicts.values()] == [True]
+    assert passed("unpacking") == [True]
     torch.testing.assert_close(found, expected)
 
 
@@ -61,7 +65,7 @@ def test_packing_gives_what_torch_does(through, packing, widths, dtype):
     keys[2, 0, 3, 4] = values[2, 0, 3, 4] = torch.nan
     paging = Paging(Heads.of(keys), Heads.of(values), None, packing)
     found, expected = (through(kernels, blocks.pack, keys, values, counted, paging) for kernels in (True, False))
-    assert [verdict.passed for verdict in verdicts.triton_verdicts.values()] == [True]
+    assert passed("packing") == [True]
     codes = paging.shapes["blocks"].fields["key_codes"]
     assert codes.within(found[:2]).ne(codes.within(expected[:2])).float().mean() < 0.03
     for ours, theirs in zip(*(blocks.unpack(data[:, None], paging) for data in (found, expected)), strict=True):

@@ -1,13 +1,29 @@
 """The same promises on a real GPU."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import cachekit
 from cachekit.graphs.replay import replays_of
-from tests.helpers import GROWING, KINDS, assert_right, left_padded, set_up, tiny, tokens
+from tests.helpers import (
+    FIVE,
+    GROWING,
+    KINDS,
+    as_stock,
+    assert_as_near_as,
+    assert_right,
+    left_padded,
+    oracle,
+    served,
+    set_up,
+    tiny,
+    tokens,
+)
+from tests.sweep import survey, table
+from tests.test_architectures import ROWS
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -40,5 +56,59 @@ def test_patched_generate_gives_stocks_tokens(options):
     torch.manual_seed(0)
     expected = model.generate(ids, max_new_tokens=25, **options)
     torch.manual_seed(0)
-    with cachekit.patch():
+    with served():
         assert torch.equal(model.generate(ids, max_new_tokens=25, **options), expected)
+
+
+@pytest.mark.parametrize(("section", "name"), ROWS, ids=[name for _, name in ROWS])
+def test_each_operation_is_as_on_a_cpu(section, name):
+    cells = table.read()[section, name][0]
+    pinned = {key: cell for key, cell in cells.items() if key.split()[0] not in ("stock", "compiled")}
+    if name == "gpt_neo":
+        pinned["replayed"] = "eager"  # only native code takes a padded step
+    assert survey(section, name, tuple(pinned), "cuda")[0] == pinned
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text", "mamba2"])
+def test_half_precision_replays(name, dtype):
+    exact = copy.deepcopy(tiny(name)).cuda()
+    model = copy.deepcopy(exact).to(dtype)
+    state, found, plain, expected = cachekit.prefill(model, tokens(2, 40), prefill_chunk_size=20), [], [], []
+    for token in tokens(24, 2, seed=1):
+        state.step(token)
+        found.append(state.logits)
+        plain.append(oracle(model, state.tokens))
+        expected.append(oracle(exact, state.tokens))
+    assert_as_near_as(*map(torch.stack, (found, plain, expected)))
+    assert state.inner.engine.tally.replayed > 20
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
+def test_guesses_change_no_token(name):
+    model, ids = copy.deepcopy(tiny(name)).cuda(), tokens(1, 6).repeat(1, 5)
+    states = [cachekit.prefill(model, ids, lookahead=guesses) for guesses in (True, False)]
+    for state in states:
+        list(cachekit.decode(state, max_new_tokens=60, eos_token_id=None))
+        assert_right(model, state)
+    assert states[0].tokens.equal(states[1].tokens)
+
+
+def test_threads_and_streams_share_a_model():
+    model = copy.deepcopy(tiny("gemma2")).cuda()
+
+    def reply(seed):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+            state = cachekit.prefill(model, tokens(1 + seed % 2, 30, seed))
+            list(cachekit.decode(state, max_new_tokens=40, eos_token_id=None))
+            assert_right(model, state)
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(reply, range(8)))
+
+
+def test_a_default_device_changes_nothing():
+    model, ids = copy.deepcopy(tiny("gemma2")).cuda(), tokens(2, 20).cuda()
+    with torch.device("cuda"):
+        assert as_stock(lambda: model.generate(ids, **FIVE)).served

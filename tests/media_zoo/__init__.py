@@ -7,6 +7,7 @@ import torch
 from transformers.models.auto import modeling_auto
 
 from tests import zoo
+from tests.helpers import on_device
 from tests.media_zoo import audio, encoders, patches, tiles
 
 FAMILIES = (tiles, patches, audio, encoders)
@@ -51,4 +52,4 @@ def prompt(name, model, *rows):
     mask = torch.tensor([[0] * (width - len(line)) + [1] * len(line) for line in lines])
     items = [[part for part in row if not isinstance(part, list)] for row in rows]
     media = recipe.media(model, items) if any(items) else {}
-    return {"input_ids": ids, "attention_mask": mask, **recipe.types(model, ids), **media}
+    return on_device(model, {"input_ids": ids, "attention_mask": mask, **recipe.types(model, ids), **media})

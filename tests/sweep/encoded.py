@@ -6,6 +6,7 @@ import torch
 
 import cachekit
 from tests import media_zoo
+from tests.helpers import on_device
 from tests.media_zoo import text
 from tests.media_zoo.recipe import Encoded
 from tests.sweep.verdicts import generated, last_step, packed, patched, verdict, worst
@@ -19,7 +20,7 @@ def names():
 
 
 def inputs(name, model, seeds=(0, 1), short=True):
-    return media_zoo.RECIPES[name].inputs(model, list(seeds), short)
+    return on_device(model, media_zoo.RECIPES[name].inputs(model, list(seeds), short))
 
 
 def prefilled(name, model, prefill=cachekit.prefill, seeds=(0, 1), **options):
@@ -32,7 +33,7 @@ def prefilled(name, model, prefill=cachekit.prefill, seeds=(0, 1), **options):
 
 def oracle(model, given, ids):
     side = "decoder_" if model.config.is_encoder_decoder else ""
-    return model(**{**given, side + "input_ids": ids}, use_cache=False).logits[:, -1]
+    return model(**{**given, side + "input_ids": ids.to(model.device)}, use_cache=False).logits[:, -1]
 
 
 def state(name, model, notes):
@@ -44,7 +45,7 @@ def state(name, model, notes):
 
 
 def quantized(name, model, notes):
-    model = build(name, window=56)
+    model = build(name, window=56).to(model.device)
 
     def extended(**options):
         (state := prefilled(name, model, **options)[0]).extend(REPLY.repeat(1, 3))

@@ -46,7 +46,7 @@ def stock(name, model, notes):
 
 
 def quantized(name, model, notes):
-    model = build(name, window=56)
+    model = build(name, window=56).to(model.device)
     inputs = prompt(name, model, *([*row, text(60)] for row in ROWS))
     return packed(lambda **options: cachekit.prefill(model, **inputs, **options), REPLY)
 
@@ -106,7 +106,8 @@ def patch(name, model, notes):
         def alone(found):
             if "num_beams" in options:  # stock copies some models' pixels for the beams in the wrong order
                 return not agree(run()[0], found[0]) and agree(found[0, ::2], oracle(name, model, rows))
-            replies = found[:-1].index_fill(2, torch.tensor(model.generation_config.suppress_tokens), -torch.inf)
+            suppressed = torch.tensor(model.generation_config.suppress_tokens, device=model.device)
+            replies = found[:-1].index_fill(2, suppressed, -torch.inf)
             return agree(found[-1], oracle(name, model, rows, replies.argmax(-1).T))
 
         return run, alone
@@ -118,7 +119,7 @@ def patch(name, model, notes):
 def second_turn(name, model, notes):
     """The conversation goes on with no new image, and the first is not passed again."""
     first = prompt(name, model, ROWS[0])
-    ids = torch.cat([first["input_ids"], REPLY[:1]], 1)
+    ids = torch.cat([first["input_ids"], REPLY[:1].to(model.device)], 1)
     verdicts = []
     for options in ({}, {"output_hidden_states": True}):  # the second goes to stock
         cache = cachekit.prefill(model, **first).cache

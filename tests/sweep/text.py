@@ -37,7 +37,7 @@ def decoded(model, mask=None, **options):
 
 
 def stock(name, model, notes, **options):
-    result = model.generate(IDS, max_new_tokens=12, use_cache=True, **LOGITS, **options)
+    result = model.generate(IDS.to(model.device), max_new_tokens=12, use_cache=True, **LOGITS, **options)
     expected = [oracle(model, ids) for ids in (IDS, result.sequences[:, :-1])]
     return verdict(torch.stack([result.logits[0], result.logits[-1]]), torch.stack(expected)).lower()
 
@@ -55,7 +55,7 @@ def growing(name, model, notes):
 
 
 def quantized(name, model, notes):
-    model, ids = build(name, window=56), tokens(2, 100)
+    model, ids = build(name, window=56).to(model.device), tokens(2, 100)
     return packed(partial(cachekit.prefill, model, ids[:, :80]), ids[:, 80:])
 
 

@@ -11,7 +11,7 @@ LOGITS = {**helpers.LOGITS, "do_sample": False}
 
 
 def agree(found, expected):
-    return found.shape == expected.shape and bool(torch.isclose(found, expected, rtol=0, atol=1e-3).all())
+    return found.shape == expected.shape and bool(torch.isclose(found.cpu(), expected.cpu(), rtol=0, atol=1e-3).all())
 
 
 def verdict(found, expected):
@@ -31,7 +31,7 @@ def worst(verdicts):
 
 
 def generated(model, **arguments):
-    logits = torch.stack(model.generate(**arguments, **LOGITS).logits)
+    logits = torch.stack(model.generate(**helpers.on_device(model, arguments), **LOGITS).logits)
     if (beams := arguments.get("num_beams", 1)) > 1:  # after the first step, beams whose scores tie may change places
         logits[1:] = logits[1:].unflatten(1, (-1, beams)).sort(2).values.flatten(1, 2)
     return logits
