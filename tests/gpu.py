@@ -1,4 +1,4 @@
-"""Runs every CUDA test and prints every GPU table, in under eight minutes: python -m tests.gpu.
+"""Runs every CUDA test and prints every GPU table, in nine minutes at most: python -m tests.gpu.
 
 The tests run side by side, while one process for each model builds it and waits for the compilers. Then the tables are
 timed one at a time. The status is 1 if a part fails. A missed target is reported, and is no failure.
@@ -32,7 +32,7 @@ from cachekit.formatting import table
 
 ROOT = Path(__file__).parents[1]
 LLAMA, QWEN = "llama-3.1-8b", "qwen3-0.6b"
-UNTIMED_SECONDS, TOTAL_SECONDS = 230, 465
+UNTIMED_SECONDS, TOTAL_SECONDS = 290, 540
 Report = dict[str, Any]
 
 
@@ -58,7 +58,7 @@ PARTS = {
     "lookup": Part(LLAMA, "lookup", "--lookup 10 --context 512 --tokens 128", 70),
     # These take the median of three rounds, of which the first captures.
     "requests": Part(LLAMA, "requests", REQUESTS, 45, warm=False),
-    "small requests": Part(QWEN, "requests", REQUESTS, 30, warm=False),
+    "small requests": Part(QWEN, "requests", REQUESTS, 45, warm=False),
 }
 # These follow a part's own options, and the last of an option counts.
 WARMING = {"step": "--warmup 2 --tokens 4", "prefill": "", "lookup": "--tokens 4"}

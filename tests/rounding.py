@@ -16,6 +16,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_utils import AttentionInterface
 
+from cachekit.attention import cuda
 from cachekit.graphs.call import StepCall
 from cachekit.hf.layers.attention import AttentionLayer
 from cachekit.memory.group import Write
@@ -66,6 +67,11 @@ def following():
                 if not only_on_error:  # a check's forward is no part of the text
                     forwards[count:], last[0] = [], None
 
+    def checking(*args, check=cuda._check):
+        count = len(forwards)
+        check(*args)
+        forwards[count:], last[0] = [], None
+
     def adding(write, layer, keys, values, **options):
         if write.new > SHORT_STEP and write.before.layout.paging.packing:  # it may keep no exact copy
             vars(write).setdefault("given", {})[layer] = keys.detach().clone(), values.detach().clone()
@@ -93,6 +99,7 @@ def following():
         with (
             mock.patch.multiple(Write, add=adding, result=ending, anew=loading),
             mock.patch.object(StepCall, "taken_back", trying),
+            mock.patch.object(cuda, "_check", checking),
         ):
             yield forwards
     finally:

@@ -14,7 +14,7 @@ from cachekit.prompts.media import refusing_mismatch
 
 
 def round_tokens(device: torch.device) -> int:
-    return 4096 if gains_from_padding(device) else 512
+    return 8192 if gains_from_padding(device) else 512
 
 
 class Prefilling:

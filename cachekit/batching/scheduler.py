@@ -72,7 +72,7 @@ class Scheduler:
             self.arrivals.popleft()  # last, so that an interrupt loses no job
 
     def _prefill(self, prefilling: Prefilling) -> None:
-        while prefilling.tokens > 0:
+        while prefilling.tokens > 0 and (self.waiting or any(job.is_prefilling for job in self.running)):
             self._admit(prefilling)
             if not (goals := self._next_goals(prefilling)):
                 return

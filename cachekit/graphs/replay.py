@@ -41,17 +41,20 @@ class Replay:
         self.graph: DeviceGraph | NativeGraph
         self.bindings: Bindings | None = None
         self.is_invariant = False  # whether it serves every length, and a token's bits depend on no other in the step
+        form = call.layouts, call.count > 1, bool(step.reach)
         if (device := call.model.device).type in CAPTURERS:
             self.graph = DeviceGraph(*_recordable(call, step, program.forward if program else step), device)
             # What a compiler builds is checked in every process.
             self.verdict = Verdict(device) if program else new_verdict(call, "replay", self.key[-1])
-            self._digest = None if self.verdict.passed else self._digest_of(call)
+            # Two recordings take three times as long as the capture, and what they show holds for every batch size.
+            self._repeats = shared_verdict(call, "repeats", *form, program is None)
+            self._digest = None if self.verdict.passed or self._repeats.passed else self._digest_of(call)
         else:
             recorder = _recording(call, step)
             self.bindings = Bindings(recorder.ran)
             self.graph = NativeGraph(recorder, partial(new_verdict, call, "native"))
             self.is_invariant = bool(step.reach) and not (self.graph.in_torch or call.state or call.constants)
-            self.verdict = new_verdict(call, "replay", call.layouts, call.count > 1, bool(step.reach))
+            self.verdict = self._repeats = new_verdict(call, "replay", *form)
             self._digest = None if self.verdict.passed else recorder.digest()
 
     def __call__(self, call: StepCall) -> torch.Tensor | None:
@@ -77,18 +80,22 @@ class Replay:
             return self(call)
         expected = None if is_native else call.eager_logits()
         with _guard(kind), call.taken_back(only_on_error=True):
-            with call.taken_back():
-                digest = self._digest_of(call)
-            if digest != self._digest:
-                fault = Unrecordable if self.graph.may_fail else ArithmeticError  # its shapes may follow the data
-                raise fault("its operators or their numbers differ from one step to the next")
+            if not self._repeats.passed:
+                self._require_same_operators(call)
             if (logits := self(call)) is not None:
                 if expected is not None:
                     call.require_near(logits, expected)
-                kind.keep()
-                self.verdict.keep()
+                for verdict in {kind, self._repeats, self.verdict}:
+                    verdict.keep()
             return logits
         return self._drop(call)
+
+    def _require_same_operators(self, call: StepCall) -> None:
+        with call.taken_back():
+            digest = self._digest_of(call)
+        if digest != self._digest:
+            fault = Unrecordable if self.graph.may_fail else ArithmeticError  # its shapes may follow the data
+            raise fault("its operators or their numbers differ from one step to the next")
 
     def _digest_of(self, call: StepCall) -> str | None:
         """None for what only a driver can capture."""

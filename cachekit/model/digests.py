@@ -29,15 +29,26 @@ def digest(tensor: torch.Tensor) -> bytes:
 
 def digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     """As fast as each device allows, so they differ between kinds of device."""
-    # All of a device's sums are queued before the first is waited for.
-    sums = {id(t): list(map(word_sums, _bytes_of(t))) for t in tensors if not t.is_cpu}
+    found: dict[int, bytes] = {}
+    for device in {t.device for t in tensors if not t.is_cpu}:
+        found |= _on_a_device({id(t): t for t in tensors if t.device == device})
     # Python is slow between two hashes, which empty the processor's caches. So all is made ready first.
     require_contiguous_storage(*(plain := list(filter(_is_large_and_plain, tensors))))
     large = {id(t): (ctypes.c_char * t.nbytes).from_address(t.data_ptr()) for t in plain}
-    found: dict[int, bytes] = {}
     with suppress(RuntimeError), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # none once Python is exiting
-        found = dict(zip(large, pool.map(xxhash.xxh3_128_digest, large.values()), strict=True))
-    return [found.get(id(t)) or b"".join(map(digest, sums.get(id(t), [t]))) for t in tensors]
+        found |= dict(zip(large, pool.map(xxhash.xxh3_128_digest, large.values()), strict=True))
+    return [found.get(id(t)) or digest(t) for t in tensors]
+
+
+def _on_a_device(tensors: dict[int, torch.Tensor]) -> dict[int, bytes]:
+    """One copy brings all their sums to the host, as each copy waits for the device."""
+    sums = [(key, word_sums(data)) for key, tensor in tensors.items() for data in _bytes_of(tensor)]
+    pieces = [piece for _, own in sums for piece in own]
+    arrived, found, start = np.from_dlpack(torch.cat(pieces).cpu()).data if pieces else b"", dict[int, bytes](), 0
+    for key, own in sums:
+        stop = start + sum(piece.numel() for piece in own)
+        found[key], start = found.get(key, b"") + xxhash.xxh3_128_digest(arrived[start:stop]), stop
+    return found
 
 
 def _is_large_and_plain(tensor: torch.Tensor) -> bool:
@@ -60,14 +71,14 @@ def _digest(data: torch.Tensor) -> bytes:
     return xxhash.xxh3_128_digest(np.from_dlpack(data).data)
 
 
-def word_sums(data: torch.Tensor) -> torch.Tensor:
+def word_sums(data: torch.Tensor) -> list[torch.Tensor]:
     """Shrinks bytes where they lie, as copying all weights off a device would take seconds.
 
     The sums of a table's rows and of its columns show any edit, and any swap of values too.
     """
     whole = len(data) // (8 * _ROW) * 8 * _ROW
     table = (data.clone() if data.storage_offset() % 8 else data)[:whole].view(torch.int64).view(-1, _ROW)
-    return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), data[whole:]])
+    return [table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), data[whole:]]
 
 
 def offloaded_weights(modules: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -23,6 +23,7 @@ from cachekit.versions import check_transformers
 
 # For models whose context has no limit, such as Mamba and BLOOM.
 _DEFAULT_CONTEXT = 2048
+_MARGIN = 4  # over the size that a config implies
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,17 @@ class CachePlan:
 
     def nbytes_at_most(self, rows: int, length: int) -> int:
         """Exact sizes take a run on the meta device, so this generous bound settles the usual case."""
-        token = len(self.specs) * 16 * (self.hidden_size or 1 << 20) * self.dtype.itemsize
-        return rows * self.sizing.slots(self.sizing.held(length)) * token
+        return rows * self.sizing.slots(self.sizing.held(length)) * self._token_bytes_at_most
+
+    @cached_property
+    def _token_bytes_at_most(self) -> int:
+        widest = 16 * (self.hidden_size or 1 << 20) * self.dtype.itemsize
+        if any(spec.kind not in ("full", "sliding", "chunked") for spec in self.specs):
+            return len(self.specs) * widest
+        try:  # a config's heads may not tell all, as when a model loops over its layers
+            return len(self.specs) * min(_MARGIN * self.shapes.estimate(self.specs[0]).token_bytes, widest)
+        except CacheError:
+            return len(self.specs) * widest
 
     @cached_property
     def widest_window(self) -> int:

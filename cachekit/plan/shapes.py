@@ -65,7 +65,7 @@ class Shapes:
                     f"Cannot size {self.config.model_type}'s recurrent state without running it ({error}). "
                     "Fill a cache and read its .nbytes instead."
                 ) from error
-            return [self._estimate(spec) if spec.attends else LayerShape() for spec in self.specs], True
+            return [self.estimate(spec) if spec.attends else LayerShape() for spec in self.specs], True
 
     def _probe(self) -> list[LayerShape]:
         config = copy.deepcopy(self.config)
@@ -93,7 +93,8 @@ class Shapes:
                 module.config._experts_implementation_internal = "batched_mm"
         return model
 
-    def _estimate(self, spec: LayerSpec) -> LayerShape:
+    def estimate(self, spec: LayerSpec) -> LayerShape:
+        """From the config alone."""
         decoder, dtype = decoder_of(self.config), self.dtype
         widths = {"indexer": getattr(decoder, "index_head_dim", 0), "compressor": getattr(decoder, "head_dim", 0)}
         entries = {name: Heads(1, widths[name], dtype) for name, _ in spec.streams if widths[name]}

@@ -1,14 +1,16 @@
 """A batcher on the stand-in for a GPU."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 
-from cachekit import Batcher
+from cachekit import Batcher, decode, prefill
 from cachekit.engine import chunks
+from cachekit.graphs import replay
 from tests.batching.helpers import SAMPLED, assert_as_alone, ids, seeded
 from tests.graphs.stand_in import Traffic
-from tests.helpers import Counting, options_for, tiny
+from tests.helpers import Counting, options_for, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings("error:cachekit")
 
@@ -39,6 +41,14 @@ def test_rows_joining_and_leaving_capture_nothing_for_a_batch_size_seen(device, 
     replays, again = device.replays, churn(tiny(name), 5, **options)
     assert device.captures == 6 and device.replays - replays >= 14
     check(), again()
+
+
+def test_operators_are_compared_for_the_first_batch_size_only(device):
+    with mock.patch.object(replay, "_recording", wraps=replay._recording) as recording:
+        for rows in (1, 2, 3):
+            state = prefill(tiny("llama"), tokens(rows, 9))
+            list(decode(state, max_new_tokens=5, eos_token_id=None))
+    assert (device.captures, recording.call_count) == (3, 2)
 
 
 def test_each_round_is_one_launch_and_then_one_wait(device):

@@ -64,8 +64,8 @@ def test_patched_generate_gives_stocks_tokens(options):
 def test_each_operation_is_as_on_a_cpu(section, name):
     cells = table.read()[section, name][0]
     pinned = {key: cell for key, cell in cells.items() if key.split()[0] not in ("stock", "compiled")}
-    if name == "gpt_neo":
-        pinned["replayed"] = "eager"  # only native code takes a padded step
+    if name in ("gpt_neo", "moshi"):  # they have no CUDA graph, and transformers would compile its static cache
+        pinned |= {"replayed": "eager", "patch": "served, not static"}
     assert survey(section, name, tuple(pinned), "cuda")[0] == pinned
 
 

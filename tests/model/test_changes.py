@@ -7,7 +7,7 @@ import torch
 
 import cachekit
 from cachekit import CacheError
-from cachekit.model.digests import word_sums
+from cachekit.model.digests import _on_a_device, digest, word_sums
 from tests import zoo
 from tests.helpers import assert_right, close, forwards, lora, oracle, tokens
 
@@ -55,11 +55,20 @@ def test_stale_keys_are_neither_saved_nor_matched(edit, tmp_path):
 
 def test_the_sums_for_weights_on_a_device_show_edits_and_swaps():
     weight = torch.randn(3 * 2048 + 5, generator=torch.Generator().manual_seed(0))
-    seen = [word_sums(weight.view(torch.uint8)).tolist()]
+    seen = [torch.cat(word_sums(weight.view(torch.uint8))).tolist()]
     for first, second in [(0, 1), (0, 2), (0, 2048), (6144, 6148)]:
         (other := weight.clone())[[first, second]] = weight[[second, first]]
-        seen.append(word_sums(other.view(torch.uint8)).tolist())
-    assert len(set(map(tuple, seen))) == 5 and len(word_sums(weight[1:].view(torch.uint8))) < weight.nbytes / 2
+        seen.append(torch.cat(word_sums(other.view(torch.uint8))).tolist())
+    assert (
+        len(set(map(tuple, seen))) == 5 and sum(map(len, word_sums(weight[1:].view(torch.uint8)))) < weight.nbytes / 2
+    )
+
+
+def test_one_copy_from_a_device_gives_each_tensor_the_digest_of_its_own_sums():
+    """The store's folders are named by these."""
+    tensors = dict(enumerate([torch.randn(70, 100), torch.randn(5).bfloat16(), torch.zeros(0), torch.randn(4096)]))
+    sums = {key: torch.cat(word_sums(own.flatten().view(torch.uint8))) for key, own in tensors.items()}
+    assert _on_a_device(tensors) == {key: digest(own) for key, own in sums.items()}
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "mps", "xpu"])

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, Mistra
 
 import cachekit
 from cachekit import CacheError, plan_cache, prepare_cache
+from cachekit.cli.bench.shapes import SHAPES
 from tests import zoo
 from tests.helpers import CORE, MEMORY, close, oracle, tiny, tokens
 
@@ -161,3 +162,10 @@ def test_what_is_no_model_or_has_its_own_cache_is_refused():
         plan_cache(transformers.RwkvConfig())
     with pytest.raises(CacheError, match="may hold 8 tokens and this call needs 9"):
         plan_cache(LlamaForCausalLM.config_class(), length=9, max_cache_len=8)
+
+
+def test_a_long_prompt_that_fits_with_room_to_spare_needs_no_run_on_the_meta_device():
+    plan = cachekit.plan_cache(transformers.AutoConfig.for_model(**SHAPES["llama-3.1-8b"]), max_cache_len=32768)
+    bound = plan.nbytes_at_most(1, 32768)
+    assert "_found" not in vars(plan.shapes)
+    assert plan.nbytes <= bound <= 5 * plan.nbytes
