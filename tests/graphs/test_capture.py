@@ -46,6 +46,7 @@ def cuda(monkeypatch):
             pass
 
     monkeypatch.setattr(capture, "_graphs", {})
+    monkeypatch.setattr(capture, "_multiply", lambda device: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext(seen.streams.append(stream)))
@@ -55,18 +56,18 @@ def cuda(monkeypatch):
     return seen
 
 
-def test_graphs_share_one_stream_and_a_pool_that_is_alive(cuda):
+def test_graphs_share_one_stream_and_a_pool_that_is_alive_and_workspaces_a_pool_that_stays(cuda):
     graphs = [capture.capture_on_cuda(lambda: None, DEVICE) for _ in range(40)]
-    assert len(set(cuda.streams)) == 1 and set(cuda.pools) == {1}
+    assert len(set(cuda.streams)) == 1 and cuda.pools == [1, 2] * 40
     graphs.clear()
     capture.capture_on_cuda(lambda: None, DEVICE)
-    assert cuda.pools[-1] != 1
+    assert cuda.pools[-2:] == [1, 82]
 
 
 def test_a_capture_leaves_the_default_generator_to_other_threads(cuda):
     during = []
     capture.capture_on_cuda(lambda: during.append(cuda.generator.state), DEVICE)
-    assert cuda.marked == ["a copy"] and during == ["the user's"] * 2
+    assert cuda.marked == ["a copy"] * 2 and during == ["the user's"] * 2
 
 
 def test_the_pool_of_a_failed_capture_is_not_used_again(cuda):
@@ -74,7 +75,7 @@ def test_the_pool_of_a_failed_capture_is_not_used_again(cuda):
     with pytest.raises(RuntimeError):
         capture.capture_on_cuda(mock.Mock(side_effect=[None, RuntimeError]), DEVICE)
     kept.append(capture.capture_on_cuda(lambda: None, DEVICE))
-    assert cuda.pools == [1, 1, 3] and cuda.generator.state == "the user's"
+    assert cuda.pools == [1, 2, 1, 2, 5, 6] and cuda.generator.state == "the user's"
 
 
 def test_a_step_from_the_background_is_loaded_so_that_it_can_be_captured(monkeypatch):

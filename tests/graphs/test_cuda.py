@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cachekit
+from cachekit.graphs import capture
 from cachekit.graphs.replay import replays_of
 from tests.helpers import (
     FIVE,
@@ -65,7 +67,7 @@ def test_each_operation_is_as_on_a_cpu(section, name):
     cells = table.read()[section, name][0]
     pinned = {key: cell for key, cell in cells.items() if key.split()[0] not in ("stock", "compiled")}
     if name in ("gpt_neo", "moshi"):  # they have no CUDA graph, and transformers would compile its static cache
-        pinned |= {"replayed": "eager", "patch": "served, not static"}
+        pinned |= {"replayed": cells["replayed"].replace("masked", "eager"), "patch": "served, not static"}
     assert survey(section, name, tuple(pinned), "cuda")[0] == pinned
 
 
@@ -106,6 +108,24 @@ def test_threads_and_streams_share_a_model():
     torch.cuda.synchronize()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(reply, range(8)))
+
+
+def test_a_graph_outlives_the_workspaces_that_torch_compile_drops(monkeypatch):
+    monkeypatch.setattr(capture, "_graphs", {})
+    rows, weight, found = torch.randn(2, 1 << 15).cuda(), torch.randn(64, 1 << 15).cuda(), []
+
+    def product():  # so deep that cuBLAS sums it in parts, in its workspace
+        found[:] = [F.linear(rows, weight) + F.linear(rows, weight, weight[:, 0].contiguous())]
+
+    for _ in range(3):
+        for _ in range(2):  # the second is in another pool than the first
+            replay = None
+            found.clear()
+            replay = capture.capture_on_cuda(product, rows.device)
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        replay()
+        torch.testing.assert_close(found[0], 2 * rows @ weight.T + weight[:, 0], atol=0.05, rtol=0)
 
 
 def test_a_default_device_changes_nothing():

@@ -93,7 +93,7 @@ def test_the_allocators_idle_memory_is_released_before_a_capture(cuda, monkeypat
     events = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append(("emptied", len(cuda.pools))))
     capture.capture_on_cuda(lambda: events.append(("ran", len(cuda.pools))), DEVICE)
-    assert events == [("ran", 0), ("emptied", 0), ("ran", 1)]
+    assert events == [("ran", 0), ("emptied", 0), ("ran", 2)]
 
 
 def gpu_with(monkeypatch, grouped_kernel):
