@@ -11,6 +11,7 @@ from cachekit.errors import CacheError
 
 if TYPE_CHECKING:
     from cachekit.api.decode import decode
+    from cachekit.api.per_token import per_token
     from cachekit.api.prefill import prefill
     from cachekit.api.prefix import PrefixCache
     from cachekit.api.score import score
@@ -31,6 +32,7 @@ __all__ = [
     "decode",
     "load",
     "patch",
+    "per_token",
     "plan_cache",
     "prefill",
     "prepare_cache",
@@ -48,6 +50,7 @@ _HOMES = {
     "decode": "api.decode",
     "load": "api.state",
     "patch": "patching.patch",
+    "per_token": "api.per_token",
     "plan_cache": "plan.plan",
     "prefill": "api.prefill",
     "prepare_cache": "hf.factory",

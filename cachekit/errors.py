@@ -59,3 +59,7 @@ def one_line(error: Any) -> str:
     else:
         message = str(error) if isinstance(error, CacheError | ImportError) else f"{type(error).__name__}: {error}"
     return " ".join(message.split())
+
+
+class Unrecordable(Exception):
+    """A step does something that repeating its operators would leave out."""

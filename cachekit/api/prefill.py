@@ -1,7 +1,7 @@
 """Runs a prompt once and hands over the state."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from cachekit.api.state import DecodeState
 from cachekit.engine.engine import Engine
 from cachekit.engine.lookahead import lookahead_for
 from cachekit.engine.prefill import Prefilled, first_that_fits, prefill_cache, usable_contents
+from cachekit.engine.probe import check_per_token
 from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.runner import compiling_for
 from cachekit.engine.state import InnerState
@@ -24,7 +25,7 @@ from cachekit.hf.factory import build_cache
 from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, GENERATION_OPTIONS, check_rolls_as, memory_of, merge_options
 from cachekit.plan.plan import make_plan
-from cachekit.prompts.inputs import inferred_mask, whole_prompts
+from cachekit.prompts.inputs import checked_layers, inferred_mask, whole_prompts
 from cachekit.prompts.prompt import Prompt
 from cachekit.prompts.source import encoded_prompt
 from cachekit.store.prefixes import Prefixes
@@ -39,6 +40,7 @@ def prefill(
     generation_config: GenerationConfig | None = None,
     compile: Compile = None,
     lookahead: bool | None = None,
+    hidden_layers: Sequence[int] | None = None,
     **model_inputs: Any,
 ) -> DecodeState:
     """Run a prompt through `model` once, and return a `DecodeState` to go on from.
@@ -55,10 +57,18 @@ def prefill(
       keeps it eager, with no replay.
     - `lookahead`: a step also feeds a guess at the next tokens, which then need no forward if it was right. By default
       it does so where steps are replayed on a CPU.
+    - `hidden_layers`: indices into transformers' `hidden_states`, for the state's `hidden_states`.
 
     A model that cachekit cannot serve raises `CacheError` with the reason.
     """
-    given = input_ids, attention_mask, cache, generation_config, compile, model_inputs
+    given = (
+        input_ids,
+        attention_mask,
+        cache,
+        generation_config,
+        compile,
+        model_inputs | {"hidden_layers": hidden_layers},
+    )
     return run_prefill(model, *given, lookahead=lookahead)[0]
 
 
@@ -77,6 +87,7 @@ def run_prefill(
     """Also returns the number of tokens that it did not have to compute."""
     inputs = dict(model_inputs)
     cache = inner(inputs.pop("past_key_values", None) if cache is None else cache)
+    layers = checked_layers(inputs.pop("hidden_layers", None))
     overrides = {name: inputs.pop(name) for name in list(inputs) if name in GENERATION_OPTIONS}
     output_flags = {
         name: overrides.pop(name) for name in overrides.keys() & {"output_attentions", "output_hidden_states"}
@@ -94,6 +105,7 @@ def run_prefill(
     prompt = prompts[0]
     if chunk is not None and chunk < prompt.two_way:
         raise CacheError(f"The prompt cannot go in chunks: {profile.why_two_way}. Pass prefill_chunk_size=None.")
+    check_per_token(profile)
     was_built = cache is not None
     if cache is None:
         cache = build_cache(profile.model, make_plan(profile.model, memory_of(options), prompt.rows))
@@ -101,8 +113,9 @@ def run_prefill(
         raise CacheError(f"{clash[0]} builds a cache, and this call was given one. Pass it to prepare_cache instead.")
     held = usable_contents(profile.model, cache, prompt, profile.watch.identify())
     if was_built:
+        cache.core.lend()
         check_rolls_as(cache.plan.sizing, generation_config)
-    engine, scope = Engine.of(profile, cache, chunk=chunk), store and store.scopes.name
+    engine, scope = Engine.of(profile, cache, chunk=chunk, hidden_layers=layers), store and store.scopes.name
     ahead = lookahead_for(profile, cache.plan, lookahead, store.corpus_of(profile, scope) if store else None)
     decoding = replace(engine, lookahead=ahead).compiled(compiling)
     prefilling = replace(engine, output_flags=output_flags, progress=progress)

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from cachekit.engine.engine import Engine
 from cachekit.engine.prefill import prefill_cache
+from cachekit.engine.probe import check_per_token
 from cachekit.engine.rolling import rolled_prompt
 from cachekit.engine.scoring import ROWS_AT_A_TIME, Continuation, Score, feed_continuations, takes_one_forward
 from cachekit.errors import CacheError, unknown_option
@@ -49,6 +50,7 @@ def score(model: Any, pairs: Iterable[tuple[Any, Any]], *, prefix_cache: Any = N
     for name in sorted(overrides.keys() - known):
         raise unknown_option(name, known, f"score takes {', '.join(sorted(known))}.")
     options = merge_options(profile.model.generation_config, None, overrides)
+    check_per_token(profile)
     cache = build_cache(profile.model, make_plan(profile.model, memory_of(options)).unreserved())
     engine = Engine.of(profile, cache, chunk=options.prefill_chunk_size)
     checked = [_checked(engine, place, pair) for place, pair in enumerate(pairs)]

@@ -18,7 +18,7 @@ from cachekit.hf.layers.base import RowIndices, repeated_rows, row_list
 from cachekit.memory.sequence import trimmed
 from cachekit.patching.patch import generate_from
 from cachekit.prompts.checks import as_tensor, checked_tokens
-from cachekit.prompts.inputs import longer_prompt
+from cachekit.prompts.inputs import longer_prompt, with_embeds
 from cachekit.prompts.media import refusing_mismatch
 from cachekit.store import files
 
@@ -66,6 +66,15 @@ class DecodeState:
         return self.inner.completed().logits
 
     @property
+    def hidden_states(self) -> torch.Tensor:
+        """`[batch, layers, width]`: the `hidden_layers` at each row's last token, or NaN if it has none."""
+        if not (layers := self.inner.engine.hidden_layers):
+            raise CacheError("This state keeps no hidden states. Pass hidden_layers to prefill.")
+        rows = [own.hidden and own.hidden.of(layers) for own in self.inner.completed().sequences]
+        like = next(row for row in rows if row is not None)
+        return torch.stack([torch.full_like(like, torch.nan) if row is None else row for row in rows])
+
+    @property
     def cache(self) -> Cache | EncoderDecoderCache:
         """The cache, for `model(...)` calls. It holds all of `tokens`, with each row's padding moved to its left.
 
@@ -76,10 +85,19 @@ class DecodeState:
         if not inner.cache.core.can_show(contents := inner.completed()):
             inner.commit(lambda: lined_up(inner.engine, contents))
             check_shown(inner.cache)
+        inner.cache.core.lend()
         return outer(inner.cache)
 
-    def step(self, tokens: torch.Tensor) -> None:
-        """Add one token to each row, finished or not, and update `logits`. `tokens` is `[batch]`."""
+    def step(self, tokens: torch.Tensor | None = None, *, inputs_embeds: torch.Tensor | None = None) -> None:
+        """Add one token to each row, finished or not, and update `logits`.
+
+        Pass either `tokens`, `[batch]`, or `inputs_embeds`, `[batch, width]`.
+        """
+        if (tokens is None) == (inputs_embeds is None):
+            raise CacheError("step takes either tokens or inputs_embeds. Pass one.")
+        if inputs_embeds is not None:
+            longer = with_embeds(self.inner.engine.profile, (held := self.inner.contents()).prompt, inputs_embeds)
+            return self.inner.append(held, lambda: (longer, None))
         tokens, inner = tokens.cpu() if isinstance(tokens, torch.Tensor) else as_tensor("tokens", tokens), self.inner
         if tokens.ndim != 1:
             raise CacheError(f"step takes one token a row, [batch], not {list(tokens.shape)}. For more, use extend.")
@@ -87,7 +105,7 @@ class DecodeState:
         values = tokens.tolist() if tokens.dtype == torch.long else []
         if len(values) != contents.prompt.rows or min(values) < 0 or max(values) >= vocab:
             ids, _ = checked_tokens(ids, None, vocab, contents.prompt.rows)  # it is slower, and says what is wrong
-        inner.append(contents, lambda: (contents.prompt.append(ids), None))
+        return inner.append(contents, lambda: (contents.prompt.append(ids), None))
 
     def extend(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **media: Any) -> None:
         """Add `[batch, new]` ids, padded on either side, and update `logits`.

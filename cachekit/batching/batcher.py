@@ -1,7 +1,7 @@
 """Continuous batching as a caller sees it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -78,6 +78,8 @@ class Batcher:
         logits_processor: Any = None,
         stopping_criteria: Any = None,
         logprobs: int | None = None,
+        hidden_layers: Sequence[int] | None = None,
+        adapter: str | None = None,
         **overrides: Any,
     ) -> "Request":
         """Queue one prompt and return its `Request`. Any thread may call this. Nothing runs until the batcher steps.
@@ -85,8 +87,12 @@ class Batcher:
         `prompt` is a list of ids, a tokenizer's or a processor's output, or a `DecodeState` of one row, which stays as
         it is. `overrides` are fields of `GenerationConfig`, such as `max_new_tokens`, or an `assistant_model`. A
         `generator` makes its samples repeatable. With `logprobs=k` it also reports each step's k likeliest tokens.
+
+        - `hidden_layers`: indices into transformers' `hidden_states`, for the request's `hidden_states`.
+        - `adapter`: a LoRA adapter's name, or "__base__" for none. By default the one that is active now.
         """
         rules = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
+        rules |= {"hidden_layers": hidden_layers, "adapter": adapter}
         return self.submit(self.job(prompt, generator=generator, logprobs=logprobs, **rules, **overrides))
 
     def job(self, prompt: Any, **options: Any) -> Job:
@@ -176,6 +182,16 @@ class Request:
     def top_logprobs(self) -> list[list[tuple[int, float]]] | None:
         """For each step, the likeliest pairs of id and log-probability, best first. None as for `logprobs`."""
         return [list(step.top) for step in self.job.generated] if self.job.has_logprobs else None
+
+    @property
+    def hidden_states(self) -> torch.Tensor | None:
+        """`[len(tokens), layers, width]`: the states that predicted each token. None without `hidden_layers`."""
+        if not (layers := self.job.hidden_layers):
+            return None
+        if states := [step.hidden for step in self.job.generated if step.hidden is not None]:
+            return torch.stack(states)
+        profile = self._batcher.intake.profile
+        return torch.empty(0, len(layers), profile.decoder.hidden_size, dtype=profile.dtype, device=profile.device)
 
     @property
     def finish_reason(self) -> Reason | None:

@@ -24,7 +24,7 @@ class _Kept:
 
 
 class CommonPrefixes:
-    """A job's hashes are its prompt's, after one number for its scope and its rotary regime."""
+    """A job's hashes are its prompt's, after one number for its scope, its adapter and its rotary regime."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile, padded = profile, gains_from_padding(profile.device)
@@ -44,7 +44,7 @@ class CommonPrefixes:
 
     def join(self, job: Job) -> None:
         self._count += 1
-        scope = self._scopes.setdefault(job.scope, [self._count, 0])
+        scope = self._scopes.setdefault((job.scope, job.adapter), [self._count, 0])
         hashes = np.append(2 * scope[0] + self.profile.is_long(job.prompt.total), job.prompt.hashes)
         self._wanted.put(hashes, (self._wanted.get(hashes) or 0) + 1)
         job.hashes, scope[1] = hashes, scope[1] + 1
@@ -60,9 +60,9 @@ class CommonPrefixes:
             self._wanted.put(hashes, count - 1)
         else:
             self._wanted.remove(hashes)
-        self._scopes[job.scope][1] -= 1
-        if not self._scopes[job.scope][1]:
-            del self._scopes[job.scope]
+        self._scopes[job.scope, job.adapter][1] -= 1
+        if not self._scopes[job.scope, job.adapter][1]:
+            del self._scopes[job.scope, job.adapter]
         for kept in self._kept.match(hashes).within:
             if self._wanted.match(kept.hashes).length < len(kept.hashes):
                 self._remove(kept)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from cachekit.batching.choice import Choice
 from cachekit.batching.drafts import proposals
-from cachekit.batching.job import Job, feed_jobs
+from cachekit.batching.job import Job, engine_for, feed_jobs
 from cachekit.engine.chunks import gains_from_padding
 from cachekit.engine.engine import Engine
 from cachekit.engine.regime import needs_own_forwards
@@ -52,7 +52,8 @@ class Decoding:
             place for place, job in enumerate(jobs) if job.remaining > 1 and job.drafter is None and self._room(job) > 0
         ]
         with suppress(Exception):  # the next round meets it again, and finds whose fault it is
-            if longer := self.engine.run_ahead(rows, [job.sequence for job in jobs], choice.tokens, going):
+            engine = engine_for(self.engine, jobs)
+            if longer := engine.run_ahead(rows, [job.sequence for job in jobs], choice.tokens, going):
                 return {jobs[place]: longer[place] for place in going}
         return {}
 

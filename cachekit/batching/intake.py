@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,19 +13,22 @@ from transformers import GenerationConfig, MaxTimeCriteria, StopStringCriteria
 from cachekit.batching.drafts import Drafter, DraftModel, drafter_for
 from cachekit.batching.job import Job
 from cachekit.batching.sampler import JobSampler
+from cachekit.engine.probe import check_per_token
 from cachekit.engine.rolling import check_can_roll, rolled_prompt
 from cachekit.engine.rules import check_generator, check_honoured, rules_for
 from cachekit.engine.state import InnerState
 from cachekit.engine.verification import why_no_drafts
 from cachekit.errors import CacheError, whole_number
 from cachekit.hf.contents import Contents
+from cachekit.hf.mixing import check_adapters, mix_of, mixing
 from cachekit.memory.sequence import EMPTY, trimmed
+from cachekit.model.adapters import BASE, Adapter
 from cachekit.model.identity import Identity
 from cachekit.model.profile import Profile
 from cachekit.plan.options import CACHE_OPTIONS, merge_options, state_defaults
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.checks import as_tensor, check_fits
-from cachekit.prompts.inputs import whole_prompts
+from cachekit.prompts.inputs import checked_layers, whole_prompts
 from cachekit.prompts.prompt import Prompt, rows_of
 from cachekit.prompts.source import encoded_prompt, padded_source
 from cachekit.store.prefixes import Prefixes
@@ -61,6 +66,8 @@ class Intake:
         logits_processor: Any = None,
         stopping_criteria: Any = None,
         logprobs: int | None = None,
+        hidden_layers: Any = None,
+        adapter: Any = None,
         **overrides: Any,
     ) -> Job:
         profile, state = self.profile, getattr(given, "inner", None)
@@ -78,7 +85,12 @@ class Intake:
         defaults = self._over(state.options) if isinstance(state, InnerState) else self.options
         _check_honoured(options := merge_options(state_defaults(defaults, None, own), None, own))
         contents = self._of_state(state, plan) if isinstance(state, InnerState) else None
-        prompt = contents.prompt if contents else self._prompt(given, options, plan)
+        layers, chosen = checked_layers(hidden_layers), self._adapter(adapter, contents)
+        check_per_token(profile)
+        mix = mix_of(profile.adapters, [chosen])
+        with mixing(mix.adapters, torch.zeros(1, device="cpu")) if mix else nullcontext():  # for an encoder
+            prompt = contents.prompt if contents else self._prompt(given, options, plan)
+        prompt = replace(prompt, adapters=(chosen,)) if chosen else prompt
         check_fits(profile, plan, kept := rolled_prompt(plan.sizing, prompt))
         criteria = self._with_stop_strings(options, stopping_criteria)
         rules = rules_for(profile, prompt, options, logits_processor, criteria, self.tokenizer)
@@ -90,6 +102,7 @@ class Intake:
         ]
         start = trimmed(contents.sequences, share=1)[0].without_checkpoints() if contents else EMPTY
         job = Job(rows_of(kept)[0], sampler, start, store and store.scopes.name)
+        job.hidden_layers = layers
         job.prompt.corpus = store and store.corpus_of(profile, job.scope)
         job.version, job.maker = profile.watch.latest, contents.identity if contents else None
         if prompt.source and not contents:
@@ -100,6 +113,22 @@ class Intake:
         if contents and contents.stopped.all():
             job.end("stop")
         return job
+
+    def _adapter(self, name: Any, contents: Contents | None) -> Adapter | None:
+        """None if the request is to follow the model, which cannot run it with another."""
+        adapters = self.profile.adapters
+        maker = contents.identity if contents else None
+        is_changed = maker and maker.version.adapter != self.profile.watch.latest.adapter
+        if name is None:
+            return None if adapters.why_fixed or is_changed else Adapter(adapters.active or (), was_active=True)
+        if not isinstance(name, str):
+            raise CacheError(f"adapter must be the name of one adapter, or {BASE!r}, not {name!r}.")
+        names = () if name == BASE else (name,)
+        if names != adapters.active:
+            check_adapters(adapters, [names])
+        if contents and (is_changed or names != adapters.active):
+            raise CacheError(f"This state was not made under the adapter {name!r}. Pass its tokens instead.")
+        return Adapter(names, was_active=names == adapters.active)
 
     def _of_state(self, state: InnerState, plan: CachePlan) -> Contents:
         theirs, engine = state.cache.plan, state.engine

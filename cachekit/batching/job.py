@@ -3,7 +3,8 @@
 import threading
 import time
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class NewToken(NamedTuple):
     logprob: float
     top: list[tuple[int, float]]
     reason: Reason | None  # if it is the last
+    hidden: torch.Tensor | None = None  # that predicted it, `[layers, width]`
 
 
 class Job:
@@ -48,6 +50,8 @@ class Job:
         self.marks: list[int] = []  # the lengths at which the store is to get its sequence
         self.awaited = 0  # the length of a prefix that another job is about to compute for it
         self.noise: dict[int, torch.Tensor] = {}  # for steps that are yet to be taken, by their number
+        self.hidden_layers: tuple[int, ...] = ()
+        self.adapter = prompt.adapter
         self.drafter: Any = None
         self.prompt_tokens, self.computed = prompt.total, 0  # and how many of them it had to compute
         self.started: float | None = None  # when it first ran, by `time.perf_counter`
@@ -110,6 +114,8 @@ class Job:
             clock.initial_timestamp = time.time()
 
     def record(self, new: NewToken) -> None:
+        if self.hidden_layers and (hidden := self.sequence.hidden):
+            new = new._replace(hidden=hidden.of(self.hidden_layers))
         with _ending:
             if not self.reason:
                 self.generated.append(new)
@@ -139,6 +145,12 @@ class Job:
             vars(self).pop(name, None)
 
 
+def engine_for(engine: Engine, jobs: Iterable[Job]) -> Engine:
+    """One that keeps the hidden states that any of them asks for."""
+    layers = {layer for job in jobs for layer in job.hidden_layers}
+    return replace(engine, hidden_layers=tuple(sorted(layers))) if layers else engine
+
+
 def feed_jobs(
     engine: Engine, goals: dict[Job, int], most_guessed: int = 0, drafts: dict[Job, list[int]] | None = None
 ) -> None:
@@ -148,6 +160,7 @@ def feed_jobs(
         group = [jobs[place] for place in places]
         rows, own = [job.row for job in group], {place: goals[job] for place, job in enumerate(group)}
         drafted = {place: drafts[job] for place, job in enumerate(group)} if drafts else None
-        longer = engine.extend(rows, [job.sequence for job in group], own, drafts=drafted, most_guessed=most_guessed)
+        sequences = [job.sequence for job in group]
+        longer = engine_for(engine, group).extend(rows, sequences, own, drafts=drafted, most_guessed=most_guessed)
         for job, sequence in zip(group, longer, strict=True):
             job.take(sequence, job.sequence.length)

@@ -5,16 +5,22 @@ from contextlib import nullcontext
 
 import torch
 
-from cachekit.batching.job import Job, feed_jobs
+from cachekit.batching.job import Job, engine_for, feed_jobs
 from cachekit.batching.reuse import Reuse
 from cachekit.engine.chunks import chunk_size, gains_from_padding
 from cachekit.engine.engine import Engine
 from cachekit.engine.regime import can_stop, first_stop, needs_own_forwards, regime_of
+from cachekit.engine.resume import before_hidden
 from cachekit.prompts.media import refusing_mismatch
 
 
 def round_tokens(device: torch.device) -> int:
     return 8192 if gains_from_padding(device) else 512
+
+
+def _go_back_for_hidden(job: Job) -> None:
+    """For one that has taken a sequence from elsewhere."""
+    job.sequence = before_hidden(job.sequence, job.row, job.hidden_layers)
 
 
 class Prefilling:
@@ -31,6 +37,7 @@ class Prefilling:
         """For a job that may be about to run. Returns what `Reuse.count` takes."""
         stored = None if self._is_alone(job) else self.reuse.start(job, running)
         self.claim_prefix(job, claims)
+        _go_back_for_hidden(job)
         return stored
 
     def claim_prefix(self, job: Job, claims: set[bytes]) -> None:
@@ -39,6 +46,7 @@ class Prefilling:
         if job.hashes is None or not job.is_prefilling or job.is_private or self._is_alone(job):
             return
         self.common.catch_up(job)
+        _go_back_for_hidden(job)
         if fork := next((length for length in self.common.forks(job) if length > job.sequence.length), 0):
             job.awaited = fork if (prefix := job.hashes[: fork + 1].tobytes()) in claims else 0
             claims.add(prefix)
@@ -75,7 +83,7 @@ class Prefilling:
         with refusing_mismatch(warm=False) if has_media else nullcontext():
             for job in goals:  # one that shares forwards has asked the store already
                 if store and not job.sequence.length and self._is_alone(job) and (key := self.reuse.key(job)):
-                    contents, reused = store.prefill(self.engine, job.row.as_prompt(goals[job]), key)
+                    contents, reused = store.prefill(engine_for(self.engine, [job]), job.row.as_prompt(goals[job]), key)
                     job.take(contents.sequences[0].without_checkpoints(), reused)
             feed_jobs(self.engine, goals)
         for job in goals:

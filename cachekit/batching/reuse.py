@@ -43,7 +43,7 @@ class Reuse:
             for job in holders:
                 job.is_private = True
             self._key = self.store.key(self.profile, self.cache, now, None) if self.store else None
-            if old is not None and holders and not old.made_as(now):
+            if old is not None and not old.made_as(now) and not all(_is_unmoved(job, old, now) for job in holders):
                 self._warn(old.difference(now) or "hooks")
 
     def why_not_started(self, job: Job) -> CacheError | None:
@@ -51,7 +51,8 @@ class Reuse:
         then, now = job.version, self.profile.watch.latest
         if job.started is not None or then is None or then is now:
             return None
-        if then.adapter == now.adapter and not (has_other_code(then, now) or self.profile.watch.has_other_strays(then)):
+        has_its_adapter = then.adapter == now.adapter or (job.adapter and then.scales == now.scales)
+        if has_its_adapter and not (has_other_code(then, now) or self.profile.watch.has_other_strays(then)):
             return None
         return CacheError(
             f"The model's {'adapter' if then.adapter != now.adapter else 'hooks'} changed between this request's add "
@@ -71,6 +72,8 @@ class Reuse:
         """For the store, if that may serve the job."""
         if self.store is None or self._key is None or job.is_private:
             return None
+        if job.adapter and job.adapter.was_active and job.adapter.names != self.profile.adapters.active:
+            return None  # the key names the adapter that is active now
         return None if self.store.why_unusable(self.profile, 1, job.scope) else self._key._replace(scope=job.scope)
 
     def start(self, job: Job, running: Collection[Job]) -> int:
@@ -86,7 +89,8 @@ class Reuse:
     def count(self, job: Job, stored: int | None) -> None:
         """Once it runs. `stored` is None where the store will count for itself."""
         assert self._identity is not None
-        if job.maker is not None and (what := job.maker.difference(self._identity)):
+        what = job.maker and job.maker.difference(self._identity)
+        if what and job.maker and not _is_unmoved(job, job.maker, self._identity):
             self._warn(what)
         if job.started is None:
             if stored is not None and self.store is not None:
@@ -100,3 +104,8 @@ class Reuse:
             self.check_model(before_sharing=True)
         if self.store is not None and (key := self.key(job)):
             self.store.keep_row(self.profile, job.row, job.sequence, key)
+
+
+def _is_unmoved(job: Job, old: Identity, now: Identity) -> bool:
+    """A job that has an adapter of its own does not mind which is active."""
+    return job.adapter is not None and old.is_only_switched(now)

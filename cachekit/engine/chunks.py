@@ -65,6 +65,7 @@ def chunk_size(runner: Runner, rows: int) -> int | None:
 def _has_flash(runner: Runner) -> bool:
     return (
         runner.device.type == "cuda"
+        and not runner.hidden_layers  # a forward then keeps each layer's output
         and runner.model.dtype.itemsize == 2
         and runner.model.config._attn_implementation != "eager"
         and "logits_to_keep" in runner.profile.convention.parameters

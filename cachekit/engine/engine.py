@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from cachekit.engine.forwards import ForwardPlanner, Goals, Scorer, checkpoint_is_due
 from cachekit.engine.lookahead import Guesses, Lookahead, Note
 from cachekit.engine.regime import in_lockstep, needs_own_forwards, regimes, room_in_regime
+from cachekit.engine.resume import before_hidden
 from cachekit.engine.runner import Batch, Runner
 from cachekit.engine.verification import Answers, Verification
 from cachekit.hf.contents import Contents
 from cachekit.memory.allocation import to_device
 from cachekit.memory.sequence import Regime, Sequence, trimmed
+from cachekit.model.adapters import Names
 from cachekit.prompts.checks import check_fits
 from cachekit.prompts.prompt import Prompt, Row, rows_of
 
@@ -126,7 +128,8 @@ class Engine(Runner):
 
         # Each row's new sequence has its pages as the layers now hold them, and its logits.
         row_logits = logits.squeeze(1).unbind() if len(places) > 1 else [logits.view(-1)]
-        for index, longer in zip(places, self.cache.core.collect(shown, batch.stored_pads, row_logits), strict=True):
+        collected = self.cache.core.collect(shown, batch.stored_pads, row_logits, self.hidden_of(batch))
+        for index, longer in zip(places, collected, strict=True):
             if index is not None and longer:
                 result[index] = longer
         self.cache.core.computed += len(going)
@@ -144,11 +147,11 @@ class Engine(Runner):
             return False
         for index in going:
             row, length = rows[index], sequences[index].length
-            is_text = length >= row.embedded and not (row.media and length < row.media[-1].stop)
+            is_text = not row.is_embedded(length) and not (row.media and length < row.media[-1].stop)
             if not (length and is_text) or row.two_way or sequences[index].regime != _PLAIN:
                 return False
             lengths.add(length)
-            forms.add(row.prompt.source and row.prompt.source.form)
+            forms.add((row.prompt.source and row.prompt.source.form, self._unmixed(row)))
         return len(forms) == 1 and (len(lengths) == 1 or not profile.why_no_padding(max(lengths) + 1))
 
     def _last_tokens(self, batch: Batch) -> torch.Tensor:
@@ -192,9 +195,18 @@ class Engine(Runner):
 
     def apart(self, rows: list[Row]) -> list[list[int]]:
         """For rows of several prompts: those that may share forwards, and then each of the others by itself."""
-        alone = [needs_own_forwards(self.profile, row) for row in rows]
-        together = [index for index, is_alone in enumerate(alone) if not is_alone]
-        return [*filter(None, [together]), *([index] for index, is_alone in enumerate(alone) if is_alone)]
+        together: dict[Names | None, list[int]] = {}
+        alone = []
+        for index, row in enumerate(rows):
+            if needs_own_forwards(self.profile, row):
+                alone.append([index])
+            else:
+                together.setdefault(self._unmixed(row), []).append(index)
+        return [*together.values(), *alone]
+
+    def _unmixed(self, row: Row) -> Names | None:
+        """Its adapter, where all rows of a forward must have the same."""
+        return row.adapter.names if row.adapter and not self.profile.adapters.mixes else None
 
     def room(self, length: int) -> float:
         """How many tokens may follow `length` in one forward."""
@@ -205,12 +217,16 @@ class Engine(Runner):
 
     def lacks(self, contents: Contents) -> bool:
         """Whether a row lacks tokens, or holds keys of another regime than its prompt now needs."""
-        if any(contents.missing):
+        if any(contents.missing) or self._lacks_hidden(contents):
             return True
         if self.profile.rope_threshold is None and not contents.prompt.two_way:
             return False
         wanted = regimes(self, contents.prompt, rows_of(contents.prompt))
         return any(own.length and own.regime != regime for own, regime in zip(contents.sequences, wanted, strict=True))
+
+    def _lacks_hidden(self, contents: Contents) -> bool:
+        layers = self.hidden_layers
+        return bool(layers) and not all(own.has_hidden(layers) for own in contents.sequences if own.length)
 
     def complete(
         self, contents: Contents, marks: list[list[int]] | None = None, ahead: list[Sequence] | None = None
@@ -218,6 +234,9 @@ class Engine(Runner):
         """`contents` that lack nothing. A prefill gives `marks`, and `ahead` is what `run_ahead` has computed."""
         if marks is None and not self.lacks(contents):
             return contents
+        if ahead is None and not all(contents.missing) and self._lacks_hidden(contents):
+            pairs = zip(contents.sequences, rows_of(contents.prompt), strict=True)
+            contents = replace(contents, sequences=tuple(before_hidden(*pair, self.hidden_layers) for pair in pairs))
         profile, cache, prompt, missing = self.profile, self.cache, contents.prompt, contents.missing
         keeps_checkpoints = contents.identity is not None and cache.plan.forgets
         marks = (marks or [[]] * prompt.rows) if keeps_checkpoints else None

@@ -14,6 +14,7 @@ from cachekit.engine.runner import Batch, Runner
 from cachekit.engine.tree import Tree
 from cachekit.hf.cache import Cache
 from cachekit.memory.sequence import EMPTY, Sequence, trimmed
+from cachekit.plan.packing import SHORT_STEP
 from cachekit.prompts.media import TOKEN_TYPES
 from cachekit.prompts.prompt import Media, Prompt, Row
 
@@ -163,7 +164,7 @@ class ForwardPlanner:
         if row.two_way:  # later tokens attend backwards only if each has a forward of its own
             stops.append(max(row.two_way, length + 1))
         # Some models scale what they embed themselves, so ids do not share a forward with embeddings.
-        wishes = [row.embedded, *(self.marks[index] if self.marks else ())]
+        wishes = [row.end_of_run(length), *(self.marks[index] if self.marks else ())]
         return min(stops + [stop for stop in wishes if stop > length and self._can_stop(index, stop)])
 
     def _can_stop(self, index: int, length: int) -> bool:
@@ -184,7 +185,10 @@ class ForwardPlanner:
             )
             length = bool(held.length) if self.takes_padding else held.length
             source = row.prompt.source and row.prompt.source.form
-            groups[key, length, stored, source, self.regimes[index].long_rope, held.length < row.embedded].append(index)
+            # Each adapter in a forward is computed for all its tokens.
+            adapter = key > SHORT_STEP and not self.lockstep and row.adapter and row.adapter.names
+            kind = self.regimes[index].long_rope, row.is_embedded(held.length), adapter
+            groups[key, length, stored, source, *kind].append(index)
         return list(groups.values())
 
     def batches(self, stops: Goals) -> Iterator[Goals]:
@@ -276,7 +280,8 @@ class ForwardPlanner:
         """Make what the batch has computed its owners' new sequences."""
         core, foreign = self.cache.core, bool(self.profile.foreign)
         earlier = [self.sequences[rows[0]] if rows else None for rows in owners]
-        for new, rows in zip(core.collect(earlier, batch.stored_pads, logits.unbind()), owners, strict=True):
+        collected = core.collect(earlier, batch.stored_pads, logits.unbind(), self.runner.hidden_of(batch))
+        for new, rows in zip(collected, owners, strict=True):
             if new and new.length:
                 if new.regime != self.regimes[index := rows[0]] or foreign > new.foreign:
                     new = replace(new, regime=self.regimes[index], foreign=foreign or new.foreign)

@@ -34,6 +34,14 @@ def resumed(sequence: Sequence, row: Row, regime: Regime, limit: int) -> Sequenc
     return replace(best, checkpoints=checkpoints, compressed=sequence.compressed)
 
 
+def before_hidden(sequence: Sequence, row: Row, layers: tuple[int, ...]) -> Sequence:
+    """One that has all of the row and lacks those hidden states goes back, so that its last token is fed again."""
+    if sequence.length < row.total or sequence.has_hidden(layers):
+        return sequence
+    earlier = tuple(own for own in sequence.checkpoints if own.length < row.total)
+    return resumed(replace(sequence, logits=None, checkpoints=earlier), row, sequence.regime, row.total)
+
+
 def rewound(runner: Runner, contents: Contents, length: int) -> Contents:
     """Back at the first `length` columns. What has to be computed again is fed when it is next needed."""
     if media := contents.prompt.media_around(length):

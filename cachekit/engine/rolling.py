@@ -40,7 +40,8 @@ def rolled_prompt(sizing: Sizing, prompt: Prompt) -> Prompt:
     for row, before in zip(rows_of(prompt), prompt.counts(fixed), strict=True):
         stop, ids = first + sizing.dropped(row.total), prompt.real(row.index)
         rows.append(torch.cat([ids[:first], ids[stop:]])[before:])
-        embeds += [torch.cat([own[:first], own[stop:]]) for own in (prompt.embeds or ())[row.index : row.index + 1]]
+        if prompt.embeds:
+            embeds.append(prompt.embeds[row.index][torch.from_numpy((row.embedded < first) | (row.embedded >= stop))])
     tokens, mask = (
         torch.cat([old[:, :fixed], pad_sequence(new, True, padding_side="left")], 1)
         for old, new in ((prompt.tokens, rows), (prompt.mask, [torch.ones_like(own, dtype=torch.bool) for own in rows]))

@@ -1,6 +1,6 @@
 """One forward of a model over a cache: its rows as the left-padded batch that the model expects, and the call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,14 +11,16 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from cachekit.errors import CacheError
+from cachekit.graphs.hidden import HiddenForm, Layers, packed, picked
 from cachekit.graphs.settings import Compile, Compiling, compiling_of
 from cachekit.graphs.stepper import Stepper, Tally, run_prepared, stepper_for
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.masks import Padding, unpadded
+from cachekit.hf.mixing import Mix, mix_of, mixing
 from cachekit.hf.recurrences import standing_in
 from cachekit.kernels.products import fast_products
-from cachekit.memory.sequence import EMPTY, Sequence
+from cachekit.memory.sequence import EMPTY, Hidden, Sequence
 from cachekit.model.profile import Profile
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.sizing import Sizing
@@ -40,6 +42,8 @@ class Batch:
     A row whose sequence is None is a filler. It only keeps its place, and nothing is kept of it.
     """
 
+    hidden: torch.Tensor | None = None  # of its last forward, `[rows, kept tokens, layers, width]`
+
     def __init__(self, rows: list[Row], sequences: list[Sequence | None], start: int, pads: list[int]) -> None:
         self.rows, self.sequences, self.start, self.pads = rows, sequences, start, pads
         self.stored_pads = tuple([pad if own else _NEVER for pad, own in zip(pads, sequences, strict=True)])
@@ -47,14 +51,14 @@ class Batch:
     def inputs(self, profile: Profile, stop: int) -> dict[str, Any]:
         """The ids of the columns up to `stop`, or their embeddings if the caller gave those."""
         tokens = self._tokens(profile, self.start, stop)
-        if not (any(row.embedded for row in self.rows) and (tokens == EMBEDDED).any()):
+        if not (any(row.prompt.embeds for row in self.rows) and (tokens == EMBEDDED).any()):
             return {"input_ids": tokens}
         with torch.no_grad():
             embeds = profile.model.get_input_embeddings()(tokens.clamp(min=0).to(profile.device))
         for place, (row, pad) in enumerate(zip(self.rows, self.pads, strict=True)):
             if self.sequences[place] and row.prompt.embeds:
                 columns = (tokens[place] == EMBEDDED).nonzero()[:, 0]
-                embeds[place, columns] = row.prompt.embeds[row.index][columns + self.start - pad].to(embeds)
+                embeds[place, columns] = row.embeds_at(columns + self.start - pad).to(embeds)
         return {"inputs_embeds": embeds}
 
     def history(self, profile: Profile, stop: int) -> torch.Tensor:
@@ -90,6 +94,10 @@ class Batch:
 class NotFilled(CacheError):
     """A forward left the cache with other tokens than it was given."""
 
+    size: tuple[int, int]  # the rows, and the columns that they should have
+    outputs: Any
+    restore: Callable[[], None]  # has the layers hold what that forward left
+
 
 @dataclass(frozen=True, eq=False)
 class Runner:
@@ -104,7 +112,10 @@ class Runner:
     stepper: Stepper | None = None
     tally: Tally = field(default_factory=Tally)  # since it was `compiled`
     resets_rotary: bool = True  # or a model with dynamic frequencies keeps those of its longest input, as in `generate`
-    # These two are for a prefill.
+    hidden_layers: Layers = ()  # whose hidden states each new sequence gets
+    hidden_forms: dict[Layers, HiddenForm] = field(default_factory=dict)  # as eager forwards have shown them
+    # These three are for a prefill.
+    on_outputs: Callable[[Any], None] | None = None  # is given all that the model returns
     output_flags: dict[str, Any] = field(default_factory=dict)  # output_hidden_states and output_attentions
     progress: Callable[[int], None] | None = None  # is told how many columns have been fed
 
@@ -146,6 +157,14 @@ class Runner:
         with watch.own_forward(), nullcontext() if watch.latest.wrapped else standing_in():
             yield
 
+    def mixing(self, mix: Mix | None) -> AbstractContextManager[None]:
+        """For an eager forward."""
+        return mixing(mix.adapters, torch.tensor(mix.places, device=self.device)) if mix else nullcontext()
+
+    def hidden_of(self, batch: Batch, token: int = -1) -> Iterable[Hidden]:
+        """For each row's sequence, after one of the tokens that the last forward kept logits for."""
+        return () if batch.hidden is None else [Hidden(self.hidden_layers, own) for own in batch.hidden[:, token]]
+
     def show(self, batch: Batch) -> Batch:
         """Have the cache hold its rows. Those that it has just computed are there already."""
         core, sources = self.cache.core, [(row.prompt.source, row.index) for row in batch.rows if row.prompt.source]
@@ -177,6 +196,9 @@ class Runner:
         # Other code than the model's own may keep a mask or the logits, or trace them.
         version = profile.watch.latest
         is_unwatched = not (version.hooked or version.foreign or version.compiled or self.output_flags)
+        layers, latest = self.hidden_layers, list[Any]()
+        flags = self.output_flags | {"output_hidden_states": True} if layers else self.output_flags
+        mix = mix_of(profile.adapters, [row.adapter for row in batch.rows]) if profile.watch.walk.adapted else None
 
         def arguments() -> dict[str, Any]:
             moved = {name: _moved(value, device) for name, value in given.items()}
@@ -190,36 +212,50 @@ class Runner:
             # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
             keeps_tensors = stop - start > 1 or not start or profile.rope_threshold or cache.plan.has_stock_layers
             with (
-                torch.no_grad() if keeps_tensors else torch._C._InferenceMode(True),
+                torch.no_grad() if keeps_tensors or not is_unwatched else torch._C._InferenceMode(True),
                 self.products(len(pads) * (stop - start)),
+                self.mixing(mix),
             ):
-                return self.call(**prepared, **self.output_flags).logits
+                latest[:] = [outputs := self.call(**prepared, **flags)]
+            if not layers:
+                return outputs.logits
+            self.hidden_forms[layers] = HiddenForm.of(states := picked(outputs, layers))
+            return packed(outputs.logits[:, -keep:], states)
 
         profile.check_positions(stop - min(pads))
         if (reason := version.why_freed) and not version.foreign:  # a hook may gather them
             raise CacheError(reason)
         cache.core.before_forward()
+        cache.core.pager.shows_padding = not (is_unwatched or start) and any(pads)
         if self.resets_rotary:
             profile.reset_rotary()
         try:
             with self.own_forward():
-                stepper = self.stepper if stop - start == keep else None
+                stepper = self.stepper if stop - start == keep and (not layers or layers in self.hidden_forms) else None
                 if self.call is profile.call and profile.prepares_inputs:
                     with torch.no_grad():
                         prepared = self._prepared(arguments(), batch.history(profile, stop).to(device), start, stop)
                     call = partial(eager, prepared)
-                    logits = run_prepared(stepper, cache, prepared, pads, call) if stepper and start else call()
+                    is_plain = start and not (layers or mix)
+                    logits = run_prepared(stepper, cache, prepared, pads, call) if stepper and is_plain else call()
                 elif stepper and list(given) in (["input_ids"], ["inputs_embeds"]):
-                    logits = stepper.run(cache, next(iter(given.values())), places, pads, encoded, eager)
+                    logits = stepper.run(cache, next(iter(given.values())), places, pads, encoded, eager, layers, mix)
                 else:
                     logits = eager()
         finally:
-            cache.cachekit_padding = None
+            cache.cachekit_padding, cache.core.pager.shows_padding = None, False
         if reason := cache.core.why_not_filled(stop):
             cause = profile.why_foreign() or "gradient checkpointing may be on, which model.eval() turns off"
-            raise NotFilled(f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model.")
+            error = NotFilled(f"{type(self.model).__name__} {reason}: {cause}. Use model.generate for this model.")
+            error.size, error.restore = (len(pads), stop), cache.core.layers_undo_point()
+            error.outputs = latest.pop() if latest else None
+            raise error
         batch.start = stop
         self.tally.steps += 0 < start == stop - keep
+        if layers:
+            logits, batch.hidden = self.hidden_forms[layers].unpacked(logits)
+        if self.on_outputs is not None:
+            self.on_outputs(latest[0])
         if self.progress is not None:
             self.progress(stop)
         if (

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from cachekit.engine.runner import Batch, Runner
 from cachekit.memory.parts import BatchState, Record, RowState
-from cachekit.memory.sequence import Sequence
+from cachekit.memory.sequence import Hidden, Sequence
 from cachekit.model.profile import Profile
 from cachekit.plan.plan import CachePlan
 
@@ -20,6 +21,7 @@ class Verification:
         try:
             runner.cache.activate_past_recording(recurrent_states_to_keep=self.count - 1)
             self.logits = runner.forward(batch, stop, keep=self.count)
+            self._hidden, self._layers = batch.hidden, runner.hidden_layers
             self._pasts = {name: part.last_states(self.count - 1) for name, part in core.parts().items() if part.rows}
             self.longest = core.collect(batch.sequences, batch.stored_pads)
         finally:
@@ -41,9 +43,9 @@ class Verification:
             state = RowState(BatchState(records, whole.rows), row)
         tracks = {layers: track.cut(length) for layers, track in longest.tracks.items()}
         logits = self.logits[row, kept - 1]
-        return replace(
-            longest, length=length, tracks=tracks, state=state, logits=logits, checkpoints=earlier.checkpoints
-        )
+        hidden = None if self._hidden is None else Hidden(self._layers, self._hidden[row, kept - 1])
+        results: Any = {"logits": logits, "hidden": hidden}
+        return replace(longest, length=length, tracks=tracks, state=state, checkpoints=earlier.checkpoints, **results)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from operator import attrgetter, is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from cachekit.graphs.recorder import Unrecordable
+from cachekit.errors import Unrecordable
 from cachekit.model.foreign import dict_of, is_cachekits, is_of_a_known_package
 
 _CODE = attrgetter("__code__")

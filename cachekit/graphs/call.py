@@ -12,13 +12,19 @@ import torch
 from cachekit.errors import CacheError
 from cachekit.graphs import ops
 from cachekit.graphs.autocast import autocast_dtype, autocast_within
+from cachekit.graphs.cuts import Cut, Cutting
+from cachekit.graphs.hidden import Layers
 from cachekit.graphs.limits import reach_for
 from cachekit.graphs.recorder import StepInputs
 from cachekit.graphs.traced import Step, by_part, held_tensors, past_of
 from cachekit.hf.core import Core
+from cachekit.hf.mixing import Mix
+from cachekit.hf.module_calls import taken_over
 from cachekit.memory.allocation import copy_of, to_device
 from cachekit.memory.group import Write
 from cachekit.memory.parts import FixedState, Tensors
+from cachekit.model.adapters import Names
+from cachekit.model.frozen import Frozen
 from cachekit.model.profile import Encoded, Profile
 
 Forward = Callable[[], torch.Tensor]
@@ -39,11 +45,16 @@ class StepCall:
     replays: bool  # whether a replay may take it
     count: int  # the tokens that a replay is given
     is_padded: bool  # see `Step`
+    frozen: Frozen | None = None  # the model, if its graphs are cut at its hooks
+    hidden_layers: Layers = ()
+    mix: Mix | None = None
 
     def __post_init__(self) -> None:
         self.model, self.version, self.new = self.profile.model, self.profile.watch.latest, self.tokens.shape[1]
         self.reach = reach_for(self.length + self.count)
         self.shift = self.width - self.length - self.count if self.is_padded else 0  # columns of padding for all rows
+        self.cuts: list[Cut] = []  # that its trials have met
+        self.is_trial = self.has_diverged = False
         self._read_cache()
 
     def _read_cache(self) -> None:
@@ -55,7 +66,23 @@ class StepCall:
     @property
     def facts(self) -> tuple[Any, ...]:
         """How the model computes, in the same words in every process."""
-        return autocast_dtype(self.model.device.type), self.version.training, self.version.numbers
+        return (
+            autocast_dtype(self.model.device.type),
+            self.version.training,
+            self.version.numbers,
+            self._hooks,
+            self.extras,
+        )
+
+    @property
+    def extras(self) -> tuple[Layers, tuple[Names, ...]]:
+        """As a `Step` takes them."""
+        return self.hidden_layers, self.mix.adapters if self.mix else ()
+
+    @property
+    def _hooks(self) -> Any:
+        """A graph that is cut serves any hooks in those places. A compiler's has the very hooks in it."""
+        return self.version.cuts if self.frozen else self.version.hooked and self.version.structure
 
     @property
     def layouts(self) -> tuple[Any, ...]:
@@ -82,7 +109,7 @@ class StepCall:
             "positions": _padded(self.positions, -1, count),
             "pads": torch.from_numpy(np.array(self.pads, np.int64) + self.shift),
             "length": torch.from_numpy(np.array(self.length + self.shift, np.int64)),
-        }
+        } | ({"adapter": torch.from_numpy(np.array(self.mix.places, np.int64))} if self.mix else {})
 
     def inputs(self, step: Step, count: int) -> Tensors:
         device = self.model.device
@@ -128,16 +155,21 @@ class StepCall:
 
     @contextmanager
     def taken_back(self, only_on_error: bool = False) -> Iterator[None]:
+        """Unless it is `only_on_error`, the block is a trial, which calls no hook at which a graph would be cut."""
+        was_trial, self.is_trial = self.is_trial, self.is_trial or not only_on_error
         undo, undoes = self.core.layers_undo_point(), True
         self._read_cache()
         tracks = () if only_on_error else self.core.pager.tracks
         with ExitStack() as withheld:
             for page in {page for track in tracks for page in track.exact.pages[-1:]}:
                 withheld.enter_context(page.withheld())
+            if self.frozen and not only_on_error:
+                withheld.enter_context(taken_over(around=Cutting(self.profile.watch.modules, self.cuts)))
             try:
                 yield
                 undoes = not only_on_error
             finally:
+                self.is_trial = was_trial
                 if undoes:
                     undo()
                     self._read_cache()

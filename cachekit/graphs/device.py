@@ -1,11 +1,16 @@
 """A captured graph on an accelerator. It works on buffers of its own, which each step's inputs are copied to."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from cachekit.graphs.capture import CAPTURERS, turn_on
+from cachekit.graphs.capture import CAPTURERS, ends_a_piece, turn_on
+from cachekit.graphs.cuts import Cut, copies_of, sent_to
+from cachekit.graphs.hooked import Diverged, HookCalls
 from cachekit.graphs.recorder import Recordable, StepInputs
 from cachekit.memory.allocation import to_device
 from cachekit.memory.pages import Table
@@ -59,15 +64,29 @@ class DeviceGraph:
         self._results = results = [torch.empty(0, device=device)]
         given = self._inputs.given | held
 
+        self._pauses = pauses = list[tuple[Cut, list[torch.Tensor], list[torch.Tensor]]]()
+        self._writes = writes = dict[int, int]()  # to each of their tensors, when it is first met
+
+        def pause(cut: Cut, shown: list[torch.Tensor], going: list[torch.Tensor]) -> list[torch.Tensor]:
+            pauses.append((cut, shown, copies := copies_of(going)))
+            for own in (*shown, *copies):
+                writes.setdefault(id(own), own._version)
+            ends_a_piece.get()()
+            return copies
+
         def action() -> None:
-            results[0] = step(given)
+            pauses.clear()
+            writes.clear()
+            with sent_to(pause):
+                results[0] = step(given)
 
         self._replay = CAPTURERS[device.type](action, device)
+        self.cuts = [cut for cut, _, _ in pauses]
 
-    def __call__(self, inputs: StepInputs) -> tuple[torch.Tensor, Tensors]:
+    def __call__(self, inputs: StepInputs, hooks: HookCalls | None = None) -> tuple[torch.Tensor, Tensors]:
         """The logits, and the state after the step."""
         state = {name: own.new_empty(own.shape) for name, own in inputs.state.items()}
-        with turn_on(self.device):
+        with turn_on(self.device) as is_unbroken:
             self._inputs.load(inputs.given, inputs.tables)
             for name, tensor in inputs.constants.items():
                 if self._sources.pop(name, type(None))() is not tensor:
@@ -75,10 +94,25 @@ class DeviceGraph:
                 self._sources[name] = weakref.ref(tensor)
             if state:
                 torch._foreach_copy_(self._state, list(inputs.state.values()))
-            self._replay()
+            self._replay(*[partial(self._pause, hooks, {}, is_unbroken)] if hooks and self.cuts else [])
             if state:
                 torch._foreach_copy_(list(state.values()), self._state)
             return self._results[0].clone(), state  # the next replay writes there again
+
+    def _pause(self, hooks: HookCalls, lent: dict[int, Any], is_unbroken: Callable[[], bool], place: int) -> None:
+        """Hooks get copies, which are theirs to keep. `lent` has the one for each of the graph's tensors, by its id."""
+        cut, shown, going = self._pauses[place]
+        for own in shown:
+            if id(own) not in lent or own._version != self._writes[id(own)]:  # the model may have written to it
+                lent[id(own)] = own, own.clone()
+        results = hooks(cut, [lent[id(own)][1] for own in shown])
+        if not is_unbroken():
+            raise Diverged
+        lent.update({id(own): (own, result) for own, result in zip(going, results, strict=True)})
+        written = {id(tensor) for tensor, _ in hooks.done[-1].values}
+        for own, copy in lent.values():
+            if id(copy) in written:
+                own.data.copy_(copy)
 
     def launch(self) -> None:
         """Replays the bare graph once, with its last inputs."""

@@ -7,6 +7,7 @@ from transformers.integrations import moe
 
 from cachekit.graphs.capture import CAPTURERS
 from cachekit.graphs.native.graph import is_available
+from cachekit.hf.flash import has_known_attention
 from cachekit.model.experts import experts_of
 from cachekit.model.foreign import is_modeling
 from cachekit.model.kinds import decoder_of, mask_ignores_window, rotary_threshold
@@ -25,7 +26,7 @@ def obstacle(model: Any, plan: CachePlan, is_native: bool = False) -> str | None
         f"{plan.why_stock_layers}, and those grow": plan.has_stock_layers,
         "its rotary frequencies change with each token": rotary_threshold(decoder_of(config))[1],
         "its mask ignores the window that its cache applies": mask_ignores_window(config, plan.specs),
-        "its attention is neither sdpa nor eager": config._attn_implementation not in ("sdpa", "eager"),
+        "its attention is not sdpa, eager or flash attention": not has_known_attention(config),
         "it or its cache lies on several devices": plan.sizing.offloaded or is_spread(model),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

@@ -13,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from cachekit.errors import Unrecordable
+from cachekit.graphs.cuts import Cut, copies_of, sent_to
+from cachekit.kernels.verdicts import unobserved
 from cachekit.memory.pages import Table
 from cachekit.memory.parts import Tensors
 from cachekit.model.digests import digest
@@ -21,10 +24,6 @@ from cachekit.model.storage import PLAIN
 aten = torch.ops.aten
 _READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
-
-
-class Unrecordable(Exception):
-    """The step does something that repeating its operators would leave out."""
 
 
 class Buffer:
@@ -64,6 +63,14 @@ class Launch(NamedTuple):
     words: Sequence[int | View]
     outputs: Sequence[View] = ()  # all that it writes, and none of which it reads. With none, it may write to any.
     on_a_tie: Operation | None = None  # takes over, and writes to the same views
+
+
+class Pause(NamedTuple):
+    """At a cut. Its hooks get the tensors that are `given`, and their own become the `results`."""
+
+    cut: Cut
+    given: list[View]
+    results: list[View]
 
 
 class Traits(NamedTuple):
@@ -124,7 +131,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, step: Recordable, inputs: StepInputs) -> None:
         super().__init__()
         self.recorded = step, inputs
-        self.entries: list[Operation | Launch] = []
+        self.entries: list[Operation | Launch | Pause] = []
         self.ran: dict[CodeType, dict[str, Any]] = {}  # the functions that have led to an operator, with their globals
         self._buffers: dict[int, Buffer] = {}  # by their storages' ids
         named = inputs.given | inputs.state | inputs.constants
@@ -134,7 +141,7 @@ class Recorder(TorchDispatchMode):
         self.inputs = [self.view_of(tensor) for tensor in (*named.values(), *tables, *self.state.values())]
         self._tables = {table.data_ptr(): self.view_of(table) for table in tables}
         self._writable = {self.view_of(tensor).buffer for tensor in self.state.values()}
-        with _NoReads(self), self:
+        with _NoReads(self), self, sent_to(self._note_cut):
             copies = {name: named[name].clone() for name in inputs.state}
             self.logits = step(named | copies)
             for name, tensor in copies.items():
@@ -202,6 +209,12 @@ class Recorder(TorchDispatchMode):
         known.pop(0, None)  # an empty tensor's
         words = memoryview(arguments).cast("q").tolist()
         self.entries.append(Launch(kernel, list(map(known.get, words, words)), written))
+
+    def _note_cut(self, cut: Cut, given: list[torch.Tensor], going: list[torch.Tensor]) -> list[torch.Tensor]:
+        with unobserved():
+            results = copies_of(going)
+            self.entries.append(Pause(cut, self._described(given), self._described(results, True)))
+        return results
 
     def digest(self) -> str:
         """Equal for two recordings of a model that have the same operators, numbers and constants."""

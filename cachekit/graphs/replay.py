@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from cachetools import LRUCache
 
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, Unrecordable
 from cachekit.graphs import ops
 from cachekit.graphs.autocast import no_kept_casts
 from cachekit.graphs.bindings import Bindings
 from cachekit.graphs.call import Function, StepCall
 from cachekit.graphs.capture import CAPTURERS, no_collection
 from cachekit.graphs.device import DeviceGraph
+from cachekit.graphs.hooked import Diverged, HookCalls
 from cachekit.graphs.native.graph import FastRecorder, NativeGraph
 from cachekit.graphs.native.program import Outdated
 from cachekit.graphs.programs import Program
-from cachekit.graphs.recorder import Recordable, StepInputs, Unrecordable
+from cachekit.graphs.recorder import Recordable, StepInputs
 from cachekit.graphs.traced import Step
 from cachekit.graphs.trials import check_form, new_verdict, shared_verdict
 from cachekit.kernels.verdicts import Verdict
@@ -61,25 +62,37 @@ class Replay:
         """Takes the step. None, with nothing changed, if the replay has turned out to be of no more use."""
         if self.bindings and not self.bindings.hold:
             return self._drop(call)
+        hooks = HookCalls(call.profile.watch, self.graph.cuts) if self.graph.cuts and not call.is_trial else None
         try:
             with call.taken_back(only_on_error=True) if self.graph.may_fail else nullcontext():
                 writes = call.writes(call.count)
-                return call.finish(writes, *self.graph(call.replay_inputs(writes)), call.count)
+                return call.finish(writes, *self.graph(call.replay_inputs(writes), hooks), call.count)
+        except Diverged:
+            pass
         except Unrecordable as error:
             if not self.graph.may_fail:
                 raise
             _kind(call, self.step, None).failure = str(error)
+            self._drop(call)
         except Outdated:
-            pass
-        return self._drop(call)
+            self._drop(call)
+        call.has_diverged = bool(hooks and hooks.done)
+        return hooks.finish(call.eager, call.frozen) if hooks and hooks.done and call.frozen else None
 
     def run_first(self, call: StepCall) -> torch.Tensor | None:
         """Takes the step before the check has passed. None, with nothing changed, if the replay is wrong."""
-        is_native, kind = isinstance(self.graph, NativeGraph), _kind(call, self.step, self.program)
         if call.length == self.captured_at:  # a count that was frozen in Python shows only at another position
             return self(call)
-        expected = None if is_native else call.eager_logits()
-        with _guard(kind), call.taken_back(only_on_error=True):
+        if not call.frozen:
+            return self._checked(call)
+        with call.taken_back():  # hooks must not see a step that may be wrong
+            is_right = self._checked(call) is not None
+        return self(call) if is_right else None
+
+    def _checked(self, call: StepCall) -> torch.Tensor | None:
+        kind = _kind(call, self.step, self.program)
+        expected = None if isinstance(self.graph, NativeGraph) else call.eager_logits()
+        with _guard(call, kind), call.taken_back(only_on_error=True):
             if not self._repeats.passed:
                 self._require_same_operators(call)
             if (logits := self(call)) is not None:
@@ -138,13 +151,15 @@ def replay_for(call: StepCall, step: Step, program: Program | None) -> Replay | 
             return known[key]
     if (kind := _kind(call, step, program)).skips():
         return None
+    if call.frozen and not step.reach and call.length + call.new == call.width:
+        return None  # the check could not tell that a hook is given a tensor as wide as the mask
     with _lock:  # free old graphs' memory before the next is captured. Native ones hold none, and may serve again
         for other, own in list(known.items()):
             if other[0] != key[0] and isinstance(own.graph, DeviceGraph):
                 del known[other]
         if len(known) == _KEPT:
             known.popitem()
-    with _guard(kind), no_collection():
+    with _guard(call, kind), no_collection():
         if not (program or step.reach or (form := shared_verdict(call, "masked", call.layouts, call.new > 1)).passed):
             check_form(call, step, form)
         with call.taken_back():
@@ -163,7 +178,7 @@ def replays_of(model: Any) -> "LRUCache[Any, Replay]":
 
 def _key(call: StepCall, step: Step, program: Program | None) -> tuple[Any, ...]:
     """Its first part changes when a module, a tensor or another object of the model is replaced."""
-    model = call.version.structure, call.version.addresses, call.version.objects
+    model = call.version.skeleton, call.version.addresses, call.version.objects
     form = bool(step.reach), step.reach or call.width
     return model, program, (call.facts, *form, call.shapes, torch.get_num_threads())
 
@@ -174,10 +189,11 @@ def _kind(call: StepCall, step: Step, program: Program | None) -> Verdict:
     return shared_verdict(call, *facts, on_disk=False)
 
 
-def _guard(kind: Verdict) -> AbstractContextManager[None]:
+def _guard(call: StepCall, kind: Verdict) -> AbstractContextManager[None]:
     def report(reason: str, error: Exception) -> None:
         then = "It goes on without" if kind.failure else "It will try again later"
-        if kind.device.type in CAPTURERS or not isinstance(error, Unrecordable | CacheError):  # these are no faults
+        is_expected = call.frozen or kind.device.type not in CAPTURERS
+        if not (is_expected and isinstance(error, Unrecordable | CacheError)):  # these are no faults
             warnings.warn(f"cachekit cannot replay this model's step ({reason}). {then}.", stacklevel=1)
 
     return kind.guard(report, waits_for_memory=True)

@@ -16,6 +16,7 @@ from cachekit.graphs.autocast import autocast_dtype, autocast_within
 from cachekit.graphs.bindings import Bindings
 from cachekit.graphs.call import Forward, StepCall
 from cachekit.graphs.capture import CAPTURERS
+from cachekit.graphs.hidden import Layers
 from cachekit.graphs.limits import (
     can_replay,
     graph_loses,
@@ -33,7 +34,9 @@ from cachekit.graphs.traced import Step
 from cachekit.graphs.trials import steps_for
 from cachekit.hf.cache import Cache
 from cachekit.hf.masks import unpadded
+from cachekit.hf.mixing import Mix
 from cachekit.kernels.products import FEW_ROWS, MAX_ROWS
+from cachekit.model.frozen import Frozen
 from cachekit.model.profile import Encoded, Profile
 from cachekit.model.storage import require_storage
 from cachekit.model.walk import Version
@@ -42,6 +45,7 @@ from cachekit.plan.packing import SHORT_STEP
 _SETS_OF_CONSTANTS = 4  # in one state or call
 _FILLERS = 64  # steps of one row
 _LASTING = 8  # steps
+_DIVERGENCES = 2  # steps that a hook has made the model take again
 _UNDERSTOOD = frozenset(
     "input_ids inputs_embeds position_ids attention_mask cache use_cache return_dict logits_to_keep".split()
 )
@@ -83,6 +87,8 @@ class Stepper:
         self._rows = self._fillers = 0  # of the last step, and how many rows have only kept their place at that size
         self._like_steps = 0, 0  # the tokens of the last step, and how many in a row have had as many
         self._has_warned = False
+        self._frozen: Frozen | None = None  # the model, if its graphs are cut at its hooks
+        self._divergences = 0
         self._constants: set[tuple[str, int]] = set()
         self._loses = lru_cache(None)(partial(graph_loses, self.model))  # by the tokens in a step
         self._followed: Version | None = None  # the model, as `_follow` last saw it
@@ -95,13 +101,18 @@ class Stepper:
         pads: list[int],
         encoded: Encoded | None,
         eager: Forward,
+        hidden_layers: Layers = (),
+        mix: Mix | None = None,
     ) -> torch.Tensor:
-        """Feed `[batch, new]` real tokens, or their embeddings, and return their logits.
+        """Feed `[batch, new]` real tokens, or their embeddings. Returns their logits, `packed` with any hidden states.
 
         `eager` does the same without a graph.
         """
         self.has_replayed, self._bindings = False, None
         if (call := self._call_for(cache, tokens, positions, pads, encoded, eager)) is None:
+            return eager()
+        call.hidden_layers, call.mix = hidden_layers, mix
+        if not self._takes_extras(call):
             return eager()
         with torch.inference_mode(False), torch.no_grad(), self._autocast():
             graph = self._ready.get(key := self._key(call))
@@ -114,10 +125,13 @@ class Stepper:
 
     def _take(self, graph: Replay | Program, call: StepCall) -> torch.Tensor | None:
         if (logits := graph(call)) is not None:
-            self._note(graph, isinstance(graph, Replay))
+            self._note(graph, call, isinstance(graph, Replay))
         return logits
 
-    def _note(self, graph: Replay | Program, has_replayed: bool) -> None:
+    def _note(self, graph: Replay | Program, call: StepCall, has_replayed: bool) -> None:
+        if call.has_diverged:
+            self._divergences += 1
+            return
         self.has_replayed = has_replayed
         self.tally.replayed += 1
         if isinstance(graph, Replay):
@@ -166,6 +180,9 @@ class Stepper:
             self._follow(version)
         if not self._allows_graphs:
             return None
+        # A hook could find the cache in the middle of a replay, or be there to bring the weights.
+        if self._frozen and (core.is_lent or version.why_freed or self._divergences >= _DIVERGENCES):
+            return None
         core.admit(0, length, new, None)
         core.pager.flush()
         replays = self._allows_replays and self._fits_a_replay(cache, len(pads), length, new)
@@ -178,14 +195,24 @@ class Stepper:
         is_fixed = self.compiling.config.dynamic is False
         width = width_for(self.profile.context, cache.plan.sizing, length + count, replays, self.on_device, is_fixed)
         given = tokens, positions, pads, length, encoded, eager
-        return StepCall(
-            self.profile, core, *given, width, replays, count, self.is_native and cache.plan.traits.replays_padded
-        )
+        is_padded = self.is_native and cache.plan.traits.replays_padded
+        return StepCall(self.profile, core, *given, width, replays, count, is_padded, self._frozen)
+
+    def _takes_extras(self, call: StepCall) -> bool:
+        if call.mix and self.compiling.mode:
+            self.do_without("its rows have adapters of their own")
+            return False
+        if call.hidden_layers and any("idle" in kinds[1:-1] for _, *both in call.version.cuts for kinds in both):
+            return False  # transformers collects a state between two hooks of one cut
+        return bool(call.mix or not self.profile.adapters.by_row)
 
     def _follow(self, version: Version) -> None:
         """Work out all that depends only on the model, which has changed."""
         self._allows_graphs = not (self.profile.why_random() or self._keeps_changing(version))
-        self._allows_replays = self.can_replay and not runs_other_code(version)
+        cuts = self.can_replay and self._allows_graphs and version.can_be_cut and not self.compiling.mode
+        frozen = Frozen(self.watch, with_weights=True) if cuts else None
+        self._frozen = frozen if frozen and frozen.has_twins else None
+        self._allows_replays = self.can_replay and bool(self._frozen or not runs_other_code(version))
         if self.is_native:  # where nobody expects a graph, all Python that may be someone's own goes on running
             self._allows_replays &= not (version.compiled or version.wrapped)
         # A graph calls the model and not its wrappers, so it takes on their autocast.
@@ -223,7 +250,7 @@ class Stepper:
 
     def _key(self, call: StepCall) -> tuple[Any, ...]:
         """Equal for steps that take the same graph, as long as the model is unchanged."""
-        sizes = call.shapes, call.width, call.reach, len(call.core.layers)
+        sizes = call.shapes, call.width, call.reach, len(call.core.layers), call.extras
         return sizes, call.replays, call.stores_padding, autocast_dtype(self.kind), torch.get_num_threads()
 
     # The steps before a graph is ready. Each gets it one stage further: compiled, checked, captured, checked.
@@ -249,7 +276,7 @@ class Stepper:
             if self.on_device and call.length == graph.captured_at:
                 return call.eager()
             if (logits := graph.run_first(call)) is not None:
-                self._note(graph, self.is_native)
+                self._note(graph, call, self.is_native)
         elif graph is not None:
             if program is not None or not self.compiling.mode:  # else a compiled step may yet take over
                 self._ready[self._key(call)] = graph

@@ -1,5 +1,6 @@
 """A step as a function of tensors: its position is a tensor, and keys and values stay behind two operators."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -8,13 +9,16 @@ import torch
 import transformers
 
 from cachekit.graphs import ops
+from cachekit.graphs.hidden import Layers, packed, picked
 from cachekit.hf.core import Core
 from cachekit.hf.encoder_decoder import Crossed
 from cachekit.hf.layers.base import LAYERS
 from cachekit.hf.layers.cross import CrossLayer
 from cachekit.hf.layers.recurrent import RecurrentLayer
 from cachekit.hf.masks import LazyMask, Padding
+from cachekit.hf.mixing import mixing
 from cachekit.memory.parts import LazyPart, Tensors
+from cachekit.model.adapters import Names
 from cachekit.model.kinds import LayerSpec
 from cachekit.model.profile import Convention, Encoded
 from cachekit.model.storage import require_contiguous_storage, require_storage
@@ -49,6 +53,8 @@ class Step:
     specs: tuple[LayerSpec, ...]
     reach: int | None
     is_padded: bool = False
+    hidden_layers: Layers = ()  # their states are `packed` behind the logits
+    adapters: tuple[Names, ...] = ()  # then it also takes each row's `adapter`, as a place among these
 
     def __call__(self, model: Any, inputs: Tensors) -> torch.Tensor:
         held = by_part(inputs)
@@ -70,14 +76,16 @@ class Step:
             cache, encoded = Crossed(cache, cross), (inputs["encoded"], inputs.get("encoded_mask"))
         given = {"input_ids": inputs["tokens"]} if "tokens" in inputs else {"inputs_embeds": inputs["embeds"]}
         arguments = self.convention.arguments(given, cache, start, mask, inputs["positions"], encoded, 0)
-        logits = model(**arguments).logits
+        arguments |= {"output_hidden_states": True} if self.hidden_layers else {}
+        with mixing(self.adapters, inputs["adapter"]) if self.adapters else nullcontext():
+            outputs = model(**arguments)
         for path, part in [
             (f"{own.index}.{name}", part) for own in layers if depth for name, part in own.parts.items()
         ]:
             for at, tensors in enumerate(part.last_states(depth)):
                 for name, tensor in tensors.items():
                     held[past_of(path, at)][name].copy_(tensor)
-        return logits
+        return packed(outputs.logits, picked(outputs, self.hidden_layers)) if self.hidden_layers else outputs.logits
 
     def inputs(self, given: Tensors, width: int) -> Tensors:
         """Fresh copies have the strides, and the freedom from inference mode, that the graph was traced with."""

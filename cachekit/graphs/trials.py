@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from cachetools import LRUCache
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, Unrecordable
 from cachekit.graphs.call import StepCall
 from cachekit.graphs.limits import runs_other_code
 from cachekit.graphs.recorder import by_name, draws_random_numbers, written_by
 from cachekit.graphs.traced import Step, step_for
+from cachekit.hf.flash import has_flash
 from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.products import Products, linear
 from cachekit.kernels.verdicts import Verdict, require_near
@@ -30,17 +31,36 @@ _lock = threading.RLock()
 
 def steps_for(call: StepCall) -> list[Step]:
     """The forms in which a graph can take this call, the best first."""
+    if call.frozen and not _runs_without_hooks(call):
+        return []
     if call.version.training and not _is_steady(call):
         return []
     specs = tuple(layer.spec for layer in call.core.own_layers)
     if call.is_padded:
-        return [step_for(call.profile.convention, specs, None, True)]
-    direct, masked = (step_for(call.profile.convention, specs, reach) for reach in (call.reach, None))
-    return [direct, masked] if _runs_direct(call, direct) else [masked]
+        return [step_for(call.profile.convention, specs, None, True, *call.extras)]
+    direct, masked = (
+        step_for(call.profile.convention, specs, reach, False, *call.extras) for reach in (call.reach, None)
+    )
+    others = [] if has_flash(call.model.config) else [masked]  # flash attention reads its mask on the host
+    return [direct, *others] if _runs_direct(call, direct) else others
+
+
+def _runs_without_hooks(call: StepCall) -> bool:
+    """A forward may need its hooks, or give them its cache."""
+    verdict = shared_verdict(call, "without hooks", call.new > 1, call.tokens.ndim)
+    if not (verdict.passed or verdict.skips()):
+        with verdict.guard():
+            call.eager_logits()
+            verdict.keep()
+    return verdict.passed
+
+
+def _runs_other_code(call: StepCall) -> bool:
+    return not call.frozen and runs_other_code(call.version)
 
 
 def _runs_direct(call: StepCall, step: Step) -> bool:
-    if runs_other_code(call.version) or call.version.compiled or call.stores_padding:
+    if _runs_other_code(call) or call.version.compiled or call.stores_padding:
         return False
     kinds = sorted(
         {type(weight).__name__ for weight in call.profile.watch.walk.tensors(WEIGHTS)}
@@ -56,13 +76,17 @@ def _runs_direct(call: StepCall, step: Step) -> bool:
 def check_form(call: StepCall, step: Step, verdict: Verdict, products: "_Products | None" = None) -> None:
     """Raises unless `step` computes what an eager forward does. Changes nothing."""
     products = products or _eager_products(call)
+    eager_cuts, call.cuts = call.cuts, []
     with call.taken_back(), products:
         logits = call.run(step, step, as_captured=True)
+    if call.cuts != eager_cuts:
+        raise Unrecordable("its hooks would be given other shapes")
     products.require_near(logits[:, -products.logits.shape[1] :], products.logits)
     verdict.keep()
 
 
 def _eager_products(call: StepCall) -> "_Products":
+    call.cuts = []
     with _Products(len(call.tokens) * call.new, call.model.dtype) as products:
         products.logits = call.eager_logits()
     products.is_noting = False
@@ -106,7 +130,7 @@ class _Products(Products):
 
 def _is_steady(call: StepCall) -> bool:
     """For training mode: the step must draw no random number and leave the model as it is."""
-    if runs_other_code(call.version):
+    if _runs_other_code(call):
         return False
     verdict = shared_verdict(call, "steady")
     if not (verdict.passed or verdict.skips()):
@@ -139,7 +163,7 @@ class _Steady(TorchDispatchMode):
 
 def shared_verdict(call: StepCall, *facts: Any, on_disk: bool = True) -> Verdict:
     """The one verdict that all states and calls have for these `facts`, while the model's code stays as it is."""
-    key = call.version.structure, call.version.objects, call.facts, facts
+    key = call.version.skeleton, call.version.objects, call.facts, facts
     with _lock:
         known = _verdicts.setdefault(call.model, LRUCache(_KEPT))
         if key not in known:
@@ -150,7 +174,7 @@ def shared_verdict(call: StepCall, *facts: Any, on_disk: bool = True) -> Verdict
 def new_verdict(call: StepCall, *facts: Any) -> Verdict:
     """For a check on the model's step. On disk, its weights' values play no part and all of its code does."""
     model, walk = call.model, call.profile.watch.walk
-    if call.version.foreign:  # what that does cannot be told from its name
+    if call.version.foreign and not call.frozen:  # what that does cannot be told from its name
         return Verdict(model.device)
     homes = [sys.modules.get(cls.__module__) for cls in walk.classes] + [part.origin for part in walk.functions]
     files = [Path(name) for name in sorted({getattr(home, "__file__", None) or "" for home in homes})]

@@ -14,6 +14,7 @@ from cachekit.hf.layers.base import RowIndices, crop_layers, repeated_rows, row_
 from cachekit.hf.layers.recurrent import RecurrentLayer
 from cachekit.hf.layers.stock import EmptyLayer
 from cachekit.hf.masks import Padding
+from cachekit.hf.traceable import Ticket
 from cachekit.memory.span import Pair
 from cachekit.plan.plan import CachePlan
 
@@ -33,7 +34,11 @@ class Cache(transformers.Cache):
         if plan.packing:
             _ = plan.packing.quantizer  # its widths may be wrong, or its library missing
         self.plan, self.core, self._hooks = plan, Core(plan), Lease()
+        self._ticket = Ticket(self.core)
         super().__init__(layers=self.core.layers)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _ticket=Ticket(state["core"]))
 
     def __copy__(self) -> "Cache":
         """Independent too: callers who go on to copy each layer expect that, and pages make it as cheap."""
@@ -79,6 +84,8 @@ class Cache(transformers.Cache):
         return f"cachekit.Cache({self.plan.model_type}, {len(self)} layers, {self.get_seq_length()} tokens)"
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
+        if torch.compiler.is_dynamo_compiling() and layer_idx in (self.core.pager.extents or ()):
+            return self.core.pager.length(layer_idx)
         if layer_idx < len(self.layers) and isinstance(self.layers[layer_idx], EmptyLayer):
             return self.core.length
         return super().get_seq_length(layer_idx)
@@ -87,7 +94,10 @@ class Cache(transformers.Cache):
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kw: Any
     ) -> Pair:
         """Store a layer's new keys and values, `[batch, heads, new, width]`, and return all that they may attend to."""
-        if torch.compiler.is_compiling():  # a compiler can follow neither addresses nor handles
+        if torch.compiler.is_compiling():
+            if self.core.pager.extents and not (key_states.requires_grad or value_states.requires_grad):
+                return self._ticket.update(layer_idx, key_states, value_states)
+            self.core.pager.trace_growth(layer_idx, key_states.shape[2])
             return torch.compiler.disable(self._update_for_a_compiler)(key_states, value_states, layer_idx)
         core = self.core
         layer = core.layers[layer_idx] if layer_idx < len(core.layers) else None
@@ -98,12 +108,7 @@ class Cache(transformers.Cache):
             )
         if key_states is None or key_states.ndim != 4 or type(layer) is EmptyLayer:
             return layer.update(key_states, value_states, *args, **kw)
-        if core.is_running:
-            return layer.update(key_states, value_states, *args, **kw)
-        core.admit(layer_idx, layer.get_seq_length(), key_states.shape[2], key_states)
-        result = layer.update(key_states, value_states, *args, **kw)
-        core.after_write()
-        return result
+        return core.update(layer_idx, key_states, value_states, *args, **kw)
 
     def _update_for_a_compiler(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int) -> Any:
         return tuple(tensor.contiguous() for tensor in self.update(key_states, value_states, layer_idx))
@@ -124,14 +129,20 @@ class Cache(transformers.Cache):
     def update_conv_state(
         self, conv_states: torch.Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
     ) -> torch.Tensor:
-        if state_idx == 0 and isinstance(layer := self.layers[layer_idx], RecurrentLayer):
-            self.core.admit(layer_idx, layer.state.length, conv_states.shape[-1], conv_states)
+        if state_idx == 0 and isinstance(self.layers[layer_idx], RecurrentLayer):
+            self._admit_state(layer_idx, conv_states.shape[-1], conv_states)
         return super().update_conv_state(conv_states, layer_idx, state_idx, **kwargs)
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         if state_idx == 0:
-            self.core.admit(layer_idx, self.layers[layer_idx].state.length, 1, None)
+            self._admit_state(layer_idx, 1, None)
         super().increase_count(layer_idx, state_idx)
+
+    def _admit_state(self, layer_idx: int, new: int, given: torch.Tensor | None) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            self._ticket.count(layer_idx, new)
+        else:
+            self.core.admit(layer_idx, self.layers[layer_idx].state.length, new, given)
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         if layer_idx is not None and isinstance(layer := self.layers[layer_idx], RecurrentLayer):

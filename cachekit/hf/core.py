@@ -17,7 +17,7 @@ from cachekit.memory.group import Group
 from cachekit.memory.lending import LendingPager
 from cachekit.memory.parts import BatchState, Part, RowState, StateRows
 from cachekit.memory.room import Room
-from cachekit.memory.sequence import EMPTY, Sequence, groups_of, nbytes_of
+from cachekit.memory.sequence import EMPTY, Hidden, Sequence, groups_of, nbytes_of
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Prompt, Source
 
@@ -125,7 +125,11 @@ class Rectangle:
         return self._restore(Snapshot(self._batch[3], pads, state, cross, length))
 
     def collect(
-        self, earlier: list[Sequence | None], pads: tuple[int, ...], logits: Iterable[torch.Tensor | None] = ()
+        self,
+        earlier: list[Sequence | None],
+        pads: tuple[int, ...],
+        logits: Iterable[torch.Tensor | None] = (),
+        hidden: Iterable[Hidden | None] = (),
     ) -> list[Sequence | None]:
         """What has become of the `earlier` rows in the layers."""
         if self.cross and (shown := self._shown.get(True)):
@@ -134,10 +138,11 @@ class Rectangle:
                 del self._shown[True]  # so that they stay gathered for the next step, and rows that have left are freed
         (by_layer, _, state, cross, length), groups = self.snapshot(len(pads)), self.pager.distinct()
         rows = []
-        for row, (old, pad, own) in enumerate(zip(earlier, pads, logits or repeat(None), strict=False)):
+        results = zip(earlier, pads, logits or repeat(None), hidden or repeat(None), strict=False)
+        for row, (old, pad, own, states) in enumerate(results):
             tracks = {group.layers: group.track_from(row, pad) for group in groups}
             held = max(length - pad, 0), tracks, state[row], cross[row], len(self.layers)
-            rows.append(old and Sequence(*held, own, old.regime, old.foreign, old.checkpoints, old.compressed))
+            rows.append(old and Sequence(*held, own, old.regime, old.foreign, old.checkpoints, old.compressed, states))
         self._batch = (rows, length, pads, by_layer) if all(group.pads == pads for group in groups) else None
         return rows
 
@@ -184,6 +189,8 @@ class Core(Rectangle):
 
     A caller who writes to the cache makes the layers the truth, and the contents unknown.
     """
+
+    is_lent = False  # whether the caller has it: see `lend`
 
     def __init__(self, plan: CachePlan) -> None:
         super().__init__(plan)
@@ -251,6 +258,21 @@ class Core(Rectangle):
         self.leave_note(None)
 
     # Forwards from outside.
+
+    def lend(self) -> None:
+        """Call when the caller gets the cache. Their hooks may then look at it, and they may compile over it."""
+        self.is_lent = True
+        if self.plan.can_be_traced:
+            self.pager.show_extents()
+
+    def update(self, index: int, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layers[index]
+        if self.is_running:
+            return layer.update(keys, values, *args, **kwargs)
+        self.admit(index, layer.get_seq_length(), keys.shape[2], keys)
+        result = layer.update(keys, values, *args, **kwargs)
+        self.after_write()
+        return result
 
     def before_forward(self) -> None:
         """Call before the layers are written."""

@@ -29,7 +29,8 @@ def prepare_cache(
     """
     model = unwrap(model)
     plan = plan_cache(model, generation_config, batch_size=1 if batch_size is None else batch_size, **overrides)
-    return outer(build_cache(model, plan))
+    (cache := build_cache(model, plan)).core.lend()
+    return outer(cache)
 
 
 def build_cache(model: Any, plan: CachePlan, check: bool = True) -> Cache:

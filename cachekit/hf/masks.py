@@ -12,9 +12,14 @@ from transformers import masking_utils
 from cachekit.errors import NotDirect
 from cachekit.hf.core import Core
 from cachekit.hf.deferred import Deferred
+from cachekit.hf.flash import has_known_attention
 from cachekit.memory.span import Columns, Span
 
-BUILDERS = {"sdpa": masking_utils.sdpa_mask, "eager": masking_utils.eager_mask}
+_BUILDERS = _SDPA, _EAGER, _FLASH = (
+    masking_utils.sdpa_mask,
+    masking_utils.eager_mask,
+    masking_utils.flash_attention_mask,
+)
 
 
 @dataclass
@@ -88,7 +93,7 @@ class _Offset(int):
 def preprocessed(original: Any, padding: Padding, config: Any, embeds: Any, *args: Any, **kwargs: Any) -> Any:
     """What `_preprocess_mask_arguments` returns for our own 2-D mask, with a sign on the queries' offset."""
     mask = padding.mask
-    if config._attn_implementation not in BUILDERS:
+    if not has_known_attention(config):
         return original(config, embeds, mask, *args, **kwargs)
     is_lazy = padding.pads is None
     done, prepared, packed, new, count, offset, origin = original(
@@ -119,22 +124,26 @@ def deferred_mask(builder: Any, *args: Any, **given: Any) -> Any:
     pads, function = offset.padding.pads, given["mask_function"]
     window = function.window if isinstance(function, Sliding) else None
     is_causal = window is not None or function is masking_utils.causal_mask_function
-    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
-    dtype = torch.bool if builder is BUILDERS["sdpa"] else given["dtype"]
+    sizes = given["q_length"], given["kv_length"]
+    shape = (given["batch_size"], sizes[1]) if builder is _FLASH else (given["batch_size"], 1, *sizes)
+    dtype = given["dtype"] if builder is _EAGER else torch.bool
     if isinstance(offset, torch.Tensor) and torch.compiler.is_compiling():  # a direct step
         return traced_mask(offset, shape, dtype, is_causal)
-    if pads is not None and (not is_causal or (dtype == torch.bool and not any(pads) and _may_be_none(given))):
+    may_be_none = builder is _FLASH or (builder is _SDPA and _may_be_none(given))
+    if pads is not None and (not is_causal or (may_be_none and not any(pads))):
         return builder(*args, **given)
 
     def build() -> torch.Tensor:
         if pads is None:
             raise NotDirect("its attention needs a mask")
+        if builder is _FLASH:  # its own would give None once a window has passed the padding
+            return given["attention_mask"][:, -sizes[1] :].bool()
         return builder(*args, **{**given, "allow_is_causal_skip": False})
 
     if not is_causal:
         return LazyMask.of(shape, dtype, given["device"], build)
     mask = CausalMask.of(shape, dtype, given["device"], build)
-    mask.window, mask.origin, mask.sizes, mask.pads = window, given["kv_offset"], shape[2:], pads
+    mask.window, mask.origin, mask.sizes, mask.pads = window, given["kv_offset"], sizes, pads
     return mask
 
 
@@ -169,11 +178,11 @@ def reporting_padding(original: Any) -> Any:
 
 
 def deferring_masks(original: Any) -> Any:
-    ours = {name: update_wrapper(partial(deferred_mask, builder), builder) for name, builder in BUILDERS.items()}
+    ours = [(builder, update_wrapper(partial(deferred_mask, builder), builder)) for builder in _BUILDERS]
 
     def builder_for(interface: Any, name: str) -> Any:
         builder = original(interface, name)
-        return ours[name] if builder is BUILDERS.get(name) else builder
+        return next((own for theirs, own in ours if theirs is builder), builder)
 
     return builder_for
 

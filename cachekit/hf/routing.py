@@ -19,6 +19,7 @@ from cachekit.attention.cuda import attend_on_cuda
 from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.errors import CacheError, NotDirect
 from cachekit.hf.deferred import Deferred
+from cachekit.hf.flash import flash_weighting, is_flash
 from cachekit.hf.latent import attend_folded
 from cachekit.hf.masks import CausalMask, LazyMask
 from cachekit.memory.span import Span
@@ -142,7 +143,7 @@ def _is_off(option: Any) -> bool:
 
 def _wants_weights(function: Any, module: Any, kwargs: dict[str, Any]) -> bool:
     """Eager attention always returns its weights. Our kernels do not, so they serve unless someone may be looking."""
-    if function is sdpa_attention_forward:
+    if function is sdpa_attention_forward or is_flash(function):
         return False
     return bool(_asks_for_weights(module, kwargs) or module._forward_hooks or _keeps_the_flag(module.__class__))
 
@@ -168,10 +169,18 @@ def _weighting(
     any_length: bool = False,
 ) -> Weighting | None:
     """What `function` would compute for this call, or None if we cannot be sure."""
-    reads = _reads(function)
     new, width = query.shape[2:]
     # Long steps are bound by arithmetic, not by reading the cache, which is what our kernels are for.
-    if reads is None or (new > SHORT_STEP and not any_length) or kwargs.get("dropout") or query.requires_grad:
+    is_long = new > SHORT_STEP or (isinstance(span, Span) and span.newest is not None)
+    if (is_long and not any_length) or kwargs.get("dropout") or query.requires_grad:
+        return None
+    if is_flash(function):
+        if mask is not None and mask.shape != (len(query), span.count):
+            return None
+        # A compiled step has first run without the compiler, which compared the windows.
+        window = span.columns.paging.window if isinstance(span, Span) else kwargs.get("sliding_window")
+        return flash_weighting(module, query, window, None if causal else mask, kwargs)
+    if (reads := _reads(function)) is None:
         return None
     if mask is None and new > 1:
         return None  # causal or not, as the function decides

@@ -23,6 +23,16 @@ class Regime(NamedTuple):
     two_way: int = 0  # the leading tokens that attended to each other both ways
 
 
+class Hidden(NamedTuple):
+    """The hidden states of one token."""
+
+    layers: tuple[int, ...]
+    states: torch.Tensor  # `[layers, width]`
+
+    def of(self, layers: tuple[int, ...]) -> torch.Tensor:
+        return torch.stack([self.states[self.layers.index(layer)] for layer in layers])
+
+
 @dataclass(frozen=True, eq=False)
 class Sequence(Shared):
     """A row's first `length` real tokens: their pages, and its share of what is not paged. It never changes."""
@@ -37,6 +47,10 @@ class Sequence(Shared):
     foreign: bool = False  # some tokens were fed beside foreign code
     checkpoints: tuple["Sequence", ...] = ()  # earlier ones, for layers that cannot be cut back
     compressed: "Sequence | None" = None  # itself as compression left it; it cannot go back any further
+    hidden: Hidden | None = None  # that gave the logits, if someone asked for them
+
+    def has_hidden(self, layers: tuple[int, ...]) -> bool:
+        return not layers or (self.hidden is not None and set(layers) <= set(self.hidden.layers))
 
     @property
     def columns(self) -> int:
@@ -66,7 +80,7 @@ class Sequence(Shared):
     def cut(self, length: int) -> "Sequence":
         state = self.state and self.state._replace(cropped=self.state.cropped + self.length - length)
         tracks = {layers: track.cut(length) for layers, track in self.tracks.items()}
-        return replace(self, length=length, tracks=tracks, state=state, logits=None)
+        return replace(self, length=length, tracks=tracks, state=state, logits=None, hidden=None)
 
     def sharing(self, other: "Sequence", length: int) -> "Sequence":
         """With `other`'s pages, where both hold the same first `length` tokens."""

@@ -53,6 +53,7 @@ SHARED_MODULES = (
     "transformers.modeling_rope_utils",
 )
 REGISTRIES = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
+_CACHE = re.compile("cache|past")  # in the name of a parameter
 _DECORATORS_HOMES = ("builtins", "contextlib", "functools", "typing", "typing_extensions")
 # TRL's trainers put this around every model's forward. In `generate` it only calls the one in its closure.
 _TRL_FORWARD = ("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
@@ -82,6 +83,8 @@ class Foreign:
     input_step: str | None = None  # the step of `generate` that it replaces, if any
     per_call: bool = False  # PEFT sets it up for the rows and positions of one call
     hides_weights: bool = False  # outside its parameters and buffers, where no change to them shows
+    is_hook: bool = False  # of the caller's, which a graph can be cut at
+    needs_stock: bool = False  # it may count on transformers' own cache, or on its loop
 
     @property
     def can_be_vouched_for(self) -> bool:
@@ -102,10 +105,10 @@ def in_module(module: Any, place: str) -> Iterator[Foreign]:
         yield from _in_hooks(hooks, place)
     compiled = "_orig_mod" in own["_modules"]  # by torch.compile, whose forward calls that module
     if "forward" in own and not compiled and (name := _foreign_forward(module, own["forward"])):
-        yield Foreign(f"a replaced forward ({name}) on {place}")
+        yield Foreign(f"a replaced forward ({name}) on {place}", needs_stock=_handles_the_cache(module))
     for step in replaced_methods(module):
         if name := foreign_name(own[step]):
-            yield Foreign(f"a replaced {step} ({name}) on {place}")
+            yield Foreign(f"a replaced {step} ({name}) on {place}", needs_stock=_handles_the_cache(module))
     for name, tensor in (*own["_parameters"].items(), *own["_buffers"].items()):
         if tensor is not None and tensor.layout is not torch.strided:
             yield Foreign(f"a sparse tensor ({name}) in {place}", hides_weights=True)
@@ -122,10 +125,29 @@ def replaced_methods(module: Any) -> list[str]:
     return [name for name, own in methods.items() if inspect.isfunction(own) and is_modeling(own.__module__)]
 
 
-def in_class(method: str, attributes: dict[str, Any], place: str) -> Foreign:
-    """For the first module of a class that has a `foreign_method`."""
-    packs = any(isinstance(value, torch.ScriptObject) for value in attributes.values())
-    return Foreign(f"code from outside transformers ({method}) in {place}", hides_weights=packs)
+def in_class(method: str, modules: list[Any], place: str) -> Foreign:
+    """For the modules of a class that has a `foreign_method`. `place` is the first one's."""
+    packs = any(isinstance(value, torch.ScriptObject) for value in vars(modules[0]).values())
+    needs_stock = any(map(_handles_the_cache, modules))
+    return Foreign(
+        f"code from outside transformers ({method}) in {place}", hides_weights=packs, needs_stock=needs_stock
+    )
+
+
+def _handles_the_cache(module: Any) -> bool:
+    return any(_takes_a_cache(base) for own in module.modules() for base in type(own).__mro__)
+
+
+@lru_cache(maxsize=1024)
+def _takes_a_cache(cls: Any) -> bool:
+    forward = vars(cls).get("forward")
+    return inspect.isfunction(forward) and any(map(_CACHE.search, inspect.signature(forward).parameters))
+
+
+def adapter_names_in(hook: Any) -> list[str] | None:
+    """Those that PEFT hands to a layer with this hook, if it is that one."""
+    is_pefts = type(hook) is partial and getattr(hook.func, "__name__", None) == "_adapter_names_pre_forward_hook"
+    return hook.keywords["adapter_names"] if is_pefts and hook.func.__module__.startswith("peft.") else None
 
 
 def is_idle(hook: Any) -> bool:
@@ -140,7 +162,11 @@ def is_modeling(name: str) -> bool:
 def functions_in(namespace: ModuleType) -> dict[str, Any]:
     """Without the wrappers that cachekit puts around some."""
     found = {name: own for name, own in list(vars(namespace).items()) if callable(own) and not isinstance(own, type)}
-    return {name: inspect.unwrap(own, stop=lambda each: not is_cachekits(each)) for name, own in found.items()}
+    return {name: unwrapped(own) for name, own in found.items()}
+
+
+def unwrapped(function: Any) -> Any:
+    return inspect.unwrap(function, stop=lambda each: not is_cachekits(each))
 
 
 def is_cachekits(function: Any) -> bool:
@@ -239,10 +265,13 @@ def _in_attention(config: Any) -> Iterator[Foreign]:
 def _in_hooks(hooks: dict[int, Any], place: str) -> Iterator[Foreign]:
     for hook in hooks.values():
         home, name = next(_wrapped_names(hook))
+        if adapter_names_in(hook) is not None:  # cachekit reads those itself
+            continue
         if home.startswith("peft.tuners."):
             yield Foreign(f"PEFT's hook for this call ({name}) on {place}", per_call=True)
         elif foreign := foreign_name(hook):
-            yield Foreign(f"a forward hook ({foreign}) on {place}")
+            is_callers = not f"{home}.".startswith(_UNSAFE)
+            yield Foreign(f"a forward hook ({foreign}) on {place}", is_hook=is_callers, needs_stock=not is_callers)
 
 
 def _foreign_forward(module: Any, forward: Any) -> str | None:

@@ -10,22 +10,32 @@ from cachekit.model.parts import FORWARDS, HOOKS
 
 
 class Frozen:
-    """A model's modules, hooks and adapter switches at one moment. The weights stay shared with the model."""
+    """A model's modules, hooks and adapter switches at one moment. The weights stay shared with the model.
 
-    def __init__(self, watch: Watch) -> None:
-        modules = watch.modules
+    `with_weights`, it holds those of that moment, also once they have been replaced.
+    """
+
+    def __init__(self, watch: Watch, with_weights: bool = False) -> None:
+        modules, copied = watch.modules, ("_modules", *HOOKS, *("_parameters", "_buffers") * with_weights)
         self._modules = [
-            (module, {**vars(module), **{name: dict(vars(module)[name]) for name in ("_modules", *HOOKS)}})
-            for module in modules
+            (module, {**vars(module), **{name: dict(vars(module)[name]) for name in copied}}) for module in modules
         ]
         self._classes = [(type(module), type(module).forward) for module in modules]
-        # Foreign code must not be called once its owner has removed it.
-        self.can_run = not watch.latest.foreign and all(
+        self.has_twins = all(
             _rebound(own[name], module, module) for module, own in self._modules for name in own.keys() & FORWARDS
         )
+        # Foreign code must not be called once its owner has removed it.
+        self.can_run = self.has_twins and not watch.latest.foreign
 
     def model(self) -> Any:
         """A twin that runs as the model did then. The model is not touched, so other threads notice nothing."""
+        twins = self.twins()
+        for twin in twins.values():  # calling `forward` directly also passes by any hook on every module
+            twin._compiled_call_impl = None if any(vars(twin)[name] for name in HOOKS) else twin.forward
+        return twins[id(self._modules[0][0])]
+
+    def twins(self) -> dict[int, Any]:
+        """By the ids of the modules."""
         twins: dict[int, Any] = {}
         for (module, _), (cls, forward) in zip(self._modules, self._classes, strict=True):
             twins[id(module)] = twin = object.__new__(cls)
@@ -34,9 +44,7 @@ class Frozen:
             twin, children = twins[id(module)], {name: twins.get(id(child)) for name, child in own["_modules"].items()}
             forwards = {name: _rebound(own[name], module, twin) for name in own.keys() & FORWARDS}
             vars(twin).update(own, _modules=children, **forwards)
-            # Calling `forward` directly also passes by any hook on every module.
-            twin._compiled_call_impl = None if any(own[name] for name in HOOKS) else twin.forward
-        return twins[id(self._modules[0][0])]
+        return twins
 
 
 def _rebound(forward: Any, module: Any, twin: Any) -> Any:

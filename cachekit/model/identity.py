@@ -83,6 +83,12 @@ class Identity:
         """Whether `now` would have made the same keys."""
         return not (self.difference(now) or self.has_other_code(now))
 
+    def is_only_switched(self, now: "Identity") -> bool:
+        """Whether all that differs is which adapter is active."""
+        changed = changed_names(self.data, now.data) + changed_names(self.version.facts, now.version.facts)
+        is_alike = (self.version.scales, self.autocast) == (now.version.scales, now.autocast)
+        return changed == ["adapter"] and is_alike and not (self.mixed or now.mixed or self.has_other_code(now))
+
     def joined(self, now: "Identity") -> "Identity":
         """The identity of these keys once `now` has added some."""
         if self is now or self.made_as(now):
@@ -100,11 +106,20 @@ class Identity:
             raise CacheError(f"The model's {what} changed after this state was made. Prefill again.")
 
 
+@dataclass
+class Word:
+    """The caller's, from `per_token`. It counts while it has `holders`, for each `structure` that was `tested`."""
+
+    holders: set[object] = field(default_factory=set)
+    tested: set[int] = field(default_factory=set)
+
+
 class _Kept:
     """Lies on the model. Kept anywhere else, a walk would keep alive each model that has a reference to itself."""
 
     def __init__(self, model: Any) -> None:
         self.owner, self.walk = weakref.ref(model), None
+        self.word = Word()
         self.passing: set[str] = set()  # the facts that the model's own forward changes
         self.notes: set[str] = set()  # those of them that only foreign code reads. No walk looks at them again.
 
@@ -131,6 +146,7 @@ class Watch:
     def __init__(self, root: Any, model: Any) -> None:
         self.root, self.model = root, model
         self._passing, self._notes, self._kept = _kept_on(model).passing, _kept_on(model).notes, _kept_on(root)
+        self.word: Word = _kept_on(model).word
         self.was_switched = False  # another thread has switched adapters during a forward, if only for a moment
         self.read()
 
@@ -145,6 +161,10 @@ class Watch:
     @property
     def modules(self) -> list[Any]:
         return self.walk.living
+
+    @property
+    def is_per_token(self) -> bool:
+        return bool(self.word.holders) and self.latest.structure in self.word.tested
 
     def identify(self, known: Identity | None = None, can_wait: bool = True) -> Identity:
         """Reads every weight. Given an identity that is `known`, it reads only what shows a sign of change since.

@@ -4,7 +4,7 @@ Each part also lists the dicts and lists that its description came from. While t
 """
 
 from collections.abc import Callable, Iterable
-from itertools import chain, count
+from itertools import chain, count, groupby
 from operator import attrgetter, is_
 from types import FunctionType, ModuleType
 from typing import Any
@@ -103,7 +103,7 @@ class Part:
         self.facts: dict[str, str] = {}
         self.tensors: dict[str, list[Place]] = {}
         self.constants: list[Any] = []
-        self.code: list[Any] = []  # serials of the hooks and forwards
+        self.code: list[Any] = []  # serials of the forwards
         self.foreign: list[Foreign] = []
 
     def note(self, name: str, value: Any, home: dict[Any, Any] | None = None) -> None:
@@ -168,8 +168,10 @@ class ModulePart(Part):
         self.sentry.follow(own.get("lora_variant"), getattr(own.get("_hf_hook"), "hooks", None))
         self.foreign = list(foreign.in_module(module, path or "the model"))
         self.code = [serial(own[key]) for key in sorted(own.keys() & FORWARDS)]
-        self.code += [serial(hook) for key in HOOKS for hook in own[key].values() if not foreign.is_idle(hook)]
-        self.is_hooked = len(self.code) > len(own.keys() & FORWARDS)
+        hooks = (hook for key in HOOKS for hook in own[key].values() if foreign.adapter_names_in(hook) is None)
+        self.hooks = [serial(hook) for hook in hooks if not foreign.is_idle(hook)]
+        self.is_hooked = bool(self.hooks)
+        self.hook_kinds = tuple(_kinds_of(own[key], own[f"{key}_with_kwargs"]) for key in HOOKS) if self.hooks else ()
         self.code += [serial(own[key]) for key in foreign.replaced_methods(module)]
         self.strays: set[str] = set()
         self.stored: set[str] = set()  # the names of those `tensors` that are weights or buffers
@@ -214,6 +216,13 @@ class ModulePart(Part):
             self.stored.add(name)
 
 
+def _kinds_of(hooks: dict[int, Any], with_kwargs: dict[int, bool]) -> tuple[str, ...]:
+    """In order. Like neighbours count once."""
+    found = ((key, hook) for key, hook in hooks.items() if foreign.adapter_names_in(hook) is None)
+    kinds = ("idle" if foreign.is_idle(hook) else "kwargs" if key in with_kwargs else "args" for key, hook in found)
+    return tuple(kind for kind, _ in groupby(kinds))
+
+
 def _places(home: Any, key: str) -> list[Place]:
     """A quantized weight may keep its numbers in other tensors."""
     if type(tensor := home[key]) in PLAIN or not hasattr(tensor, "__tensor_flatten__"):
@@ -255,7 +264,7 @@ class ClassPart(Part):
     def __init__(self, cls: type) -> None:
         super().__init__()
         self.sentry.follow(*map(foreign.dict_of, cls.__mro__[:-1]))
-        self.code = [serial(cls), serial(cls.forward), serial(cls._call_impl)]  # type: ignore[attr-defined]
+        self.code = [serial(cls), serial(cls.forward), serial(foreign.unwrapped(cls._call_impl))]  # type: ignore[attr-defined]
         self.foreign_method = foreign.foreign_method(cls)
 
 

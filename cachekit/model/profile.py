@@ -11,6 +11,7 @@ from transformers import GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
 
 from cachekit.errors import CacheError
+from cachekit.model.adapters import Adapters
 from cachekit.model.architectures import traits_of
 from cachekit.model.foreign import Foreign, foreign_name
 from cachekit.model.identity import Watch
@@ -256,8 +257,16 @@ class Profile:
         """Whether a state must pass each forward's inputs through the model's `prepare_inputs_for_generation`."""
         return not self.convention.is_old and any(code.input_step for code in self.foreign)
 
+    @property
+    def adapters(self) -> Adapters:
+        return self.watch.walk.adapters
+
     def why_foreign(self) -> str | None:
         return f"the model has {self.foreign[0].what}, which may depend on how it is fed" if self.foreign else None
+
+    def why_not_per_token(self) -> str | None:
+        """`why_foreign`, unless the caller has vouched for that code."""
+        return self.why_foreign() if self.foreign and not self.watch.is_per_token else None
 
     def why_random(self) -> str | None:
         """Why two forwards of the same tokens may give other keys."""
@@ -274,7 +283,7 @@ class Profile:
 
     def why_fed_as_given(self) -> str | None:
         """Against saving work by chunking a prompt, or by computing equal tokens once."""
-        return self.why_foreign() or self.why_random()
+        return self.why_not_per_token() or self.why_random()
 
     # What it can take.
 
@@ -291,6 +300,8 @@ class Profile:
                     return f"A state cannot hold the virtual tokens of PEFT's prompt learning. {way_out}"
                 if getattr(adapter, "alora_invocation_tokens", None):
                     return f"A state cannot tell an activated LoRA (aLoRA) where its invocation began. {way_out}"
+        if self.adapters.by_row:
+            return f"A state cannot carry PEFT's adapter_names. {way_out}, or give Batcher.add an adapter"
         for code in self.foreign if self.prepares_inputs else ():
             if code.input_step not in (None, "prepare_inputs_for_generation"):
                 return f"The model has {code.what}, which a state does not call. {way_out}"

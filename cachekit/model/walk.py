@@ -4,9 +4,9 @@ import ctypes
 import re
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
-from itertools import chain, compress
+from itertools import chain, compress, starmap
 from operator import attrgetter, call, getitem
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
 
 from cachekit.model import foreign
+from cachekit.model.adapters import adapters_of
 from cachekit.model.digests import hashed
 from cachekit.model.foreign import INPUT_STEPS, Foreign
 from cachekit.model.parts import ClassPart, ConfigPart, FunctionsPart, ModulePart, Part, Place, Sentry, serial
@@ -45,6 +46,10 @@ class Version(NamedTuple):
     hooked: bool  # a hook or a replaced forward runs in each forward
     compiled: bool  # its owner has passed some module through torch.compile
     wrapped: bool  # a module's call, or a function that all models share, has been replaced
+    skeleton: int = 0  # `structure`, less the hooks
+    cuts: tuple[Any, ...] = ()  # where the hooks stand and of which kinds they are, the same in every process
+    can_be_cut: bool = False  # it has hooks, and a graph that is cut at those would hold no foreign code
+    scales: int = 0  # of the adapters, active or not, and which of them are merged
 
 
 class Walk:
@@ -66,6 +71,7 @@ class Walk:
         self._homes_of_code: set[str] = homes
         self.strays = set().union(*(part.strays for part in self.modules))
         self.adapted = [part.attributes for part in self.modules if part.switches]
+        self.adapters = adapters_of(self.modules)
         configs = self._config_parts(model)
         self._parts: list[Part] = [*self.modules, *configs, *self.classes.values(), *self.functions]
         self._earlier = {}
@@ -78,6 +84,7 @@ class Walk:
         self._sentry.include(part.sentry for part in self._parts)
         self.may_change_itself = any(map(_may_change_itself, self.classes))
         self._outline = self._without_tensors(model, [hook for hooks in global_hooks for hook in hooks.values()])
+        self._shared, self._guards = [*configs, *self.classes.values(), *self.functions], dict[Any, Any]()
         self._list_tensors()
         self._seen = _Seen([], [], [], [], [], True, self._outline)
 
@@ -111,12 +118,13 @@ class Walk:
 
     def _without_tensors(self, model: Any, global_hooks: list[Any]) -> Version:
         facts = dict(chain.from_iterable(part.facts.items() for part in self._parts))
-        facts["adapter"] = hashed([part.switches for part in self.modules if part.switches])
+        switches = [part.switches for part in self.modules if part.switches]
+        facts["adapter"] = hashed(switches + ["by row"] * bool(self.adapters.by_row))
         found = [*foreign.around(model), *chain.from_iterable(part.foreign for part in self._parts)]
         for cls, part in self.classes.items():
             if part.foreign_method:
-                first = self.modules[self._types.index(cls)]
-                found.append(foreign.in_class(part.foreign_method, first.attributes, first.path or "the model"))
+                first, like = self.modules[self._types.index(cls)], [own for own in self.living if type(own) is cls]
+                found.append(foreign.in_class(part.foreign_method, like, first.path or "the model"))
         if not found:
             facts = _that_count(facts, self.strays)
         steps = [vars(model).get(step) for step in INPUT_STEPS] if any(code.input_step for code in found) else []
@@ -124,20 +132,32 @@ class Walk:
         own = [part.attributes for part in self.modules]
         training = tuple(attributes["training"] for attributes in own)
         hooked = bool(global_hooks) or any(part.is_hooked for part in self.modules)
+        skeleton = hash((*code, *self._types, *map(serial, global_hooks + steps), facts["adapter"]))
+        compiled = any(map(_is_compiled, own))
+        wrapped = any(part.replaced for part in self.functions) or any("_call_impl" in each for each in own)
+        cuts = tuple((part.path, *part.hook_kinds) for part in self.modules if part.is_hooked)
+        # Hooks on every module would see the cache.
+        is_whole = global_hooks or compiled or wrapped or any(each["_forward_hooks_always_called"] for each in own)
         return Version(
             facts=facts,
             marks={},
             foreign=tuple(sorted(found, key=lambda code: code.can_be_vouched_for)),  # the most disruptive first
             adapter=frozenset(chain.from_iterable(part.adapter for part in self.modules)),
-            structure=hash((*code, *self._types, *map(serial, global_hooks + steps), facts["adapter"])),
+            structure=hash(
+                (skeleton, *[(place, *part.hooks) for place, part in enumerate(self.modules) if part.hooks])
+            ),
             numbers=hashed(facts),
             objects=hash(repr([part.constants for part in self._parts])),
             addresses=0,
             why_freed=None,
             training=any(training) and hash(training),
             hooked=hooked or (bool(found) and any("forward" in attributes for attributes in own)),
-            compiled=any(map(_is_compiled, own)),
-            wrapped=any(part.replaced for part in self.functions) or any("_call_impl" in each for each in own),
+            compiled=compiled,
+            wrapped=wrapped,
+            skeleton=skeleton,
+            cuts=cuts,
+            scales=hash(repr([(each.get("scaling"), each.get("merged_adapters")) for each in self.adapted])),
+            can_be_cut=bool(cuts) and not is_whole and all(code.is_hook for code in found),
         )
 
     def _list_tensors(self) -> None:
@@ -170,6 +190,38 @@ class Walk:
     def living(self) -> list[Any]:
         """The modules themselves."""
         return list(map(call, self._refs))
+
+    def module_at(self, place: int) -> Any:
+        return self._refs[place]()
+
+    def guards(self, owner: object, groups: list[set[int]]) -> list[Callable[[], bool]]:
+        """For each group of modules, by their places: a quick test that nothing which they run on has changed."""
+        version = self._seen.version
+        if (known := self._guards.get(id(owner))) is None or known[0] is not owner or known[1] is not version:
+            called = set().union(*groups)
+            places = {part.path: place for place, part in enumerate(self.modules)}
+            readers: dict[int, int] = {}  # a module that is never called is read by the nearest above it that is
+            for place, part in enumerate(self.modules):
+                parent = places.get(part.path.rpartition(".")[0], 0)
+                readers[place] = place if place in called or not place else readers[parent]
+            guards = [self._guard([place for place, reader in readers.items() if reader in own]) for own in groups]
+            known = self._guards[id(owner)] = owner, version, guards
+        return known[2]
+
+    def _guard(self, places: list[int]) -> Callable[[], bool]:
+        parts, sentry = [self.modules[place] for place in places], Sentry()
+        sentry.follow(torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+        sentry.include(part.sentry for part in (*parts, *self._shared))
+        homes = [part.attributes[name] for part in parts for name in ("_parameters", "_buffers")]
+        tensors = [(home, key) for home in homes for key, own in home.items() if _is_there(own)]
+        refs = [self._refs[place] for place in places]
+
+        def seen() -> list[Any]:
+            found = list(starmap(getitem, tensors))
+            return [*map(type, map(call, refs)), *chain(*[map(part, found) for part in _PLACE])]
+
+        before = seen()
+        return lambda: sentry.is_quiet and seen() == before
 
     def tensors(self, name: str) -> list[torch.Tensor]:
         """Each once. accelerate makes new stand-ins on the meta device in each forward, and those are left out."""

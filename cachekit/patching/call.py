@@ -32,6 +32,7 @@ from cachekit.plan.plan import make_plan
 from cachekit.prompts.prompt import Prompt, Source
 
 Original = Callable[..., Any]
+_REMOVES_TOKENS = "foreign code removes tokens from the cache"
 
 
 class Call:
@@ -49,6 +50,7 @@ class Call:
         self.given = DecoderInputs(request.input_ids, embeds, mask, mask.shape[-1] if torch.is_tensor(mask) else None)
         self.prompts: list[Prompt] | None = None  # read early, where the call has images or audio
         self.served: ServedCall | None = None
+        self.first_outputs: Any = None  # of a prefill after which transformers takes over
         self.before: stock_calls.StockCall | None = None  # what the cache held, if transformers goes on from it
         self.reused = self.new_tokens = self.rounds = 0  # the last are of transformers' loop
 
@@ -117,8 +119,12 @@ class Call:
     ) -> Any:
         model = self.model if self.request.reason else self.stand_in  # as the loop has it
         self._start(input_ids, generation_config, model_kwargs, held_back=0)
+        if self.first_outputs is not None:
+            return vars(self).pop("first_outputs")
         if self.served is None:
             return original(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
+        if self.served.prefill_outputs:
+            return self.served.prefill_outputs.pop()
         return CausalLMOutputWithPast(logits=self.served.prefilled.logits[:, None], cache=model_kwargs["cache"])
 
     def assisted_decoding(self, original: Original, input_ids: torch.Tensor, **kwargs: Any) -> Any:
@@ -166,6 +172,8 @@ class Call:
             self.served.record(sequences[:, self.given.ids.shape[1] :])
         elif self.cache is not None:
             stock_calls.note(self.request, self.cache, self.given, self.before, sequences)
+        if self.cache is not None and self.request.option("return_dict_in_generate"):
+            self.cache.core.lend()
 
     def _stop_recording(self) -> None:
         if self.cache is not None and (self.request.speculates or self.served is not None):
@@ -181,6 +189,8 @@ class Call:
                     "generate got both a cache and cache_implementation. Pass the latter to prepare_cache."
                 )
             check_owner(self.model, self.cache)
+            if request.origin is None:
+                self.cache.core.lend()
             self.before = stock_calls.what_it_continues(request, self.given)
         if request.media and request.reason is None and request.input_ids is not None:
             try:  # now, as transformers could not run the prompt once they have been taken out
@@ -262,17 +272,34 @@ class Call:
         except LeftToStock as reason:
             return self._leave_the_forwards(str(reason), copies)
         if (chunk := request.defaults.get("prefill_chunk_size")) is not None:
-            if why_not := request.profile.why_foreign() or request.profile.why_two_way:
+            whole = request.output_flags and f"{min(request.output_flags)} takes the prompt in one forward"
+            if why_not := request.profile.why_not_per_token() or request.profile.why_two_way or whole:
                 self.patches.warn_of_defaults(["prefill_chunk_size"], why_not)
             else:
                 config.prefill_chunk_size = chunk
         try:
             self.served = self.stand_in.served = ServedCall(request, self.cache, prompts, config, held_back)
-        except NotFilled:
+        except NotFilled as error:
+            if (
+                request.profile.foreign
+                and not request.has_our_cache
+                and error.size == (len(input_ids), prompts[0].length)
+            ):
+                return self._go_on_from(error)
             if not request.profile.foreign or self.prompts:  # transformers no longer has the images
                 raise
-            return self._leave_the_forwards("foreign code removes tokens from the cache", copies)
+            return self._leave_the_forwards(_REMOVES_TOKENS, copies)
         return self.served.lay_out(model_kwargs, input_ids.device)
+
+    def _go_on_from(self, error: NotFilled) -> None:
+        """The prefill stands as the hooks have left it, so that none is called twice. transformers takes the steps."""
+        assert self.cache is not None
+        self.request.reason = _REMOVES_TOKENS
+        self.request.check_stock_can_serve()
+        self._leave_to_stock()
+        error.restore()
+        self.cache.core.leave_note(None)
+        self.first_outputs = error.outputs
 
     def _leave_the_forwards(self, reason: str, copies: int) -> None:
         self.request.reason = reason

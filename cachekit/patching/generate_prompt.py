@@ -64,6 +64,8 @@ def read_prompts(request: GenerateRequest, given: DecoderInputs, held_back: int)
         if isinstance(error, WrongMedia) or not has_media(request.media):
             raise
         raise LeftToStock(str(error).split(". ")[0]) from error
+    if request.adapters:
+        prompts = [replace(prompt, adapters=request.adapters[:: request.copies]) for prompt in prompts]
     reasons = [_why_not(request, prompt, held_back) for prompt in prompts]
     if all(reasons):
         raise LeftToStock(reasons[0])
@@ -115,9 +117,11 @@ def _why_not(request: GenerateRequest, prompt: Prompt, held_back: int) -> str | 
     if min(prompt.totals) < prompt.length:
         if request.has_encoder:
             return "the decoder's prompt is padded"
+        if request.output_flags and (prompt.has_gaps or profile.why_no_padding(prompt.length)):
+            return f"cachekit does not serve {min(request.output_flags)} with this padding"
         if (reason := profile.why_no_padding(prompt.length)) and _sees_padding(request, prompt, held_back):
             return reason
-        if prompt.has_gaps and profile.foreign and request.origin is None:
+        if prompt.has_gaps and profile.why_not_per_token() and request.origin is None:
             return f"the prompt has padding after a token, and {profile.why_foreign()}"
     if held_back and profile.rope_threshold:
         return "a draft may cross the length at which the rotary frequencies change"
@@ -141,4 +145,5 @@ def _why_not(request: GenerateRequest, prompt: Prompt, held_back: int) -> str | 
 def _sees_padding(request: GenerateRequest, prompt: Prompt, held_back: int) -> bool:
     """Whether some forward would have to take the rows with their padding."""
     foreign = any(code.input_step or request.origin is None for code in request.profile.foreign)
+    foreign &= not request.profile.watch.is_per_token
     return bool(held_back) or foreign or not all(media.mask.all() for media in prompt.media)

@@ -7,6 +7,8 @@ import torch
 
 from cachekit.errors import CacheError, one_line
 from cachekit.graphs.limits import can_replay, obstacle
+from cachekit.hf.flash import has_known_attention
+from cachekit.patching.outputs import against_outputs
 from cachekit.plan.options import is_offloaded, is_served
 from cachekit.plan.plan import make_plan
 from cachekit.plan.sizing import Sizing
@@ -60,8 +62,8 @@ def _against_building(request: "GenerateRequest") -> Iterator[str]:
         yield "the model's owner has compiled it"
     if isinstance(config, dict) and config.get("backend") == "hqq" and config.get("nbits") in (1, 3):
         yield "only transformers' cache packs 1 or 3 bits"
-    if model.config._attn_implementation not in ("sdpa", "eager"):
-        yield f"the model's attention is {model.config._attn_implementation}, not sdpa or eager"
+    if not has_known_attention(model.config):
+        yield f"the model's attention is {model.config._attn_implementation}, not sdpa, eager or flash attention"
     if not model._supports_default_dynamic_cache():
         yield f"{request.profile.name} has a cache class of its own"
     if request.speculates and request.profile.traits.no_rollback:
@@ -86,15 +88,25 @@ def against_our_forwards(request: "GenerateRequest") -> Iterator[str]:
         yield "token_healing rewrites the prompt"
     if profile.why_two_way and (request.speculates or request.asks_for_chunks):
         yield f"the call splits the prompt, and {profile.why_two_way}"
+    yield from against_outputs(request)
+    if profile.adapters.by_row and (reason := _why_no_adapter_names(request)):
+        yield f"cachekit does not serve adapter_names {reason}"
     if not (reason := profile.why_foreign()):
         return
-    # A state has had its prompt prepared by the model's own code.
-    if any(code.per_call or (code.input_step and request.origin is None) for code in profile.foreign):
+    # A state has had its prompt prepared by the model's own code, and the test of `per_token` has run that too.
+    is_prepared = request.origin is not None or (profile.watch.is_per_token and profile.prepares_inputs)
+    if any(code.per_call or (code.input_step and not is_prepared) for code in profile.foreign):
         yield reason
     if request.speculates or (has_media(request.media) and request.copies > 1):
         yield reason
-    # Otherwise cachekit can give the model the forwards that transformers would. It does so only for a call that
-    # needs it, as foreign code may also expect transformers' own cache.
+    # Otherwise cachekit can give the model the forwards that transformers would. Code that may expect transformers'
+    # own cache gets ours only in a call that needs it.
+    if (
+        not (doubtful := next((code for code in profile.foreign if code.needs_stock), None))
+        or not profile.why_not_per_token()
+    ):
+        return
+    reason = f"the model has {doubtful.what}, which may expect transformers' own cache"
     rows = request.copies * len(
         request.passed.get("inputs_embeds", () if request.input_ids is None else request.input_ids)
     )
@@ -104,3 +116,16 @@ def against_our_forwards(request: "GenerateRequest") -> Iterator[str]:
         request.has_our_cache or request.asks_for_quantized or request.asks_to_compile or request.rolls
     ):
         yield unusable
+
+
+def _why_no_adapter_names(request: "GenerateRequest") -> str | None:
+    """PEFT refuses some of these, in its own words."""
+    adapters = request.profile.adapters
+    inputs = request.passed.get("inputs", request.passed.get("input_ids"))
+    reasons = {
+        f"where {adapters.why_fixed}": adapters.why_fixed,
+        "with these adapters": adapters.has_variants or not (adapters.mixes and adapters.active),
+        "with a cache, drafts, images or audio": request.has_our_cache or request.speculates or request.media,
+        "unless each row has one": inputs is None or len(inputs) * request.copies != len(request.adapters),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from cachekit.engine.engine import Engine
+from cachekit.engine.probe import check_per_token
 from cachekit.errors import CacheError
 from cachekit.hf.cache import Cache
 from cachekit.hf.encoder_decoder import inner
+from cachekit.model.adapters import BASE, Adapter
 from cachekit.model.profile import Profile
+from cachekit.patching.outputs import FLAGS
 from cachekit.patching.reasons import against_our_cache, against_our_forwards
 from cachekit.patching.settings import ActivePatches
 from cachekit.plan.options import GENERATION_OPTIONS, check_rolls_as, rolling_keys
@@ -70,7 +73,15 @@ class GenerateRequest:
             known = media_names(self.profile, inputs, self.held.prompt if self.held else None)
         self.media = {} if self.has_encoder else {name: inputs[name] for name in known}
 
+        self.output_flags = {name: value for name in FLAGS if (value := self.option(name))}
+        by_row = self.profile.adapters.by_row or ()
+        self.adapters = tuple(Adapter(() if name == BASE else (name,)) for name in by_row)  # for each copy of a row
+        if self.output_flags or self.adapters:  # nothing is reused or kept
+            self.store, self.converses = None, False
+
         self.reason = next(against_our_cache(self, sorted(inputs.keys() - known)), None)
+        if self.reason is None:
+            check_per_token(self.profile)
         self.builds_cache = self.cache is None and self.reason is None
         if self.reason is None and (reason := next(against_our_forwards(self), None)):
             # transformers' quantized cache takes other settings, so ours stands in under transformers' forwards.

@@ -18,6 +18,8 @@ from cachekit.hf.cache import Cache
 from cachekit.hf.contents import Contents
 from cachekit.hf.encoder_decoder import outer
 from cachekit.hf.layers.base import repeated_rows
+from cachekit.hf.mixing import mix_of
+from cachekit.patching.outputs import StepOutputs
 from cachekit.patching.request import GenerateRequest
 from cachekit.prompts.prompt import Prompt, rows_of
 from cachekit.store.conversations import Exchange, can_converse
@@ -60,7 +62,11 @@ class ServedCall:
         self.exchange = None
         if self.copies == len(prompts) == 1 and can_converse(engine, prompts[0], reply, request.converses):
             self.exchange = Exchange(engine, request.runs_callers_code, identity)
+        self.prefill_outputs: list[Any] = []  # of its one forward, if the call asks for more than logits
+        if request.output_flags:
+            self.engine = replace(engine, output_flags=request.output_flags, on_outputs=self.prefill_outputs.append)
         self.prefilled = cache.core.commit(lambda: self._prefill(prompts, held))
+        self.step_outputs = StepOutputs(self.prefill_outputs[0], request.has_encoder) if request.output_flags else None
         self.engine = decoding
         self.tokens = sum(total - cache.plan.sizing.dropped(total) for total in self.prompt.totals)
         self.pads = [self.prompt.length - total for total in self.prompt.totals for _ in range(self.copies)]
@@ -98,7 +104,7 @@ class ServedCall:
             return self.exchange.prefill(held, prompt)
         if self.request.origin is not None and prompt.length == held.prompt.length:
             return Prefilled(held, sum(prompt.totals))
-        if self.copies == 1 or not self.profile.why_fed_as_given():
+        if self.copies == 1 or not (self.profile.why_fed_as_given() or engine.output_flags):
             return prefill_cache(engine, held, prompt)
         copied = repeated_rows(whole.rows, self.copies)  # each copy may differ
         held = held.select(copied) if held.prompt.rows == whole.rows else held
@@ -179,11 +185,16 @@ class ServedCall:
         given = [inputs.get(prefix + name) for name in ("input_ids", "inputs_embeds")]
         tokens = next((own for own in given if own is not None), torch.empty(0, 0, device="cpu"))
         outputs: list[Any] = []  # of an eager forward, with the attentions or hidden states that were asked for
+        mix, hidden = mix_of(profile.adapters, self.request.adapters), self.step_outputs
+        if others == {"output_hidden_states"} and hidden and hidden.form:
+            others = set()
+        else:
+            hidden = None
 
         def eager() -> torch.Tensor:
-            with self.engine.products(tokens.shape[:2].numel()):
+            with self.engine.products(tokens.shape[:2].numel()), self.engine.mixing(mix):
                 outputs[:] = [profile.model(**inputs)]
-            return outputs[0].logits
+            return hidden.packed(outputs[0]) if hidden and self.engine.stepper else outputs[0].logits
 
         check_shown(cache)
         if others is not None:
@@ -194,20 +205,26 @@ class ServedCall:
         if any(code.input_step == "_update_model_kwargs_for_generation" for code in profile.foreign):
             self._go_on_eagerly(str(profile.why_foreign()))
         with self.engine.own_forward():
-            if (stepper := self.engine.stepper) is None:
-                logits = eager()
+            if (stepper := self.engine.stepper) is None or (others is None and mix):
+                logits, stepper = eager(), None
             elif others is None:
                 logits = run_prepared(stepper, cache, inputs, self.pads, eager)
             else:
                 if (positions := inputs.get(prefix + "position_ids")) is None:
                     positions = torch.arange(tokens.shape[1], device="cpu").expand_as(tokens) + cache.get_seq_length()
                 encoded = profile.encoded(inputs["encoder_outputs"], inputs.get("attention_mask")) if prefix else None
-                logits = stepper.run(cache, tokens, positions, self.pads, encoded, eager)
+                layers = hidden.layers if hidden else ()
+                logits = stepper.run(cache, tokens, positions, self.pads, encoded, eager, layers, mix)
                 logits = logits[:, -(inputs.get("logits_to_keep") or 0) :]
-        self.last_logits = logits
         self.engine.tally.steps += 1
-        is_eager = outputs and (stepper is None or others is None)
-        return outputs[0] if is_eager else CausalLMOutputWithPast(logits=logits, cache=outer(cache))
+        if outputs and (stepper is None or others is None):
+            result = outputs[0]
+        elif hidden:
+            result = hidden.unpacked(logits, outer(cache))
+        else:
+            result = CausalLMOutputWithPast(logits=logits, cache=outer(cache))
+        self.last_logits = result.logits
+        return result
 
     def record(self, generated: torch.Tensor) -> None:
         """Leave the cache with contents that the next call can match against."""

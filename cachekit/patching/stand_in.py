@@ -191,7 +191,7 @@ def _goes_to_the_engine(served: ServedCall, contents: Contents, other_inputs: se
     if served.profile.rope_threshold or served.cache.plan.sizing.rolls or contents.why_no_padding:
         return True  # only the engine can compute rows again, or feed them apart
     # Foreign code may remove tokens, which only transformers' own steps allow.
-    return not (other_inputs or served.profile.foreign)
+    return not (other_inputs or served.profile.why_not_per_token())
 
 
 def _starts_anew(inputs: dict[str, Any], all_ids: torch.Tensor) -> bool:

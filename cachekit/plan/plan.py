@@ -89,6 +89,12 @@ class CachePlan:
         except CacheError:
             return len(self.specs) * widest
 
+    @property
+    def can_be_traced(self) -> bool:
+        """Whether the caller's own forward over its cache can be one graph."""
+        is_plain = not (self.packing or self.sizing.offloaded or self.has_stock_layers or self.has_encoder)
+        return is_plain and not any(spec.streams for spec in self.specs)
+
     @cached_property
     def widest_window(self) -> int:
         return max(spec.window or 0 for spec in self.specs)

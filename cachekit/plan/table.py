@@ -94,8 +94,8 @@ _TABLE = {
     # Only `generate` does these.
     "num_beams num_return_sequences": Option(_COUNT, By.PATCH, off=1, needs_value=True),
     "prompt_lookup_num_tokens token_healing return_dict_in_generate output_scores output_logits": Option(by=By.PATCH),
-    "output_attentions": Option(by=By.STOCK_ONLY),
-    "output_hidden_states": Option(_LAYERS, By.STOCK_ONLY),
+    "output_attentions": Option(by=By.PATCH),
+    "output_hidden_states": Option(_LAYERS, By.PATCH),
     "is_assistant assistant_early_exit use_mtp speculation_type": Option(by=By.STOCK_ONLY),
     "penalty_alpha dola_layers constraints force_words_ids": Option(by=By.STOCK_ONLY),
 }

@@ -45,6 +45,25 @@ def longer_prompt(
     return replace(prompt, two_way=prompt.length) if held.two_way else prompt
 
 
+def with_embeds(profile: Profile, held: Prompt, embeds: Any) -> Prompt:
+    """`held` with one more token in each row, from `[batch, width]`."""
+    width = getattr(profile.model.get_input_embeddings(), "embedding_dim", None)
+    is_table = isinstance(embeds, torch.Tensor) and embeds.ndim == 2 and embeds.is_floating_point()
+    if not is_table or embeds.shape != (held.rows, width or embeds.shape[1]):
+        given = f"{list(embeds.shape)} {embeds.dtype}" if isinstance(embeds, torch.Tensor) else type(embeds).__name__
+        raise CacheError(f"step takes inputs_embeds as floats [{held.rows}, {width}], not {given}.")
+    return held.append_embeds(embeds)
+
+
+def checked_layers(layers: Any) -> tuple[int, ...]:
+    """`hidden_layers`, of which None gives none."""
+    if layers is None:
+        return ()
+    if not (isinstance(layers, list | tuple | range) and layers and all(type(own) is int for own in layers)):
+        raise CacheError(f"hidden_layers must be a list of indices, such as [-1], not {layers!r}.")
+    return tuple(layers)
+
+
 def inferred_mask(input_ids: Any, pad: Any, eos: Any) -> torch.Tensor | None:
     """The mask that `generate` makes up when it is given none, if that hides any token."""
     if pad is None or not isinstance(input_ids, torch.Tensor):

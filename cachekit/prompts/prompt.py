@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten
 
 from cachekit.memory.allocation import copy_of
 from cachekit.memory.pages import Shared
+from cachekit.model.adapters import Adapter
 from cachekit.model.digests import digest
 
 EMBEDDED = -1
@@ -123,10 +124,11 @@ class Prompt:
 
     tokens: torch.Tensor
     mask: torch.Tensor
-    embeds: tuple[torch.Tensor, ...] | None = None  # for each row's leading EMBEDDED tokens, `[count, hidden]`
+    embeds: tuple[torch.Tensor, ...] | None = None  # for each row's EMBEDDED tokens, `[count, hidden]`
     media: tuple[Media, ...] = ()
     source: Source | None = None
     two_way: int = 0  # leading columns that attend to each other both ways, and so run in one forward
+    adapters: tuple[Adapter, ...] | None = None  # of each row. Without, they have whichever is active
 
     @property
     def rows(self) -> int:
@@ -171,21 +173,29 @@ class Prompt:
         new, real = tokens.shape[1], True if mask is None else mask.numpy()
         ids, kept = self.arrays[0].extended(new, tokens.numpy()), self.arrays[1].extended(new, real)
         tensors = torch.from_numpy(ids.values), torch.from_numpy(kept.values)
-        longer = Prompt(*tensors, self.embeds, self.media, self.source, self.two_way)
+        longer = Prompt(*tensors, self.embeds, self.media, self.source, self.two_way, self.adapters)
         counts = repeat(new) if mask is None else mask.sum(1).tolist()
         vars(longer).update(arrays=(ids, kept), totals=tuple(map(add, self.totals, counts)), length=self.length + new)
         return longer
 
+    def append_embeds(self, embeds: torch.Tensor) -> "Prompt":
+        """With one more token in each row, from `[batch, width]`."""
+        held = self.embeds or [own[:0] for own in embeds[:, None]]
+        rows = tuple(torch.cat([old, new.to(old)]) for old, new in zip(held, embeds.detach()[:, None], strict=True))
+        return replace(self.append(torch.full((self.rows, 1), EMBEDDED, device="cpu")), embeds=rows)
+
     def cut(self, length: int) -> "Prompt":
-        embeds = self.embeds and tuple(e[:count] for e, count in zip(self.embeds, self.counts(length), strict=True))
+        tokens, mask, embeds = self.tokens[:, :length], self.mask[:, :length], None
+        if self.embeds and any(counts := ((tokens == EMBEDDED) & mask).sum(1).tolist()):
+            embeds = tuple(own[:count] for own, count in zip(self.embeds, counts, strict=True))
         media = tuple(media for media in self.media if media.start < length)
-        tokens, mask = self.tokens[:, :length], self.mask[:, :length]
-        return Prompt(tokens, mask, embeds, media, self.source, min(self.two_way, length))
+        return Prompt(tokens, mask, embeds, media, self.source, min(self.two_way, length), self.adapters)
 
     def select(self, rows: list[int]) -> "Prompt":
         media, source = tuple(media.select(rows) for media in self.media), self.source and self.source.select(rows)
         embeds = self.embeds and tuple(self.embeds[row] for row in rows)
-        return Prompt(self.tokens[rows], self.mask[rows], embeds, media, source, self.two_way)
+        adapters = self.adapters and tuple(self.adapters[row] for row in rows)
+        return Prompt(self.tokens[rows], self.mask[rows], embeds, media, source, self.two_way, adapters)
 
     def left_padded(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Tokens and mask with all of each row's padding in front, which is how the cache holds them."""
@@ -228,7 +238,7 @@ class Row:
 
     def __init__(self, prompt: Prompt, index: int, two_way: int, media_starts: list[int]) -> None:
         self.prompt, self.index, self.total, self.two_way = prompt, index, prompt.totals[index], two_way
-        self.embedded = len(prompt.embeds[index]) if prompt.embeds else 0
+        self.adapter = prompt.adapters[index] if prompt.adapters else None
         self.media = [
             Placed(start, start + media.totals[media.rows[index]], media)
             for start, media in zip(media_starts, prompt.media, strict=True)
@@ -241,6 +251,25 @@ class Row:
     @property
     def ids(self) -> np.ndarray:
         return self._ids.values
+
+    @cached_property
+    def embedded(self) -> np.ndarray:
+        """The places of the tokens that were given as embeddings."""
+        return np.flatnonzero(self.ids == EMBEDDED) if self.prompt.embeds else np.empty(0, np.int64)
+
+    def embeds_at(self, places: torch.Tensor) -> torch.Tensor:
+        assert self.prompt.embeds
+        return self.prompt.embeds[self.index][torch.from_numpy(self.embedded.searchsorted(places.numpy()))]
+
+    def is_embedded(self, place: int) -> bool:
+        return bool(self.prompt.embeds) and place < self.total and self.ids[place] == EMBEDDED
+
+    def end_of_run(self, start: int) -> int:
+        """Where ids next give way to embeddings, or embeddings to ids. 0 if they never do."""
+        if not self.prompt.embeds:
+            return 0
+        changes = np.flatnonzero(np.diff(self.ids[start:] == EMBEDDED))
+        return start + 1 + int(changes[0]) if len(changes) else 0
 
     @property
     def last(self) -> int:
@@ -269,15 +298,16 @@ class Row:
         It is the token's id, or a negative hash where more than the ids has a say.
         """
         hashes, prompt = self.ids.copy(), self.prompt
-        if self.embedded:
-            assert prompt.embeds
+        if prompt.embeds and len(self.embedded):
             data = prompt.embeds[self.index].contiguous().view(torch.uint8).cpu().numpy()
-            hashes[: self.embedded] = [_hashed(line.data) for line in data]
+            hashes[self.embedded] = [_hashed(line.data) for line in data]
         for start, stop, media in self.media:
             hashes[start:stop] = _hashed(media.digest + str(media.rows[self.index]).encode())
         if len(hashes) and (self.two_way or prompt.source):
             source = prompt.source.digest(self.index) if prompt.source else b""
             hashes[0] = _hashed(source + hashes[: max(self.two_way, 1)].tobytes())
+        if len(hashes) and self.adapter and not self.adapter.was_active:
+            hashes[0] = _hashed(repr((self.adapter.names, int(hashes[0]))).encode())
         return hashes
 
     def whole_before(self, length: int) -> int:

@@ -98,7 +98,9 @@ class Prefixes:
             return reason
         if scope is None:
             return f"{reason}. If it acts alike in every call, say so with PrefixCache.scope"
-        return f"{reason}, and on the row. The store serves such a model one row at a time" if rows > 1 else None
+        if rows > 1 and profile.why_not_per_token():
+            return f"{reason}, and on the row. Without per_token, the store serves such a model one row at a time"
+        return None
 
     def warn_if_unusable(self, profile: Profile, rows: int, scope: Hashable) -> bool:
         if reason := self.why_unusable(profile, rows, scope):
@@ -198,7 +200,8 @@ class Prefixes:
             (sequence,) = trimmed((sequence,), share=1)
             wait_for(sequence)
             for own in filter(attrgetter("is_finite"), (*sequence.checkpoints, replace(sequence, checkpoints=()))):
-                self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), row.hashes[: own.length].copy(), own))
+                hashes, own = row.hashes[: own.length].copy(), replace(own, hidden=None) if own.hidden else own
+                self._insert(_Entry(key._replace(long_rope=own.regime.long_rope), hashes, own))
 
     def _insert(self, entry: _Entry) -> None:
         if entry.own_bytes + sum(map(nbytes_of, entry.sequence.blocks_of_memory)) <= self.max_bytes:

@@ -3,12 +3,14 @@
 import copy
 import weakref
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cachekit.graphs import capture
 from cachekit.kernels import compiler
 
 aten = torch.ops.aten
@@ -45,8 +47,8 @@ class Tape(TorchDispatchMode):
     def note_launch(self, kernel, arguments, tensors, outputs):
         self.entries.append((partial(compiler.launch, kernel, arguments), (tensors, {}), None))
 
-    def play(self):
-        for operator, (args, kwargs), result in self.entries:
+    def play(self, start, stop):
+        for operator, (args, kwargs), result in self.entries[start:stop]:
             if isinstance(operator, partial):  # one of cachekit's kernels, with the addresses that it was given then
                 operator()
             elif not operator.is_view:  # a view still looks at the same memory
@@ -66,22 +68,27 @@ class Device:
 
     def capture(self, action, device):
         action()
-        self.capturing = True
+        self.capturing, tape, cuts = True, Tape(), []
+        token = capture.ends_a_piece.set(lambda: cuts.append(len(tape.entries)))
         try:
-            with Tape() as tape:
+            with tape:
                 action()
         finally:
+            capture.ends_a_piece.reset(token)
             self.capturing = False
         self.captures += 1
         # As on a GPU, a tensor that is later given other memory leaves the graph with the old.
         tape.entries = tree_map_only(torch.Tensor, torch.Tensor.detach, tape.entries)
 
-        def replay():
+        def play(start, stop):
+            with torch._C.DisableTorchFunction():
+                tape.play(start, stop)
+
+        def replay(between=None):
             self.replays += 1
             if self.on_replay:
                 self.on_replay()
-            with torch._C.DisableTorchFunction():
-                tape.play()
+            capture.in_turn([partial(play, *ends) for ends in pairwise([0, *cuts, None])], between)
 
         self.tape = tape
         return replay

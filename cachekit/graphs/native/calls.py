@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cachekit.graphs.recorder import Buffer, Launch, Operation, View, views_in, written_by
+from cachekit.graphs.recorder import Buffer, Launch, Operation, Pause, View, views_in, written_by
 from cachekit.kernels.interface import DTYPES, LinearVariant
 
 Shape = tuple[int, ...]
@@ -76,12 +76,14 @@ class Calls(list[Call]):
         return x if is_dense(x) and dtype in (None, x.dtype) else self.map("copy", x, dtype=dtype or x.dtype)
 
 
-def touched_by(call: Call) -> tuple[list[View], list[View]]:
+def touched_by(call: Call | Pause) -> tuple[list[View], list[View]]:
     """What it may read, and what it may write."""
     if isinstance(call, Map):
         return [own for own in call.operands if type(own) is View], [call.out]
     if isinstance(call, Product):
         return views_in([call.input, [own[:2] for own in call.matrices]]), [own[2] for own in call.matrices]
+    if isinstance(call, Pause):
+        return call.given, [*call.given, *call.results]
     if isinstance(call, Launch):
         views = [own for own in call.words if type(own) is View]
         return [own for own in views if own not in call.outputs], list(call.outputs or views)

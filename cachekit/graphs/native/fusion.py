@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from cachekit.graphs.native.calls import Call, Map, Product, Shape, strides_over, touched_by
-from cachekit.graphs.recorder import Buffer, Launch, Operation, View
+from cachekit.graphs.recorder import Buffer, Launch, Operation, Pause, View
 from cachekit.kernels.compiler import kernel_for, thread_team, threads_for
 from cachekit.kernels.formulas import REDUCTIONS
 from cachekit.kernels.interface import DTYPES, JOINED, LOOP_DTYPES, LoopVariant
@@ -19,6 +19,29 @@ _OUTER = 2  # axes that a loop has at least, so that few variants serve all shap
 _MOST_MAPS = 16  # in a loop
 _ELEMENTS_A_THREAD = 8192
 _PIECE = 512  # of one long axis, for a thread to take at a time
+
+
+def optimized_in_pieces(calls: list[Call | Pause], result: Buffer) -> list[Launch | Operation | Pause]:
+    """No work moves past a pause, as a hook may read or write any tensor that it has been given, and any weight.
+
+    None moves past a write to such a tensor either: at run time a hook's result may be the very tensor that it got.
+    """
+    shown: set[Buffer] = set()
+    pieces: list[tuple[list[Call], list[Pause]]] = [([], [])]
+    for call in calls:
+        written = {view.buffer for view in touched_by(call)[1]}
+        if isinstance(call, Pause):
+            shown |= written
+            pieces += [([], [call]), ([], [])]
+        elif shown.isdisjoint(written):
+            pieces[-1][0].append(call)
+        else:
+            pieces += [([call], []), ([], [])]
+    needed, done = {result, *shown}, list[Launch | Operation | Pause]()
+    for piece, pauses in reversed(pieces):
+        done[:0] = [*optimized(piece, needed), *pauses]
+        needed |= {view.buffer for call in piece for view in touched_by(call)[0]}
+    return done
 
 
 def optimized(calls: list[Call], results: set[Buffer]) -> list[Launch | Operation]:

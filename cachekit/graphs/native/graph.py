@@ -11,12 +11,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from cachekit.graphs.native.copies import without_copies
-from cachekit.graphs.native.fusion import optimized
+from cachekit.graphs.native.fusion import optimized, optimized_in_pieces
 from cachekit.graphs.native.operators import ATTENTION, lowered
-from cachekit.graphs.native.program import Program, computed
+from cachekit.graphs.native.program import Hooks, Program, computed
 from cachekit.graphs.recorder import (
     Launch,
     Operation,
+    Pause,
     Recordable,
     Recorder,
     StepInputs,
@@ -70,8 +71,13 @@ class NativeGraph:
         step, inputs = recorder.recorded
         self._tables = [table.tensor.shape for table in inputs.tables]
         result = recorder.view_of(recorder.logits)
-        plain = [call for entry in recorder.entries for call in lowered(entry)]
-        calls = optimized(without_copies(plain, result.buffer) if inputs.state else plain, {result.buffer})
+        self.cuts = [entry.cut for entry in recorder.entries if isinstance(entry, Pause)]
+        plain: list[Any] = [call for entry in recorder.entries for call in lowered(entry)]
+        calls: list[Any]
+        if self.cuts:
+            calls = optimized_in_pieces(plain, result.buffer)
+        else:
+            calls = optimized(without_copies(plain, result.buffer) if inputs.state else plain, {result.buffer})
         self.program = Program(calls, recorder.inputs, result)
         self.in_torch = [call.operator for call in calls if isinstance(call, Operation)]
         # Nothing tells whether the shapes that another library's operator returns depend on the data.
@@ -86,12 +92,12 @@ class NativeGraph:
                     raise ArithmeticError("its native calls give other results together than one by one")
             verdict.keep()
 
-    def __call__(self, inputs: StepInputs) -> tuple[torch.Tensor, Tensors]:
+    def __call__(self, inputs: StepInputs, hooks: Hooks | None = None) -> tuple[torch.Tensor, Tensors]:
         """The logits, and the state after the step."""
         state = {name: own.new_empty(own.shape) for name, own in inputs.state.items()}
         tables = map(_with_room, inputs.tables, self._tables)
         tensors = [*inputs.given.values(), *inputs.state.values(), *inputs.constants.values(), *tables, *state.values()]
-        return self.program([tensors[place].contiguous() for place in self.program.used]), state
+        return self.program([tensors[place].contiguous() for place in self.program.used], hooks), state
 
 
 def _with_room(table: Table, shape: torch.Size) -> torch.Tensor:
@@ -127,13 +133,14 @@ class _Checker(Recorder):
         is_whole = not (types or traits.is_composite or traits.is_view)
         before = args[0].clone() if is_whole and traits.written and torch.is_tensor(args[0]) else None
         result = super().__torch_dispatch__(operator, types, args, kwargs)
-        if not is_whole or len(self.entries) == count or (calls := lowered(entry := self.entries[-1])) in ([entry], []):
+        entry: Any = self.entries[-1] if is_whole and len(self.entries) > count else None
+        if entry is None or (calls := lowered(entry)) in ([entry], []):
             return result
         expected = (found := tree_leaves(result)[0]).clone()
         if before is not None:
             args[0].copy_(before)
-        written = {view.buffer for view in views_in(entry.result)}  # type: ignore[union-attr]
-        Program(optimized(calls, written), is_outside=lambda buffer: buffer.storage is not None)()
+        written = {view.buffer for view in views_in(entry.result)}
+        Program(optimized(list[Any](calls), written), is_outside=lambda buffer: buffer.storage is not None)()
         if operator.overloadpacket in (aten.max, aten.sort, aten.topk):
             found, expected = _as_chosen(operator, args, kwargs or {}, result, expected)
         if not is_near(found, expected, operator, args):

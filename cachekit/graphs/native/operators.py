@@ -5,7 +5,7 @@ A row takes the `Calls` to add to, the operator's result, and the operator's own
 
 import inspect
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from math import prod
 from typing import Any
@@ -29,7 +29,7 @@ from cachekit.graphs.native.calls import (
     reduced_last,
     require,
 )
-from cachekit.graphs.recorder import Launch, Operation, View, aten, constant, views_in
+from cachekit.graphs.recorder import Launch, Operation, Pause, View, aten, constant, views_in
 from cachekit.kernels.compiler import kernel_for, thread_team, threads_for
 from cachekit.kernels.formulas import ARITHMETIC, COMPARISONS
 from cachekit.kernels.interface import ATTENTION_FIELDS, DTYPES, LOOP_DTYPES, STRETCH, AttentionVariant
@@ -318,9 +318,9 @@ def _row_for(operator: Any, count: int, names: tuple[str, ...], is_complex: bool
     return None if "out" in names else row
 
 
-def lowered(entry: Operation | Launch) -> list[Call]:
+def lowered(entry: Operation | Launch | Pause) -> Sequence[Call | Pause]:
     """The calls that do what an entry of a recording did."""
-    if isinstance(entry, Launch):
+    if not isinstance(entry, Operation):
         return [entry]
     if entry.operator is aten.copy_.default and 0 in entry.result.shape:
         return []

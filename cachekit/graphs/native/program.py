@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
-from cachekit.graphs.native.calls import touched_by
-from cachekit.graphs.recorder import Buffer, Launch, Operation, Unrecordable, View, aten, views_in
+from cachekit.errors import Unrecordable
+from cachekit.graphs.cuts import Cut
+from cachekit.graphs.native.calls import strides_over, touched_by
+from cachekit.graphs.recorder import Buffer, Launch, Operation, Pause, View, aten, views_in
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import MOST_WORDS, PlayerVariant
 from cachekit.kernels.products import BY_KERNEL, kernel_pays, linear_by_kernel, widened
+from cachekit.model.storage import require_storage
 
 _ALIGNMENT = 64
 _BYTES_A_RUN = 1 << 30  # of weights, after which Python has a turn to notice Ctrl-C
@@ -28,6 +31,7 @@ _PRODUCTS = {
     aten.convolution: torch.convolution,
 }
 Storage = torch.UntypedStorage
+Hooks = Callable[[Cut, list[torch.Tensor]], list[torch.Tensor]]
 
 
 class Outdated(Exception):
@@ -37,8 +41,8 @@ class Outdated(Exception):
 class _Memory:
     """Of one run: each base's address, and the storage that it lies in."""
 
-    def __init__(self, storages: list[Any], addresses: list[int]) -> None:
-        self.storages, self.addresses = storages, array("q", addresses)
+    def __init__(self, storages: list[Any], addresses: list[int], hooks: Hooks | None) -> None:
+        self.storages, self.addresses, self.hooks = storages, array("q", addresses), hooks
 
     def hold(self, base: int, storage: Storage | None) -> None:
         self.storages[base], self.addresses[base] = storage, 0 if storage is None else storage.data_ptr()
@@ -48,12 +52,12 @@ class Program:
     """Each run is given tensors for the `inputs`, and returns the `result`. `is_outside` is for what is there before.
 
     The buffers of native calls share one arena, in which a dead one's place is used again. Those that torch's operators
-    return stay where torch has put them.
+    return stay where torch has put them, and those that a hook is given are its to keep.
     """
 
     def __init__(
         self,
-        calls: list[Launch | Operation],
+        calls: Sequence[Launch | Operation | Pause],
         inputs: Sequence[View] = (),
         result: View | None = None,
         is_outside: Callable[[Buffer], bool] = lambda buffer: not buffer.is_own,
@@ -72,21 +76,25 @@ class Program:
         self._places = {buffer: (base, 0) for base, buffer in enumerate(given + outside, _ARENA + 1)}
         self._result, self.arena_bytes, self._bases = result, 0, _ARENA + 1 + len(self._places)
         self._parts: list[Callable[[_Memory], None]] = []
+        self._apart = {view.buffer for own in calls if isinstance(own, Pause) for view in own.given}
+        self._apart |= {result.buffer} if result else set()
         self._player = compiler.kernel_for(PlayerVariant())
 
         free: dict[int, list[int]] = defaultdict(list)  # offsets in the arena, by size
         code, weights = array("q"), 0
         for place, (own, buffers) in enumerate(zip(calls, touched, strict=True)):
-            if isinstance(own, Operation) or weights > _BYTES_A_RUN:
+            if not isinstance(own, Launch) or weights > _BYTES_A_RUN:
                 self._end_run(code)
                 code, weights = array("q"), 0
-            returned = _returned_by(own) if isinstance(own, Operation) else set()
+            returned = set() if isinstance(own, Launch) else _returned_by(own)
             for buffer in buffers:
                 if buffer not in self._places:
                     self._place(buffer, free, buffer in returned)
             dead = [buffer for buffer in buffers if last_use[buffer] == place and not is_outside(buffer)]
             if isinstance(own, Operation):
                 self._parts.append(partial(self._in_torch, own, returned))
+            elif isinstance(own, Pause):
+                self._parts.append(partial(self._pause, own))
             else:
                 self._encode(own, code)
                 if own.on_a_tie:
@@ -104,7 +112,7 @@ class Program:
         self._end_run(code)
 
     def _place(self, buffer: Buffer, free: dict[int, list[int]], is_returned: bool) -> None:
-        if is_returned or (self._result and buffer is self._result.buffer):
+        if is_returned or buffer in self._apart:
             self._places[buffer] = base, _ = self._bases, 0
             self._bases += 1
             if not is_returned:
@@ -132,15 +140,15 @@ class Program:
         if code:
             self._parts.append(partial(_play, self._player, code))
 
-    def __call__(self, inputs: Sequence[torch.Tensor] = ()) -> Any:
-        """`inputs` are contiguous, and those at the places that are `used`."""
+    def __call__(self, inputs: Sequence[torch.Tensor] = (), hooks: Hooks | None = None) -> Any:
+        """`inputs` are contiguous, and those at the places that are `used`. A trial has no `hooks`."""
         outside: list[Any] = list(map(call, self._outside))  # type: ignore[arg-type]
         if None in outside or any(map(lt, map(Storage.nbytes, outside), self._sizes)):
             raise Outdated
         storages = [None, arena := _new_storage(self.arena_bytes), *map(torch.Tensor.untyped_storage, inputs), *outside]
         addresses = [0, arena.data_ptr(), *map(torch.Tensor.data_ptr, inputs), *map(Storage.data_ptr, outside)]
         rest = self._bases - len(storages)
-        memory = _Memory(storages + [None] * rest, addresses + [0] * rest)
+        memory = _Memory(storages + [None] * rest, addresses + [0] * rest, hooks)
         for part in self._parts:
             part(memory)
         return self._tensors(self._result, memory)
@@ -157,6 +165,17 @@ class Program:
     def _in_torch(self, call: Operation, new: set[Buffer], memory: _Memory) -> None:
         kwargs = {name: self._tensors(own, memory) for name, own in call.kwargs.items()}
         self._keep(call.result, computed(call.operator, self._tensors(call.args, memory), kwargs), new, memory)
+
+    def _pause(self, pause: Pause, memory: _Memory) -> None:
+        """Later calls read a hook's tensors where they lie, so an edit shows wherever it would in an eager forward."""
+        given = self._tensors(pause.given, memory)
+        found = memory.hooks(pause.cut, given) if memory.hooks else given[len(given) - len(pause.results) :]
+        for view, tensor in zip(pause.results, found, strict=True):
+            base, shape = self._places[view.buffer][0], view.shape
+            if strides_over(shape, shape, tensor.stride()) != strides_over(shape, shape, view.strides):
+                tensor = tensor.new_empty_strided(shape, view.strides).copy_(tensor)
+            require_storage(tensor := tensor.resolve_conj().resolve_neg())
+            memory.storages[base], memory.addresses[base] = tensor.untyped_storage(), tensor.data_ptr()
 
     def _play_or(self, code: "array[int]", on_a_tie: Operation, memory: _Memory) -> None:
         try:
@@ -183,9 +202,9 @@ class Program:
             self._tensors(view, memory).copy_(tensor)
 
 
-def _returned_by(call: Operation) -> set[Buffer]:
-    """The buffers that torch allocates for it."""
-    return {view.buffer for view in views_in(call.result)} - {view.buffer for view in touched_by(call)[0]}
+def _returned_by(call: Operation | Pause) -> set[Buffer]:
+    """The buffers that torch or a hook allocates for it."""
+    return {view.buffer for view in views_in(call[-1])} - {view.buffer for view in touched_by(call)[0]}
 
 
 def _play(player: Any, code: "array[int]", memory: _Memory) -> None:

@@ -80,10 +80,14 @@ class RecurrentLayer(Layer, LinearAttentionCacheLayerMixin):
             tail = context[..., -width - min(new - 1, self.state.depth) :].detach().clone()
             between = list(tail.unfold(-1, width, 1).unbind(-2))[:-1]
         self.state.advance(name, context[..., -width:], new, between)
-        self.step = new
-        if state_idx == 0:
-            self.state.length = self.state.length + new  # not in place: in a graph it is a tensor
+        self._count(new, state_idx)
         return context
+
+    def _count(self, new: int, state_idx: int) -> None:
+        self.step = new
+        is_counted = torch.compiler.is_dynamo_compiling() and isinstance(self.pager, LendingPager)  # by a `Ticket`
+        if state_idx == 0 and not is_counted:
+            self.state.length = self.state.length + new  # not in place: in a graph it is a tensor
 
     def update_recurrent_state(
         self, recurrent_states: torch.Tensor | list[torch.Tensor], state_idx: int = 0, **kwargs: Any
@@ -96,9 +100,7 @@ class RecurrentLayer(Layer, LinearAttentionCacheLayerMixin):
         return self.state.advance(name, last, self.step, between)
 
     def increase_count(self, state_idx: int) -> None:
-        self.step = 1
-        if state_idx == 0:
-            self.state.length = self.state.length + 1
+        self._count(1, state_idx)
 
     def states_to_keep(self) -> int:
         """How many of a step's last tokens the model should run one by one. Of a step with a draft, that is all."""

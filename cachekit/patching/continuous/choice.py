@@ -95,7 +95,7 @@ def _why_stock(
     profile = Profile(model)
     if not _stock_takes_model(profile) or _asks_for_more(model, config, patches):
         return None
-    return "it has flash attention for this model" if _has_flash(model, batching) else profile.why_foreign()
+    return "it has flash attention for this model" if _has_flash(model, batching) else profile.why_not_per_token()
 
 
 def _stock_takes_model(profile: Profile) -> bool:

@@ -1,0 +1,43 @@
+"""The caller's word for a model's hooks and other foreign code."""
+
+from typing import Any
+
+from cachekit.engine.probe import check_per_token
+from cachekit.model.identity import Word
+from cachekit.model.profile import Profile
+
+
+class PerToken:
+    """What `cachekit.per_token` returns. Leaving its `with` block takes the word back."""
+
+    def __init__(self, word: Word) -> None:
+        self._word, self._holder = word, object()
+        word.holders.add(self._holder)
+
+    def __enter__(self) -> "PerToken":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._word.holders.discard(self._holder)
+
+
+def per_token(model: Any) -> PerToken:
+    """Give your word that all foreign code in `model` treats each token by itself, and alike in every forward.
+
+    >>> with layer.register_forward_hook(steer), cachekit.per_token(model):
+    ...     model.generate(**inputs)
+
+    Hooks, replaced forwards and code from the hub then get chunks, shared prefixes and batching. It acts at once, until
+    the end of the `with` block if there is one. Reuse from one call to the next still needs `PrefixCache.scope`.
+
+    The code is tested now, and code that comes later before its first call: five forwards of a few tokens, which hooks
+    see too. If rows differ when they are fed apart or in pieces, this raises `CacheError`.
+    """
+    profile = Profile.for_state(model)
+    given = PerToken(profile.watch.word)
+    try:
+        check_per_token(profile)
+    except BaseException:
+        given.__exit__()
+        raise
+    return given

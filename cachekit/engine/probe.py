@@ -1,0 +1,53 @@
+"""Tests the caller's word that a model's foreign code treats each token by itself."""
+
+import torch
+
+from cachekit.engine.runner import Batch, Runner
+from cachekit.errors import CacheError
+from cachekit.hf.factory import build_cache
+from cachekit.kernels.verdicts import noise_on
+from cachekit.memory.sequence import EMPTY
+from cachekit.model.profile import Profile
+from cachekit.plan.plan import make_plan
+from cachekit.plan.sizing import Sizing
+from cachekit.prompts.prompt import Prompt, Source, rows_of
+
+_LENGTH = 6
+
+
+def check_per_token(profile: Profile) -> None:
+    """Call before a call's first forward. It does nothing unless the word was given for code that is untested."""
+    watch = profile.watch
+    if not (watch.word.holders and profile.foreign) or watch.is_per_token or profile.why_no_state():
+        return
+    if profile.why_random() or profile.why_two_way or any(code.per_call for code in profile.foreign):
+        return  # such a model is fed as given in any case
+    ordinary = [token for token in range(profile.vocab // 8, profile.vocab // 8 + 64) if token < profile.vocab]
+    ordinary = [token for token in ordinary if token not in profile.placeholders] * _LENGTH * 2
+    ids = torch.tensor(ordinary[: 2 * _LENGTH], device="cpu").view(2, -1)
+    noise = noise_on(profile.device)
+    source = Source(noise(profile.dtype, 2, 4, profile.decoder.hidden_size)) if profile.has_encoder else None
+    prompt = Prompt(ids, ids >= 0, source=source)
+
+    together = _logits(profile, prompt, [_LENGTH])
+    # Hooks often single out a forward's first tokens, or its last, or a forward of one token.
+    ends = [_LENGTH - 1 if profile.traits.cold_scan == "refuse" else 1, _LENGTH - 1]
+    apart = torch.cat([_logits(profile, prompt.select([row]), [end, _LENGTH]) for row, end in enumerate(ends)])
+    error = float(((apart - together).norm(dim=2) / together.norm(dim=2)).max())
+    if not error <= (0.05 if profile.dtype.itemsize < 4 or torch._C._is_any_autocast_enabled() else 0.001):
+        raise CacheError(
+            f"per_token does not hold for this model, which has {profile.foreign[0].what}: two rows differ by "
+            f"{error:.1%} when they are fed apart and in pieces. Make that code ignore a token's row and its place "
+            "in the forward, or do without per_token."
+        )
+    watch.word.tested.add(watch.read().structure)
+
+
+def _logits(profile: Profile, prompt: Prompt, stops: list[int]) -> torch.Tensor:
+    """After each token, less their mean, which a softmax ignores."""
+    runner = Runner.of(profile, build_cache(profile.model, make_plan(profile.model, (Sizing(), None))))
+    with runner.cache.core.running():
+        batch = runner.show(Batch(rows_of(prompt), [EMPTY] * prompt.rows, 0, [0] * prompt.rows))
+        logits = torch.cat([runner.forward(batch, stop, keep=stop - batch.start) for stop in stops], 1)
+    logits = logits.nan_to_num(neginf=0)
+    return logits - logits.mean(2, keepdim=True)

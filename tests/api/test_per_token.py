@@ -1,0 +1,107 @@
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+import cachekit
+from cachekit import CacheError
+from tests import media_zoo
+from tests.batching.helpers import assert_as_alone
+from tests.helpers import FIVE, as_stock, assert_right, close, fed, forwards, left_padded, steer, tokens
+from tests.shallow import shallow
+
+PROMPTS = torch.cat([tokens(1, 40).repeat(3, 1), tokens(3, 4, seed=1)], 1)
+
+
+@pytest.fixture
+def model():
+    return copy.deepcopy(shallow("llama"))
+
+
+def shifted(module, args, output):
+    return output + torch.linspace(-1, 1, output.shape[-1])
+
+
+def replaced_forward(layer):
+    forward = layer.forward
+    return mock.patch.object(layer, "forward", lambda *args, **kwargs: shifted(None, (), forward(*args, **kwargs)))
+
+
+def overridden(model):
+    prepare = model.prepare_inputs_for_generation
+    return mock.patch.object(model, "prepare_inputs_for_generation", lambda *args, **kwargs: prepare(*args, **kwargs))
+
+
+WAYS = {
+    "hook": lambda model: model.model.layers[0].register_forward_hook(shifted),
+    "forward": lambda model: replaced_forward(model.model.layers[0]),
+    "override": overridden,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_rows_share_their_prefix_within_the_block_and_not_after_it(model, way):
+    with WAYS[way](model):
+        with cachekit.per_token(model):
+            call = as_stock(lambda: model.generate(PROMPTS, **FIVE))
+            assert_right(model, cachekit.prefill(model, PROMPTS, left_padded(44, 0, 0, 5), prefill_chunk_size=7))
+        assert call.served and call.reused == 80
+        assert not as_stock(lambda: model.generate(PROMPTS, **FIVE)).reused
+
+
+def test_a_hook_that_comes_later_is_tested_once_and_its_requests_are_batched(model):
+    with cachekit.per_token(model), WAYS["hook"](model):
+        batcher = cachekit.Batcher(model, max_new_tokens=4, eos_token_id=None)
+        with forwards(model) as seen:
+            requests = [batcher.add(ids, logprobs=0) for ids in PROMPTS]
+            assert len(seen) == 5
+            batcher.run()
+        assert fed(seen[5:]) == 40 + 3 * 4 + 3 * 3 and seen[-1] == (3, 1)
+        for request, ids in zip(requests, PROMPTS.tolist(), strict=True):
+            assert_as_alone(model, request, ids, max_new_tokens=4, eos_token_id=None)
+
+
+def at_the_last_token(module, args, output):
+    output[:, -1] += 1
+
+
+def by_row(module, args, output):
+    return output + torch.arange(len(output))[:, None, None]
+
+
+def in_prompts_only(module, args, output):
+    return shifted(module, args, output) if output.shape[1] > 1 else None
+
+
+@pytest.mark.parametrize("hook", [steer, at_the_last_token, by_row, in_prompts_only])
+def test_a_false_word_is_refused_and_leaves_nothing_behind(model, hook):
+    with model.model.layers[0].register_forward_hook(hook):
+        with pytest.raises(CacheError, match="per_token does not hold"):
+            cachekit.per_token(model)
+        assert not as_stock(lambda: model.generate(PROMPTS, **FIVE)).reused
+    with cachekit.per_token(model), model.model.layers[0].register_forward_hook(hook), cachekit.patch():
+        for call in (model.generate, lambda ids: cachekit.prefill(model, ids), cachekit.Batcher(model).add):
+            with pytest.raises(CacheError, match="per_token does not hold"):
+                call(PROMPTS[:1])
+
+
+def test_reuse_between_calls_still_needs_a_scope(model):
+    store = cachekit.PrefixCache(10**8)
+
+    def reused():
+        return as_stock(lambda: model.generate(PROMPTS, **FIVE), prefix_cache=store).reused
+
+    with WAYS["hook"](model), cachekit.per_token(model):
+        assert [reused(), reused()] == [80, 80]
+        with store.scope("shifted"):
+            assert [reused(), reused()] == [80, 132]
+
+
+def test_a_decoder_behind_an_encoder_is_tested_too():
+    model = media_zoo.tiny_model("t5")
+    with model.decoder.final_layer_norm.register_forward_hook(shifted), cachekit.per_token(model):
+        state = cachekit.prefill(model, tokens(1, 5))
+        close(state.logits, model(tokens(1, 5), decoder_input_ids=state.tokens).logits[:, -1])
+    with model.decoder.final_layer_norm.register_forward_hook(steer), pytest.raises(CacheError, match="does not hold"):
+        cachekit.per_token(model)
