@@ -126,7 +126,7 @@ class InnerState:
         contents, twin = self.completed(), copy.copy(self)
         self.cache.core.check_rows(len(rows))
         twin.cache = copy.deepcopy(self.cache)
-        twin.cache.core.is_lent, twin.cache.core.pager.extents = False, None
+        twin.cache.core.is_lent, twin.cache.core.pager.extent = False, None
         twin.engine = replace(self.engine, cache=twin.cache)
         twin.commit(lambda: contents.select(rows))
         return twin

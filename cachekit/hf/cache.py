@@ -83,8 +83,12 @@ class Cache(transformers.Cache):
     def __repr__(self) -> str:
         return f"cachekit.Cache({self.plan.model_type}, {len(self)} layers, {self.get_seq_length()} tokens)"
 
+    @property
+    def _is_traced(self) -> bool:
+        return (extent := self.core.pager.extent) is not None and extent.is_traced
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        if torch.compiler.is_dynamo_compiling() and layer_idx in (self.core.pager.extents or ()):
+        if self._is_traced:
             return self.core.pager.length(layer_idx)
         if layer_idx < len(self.layers) and isinstance(self.layers[layer_idx], EmptyLayer):
             return self.core.length
@@ -95,9 +99,9 @@ class Cache(transformers.Cache):
     ) -> Pair:
         """Store a layer's new keys and values, `[batch, heads, new, width]`, and return all that they may attend to."""
         if torch.compiler.is_compiling():
-            if self.core.pager.extents and not (key_states.requires_grad or value_states.requires_grad):
+            if self._is_traced and not (key_states.requires_grad or value_states.requires_grad):
                 return self._ticket.update(layer_idx, key_states, value_states)
-            self.core.pager.trace_growth(layer_idx, key_states.shape[2])
+            self._ticket.grow(layer_idx, key_states.shape[2])
             return torch.compiler.disable(self._update_for_a_compiler)(key_states, value_states, layer_idx)
         core = self.core
         layer = core.layers[layer_idx] if layer_idx < len(core.layers) else None

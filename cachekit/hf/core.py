@@ -13,6 +13,7 @@ from cachekit.hf.contents import Contents
 from cachekit.hf.layers.base import LAYERS, Layer, reset_layers
 from cachekit.hf.layers.cross import CrossLayer
 from cachekit.hf.layers.stock import StockLayer
+from cachekit.memory.extent import Extent
 from cachekit.memory.group import Group
 from cachekit.memory.lending import LendingPager
 from cachekit.memory.parts import BatchState, Part, RowState, StateRows
@@ -262,8 +263,9 @@ class Core(Rectangle):
     def lend(self) -> None:
         """Call when the caller gets the cache. Their hooks may then look at it, and they may compile over it."""
         self.is_lent = True
-        if self.plan.can_be_traced:
-            self.pager.show_extents()
+        if self.plan.can_be_traced and self.pager.extent is None:
+            self.pager.extent = Extent(sum(spec.kind != "none" for spec in self.plan.specs))
+            self.pager.show_extent()
 
     def update(self, index: int, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         layer = self.layers[index]

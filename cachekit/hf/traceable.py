@@ -1,7 +1,7 @@
 """Lets `torch.compile` make one graph of the caller's own forward over a cache.
 
 A compiler can follow neither addresses nor handles. So it sees operators, which find the cache by its ticket when
-they run, and lengths that are the sizes of empty tensors, which it takes for variables.
+they run, and the length as an `Extent`.
 """
 
 from itertools import count
@@ -37,7 +37,7 @@ class Ticket:
         pager, new = self.core.pager, keys.shape[2]
         columns = pager.mask_sizes(layer, new)[0]
         stored = torch.ops.cachekit.store(self.number, layer, pager.length(layer), keys, values)
-        pager.trace_growth(layer, new)
+        self.grow(layer, new)
         # The compiler lets only an operator's sole result have attributes.
         pair = [own.detach() for own in torch.ops.cachekit.stored(stored, layer, columns, keys, values)]
         span = _Span(stored, layer, columns, values)
@@ -49,7 +49,11 @@ class Ticket:
         """While a graph is traced, for a recurrent layer. Its tensors are part of the graph."""
         torch.ops.cachekit.count(self.number, layer, new)
         if layer not in self.core.pager.kinds:
-            self.core.pager.trace_growth(layer, new)
+            self.grow(layer, new)
+
+    def grow(self, layer: int, new: int) -> None:
+        if (extent := self.core.pager.extent) is not None and extent.is_traced:
+            extent.grow(layer, new)
 
 
 class _Span:

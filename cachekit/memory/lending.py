@@ -96,8 +96,7 @@ class LendingPager(Pager):
         self._watched.pop((layer, side), None)
         self._loans[layer] = loan = self.lend(layer)
         loan.span, loan.tensors[side], self.edited = None, tensor, True
-        if self.extents:
-            self.show_extents()
+        self.show_extent()
 
     def watch(self, layer: int, side: int, tensor: torch.Tensor) -> None:
         """`update` returned this, and the caller may edit it through a view until the next one."""

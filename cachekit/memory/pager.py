@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from cachekit.errors import CacheError
+from cachekit.memory.extent import Extent
 from cachekit.memory.group import Group, Write
 from cachekit.memory.pages import Layout, Spare
 from cachekit.memory.span import Span
@@ -17,7 +18,6 @@ from cachekit.plan.paging import Heads, Paging
 from cachekit.plan.plan import CachePlan
 
 _STREAM_OFFSETS = {"indexer": 1 << 16, "compressor": 2 << 16}
-_LEAST_EXTENT = 2  # a compiler treats sizes of 0 and 1 apart
 
 
 def stream_number(layer: int, name: str) -> int:
@@ -39,8 +39,7 @@ class Kind(NamedTuple):
 class Pager:
     """Layers that look alike in the plan start as one group. Any that turns out to go its own way is split off."""
 
-    # By layer, an empty tensor with its length as a size, for a compiler. None unless the caller may compile over it.
-    extents: dict[int, torch.Tensor] | None = None
+    extent: Extent | None = None  # its length as a compiler sees it, if the caller may compile over it
     # Whether a first forward attends to its keys as they came, so that its padding too comes out as on transformers.
     shows_padding = False
 
@@ -115,8 +114,8 @@ class Pager:
         return [track for group in groups for track in group.tracks]
 
     def length(self, layer: int) -> int:
-        if torch.compiler.is_dynamo_compiling() and self.extents:
-            return self.extents[layer].shape[0] - _LEAST_EXTENT
+        if self.extent is not None and self.extent.is_traced:
+            return self.extent.length(layer)
         return group.length if (group := self.group_of(layer)) else 0
 
     def mask_sizes(self, layer: int, new: int) -> tuple[int, int]:
@@ -184,19 +183,11 @@ class Pager:
         for group in groups:
             held |= dict.fromkeys(group.layers, group)
         self.groups, self._writes = held, writes
-        if self.extents:
-            self.show_extents()
+        self.show_extent()
 
-    def show_extents(self) -> None:
-        """A layer with no pages counts as long as those that have some."""
-        lengths = {layer: self.length(layer) for layer in self.kinds}
-        like = {length: _extent(length) for length in set(lengths.values())}
-        self.extents = {} if self.extents is None else self.extents  # a running graph holds this very dict
-        self.extents |= {layer: like[lengths.get(layer, min(like))] for layer in range(len(self.plan.specs)) if like}
-
-    def trace_growth(self, layer: int, new: int) -> None:
-        if self.extents:
-            self.extents[layer] = self.extents[layer].new_empty(self.extents[layer].shape[0] + new, 0)
+    def show_extent(self) -> None:
+        if self.extent is not None:
+            self.extent.show({self.length(layer) for layer in self.kinds})
 
     def flush(self) -> None:
         """Make `groups` say all that there is."""
@@ -207,8 +198,7 @@ class Pager:
         self.groups, self.pads = groups, pads
         self._writes, self.mask = {}, None
         self.written = self.edited = False
-        if self.extents:
-            self.show_extents()
+        self.show_extent()
 
     def edit(self, layers: Iterable[int], change: Callable[[Group], Group | None]) -> None:
         """Apply `change` to the groups of `layers`."""
@@ -218,13 +208,6 @@ class Pager:
         new = [change(group.only(tuple(layer for layer in group.layers if layer in chosen))) for group in old]
         new += [group.only(rest) for group in old if (rest := tuple(n for n in group.layers if n not in chosen))]
         self.regroup((layer for group in old for layer in group.layers), filter(None, new))
-
-
-def _extent(length: int) -> torch.Tensor:
-    with torch.inference_mode(False):
-        extent = torch.empty(length + _LEAST_EXTENT, 0, dtype=torch.uint8, device="cpu")
-    vars(extent)["_dynamo_weak_dynamic_indices"] = {0}  # `maybe_mark_dynamic`, which would import the compiler
-    return extent
 
 
 def check_pair(keys: torch.Tensor, values: torch.Tensor) -> None:

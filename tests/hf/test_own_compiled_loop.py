@@ -57,4 +57,14 @@ def test_it_follows_a_state_a_crop_and_a_reset_under_inductor():
         cache.crop(-3)
         follow(compiled, model, cache, ids, 11)
         cache.reset()
-        follow(compiled, model, cache, ids[:, :3], 0)
+        model(ids[:, :2], cache=cache, use_cache=True)
+        follow(compiled, model, cache, ids[:, :5], 2)
+
+
+def test_layers_may_be_compiled_one_by_one():
+    model, ids = copy.deepcopy(shallow("gemma2")).to(DEVICE), tokens(2, 14).to(DEVICE)
+    plain, cache = copy.deepcopy(model), cachekit.prepare_cache(model)
+    model(ids[:, :3], cache=cache, use_cache=True)
+    for layer in model.model.layers:
+        layer.compile(backend="eager", fullgraph=True)
+    follow(model, plain, cache, ids, 3)
