@@ -9,6 +9,7 @@ NAMES = {
     "replies": "Real replies to twelve tasks, with and without lookahead, and beside llama.cpp.",
     "chat": "What conversations gain and cost.",
     "first_call": "A process's first call, with and without kernels on disk.",
+    "live": "Hooks, hidden states, an adapter for each request, and a compiled loop of one's own.",
     "prefill": "The time from a prompt to its first token.",
     "reuse": "The first token after a long shared prefix.",
     "restart": "The same in a new process, from the store's folder.",

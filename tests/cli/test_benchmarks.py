@@ -150,6 +150,12 @@ def test_engines_times_a_step_beside_stock_and_the_floor(results, monkeypatch):
     assert all(result["step_ms"] > 0 for result in found.values())
 
 
+def test_live_times_each_workload_beside_its_peer(results, model, monkeypatch):
+    monkeypatch.setattr("torch.compile", lambda model, fullgraph: model)
+    found = results(f"live {model} --tokens 2 --rounds 1", SYSTEM=20, QUESTIONS=2, REQUESTS=2, ADAPTERS=2)
+    assert [own["ratio"] == 1 for own in found.values()] == [True, False] * 6
+
+
 def test_a_new_process_gets_its_environment():
     assert harness.in_a_process(os.getenv, "ONLY_THERE", environment={"ONLY_THERE": "1"}) == "1"
     assert "ONLY_THERE" not in os.environ

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 import cachekit
 from cachekit.graphs import capture
 from cachekit.graphs.replay import replays_of
+from tests.api import test_hidden
+from tests.batching import test_adapters
+from tests.graphs import test_hooks
 from tests.helpers import (
     FIVE,
     GROWING,
@@ -24,6 +27,7 @@ from tests.helpers import (
     tiny,
     tokens,
 )
+from tests.shallow import shallow
 from tests.sweep import survey, table
 from tests.test_architectures import ROWS
 
@@ -94,6 +98,28 @@ def test_guesses_change_no_token(name):
         list(cachekit.decode(state, max_new_tokens=60, eos_token_id=None))
         assert_right(model, state)
     assert states[0].tokens.equal(states[1].tokens)
+
+
+@pytest.mark.parametrize("hooks", test_hooks.REPLAYED + test_hooks.OTHERS)
+def test_hooks_are_called_as_on_stock(hooks):
+    assert test_hooks.compare(hooks, device="cuda").replayed >= 4 * (hooks in test_hooks.REPLAYED)
+
+
+def test_hidden_states_are_replayed():
+    model = copy.deepcopy(shallow("llama")).cuda()
+    assert test_hidden.as_stock(model, input_ids=tokens(2, 9).cuda(), output_hidden_states=True).replayed
+    state = cachekit.prefill(model, tokens(2, 9), hidden_layers=[1, -1])
+    list(cachekit.decode(state, max_new_tokens=9))
+    test_hidden.assert_hidden(model, state, [1, -1])
+
+
+def test_adapters_share_a_graph():
+    batcher = test_adapters.batcher_for(model := test_adapters.adapted().cuda())
+    requests = [batcher.add(test_adapters.PROMPT, adapter=name, logprobs=0) for name in test_adapters.NAMES]
+    batcher.run()
+    assert batcher.scheduler.engine.tally.replayed
+    for name, request in zip(test_adapters.NAMES, requests, strict=True):
+        test_adapters.assert_under(copy.deepcopy(model).cpu(), name, request)
 
 
 def test_threads_and_streams_share_a_model():

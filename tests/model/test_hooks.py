@@ -104,11 +104,11 @@ def model():
 
 
 @every_way
-def test_generate_goes_to_stock_and_a_state_takes_one_forward(model, way):
+def test_generate_and_a_state_feed_the_prompt_as_stock_does(model, way):
     with WAYS[way](model.model.layers[0]):
         call = as_stock(lambda: model.generate(SAME_ROWS, **FIVE))
         close(cachekit.prefill(model, SAME_ROWS).logits, model(SAME_ROWS).logits[:, -1])
-    assert not call.served and "may depend on how it is fed" in call.reason
+    assert call.served and not call.reused and call.replayed == 4 * (way in ("hook", "pre-hook"))
     assert as_stock(lambda: model.generate(SAME_ROWS[:, :9], **FIVE)).served
 
 
@@ -172,10 +172,10 @@ def test_a_scope_vouches_for_hooks(model):
         with model.model.layers[0].register_forward_hook(lambda module, args, output: output + 1):
             return as_stock(lambda: model.generate(ids[:, :length].repeat(rows, 1), **FIVE), prefix_cache=store)
 
-    assert "PrefixCache.scope" in run(20).reason
+    assert [run(20).reused for _ in range(2)] == [0, 0]
     with store.scope("plus one"):
         assert [run(length).reused for length in (20, 30)] == [0, 20]
-        assert "one row at a time" in run(30, rows=2).reason
+        assert not run(30, rows=2).reused
     with pytest.warns(UserWarning, match="store was skipped"), model.register_forward_hook(lambda *args: None):
         store.prefill(model, ids)
 

@@ -73,3 +73,7 @@ def test_whisper_transcribes_as_stock_does():
     assert text(decoded(model, inputs, decoder_input_ids=start)) == expected
     with served():
         assert text(model.generate(**inputs, language="en", **PACKED)) == expected
+    words = {"language": "en", "return_token_timestamps": True}
+    times = model.generate(**inputs, **words)["token_timestamps"]
+    with served():
+        assert model.generate(**inputs, **words)["token_timestamps"].equal(times) and times.max() > 0

@@ -31,7 +31,8 @@ OPTIONS = (
     {"prefill_chunk_size": 7},
     {"output_hidden_states": True},
 )
-CODE = (None, None, "hook", "forward", "override", "adapter", "adapter for each row", "edit")
+HOOKS = ("hook", "stateful hook", "editing hook", "collecting hook")
+CODE = (None, None, *HOOKS, "forward", "override", "adapter", "adapter for each row", "edit")
 
 calls = st.fixed_dictionaries(
     {
@@ -52,7 +53,18 @@ def model_of(name, vocab):
     return lora() if name == "lora" else zoo.tiny_model(name, vocab_size=vocab, num_hidden_layers=4)
 
 
-def change(stack, model, code, arguments):
+def hook_for(code, log):
+    def hook(module, args, output):
+        hidden = output[0] if isinstance(output, tuple) else output
+        log.append(hidden)
+        if code != "collecting hook":
+            shift = torch.linspace(-1, 1, hidden.shape[-1])
+            hidden.add_(shift * len(log) if code == "stateful hook" else shift)
+
+    return steer if code == "hook" else hook
+
+
+def change(stack, model, code, arguments, log):
     """Puts `code` in the model until `stack` closes. Returns whether cachekit must serve a call beside it."""
     base = model.get_base_model() if hasattr(model, "peft_config") else model
     layer = next(module for module in base.modules() if isinstance(module, torch.nn.ModuleList))[1]
@@ -62,8 +74,8 @@ def change(stack, model, code, arguments):
         inputs = prepare(*args, **kwargs)
         return {**inputs, "position_ids": inputs["position_ids"] * 2}
 
-    if code == "hook":
-        stack.enter_context(layer.register_forward_hook(steer))
+    if code in HOOKS:
+        stack.enter_context(layer.register_forward_hook(hook_for(code, log)))
     elif code == "forward":
         stack.enter_context(mock.patch.object(layer, "forward", lambda *a, **k: steer(layer, a, forward(*a, **k))))
     elif code == "override":
@@ -77,7 +89,7 @@ def change(stack, model, code, arguments):
         stack.callback(model.set_adapter, "a")
     elif code == "adapter for each row" and base is not model and "num_return_sequences" not in arguments:
         arguments["adapter_names"] = ["b", "a", "__base__", "b"][: len(arguments["input_ids"])]
-    return code not in ("hook", "forward", "override") and "adapter_names" not in arguments
+    return code not in ("forward", "override")
 
 
 def compare(model, store, call):
@@ -91,22 +103,29 @@ def compare(model, store, call):
     if "prompt_lookup_num_tokens" in arguments:
         arguments.pop("cache_implementation", None)
     with ExitStack() as stack:
-        known = change(stack, model, call["code"], arguments)
+        known = change(stack, model, call["code"], arguments, log := [])
         stocks, ours = {}, {}
         if warm and "adapter_names" not in arguments and (known or "output_hidden_states" not in arguments):
             start = {"input_ids": ids[:, :4], "attention_mask": mask[:, :4]}
             stocks["cache"] = transformers.DynamicCache(config=model.config)
             model(**start, **stocks, position_ids=(mask[:, :4].cumsum(1) - 1).clamp(min=0))
             ours["cache"] = cachekit.prefill(model, **start).cache
+        log.clear()
         torch.manual_seed(0)
-        expected = model.generate(**arguments, **stocks)
+        expected, stocks_log = model.generate(**arguments, **stocks), log.copy()
+        log.clear()
         torch.manual_seed(0)
         with cachekit.patch(prefix_cache=store) as patch:
             found = model.generate(**arguments, **ours)
     assert found.sequences.tolist() == expected.sequences.tolist()
     close(torch.stack(found.logits), torch.stack(expected.logits))
     (report,) = patch.calls
-    assert report.served == ((known or bool(ours)) and "output_hidden_states" not in arguments), report.reason
+    assert [own.shape for own in log] == [own.shape for own in stocks_log]
+    if not call["pad"]:  # what padding holds means nothing
+        list(map(close, log, stocks_log))
+    is_split = bool(ours) or bool(arguments.keys() & {"prompt_lookup_num_tokens"})
+    has_no_states = is_split and "output_hidden_states" in arguments
+    assert report.served == ((known or bool(ours)) and not has_no_states), report.reason
     assert report.prompt_tokens == report.reused + report.computed == mask.sum()
 
 
