@@ -74,8 +74,9 @@ def steered_prompts(model, tokens):
     """Each side takes them in one call, and the replies are a quarter of `tokens` long."""
 
     def stock(seed, *contexts):
-        questions = [prompt(model, QUESTION, f"{seed} {row}") for row in range(QUESTIONS)]
-        ids = torch.cat([prompt(model, SYSTEM, seed).expand(QUESTIONS, -1), torch.cat(questions)], 1)
+        rows = QUESTIONS if seed or contexts else 1  # stock has nothing to get ready in the round that is discarded
+        questions = [prompt(model, QUESTION, f"{seed} {row}") for row in range(rows)]
+        ids = torch.cat([prompt(model, SYSTEM, seed).expand(rows, -1), torch.cat(questions)], 1)
         with steering(model)[0], ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context())

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 
-from cachekit.engine.chunks import chunk_ends, gains_from_padding, scored_tokens, tokens_worth_a_forward
+from cachekit.engine.chunks import chunk_ends, gains_from_padding, rows_in_a_chunk, scored_tokens, tokens_worth_a_forward
 from cachekit.engine.regime import can_stop, check_one_regime, in_lockstep, regime_of, regimes, restarted
 from cachekit.engine.runner import Batch, Runner
 from cachekit.engine.tree import Tree
@@ -150,7 +150,7 @@ class ForwardPlanner:
         while going := {index: goal for index, goal in goals.items() if self.sequences[index].length < goal}:
             stops = {index: self._next_stop(index, goal) for index, goal in going.items()}
             if text := {index: stop for index, stop in stops.items() if stop > self.sequences[index].length}:
-                for batch in [part for whole in self.batches(text) for part in self._parts_to_score(whole)]:
+                for batch in [part for whole in self.batches(text) for part in self._parts(whole)]:
                     self._feed_text(batch)
             else:  # all that are left wait for images or audio
                 waiting = {index: self._media_at(index) for index in going}
@@ -213,11 +213,14 @@ class ForwardPlanner:
                 batch[index], widest = stops[index], max(widest, stops[index])
             yield dict(sorted(batch.items()))
 
-    def _parts_to_score(self, stops: Goals) -> list[Goals]:
-        """Each scored token has logits over the whole vocabulary, so a forward takes fewer rows."""
+    def _parts(self, stops: Goals) -> list[Goals]:
+        """Of a batch whose forwards should take fewer rows."""
         rows = list(stops)
-        count = stops[rows[0]] - self.sequences[rows[0]].length
-        size = max(scored_tokens(self.runner.device) // count, 1) if self.scorers else len(rows)
+        count, size = stops[rows[0]] - self.sequences[rows[0]].length, len(rows)
+        if self.scorers:  # each scored token has logits over the whole vocabulary
+            size = max(scored_tokens(self.runner.device) // count, 1)
+        elif not (self.lockstep or self.padded_length or self.has_stock_layers):
+            size = rows_in_a_chunk(self.runner, size, count)
         return [{index: stops[index] for index in rows[at : at + size]} for at in range(0, len(rows), size)]
 
     # The forwards.

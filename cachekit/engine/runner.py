@@ -153,8 +153,16 @@ class Runner:
     @contextmanager
     def own_forward(self) -> Iterator[None]:
         """Around each forward, eager or not."""
-        watch = self.profile.watch
-        with watch.own_forward(), nullcontext() if watch.latest.wrapped else standing_in():
+        watch, stepper = self.profile.watch, self.stepper
+        replayed: int | None = None
+
+        def is_fresh() -> bool:
+            """A replay reads the model after its last hook."""
+            is_cut = stepper is not None and stepper.has_replayed and watch.latest.can_be_cut
+            return is_cut and self.tally.replayed != replayed
+
+        with watch.own_forward(is_fresh), nullcontext() if watch.latest.wrapped else standing_in():
+            replayed = self.tally.replayed
             yield
 
     def mixing(self, mix: Mix | None) -> AbstractContextManager[None]:

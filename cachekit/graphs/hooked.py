@@ -57,7 +57,9 @@ class HookCalls:
         self.done.append(_Done(cut, tensors, result, [(own, own.clone()) for own in (*self._edited(), *new)]))
         self._shown += (new := [own for own in new if not own.is_inference()])
         self._writes += map(_WRITES, new)
-        if form != cut.result or not (self._guards[len(self.done) - 1]() or self._has_same_graph()):
+        # After the last hook the whole model is read, so that nobody need read it again for this step.
+        is_unchanged = len(self.done) == len(self.cuts) and self.watch.read() is self.version
+        if form != cut.result or not (is_unchanged or self._guards[len(self.done) - 1]() or self._has_same_graph()):
             raise Diverged
         return results
 

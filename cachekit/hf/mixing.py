@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +46,9 @@ def mixing(adapters: tuple[Names, ...], places: torch.Tensor) -> AbstractContext
 
 def _forward(layer: Any, adapters: tuple[Names, ...], masks: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
     """PEFT's own forward runs on all rows for each adapter, and each row takes its own result."""
-    shared = {"base_layer": _Once(layer.base_layer)} if masks and "base_layer" in layer._modules else {}
+    shared: dict[str, Any] = {}
+    if masks and "base_layer" in layer._modules:  # with one cast of the input, the adapters' first products are joined
+        shared = {"base_layer": _Once(layer.base_layer), "_cast_input_dtype": cache(layer._cast_input_dtype)}
     results = (type(layer).forward(_switched(layer, names, shared), *args, **kwargs) for names in adapters)
     output = next(results)
     for mask, own in zip(masks, results, strict=True):

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from cachekit.kernels import compiler
+from cachekit.kernels import compiler, widening
 from cachekit.kernels.compiler import kernel_for, processor, thread_team, threads_for
 from cachekit.kernels.interface import (
     DTYPES,
@@ -28,8 +27,6 @@ MAX_ROWS = 128  # beyond, torch's BLAS is as fast
 _ROWS_A_MATRIX = 48  # on average. Beyond, a BLAS is faster than the grouped kernel
 _WEIGHTS_A_THREAD = 8192
 _SKYLAKES = ("skylake-avx512", "cascadelake")
-_NOT_WIDENED = 8  # rows up to which converting a matrix costs more than it saves
-_PIECE = 1 << 21  # numbers of a matrix that exist in float32 at a time
 
 
 def linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
@@ -170,9 +167,9 @@ class _ByKernel(Products):
 
 class _Widened(Products):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in WIDENED and _may_replace():
+        if func in widening.WIDENED and _may_replace():
             output = _by_kernel(func, args, kwargs) if func in BY_KERNEL else None
-            if output is not None or (output := widened(func, args, kwargs or {})) is not None:
+            if output is not None or (output := widening.widened(func, args, kwargs or {})) is not None:
                 return output
         return func(*args, **kwargs) if kwargs else func(*args)
 
@@ -195,11 +192,12 @@ def kernel_pays(dtype: torch.dtype, rows: int) -> bool:
     """Where the kernel was measured to beat torch, whose BLAS has no tuned small products for AMD Zen."""
     if rows > MAX_ROWS or compiler.switched_off():
         return False
-    if rows > FEW_ROWS and dtype.itemsize < 4 and not is_emulated(dtype):  # torch has instructions that it lacks
+    is_emulated = widening.is_emulated(dtype)
+    if rows > FEW_ROWS and dtype.itemsize < 4 and not is_emulated:  # torch has instructions that it lacks
         return False
     if rows == torch.get_num_threads() == 1 and reads_one_stream(dtype):
         return False
-    return processor().startswith("znver") or is_emulated(dtype) or (4 <= rows <= FEW_ROWS and processor() in _SKYLAKES)
+    return processor().startswith("znver") or is_emulated or (4 <= rows <= FEW_ROWS and processor() in _SKYLAKES)
 
 
 def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> AbstractContextManager[Any]:
@@ -209,120 +207,6 @@ def fast_products(device: torch.device, dtype: torch.dtype, rows: int) -> Abstra
     """
     if device.type != "cpu" or isinstance(torch.overrides._get_current_function_mode(), Products):
         return nullcontext()
-    if rows > FEW_ROWS and is_emulated(dtype):
+    if rows > FEW_ROWS and widening.is_emulated(dtype):
         return _Widened()
     return _ByKernel() if kernel_pays(dtype, rows) else nullcontext()
-
-
-# On a processor with no arithmetic for 16-bit floats, torch converts each number every time it is used. That takes 5 to
-# 20 times as long as converting it once, so these products are widened to float32.
-
-
-@cache
-def is_emulated(dtype: torch.dtype) -> bool:
-    """Whether torch has to emulate products in this dtype. Only x86 has been measured."""
-    if dtype not in (torch.bfloat16, torch.float16) or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return False
-    if dtype is torch.bfloat16:
-        return not torch.cpu._is_avx512_bf16_supported()
-    return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported())
-
-
-def _widened_linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
-    return _matmul(input, weight.T, bias) if _alike(input, weight) and weight.ndim == 2 else None
-
-
-def _addmm(bias: Any, input: Any, matrix: Any) -> torch.Tensor | None:
-    return _matmul(input, matrix, bias) if _alike(bias, input, matrix) and input.ndim == matrix.ndim == 2 else None
-
-
-def _bmm(left: Any, right: Any) -> torch.Tensor | None:
-    return _matmul(left, right) if _alike(left, right) and left.ndim == right.ndim == 3 else None
-
-
-def _matmul(left: Any, right: Any, bias: Any = None) -> torch.Tensor | None:
-    if not (
-        _alike(left, right)
-        and min(left.ndim, right.ndim) >= 2
-        and left.shape[-1] == right.shape[-2]
-        and (right.ndim == 2 or left.shape[:-2] == right.shape[:-2])
-        and (bias is None or (_alike(left, bias) and bias.shape == right.shape[1:]))
-        and left.shape[0 if right.ndim == 2 else -2 : -1].numel() > _NOT_WIDENED
-    ):
-        return None
-    output = left.new_empty(*left.shape[:-1], right.shape[-1])
-    _multiply(left, right, bias, output)
-    return output
-
-
-def _experts(input: Any, matrices: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
-    """Each matrix multiplies the rows up to its entry in `offs`."""
-    if not (
-        _alike(input, matrices)
-        and bias is out_dtype is None
-        and offs is not None
-        and (input.ndim, matrices.shape[:-1]) == (2, (*offs.shape, input.shape[-1]))
-        and len(input) > _NOT_WIDENED
-    ):
-        return None
-    output = input.new_zeros(len(input), matrices.shape[2])
-    for matrix, (start, stop) in zip(matrices, pairwise([0, *offs.tolist()]), strict=True):
-        if stop - start > _NOT_WIDENED:
-            _multiply(input[start:stop], matrix, None, output[start:stop])
-        elif stop > start:
-            output[start:stop] = input[start:stop] @ matrix
-    return output
-
-
-def _convolved(function: Any, input: Any, weight: Any, bias: Any = None, *args: Any, **options: Any) -> Any:
-    """Along one axis, as before a recurrent layer. torch would take such channels one by one."""
-    if not (_alike(input, weight) and weight.ndim == 3 and (bias is None or _alike(input, bias))):
-        return None
-    wide = input.float(), weight.float(), None if bias is None else bias.float()
-    return function(*wide, *args, **options).to(input.dtype)
-
-
-def _alike(*tensors: Any) -> bool:
-    for tensor in tensors:
-        if not (type(tensor) in PLAIN and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested):
-            return False
-    return all(tensor.dtype is tensors[0].dtype for tensor in tensors) and is_emulated(tensors[0].dtype)
-
-
-def _multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, output: torch.Tensor) -> None:
-    if right.ndim == 2:
-        left, step = left.float(), max(_PIECE // max(len(right), 1), 1)
-        for start in range(0, right.shape[1], step):
-            own = slice(start, start + step)
-            output[..., own] = F.linear(left, right[:, own].T.float(), None if bias is None else bias[own].float())
-    elif max(left.numel(), right.numel(), output.numel()) > _PIECE:
-        for own_left, own_right, own_output in zip(left, right, output, strict=True):
-            _multiply(own_left, own_right, None, own_output)
-    else:
-        output.copy_(left.float() @ right.float())
-
-
-# Each returns None for a call that it leaves to torch.
-WIDENED: dict[Any, Callable[..., torch.Tensor | None]] = {
-    F.linear: _widened_linear,
-    torch.addmm: _addmm,
-    torch.bmm: _bmm,
-    torch.matmul: _matmul,
-    torch.Tensor.matmul: _matmul,
-    torch._grouped_mm: _experts,
-    torch.conv1d: partial(_convolved, torch.conv1d),
-    torch.convolution: partial(_convolved, torch.convolution),
-}
-
-
-def widened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """What `function`, one of `WIDENED`, returns for these arguments. None if torch should compute it."""
-    if function in (torch.conv1d, torch.convolution):
-        served = bool(args)
-    elif function is torch._grouped_mm:
-        served = len(args) >= 2
-    else:  # not with `out`, `alpha` and the like
-        served = len(args) == 2 + (function is torch.addmm) and not kwargs
-        served |= function is F.linear and len(args) >= 2 and kwargs.keys() <= {"bias"}
-    require_storage(*args, *kwargs.values())
-    return WIDENED[function](*args, **kwargs) if served else None

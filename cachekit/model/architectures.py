@@ -30,6 +30,8 @@ class Traits:
     no_rollback: bool = False
     # Without position_ids it numbers each forward's tokens from 0, whatever the cache holds.
     restarts_positions: bool = False
+    # The config's name for its number of positions.
+    context_field: str = "max_position_embeddings"
     # Positions start after the pad token's id.
     positions_after_pad: bool = False
     # Why its step cannot run with the position in a tensor, as a compiled or replayed step must.
@@ -94,6 +96,7 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("gpt_neo", {"no_graph": "it applies its window from the number of keys"}),
     ("ctrl mllama_text_model", {"no_graph": "torch.compile cannot trace it"}),
     ("jetmoe phimoe xglm xmod", {"no_capture": True}),
+    ("mpt", {"context_field": "max_seq_len"}),
     ("gpt_neo mpt xglm", {"replays_padded": True}),
     ("bigbird_pegasus", {"causal_by_mask": True}),
     ("paligemma", {"first_position": 1, "types_mark_prefix": True}),

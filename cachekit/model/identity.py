@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -221,19 +221,24 @@ class Watch:
             if part in new:
                 self._passing.update(part.facts if repacks(module) else filter(_SET_BY_FORWARDS.search, part.facts))
 
-    def own_forward(self) -> AbstractContextManager[None]:
-        """Other libraries' modules, and hooks, may keep notes or tables on the model."""
+    def own_forward(self, is_fresh: Callable[[], bool] = bool) -> AbstractContextManager[None]:
+        """Other libraries' modules, and hooks, may keep notes or tables on the model.
+
+        `is_fresh` tells, before the forward and after it, whether none of them has run since the last read.
+        """
         can_change = self.latest.foreign or self.walk.may_change_itself or self.walk.adapted
-        return self._noting_changes() if can_change else nullcontext()
+        if not can_change:
+            return nullcontext()
+        return self._noting_changes(lambda: self.latest if is_fresh() else self.read())
 
     @contextmanager
-    def _noting_changes(self) -> Iterator[None]:
-        before = self.read() if self.latest.foreign or self.walk.may_change_itself else None
+    def _noting_changes(self, now: Callable[[], Version]) -> Iterator[None]:
+        before = now() if self.latest.foreign or self.walk.may_change_itself else None
         adapted = [] if self.latest.foreign else self.walk.adapted
         switches = list(map(dict_version, adapted))
         yield
         self.was_switched |= switches != list(map(dict_version, adapted))
-        if before is not None and (after := self.read()) is not before:
+        if before is not None and (after := now()) is not before:
             changed = changed_names(before.facts, after.facts) + changed_names(before.marks, after.marks)
             self._passing.update(name for name in changed if name not in (WEIGHTS, "adapter"))
             if notes := self.walk.only_foreign.intersection(changed):

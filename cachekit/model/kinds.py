@@ -76,8 +76,7 @@ def decoder_of(config: Any) -> Any:
 
 
 def context_of(config: Any) -> int | None:
-    name = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
-    context = getattr(decoder_of(config), name, None)
+    context = getattr(decoder_of(config), traits_of(config).context_field, None)
     return context if isinstance(context, int) and context > 0 else None
 
 

@@ -218,7 +218,8 @@ class Walk:
 
         def seen() -> list[Any]:
             found = list(starmap(getitem, tensors))
-            return [*map(type, map(call, refs)), *chain(*[map(part, found) for part in _PLACE])]
+            with torch._C.DisableTorchFunction():
+                return [*map(type, map(call, refs)), *chain(*[map(part, found) for part in _PLACE])]
 
         before = seen()
         return lambda: sentry.is_quiet and seen() == before

@@ -148,7 +148,8 @@ class StandIn:
             return self._model(**inputs)
         if self._is_steady:
             return self._step(served, served.cache.core.contents, inputs["input_ids"], inputs["cache"])
-        served.check_model()
+        if not (self._is_unobserved and served.needs_no_watch and self._is_plain and self._drafts is None):
+            served.check_model()
         if not self._is_plain:
             return served.forward(inputs, None)
         given = {name: value for name, value in inputs.items() if value is not None and value is not False}

@@ -6,7 +6,7 @@ import torch
 import cachekit
 from cachekit.attention.exact import Weighting
 from cachekit.hf.routing import attend
-from cachekit.kernels import products
+from cachekit.kernels import products, widening
 from cachekit.memory import blocks
 from cachekit.model.storage import require_storage
 from cachekit.plan.packing import Packing
@@ -36,7 +36,7 @@ def test_products(free, rows, which):
     with refused():
         products.linear(*given)
     with refused():
-        products.widened(torch.nn.functional.linear, given[:2], {"bias": given[2]})
+        widening.widened(torch.nn.functional.linear, given[:2], {"bias": given[2]})
 
 
 @pytest.mark.parametrize("which", ["query", "keys", "values", "mask", "bias", "sinks"])

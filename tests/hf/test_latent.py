@@ -13,7 +13,7 @@ from cachekit.hf import latent
 from cachekit.plan.packing import Packing
 from tests import zoo
 from tests.attention.test_attention import written_out
-from tests.helpers import assert_right, left_padded, tokens
+from tests.helpers import assert_right, forwards, left_padded, tokens
 from tests.memory.stored import Stored
 from tests.shallow import shallow
 
@@ -102,3 +102,11 @@ def test_the_kernel_matches_float64(packing, widths, length, new, shown):
     kept, rotary = (own.nan_to_num() for own in span.ordered())
     expected = written_out(query, torch.cat([kept, rotary], 3), kept, Weighting(0.1, mask))
     torch.testing.assert_close(found.double(), expected, atol=1e-3 if packing else 1e-5, rtol=0)
+
+
+def test_long_rows_are_read_one_by_one_so_that_their_history_is_expanded_less_often():
+    model = zoo.tiny_model("deepseek_v3", num_hidden_layers=1, max_position_embeddings=1024)
+    with forwards(model) as seen:
+        state = cachekit.prefill(model, tokens(3, 520))
+    assert seen == [(1, 512), (1, 8)] * 3
+    assert_right(model, state)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import cachekit
 from cachekit.engine.runner import LEAST_PRODUCT
 from cachekit.graphs.compiled import speed_up_products
-from cachekit.kernels import compiler, products
+from cachekit.kernels import compiler, products, widening
 from cachekit.kernels.interface import LinearVariant
 from tests import zoo
 from tests.helpers import assert_right, close, options_for, tiny, tokens
@@ -84,7 +84,7 @@ def kernel_runs(monkeypatch):
         return lambda arguments: rows.append(variant.rows or "many") or compiler.kernel_for(variant)(arguments)
 
     monkeypatch.setattr(products, "processor", lambda: "znver3")
-    monkeypatch.setattr(products, "is_emulated", lambda dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(widening, "is_emulated", lambda dtype: dtype.itemsize == 2)
     monkeypatch.setattr(products, "kernel_for", counting)
     monkeypatch.setattr("cachekit.engine.runner.LEAST_PRODUCT", 1)
     return rows

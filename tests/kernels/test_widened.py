@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cachekit
-from cachekit.kernels import products
+from cachekit.kernels import products, widening
 from tests.helpers import assert_as_near_as, oracle, tokens
 from tests.shallow import shallow
 
@@ -36,8 +36,8 @@ class Products(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def emulated(monkeypatch):
-    monkeypatch.setattr(products, "is_emulated", lambda dtype: dtype.itemsize == 2)
-    monkeypatch.setattr(products, "_PIECE", 500)
+    monkeypatch.setattr(widening, "is_emulated", lambda dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(widening, "_PIECE", 500)
     monkeypatch.setattr(products, "_ROWS_A_MATRIX", 4)
 
 

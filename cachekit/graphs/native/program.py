@@ -16,7 +16,8 @@ from cachekit.graphs.native.calls import strides_over, touched_by
 from cachekit.graphs.recorder import Buffer, Launch, Operation, Pause, View, aten, views_in
 from cachekit.kernels import compiler
 from cachekit.kernels.interface import MOST_WORDS, PlayerVariant
-from cachekit.kernels.products import BY_KERNEL, kernel_pays, linear_by_kernel, widened
+from cachekit.kernels.products import BY_KERNEL, kernel_pays, linear_by_kernel
+from cachekit.kernels.widening import widened
 from cachekit.model.storage import require_storage
 
 _ALIGNMENT = 64
