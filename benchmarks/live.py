@@ -111,6 +111,7 @@ def adapters(model, tokens):
 
 def own_loop(model, tokens):
     compiled = torch.compile(model, fullgraph=True)
+    compiled.lease = cachekit.prepare_cache(model)  # or cachekit's wrappers would come and go, and force a new graph
 
     @torch.no_grad()
     def loop(new_cache, seed):

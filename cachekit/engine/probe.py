@@ -13,6 +13,7 @@ from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import Prompt, Source, rows_of
 
 _LENGTH = 6
+_COARSE = 0.15  # in half precision, where rounding alone moves the logits of SmolLM2-135M by 5%
 
 
 def check_per_token(profile: Profile) -> None:
@@ -34,7 +35,7 @@ def check_per_token(profile: Profile) -> None:
     ends = [_LENGTH - 1 if profile.traits.cold_scan == "refuse" else 1, _LENGTH - 1]
     apart = torch.cat([_logits(profile, prompt.select([row]), [end, _LENGTH]) for row, end in enumerate(ends)])
     error = float(((apart - together).norm(dim=2) / together.norm(dim=2)).max())
-    if not error <= (0.05 if profile.dtype.itemsize < 4 or torch._C._is_any_autocast_enabled() else 0.001):
+    if not error <= (_COARSE if profile.dtype.itemsize < 4 or torch._C._is_any_autocast_enabled() else 0.001):
         raise CacheError(
             f"per_token does not hold for this model, which has {profile.foreign[0].what}: two rows differ by "
             f"{error:.1%} when they are fed apart and in pieces. Make that code ignore a token's row and its place "

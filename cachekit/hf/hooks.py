@@ -102,6 +102,8 @@ class Lease:
 
 
 def _lapse() -> None:
+    if torch._guards.CompileContext.try_get():  # a garbage collection within torch.compile, which has traced the hooks
+        return
     with _lock:
         for hook in () if list(_leases) else (*_HOOKS, *_in_models.values()):
             hook.remove()

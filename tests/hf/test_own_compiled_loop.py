@@ -1,12 +1,15 @@
 """The caller's loop over `torch.compile(model, fullgraph=True)`, on a GPU if there is one."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 
 import cachekit
+from cachekit.hf import hooks
 from tests.helpers import Counting, close, left_padded, oracle, tokens
 from tests.shallow import shallow
 
@@ -68,3 +71,17 @@ def test_layers_may_be_compiled_one_by_one():
     for layer in model.model.layers:
         layer.compile(backend="eager", fullgraph=True)
     follow(model, plain, cache, ids, 3)
+
+
+def test_the_last_cache_may_be_collected_while_a_graph_is_made(monkeypatch):
+    monkeypatch.setattr(hooks, "_leases", weakref.WeakSet())  # without those of other tests
+    model, ids = copy.deepcopy(shallow("llama")).to(DEVICE), tokens(1, 3).to(DEVICE)
+    caches = [cachekit.prepare_cache(model)]
+
+    def backend(graph, inputs):
+        caches.clear()
+        gc.collect()
+        return graph
+
+    close(torch.compile(model, backend=backend)(ids, use_cache=False).logits[:, -1], oracle(model, ids))
+    assert not caches and all(hook.installed for hook in hooks._HOOKS)

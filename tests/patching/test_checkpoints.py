@@ -77,3 +77,16 @@ def test_whisper_transcribes_as_stock_does():
     times = model.generate(**inputs, **words)["token_timestamps"]
     with served():
         assert model.generate(**inputs, **words)["token_timestamps"].equal(times) and times.max() > 0
+
+
+def test_per_token_tells_the_rounding_of_bfloat16_from_a_false_word():
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
+    layer, vector = model.model.layers[15], torch.linspace(-1, 1, model.config.hidden_size).bfloat16()
+
+    def at_the_last_token(module, args, output):
+        output[:, -1] += 5 * vector
+
+    with layer.register_forward_hook(lambda module, args, output: output + vector), cachekit.per_token(model):
+        pass
+    with layer.register_forward_hook(at_the_last_token), pytest.raises(cachekit.CacheError, match="does not hold"):
+        cachekit.per_token(model)
