@@ -116,7 +116,7 @@ def logits_along(model, row, first=0, near=None):
 
     Packed caches may have computed a token more than once, with other roundings. The last counts, or that `near` these.
     """
-    row = row.to(model.device)
+    row = row if model.device.type == "meta" else row.to(model.device)  # offloaded
     exact = model(row[None], use_cache=False).logits[0, first:].float()
     return rounding.chosen(exact, rounding.possible_logits(model, row, first), near)
 
@@ -142,6 +142,7 @@ def assert_right(model, state, tolerance=1e-3):
 
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+LEFT_TO_STOCK = {"output_hidden_states": True, "prefill_chunk_size": 999}
 FIVE = {"max_new_tokens": 5, **LOGITS}
 
 

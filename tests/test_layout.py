@@ -52,10 +52,9 @@ def test_no_folder_uses_anothers_private_members():
                     homes.setdefault(name, set()).add(folder(path))
                 else:
                     uses.append((name, path))
-    # The stand-in has methods that transformers calls by their names.
-    ours = [
-        (name, path) for name, path in uses if name in homes and name not in ("_model", "_modules", "_reorder_cache")
-    ]
+    # cachekit also defines some that transformers and torch call by their names.
+    theirs = ("_model", "_modules", "_reorder_cache", "_call_impl")
+    ours = [(name, path) for name, path in uses if name in homes and name not in theirs]
     assert not [(name, str(path)) for name, path in ours if folder(path) not in homes[name]]
     assert len(ours) < 80
 

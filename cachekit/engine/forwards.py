@@ -8,7 +8,13 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 
-from cachekit.engine.chunks import chunk_ends, gains_from_padding, rows_in_a_chunk, scored_tokens, tokens_worth_a_forward
+from cachekit.engine.chunks import (
+    chunk_ends,
+    gains_from_padding,
+    rows_in_a_chunk,
+    scored_tokens,
+    tokens_worth_a_forward,
+)
 from cachekit.engine.regime import can_stop, check_one_regime, in_lockstep, regime_of, regimes, restarted
 from cachekit.engine.runner import Batch, Runner
 from cachekit.engine.tree import Tree
@@ -65,7 +71,9 @@ class ForwardPlanner:
         self.takes_padding = not (profile.why_no_padding(width) or (self.has_stock_layers and prompt is None))
         # transformers' own layers are to store a prompt's padding too.
         stores_padding = self.has_stock_layers and self.takes_padding and any(row.total < width for row in rows)
-        self.padded_length = width if stores_padding else 0
+        # Hooks and hidden states are to have the columns in which all rows are padded.
+        is_watched = self.lockstep and bool(profile.foreign or runner.output_flags) and runner.chunk is None
+        self.padded_length = width if stores_padding or (is_watched and self.takes_padding) else 0
         self.keeps_checkpoints, self.marks = marks is not None, None if self.lockstep or stores_padding else marks
         if prompt:
             self._restart_together(prompt, max(own.length for own in sequences))

@@ -35,6 +35,11 @@ def adapters_of(parts: list[ModulePart]) -> Adapters:
         "the model has no LoRA adapter": not layers,
         "an adapter is merged into the weights": any(each.get("merged_adapters") for each in own),
         "a LoRA layer's forward is replaced": any("forward" in each for each in own),
+        "it has trainable tokens, or other parts of an adapter that cannot go by row": any(
+            "_disable_adapters" in part.attributes
+            and {"lora_A", "modules_to_save"}.isdisjoint(part.attributes["_modules"])
+            for part in parts
+        ),
         "its layers have different adapters active": len(active) > 1,
         "it has adapters other than plain LoRA or DoRA": any(
             not code.is_hook for part in layers for code in part.foreign

@@ -84,7 +84,7 @@ class Walk:
         self._sentry.include(part.sentry for part in self._parts)
         self.may_change_itself = any(map(_may_change_itself, self.classes))
         self._outline = self._without_tensors(model, [hook for hooks in global_hooks for hook in hooks.values()])
-        self._shared, self._guards = [*configs, *self.classes.values(), *self.functions], dict[Any, Any]()
+        self._shared, self._tests = [*configs, *self.classes.values(), *self.functions], dict[Any, Any]()
         self._list_tensors()
         self._seen = _Seen([], [], [], [], [], True, self._outline)
 
@@ -197,7 +197,7 @@ class Walk:
     def guards(self, owner: object, groups: list[set[int]]) -> list[Callable[[], bool]]:
         """For each group of modules, by their places: a quick test that nothing which they run on has changed."""
         version = self._seen.version
-        if (known := self._guards.get(id(owner))) is None or known[0] is not owner or known[1] is not version:
+        if (known := self._tests.get(id(owner))) is None or known[0] is not owner or known[1] is not version:
             called = set().union(*groups)
             places = {part.path: place for place, part in enumerate(self.modules)}
             readers: dict[int, int] = {}  # a module that is never called is read by the nearest above it that is
@@ -205,7 +205,7 @@ class Walk:
                 parent = places.get(part.path.rpartition(".")[0], 0)
                 readers[place] = place if place in called or not place else readers[parent]
             guards = [self._guard([place for place, reader in readers.items() if reader in own]) for own in groups]
-            known = self._guards[id(owner)] = owner, version, guards
+            known = self._tests[id(owner)] = owner, version, guards
         return known[2]
 
     def _guard(self, places: list[int]) -> Callable[[], bool]:
@@ -223,6 +223,26 @@ class Walk:
 
         before = seen()
         return lambda: sentry.is_quiet and seen() == before
+
+    def writes_from_now(self) -> Callable[[set[int]], bool]:
+        """Gives a test of whether the modules at some places have had a tensor written to since the last version."""
+        seen = self._seen
+
+        def has_written(places: set[int]) -> bool:
+            homes = {
+                id(self.modules[place].attributes[name]) for place in places for name in ("_parameters", "_buffers")
+            }
+            writes = iter(seen.writes)
+            for index, (home, key) in enumerate(zip(self._homes, self._keys, strict=True)):
+                count, tensor = next(writes) if seen.counts_writes[index] else None, home.get(key)
+                is_same = id(home) in homes and _is_there(tensor) and tensor.data_ptr() == seen.addresses[index][0]
+                if is_same and (
+                    (count is not None and count != tensor._version) or _glimpse(tensor).raw != seen.starts[index]
+                ):
+                    return True
+            return False
+
+        return has_written
 
     def tensors(self, name: str) -> list[torch.Tensor]:
         """Each once. accelerate makes new stand-ins on the meta device in each forward, and those are left out."""

@@ -8,7 +8,7 @@ import transformers
 import cachekit
 from cachekit import CacheError
 from tests import media_zoo, rounding, zoo
-from tests.helpers import FIVE, Counting, close, left_padded, options_for, served, tokens, watching
+from tests.helpers import FIVE, LEFT_TO_STOCK, Counting, close, left_padded, options_for, served, tokens, watching
 
 every_model = pytest.mark.parametrize("name", ["bart", "t5", "whisper"])
 special = cache(media_zoo.tiny_model)
@@ -129,7 +129,7 @@ def test_after_a_call_left_to_stock_a_whole_prompt_starts_anew(name, seed):
     model = special(name)
     cache, inputs = cachekit.prepare_cache(model), inputs_for(model, seed)
     with cachekit.patch() as patch:
-        ids = model.generate(**inputs_for(model), cache=cache, max_new_tokens=4, output_hidden_states=True)
+        ids = model.generate(**inputs_for(model), cache=cache, max_new_tokens=4, **LEFT_TO_STOCK)
         if seed:
             more = {"decoder_input_ids": ids[:, -1:], "decoder_attention_mask": torch.ones_like(ids)}
             with pytest.raises(CacheError, match="encoder's input has changed"):

@@ -46,7 +46,7 @@ def as_stock(model, **arguments):
         ("llama", {"num_beams": 2}),
         ("llama", {"do_sample": True, "num_return_sequences": 2}),
         ("llama", {"output_hidden_states": [1, -1]}),
-        ("gemma2", {}),
+        ("gemma2", {"attention_mask": left_padded(9, 2, 3)}),
         ("falcon_h1", {}),
     ],
 )

@@ -117,6 +117,14 @@ def test_an_encoder_runs_under_the_requests_adapter():
         close(torch.tensor(request.logprobs), logits.log_softmax(1)[range(5), request.tokens])
 
 
+def test_trainable_tokens_are_never_those_of_another_adapter():
+    model = adapted(trainable_token_indices=PROMPT[:3], task_type="CAUSAL_LM")
+    with pytest.raises(CacheError, match="trainable tokens"):
+        batcher_for(model).add(PROMPT, adapter="second")
+    call = as_stock(partial(model.generate, input_ids=torch.tensor([PROMPT]), adapter_names=["second"], **FIVE))
+    assert "trainable tokens" in call.reason
+
+
 def test_an_adapter_that_cannot_serve_is_refused():
     model = adapted()
     for given, prompt, name, cause in [

@@ -16,7 +16,7 @@ def work(folder):
     for length in (40, 43):
         found = model.generate(torch.arange(3, 3 + length)[None], max_new_tokens=1, return_dict_in_generate=True)
     print(found.cache.plan.packing.key_bits)
-    model.generate(torch.tensor([[3]]), max_new_tokens=1, output_hidden_states=True)
+    model.generate(torch.tensor([[3]]), max_new_tokens=1, use_cache=False)
 
 if __name__ == "__main__":
     (child := multiprocessing.get_context("spawn").Process(target=work, args=sys.argv[1:])).start()

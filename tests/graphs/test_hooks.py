@@ -75,6 +75,29 @@ def with_kwargs(model, log):
     yield model.model.layers[0].input_layernorm.register_forward_pre_hook(hook, with_kwargs=True)
 
 
+def editing_an_earlier_weight_once(model, log):
+    def hook(module, args, output):
+        log.append(output)
+        if len(log) == 4:
+            model.model.layers[0].self_attn.v_proj.weight.mul_(3)
+            handle.remove()
+
+    yield (handle := model.model.layers[1].register_forward_hook(hook))
+
+
+def assigning_data(model, log):
+    def hook(module, args):
+        args[0].data = args[0].data * 2
+
+    yield model.model.layers[1].input_layernorm.register_forward_pre_hook(hook)
+
+
+def assigning_data_later(model, log):
+    layer = model.model.layers[1]
+    yield layer.register_forward_pre_hook(lambda module, args: log.append(args[0]))
+    yield layer.self_attn.o_proj.register_forward_hook(lambda *_: setattr(log[-1], "data", -log[-1]))
+
+
 REPLAYED = [
     *(collecting, counting, editing_in_place, replacing_an_input, editing_what_it_kept),
     *(returning_other_strides, writing_to_a_weight, with_kwargs),
@@ -155,12 +178,13 @@ def needed_by_the_forward(model, log):
 OTHERS = [
     *(changing_a_shape, changing_the_model, moving_a_weight, adding_a_hook, calling_the_model, pruned),
     *(seeing_the_cache, seeing_attention_weights, needed_by_the_forward),
+    *(editing_an_earlier_weight_once, assigning_data, assigning_data_later),
 ]
 
 
-def compare(hooks, name="llama", device="cpu", **options):
+def compare(hooks, name="llama", device="cpu", pads=(0, 3), **options):
     """Returns the report of the patched call."""
-    ids, mask, results = tokens(2, 9).to(device), left_padded(9, 0, 3).to(device), []
+    ids, mask, results = tokens(2, 9).to(device), left_padded(9, *pads).to(device), []
     for is_patched in (False, True):
         model, log = copy.deepcopy(shallow(name)).to(device), []
         with ExitStack() as stack:
@@ -187,12 +211,25 @@ def test_a_replay_calls_hooks_as_stock_does(hooks, unreplayed):
 
 @pytest.mark.parametrize("hooks", OTHERS)
 def test_a_step_that_no_graph_can_finish_calls_no_hook_twice(hooks, unreplayed):
-    assert compare(hooks).replayed < STEPS or hooks is calling_the_model
+    assert compare(hooks).replayed < STEPS or hooks in (calling_the_model, editing_an_earlier_weight_once)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "falcon_h1", "deepseek_v3"])
 def test_other_layers_and_beams(name):
     assert compare(collecting, name, num_beams=2).replayed == STEPS
+
+
+def test_a_step_whose_weights_are_gone_is_not_taken_again():
+    def hooks(model, log):
+        weight = model.model.layers[0].self_attn.v_proj.weight
+        yield at_the_fourth_call(model.model.layers[1].self_attn.v_proj, log, lambda out: (weight.neg_(), out[None])[1])
+
+    with pytest.raises(cachekit.CacheError, match="compile=False"):
+        compare(hooks)
+
+
+def test_hooks_see_the_columns_in_which_all_rows_are_padded():
+    compare(collecting, pads=(2, 3))
 
 
 def test_a_hook_inside_the_latents_fold_turns_it_off():

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import cachekit
@@ -109,6 +109,7 @@ def compare(model, store, call):
             start = {"input_ids": ids[:, :4], "attention_mask": mask[:, :4]}
             stocks["cache"] = transformers.DynamicCache(config=model.config)
             model(**start, **stocks, position_ids=(mask[:, :4].cumsum(1) - 1).clamp(min=0))
+            log.clear()
             ours["cache"] = cachekit.prefill(model, **start).cache
         log.clear()
         torch.manual_seed(0)
@@ -123,14 +124,17 @@ def compare(model, store, call):
     assert [own.shape for own in log] == [own.shape for own in stocks_log]
     if not call["pad"]:  # what padding holds means nothing
         list(map(close, log, stocks_log))
-    is_split = bool(ours) or bool(arguments.keys() & {"prompt_lookup_num_tokens"})
-    has_no_states = is_split and "output_hidden_states" in arguments
-    assert report.served == ((known or bool(ours)) and not has_no_states), report.reason
+    drafts, chunks = (name in arguments for name in ("prompt_lookup_num_tokens", "prefill_chunk_size"))
+    goes_to_stock = "output_hidden_states" in arguments and (bool(ours) or drafts or chunks)
+    goes_to_stock |= drafts and (call["code"] in HOOKS or "adapter_names" in arguments)
+    assert report.served == ((known or bool(ours)) and not goes_to_stock), report.reason
     assert report.prompt_tokens == report.reused + report.computed == mask.sum()
 
 
 def test_patched_generate_gives_stocks_logits(pytestconfig):
-    @settings(max_examples=6 * pytestconfig.getoption("--examples"))
+    examples = pytestconfig.getoption("--examples")
+
+    @settings(max_examples=6 * examples, phases=tuple(Phase) if examples > 4 else [Phase.generate])  # shrinking is slow
     @given(st.sampled_from(MODELS), st.sampled_from([24, 128, 3000]), st.lists(calls, min_size=2, max_size=4))
     def check(name, vocab, conversation):
         store = cachekit.PrefixCache(10**8)

@@ -78,9 +78,7 @@ def test_streamers_scores_and_embeddings():
     assert runs[1][1:] == runs[0][1:]
 
 
-@pytest.mark.parametrize(
-    "options", [lambda: {"use_cache": False}, lambda: {"cache": DynamicCache()}, lambda: {"output_hidden_states": True}]
-)
+@pytest.mark.parametrize("options", [lambda: {"use_cache": False}, lambda: {"cache": DynamicCache()}])
 def test_what_is_not_served_goes_to_stock(options):
     with cachekit.patch():
         found = generate(tiny("llama"), return_dict_in_generate=True, **options())

@@ -57,7 +57,7 @@ def test_counts_are_of_real_tokens_and_add_up():
     [
         ("llama", lambda: {"use_cache": False}, "use_cache=False"),
         ("llama", lambda: {"cache": transformers.DynamicCache()}, "DynamicCache"),
-        ("llama", lambda: {"output_hidden_states": True}, "output_hidden_states"),
+        ("llama", lambda: {"output_hidden_states": True, "prefill_chunk_size": 4}, "output_hidden_states"),
         ("llama", lambda: {"position_ids": torch.arange(20).expand(2, -1)}, "position_ids"),
         ("llama", lambda: {"attention_mask": left_padded(20, 0, 20)}, "row of the prompt is empty"),
         ("roberta", dict, "numbers positions"),
@@ -115,7 +115,7 @@ def test_defaults_serve_calls_that_do_not_set_them():
 def test_a_default_that_cannot_be_honoured_warns_once():
     with cachekit.patch(**MEMORY["packed"]), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for options in ({"output_hidden_states": True}, {"output_hidden_states": True}, {"use_cache": False}):
+        for options in [{"output_hidden_states": True, "prefill_chunk_size": 99}] * 2 + [{"use_cache": False}]:
             close(tiny("llama").generate(IDS, **FIVE, **options).logits[0], oracle(tiny("llama"), IDS))
     (warning,) = caught
     assert "cache_implementation" in str(warning.message) and "output_hidden_states" in str(warning.message)

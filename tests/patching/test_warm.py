@@ -8,6 +8,7 @@ import torch
 import cachekit
 from cachekit import CacheError
 from tests.helpers import (
+    LEFT_TO_STOCK,
     LOGITS,
     close,
     every_kind,
@@ -129,7 +130,7 @@ def test_a_cache_that_transformers_filled_and_cachekit_did_not_see_serves_no_oth
     model = tiny("mistral")
     for continues in (True, False):
         cache = cachekit.prepare_cache(model)
-        first = model.generate(IDS[:, :30], cache=cache, max_new_tokens=3, num_beams=beams, output_hidden_states=True)
+        first = model.generate(IDS[:, :30], cache=cache, max_new_tokens=3, num_beams=beams, **LEFT_TO_STOCK)
         ids = torch.cat([first, IDS[:, :9]], 1) if continues else tokens(1, 42, seed=3)
         with forwards(model) as seen:
             result = model.generate(ids, cache=cache, max_new_tokens=1, **LOGITS)
