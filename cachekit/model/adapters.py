@@ -35,11 +35,7 @@ def adapters_of(parts: list[ModulePart]) -> Adapters:
         "the model has no LoRA adapter": not layers,
         "an adapter is merged into the weights": any(each.get("merged_adapters") for each in own),
         "a LoRA layer's forward is replaced": any("forward" in each for each in own),
-        "it has trainable tokens, or other parts of an adapter that cannot go by row": any(
-            "_disable_adapters" in part.attributes
-            and {"lora_A", "modules_to_save"}.isdisjoint(part.attributes["_modules"])
-            for part in parts
-        ),
+        "it has trainable tokens, or other parts that cannot go by row": any(map(_is_other_part, parts)),
         "its layers have different adapters active": len(active) > 1,
         "it has adapters other than plain LoRA or DoRA": any(
             not code.is_hook for part in layers for code in part.foreign
@@ -59,3 +55,8 @@ def adapters_of(parts: list[ModulePart]) -> Adapters:
 def _active(layer: dict[str, Any]) -> Names:
     names = layer.get("merged_adapters") or layer["_active_adapter"]
     return () if layer["_disable_adapters"] else (names,) if isinstance(names, str) else tuple(names)
+
+
+def _is_other_part(part: ModulePart) -> bool:
+    own = part.attributes
+    return "_disable_adapters" in own and {"lora_A", "modules_to_save"}.isdisjoint(own["_modules"])

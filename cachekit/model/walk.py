@@ -229,16 +229,15 @@ class Walk:
         seen = self._seen
 
         def has_written(places: set[int]) -> bool:
-            homes = {
-                id(self.modules[place].attributes[name]) for place in places for name in ("_parameters", "_buffers")
-            }
-            writes = iter(seen.writes)
+            own = [self.modules[place].attributes for place in places]
+            homes, writes = {id(each[name]) for each in own for name in ("_parameters", "_buffers")}, iter(seen.writes)
             for index, (home, key) in enumerate(zip(self._homes, self._keys, strict=True)):
-                count, tensor = next(writes) if seen.counts_writes[index] else None, home.get(key)
-                is_same = id(home) in homes and _is_there(tensor) and tensor.data_ptr() == seen.addresses[index][0]
-                if is_same and (
-                    (count is not None and count != tensor._version) or _glimpse(tensor).raw != seen.starts[index]
-                ):
+                count = next(writes) if seen.counts_writes[index] else None
+                if id(home) not in homes or not _is_there(home.get(key)):
+                    continue
+                is_same = (tensor := home[key]).data_ptr() == seen.addresses[index][0]
+                is_counted = is_same and count is not None and count != tensor._version
+                if is_counted or (is_same and _glimpse(tensor).raw != seen.starts[index]):
                     return True
             return False
 
