@@ -51,7 +51,9 @@ class Reuse:
         then, now = job.version, self.profile.watch.latest
         if job.started is not None or then is None or then is now:
             return None
-        has_its_adapter = then.adapter == now.adapter or (job.adapter and then.scales == now.scales)
+        # If its adapter is the active one both then and now, any difference lies in that adapter.
+        is_active = job.adapter and job.adapter.was_active and job.adapter.names == self.profile.adapters.active
+        has_its_adapter = then.adapter == now.adapter or (job.adapter and not is_active and then.scales == now.scales)
         if has_its_adapter and not (has_other_code(then, now) or self.profile.watch.has_other_strays(then)):
             return None
         return CacheError(

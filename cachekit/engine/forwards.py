@@ -72,7 +72,8 @@ class ForwardPlanner:
         # transformers' own layers are to store a prompt's padding too.
         stores_padding = self.has_stock_layers and self.takes_padding and any(row.total < width for row in rows)
         # Hooks and hidden states are to have the columns in which all rows are padded.
-        is_watched = self.lockstep and bool(profile.foreign or runner.output_flags) and runner.chunk is None
+        is_watched = self.lockstep and bool(profile.foreign or runner.output_flags)
+        is_watched &= width - max(row.total for row in rows) < (runner.chunk or width)  # no chunk is all padding
         self.padded_length = width if stores_padding or (is_watched and self.takes_padding) else 0
         self.keeps_checkpoints, self.marks = marks is not None, None if self.lockstep or stores_padding else marks
         if prompt:

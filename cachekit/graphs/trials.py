@@ -22,6 +22,7 @@ from cachekit.hf.flash import has_flash
 from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.products import Products, linear
 from cachekit.kernels.verdicts import Verdict, require_near
+from cachekit.model.storage import has_address
 from cachekit.model.walk import WEIGHTS
 
 _KEPT = 256  # verdicts for each model
@@ -134,7 +135,8 @@ def _is_steady(call: StepCall) -> bool:
         return False
     verdict = shared_verdict(call, "steady")
     if not (verdict.passed or verdict.skips()):
-        weights, state = {t.data_ptr() for t in (*call.model.parameters(), *call.model.buffers())}, random.getstate()
+        tensors = filter(has_address, (*call.model.parameters(), *call.model.buffers()))
+        weights, state = {own.data_ptr() for own in tensors}, random.getstate()
         with verdict.guard(), call.taken_back():
             with _Steady(weights):
                 call.eager()

@@ -137,7 +137,7 @@ def test_a_graph_is_dropped_when_weights_are_replaced(recorded, change):
     assert_right(model, state)
 
 
-def test_hooks_run_the_models_own_python(device):
+def test_a_hook_is_replayed_around_and_a_replaced_forward_is_not(device):
     model, seen = zoo.tiny_model("llama"), []
     steps(state := cachekit.prefill(model, tokens(1, 9)), 3)
     with model.model.layers[1].register_forward_hook(lambda *args: seen.append(1)):
@@ -145,7 +145,7 @@ def test_hooks_run_the_models_own_python(device):
     forward = model.lm_head.forward
     with mock.patch.object(model.lm_head, "forward", lambda hidden: seen.append(1) or forward(hidden)):
         steps(state, 2)
-    assert len(seen) == 4 and device.replays == 2
+    assert len(seen) == 4 and state.inner.engine.tally.replayed == 3
     with torch.enable_grad():  # a state records no gradient, so only a bare call can need one
         assert model(tokens(1, 1), cache=state.fork().cache).logits.requires_grad
 

@@ -280,12 +280,14 @@ def steered(model, by):
 def test_a_waiting_request_runs_as_it_was_added_or_fails(at_add, later):
     batcher = Batcher(model := lora(), max_new_tokens=3)
     with at_add(model):
-        early = batcher.add(ROW)
+        early, expected = batcher.add(ROW), greedy(model, IDS, 3)[0, 40:].tolist()
+        has_hooks = bool(Profile.for_state(model).foreign)
     with later(model):
         late = batcher.add(ROW)
         batcher.run()
         assert late.tokens == greedy(model, IDS, 3)[0, 40:].tolist()
-    assert early.tokens == [] and "changed between this request's add and its turn" in str(early.error)
+    assert early.tokens == ([] if has_hooks else expected)
+    assert ("changed between this request's add and its turn" in str(early.error)) == has_hooks
 
 
 def test_a_waiting_request_does_not_mind_an_adapter_that_is_loaded_or_was_active_meanwhile():
@@ -346,8 +348,9 @@ def test_a_replaced_function_or_method_is_foreign_code():
         setting(norm, "_norm", lambda _, x: x),
     ):
         with block, cachekit.patch() as patch:
-            model.generate(IDS, max_new_tokens=1)
-        assert "may depend on how it is fed" in patch.calls[-1].reason
+            model.generate(IDS, max_new_tokens=3)
+            assert Profile(model).foreign
+        assert not patch.calls[-1].replayed
 
 
 def test_an_unchanged_model_is_walked_once_and_its_copies_are_their_own():

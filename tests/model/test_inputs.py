@@ -49,7 +49,7 @@ def test_an_adapter_for_each_row_even_in_a_scope(options):
     with store.scope("a tenant"):
         for names in (["a", "b"], ["a"], ["b"], ["__base__"]):
             arguments = {"input_ids": IDS[:1].repeat(len(names), 1), "adapter_names": names, **options, **FIVE}
-            assert "PEFT's hook" in as_stock(lambda: model.generate(**arguments), prefix_cache=store).reason  # noqa: B023
+            assert as_stock(lambda: model.generate(**arguments), prefix_cache=store).served  # noqa: B023
 
 
 def test_a_warm_cache_does_not_answer_for_another_adapter():

@@ -196,7 +196,7 @@ def test_another_attention_function_is_honoured():
     list(decode(state := prefill(model, IDS, MASK), max_new_tokens=20))
     assert calls == [torch.Tensor] * 4 * 21  # beside foreign code, the last token is fed at once
     assert_right(model, state)
-    with pytest.raises(CacheError, match="neither sdpa nor eager"):
+    with pytest.raises(CacheError, match="not sdpa, eager or flash"):
         prefill(model, IDS, compile=True)
 
 
