@@ -64,7 +64,7 @@ def chunk_size(runner: Runner, rows: int) -> int | None:
 
 def rows_in_a_chunk(runner: Runner, rows: int, count: int) -> int:
     """Of rows that each lack `count` tokens. Latent attention expands a row's whole history for each chunk."""
-    is_latent = runner.device.type == "cpu" and getattr(runner.profile.decoder, "kv_lora_rank", None)
+    is_latent = runner.device.type == "cpu" and vars(runner.profile.decoder).get("kv_lora_rank")
     is_split = is_latent and count > _SMALLEST_CHUNK and chunk_size(runner, 1) == _CPU_CHUNK
     return max(_CPU_CHUNK // count, 1) if is_split else rows
 

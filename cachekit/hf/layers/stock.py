@@ -28,6 +28,9 @@ class EmptyLayer(Layer, DummyLayer):
         Layer.__init__(self, spec, pager, index)
         DummyLayer.__init__(self)
 
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        """It has no past."""
+
 
 class StockPart(Part):
     """The batched tensors among a stock layer's attributes, also those inside a dict."""
