@@ -1,7 +1,9 @@
 import gc
 import os
+import re
 import sys
 from functools import cache
+from pathlib import Path
 
 os.environ["CACHEKIT_CHECK_ADDRESSES"] = "1"
 
@@ -73,6 +75,14 @@ def registers(request, monkeypatch, tmp_path):
     compiler.kernel_for.cache_clear()
     yield
     compiler.kernel_for.cache_clear()
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.args_source is config.ArgsSource.TESTPATHS:
+        lines = Path(__file__).with_name("costly.txt").read_text().splitlines()
+        costly = re.compile("|".join(line for line in lines if not line.startswith("#")))
+        config.hook.pytest_deselected(items=[item for item in items if costly.search(item.nodeid)])
+        items[:] = [item for item in items if not costly.search(item.nodeid)]
 
 
 def pytest_sessionfinish():
