@@ -78,12 +78,15 @@ def by_cachekit(*args, **options):
         return by_transformers(*args, **options)
 
 
-def with_a_lora(name):
-    """Of rank 16, on all linear layers, and in float32, as PEFT makes one."""
+def with_loras(model, count=1):
+    """Named "0", "1" and so on. Of rank 16, on all linear layers, and in float32, as PEFT makes them."""
     import peft
 
-    options = peft.LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
-    return peft.get_peft_model(load(name), options).eval().get_base_model()
+    options = partial(peft.LoraConfig, r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, options(), "0")
+    for number in range(1, count):
+        model.add_adapter(str(number), options())
+    return model.eval()
 
 
 def by_llama_cpp(complete, ids, case):
@@ -194,7 +197,7 @@ def measure(name: Model, workload: Workload, case: Case):
     }
     if case.variants:
         ways["cachekit sampled"] = partial(ways["cachekit"], **SAMPLED)
-        ways["cachekit LoRA"] = partial(by_cachekit, with_a_lora(name), inputs, case)
+        ways["cachekit LoRA"] = partial(by_cachekit, with_loras(load(name)).get_base_model(), inputs, case)
     if case.quantized:
         ways["cachekit 4-bit"] = partial(ways["cachekit"], cache_implementation="quantized")
     with TemporaryDirectory() as folder, ExitStack() as stack:

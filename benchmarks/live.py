@@ -17,7 +17,7 @@ import transformers
 from typer import Option
 
 import cachekit
-from benchmarks.engines import Case, by_cachekit, by_transformers
+from benchmarks.engines import Case, by_cachekit, by_transformers, with_loras
 from benchmarks.harness import generate, take_turns
 from cachekit.cli.bench.models import describe, load
 from cachekit.cli.bench.options import Only, Setup, Tokens, chosen
@@ -89,16 +89,10 @@ def steered_prompts(model, tokens):
 
 
 def adapters(model, tokens):
-    """Of rank 16, on all linear layers, and in float32, as PEFT makes them."""
-    import peft
-
-    options = partial(peft.LoraConfig, r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
-    model = peft.get_peft_model(copy.deepcopy(model), options(), "0")
-    for number in range(1, ADAPTERS):
-        model.add_adapter(str(number), options())
+    model = with_loras(copy.deepcopy(model), ADAPTERS)
 
     def requests(count, seed):
-        batcher = cachekit.Batcher(model.eval(), max_new_tokens=tokens, lookahead=False)
+        batcher = cachekit.Batcher(model, max_new_tokens=tokens, lookahead=False)
         added = [batcher.add(prompt(model, PROMPT, f"{seed} {n}")[0], adapter=str(n % count)) for n in range(REQUESTS)]
         batcher.run()
         assert all(len(request.tokens) == tokens for request in added)

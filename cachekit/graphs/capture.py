@@ -60,8 +60,8 @@ def capture_on_cuda(action: Action, device: torch.device) -> Launcher:
         torch.cuda.current_stream(device).synchronize()
         torch.cuda.empty_cache()  # a capture can neither use the allocator's idle memory nor free it
         try:
-            with _lasting_workspaces(graphs, device):
-                pieces = _recorded(action, graphs.stream, next(iter(graphs.living), None), device)
+            _keep_workspaces(graphs, device)
+            pieces = _recorded(action, graphs.stream, next(iter(graphs.living), None), device)
         except BaseException:
             graphs.start_anew()  # torch may go on counting the pool as being recorded into
             raise
@@ -101,8 +101,7 @@ def _recorded(action: Action, stream: Any, sibling: Any, device: torch.device) -
     return pieces
 
 
-@contextmanager
-def _lasting_workspaces(graphs: _Graphs, device: torch.device) -> Iterator[None]:
+def _keep_workspaces(graphs: _Graphs, device: torch.device) -> None:
     """Has cuBLAS take its workspaces for the stream from a pool that is never freed and holds nothing else.
 
     A graph has their addresses and does not own them. `torch.compile` drops all workspaces when it captures, and newer
@@ -112,7 +111,6 @@ def _lasting_workspaces(graphs: _Graphs, device: torch.device) -> Iterator[None]
     is_first, graphs.stream = graphs.stream is None, graphs.stream or torch.cuda.Stream(device)
     (keeper,) = _recorded(multiply, graphs.stream, None if is_first else graphs.keepers[-1], device)
     graphs.keepers += [keeper] * is_first
-    yield
 
 
 def _multiply(device: torch.device) -> None:
