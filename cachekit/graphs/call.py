@@ -179,6 +179,11 @@ class StepCall:
         with self.taken_back():
             return self.eager().float()
 
+    def eager_cuts(self) -> list[Cut]:
+        cuts = self.cuts = list[Cut]()
+        self.eager_logits()
+        return cuts.copy()
+
     def require_near(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
         """For what a compiler or a driver has built. Only its logits can be seen, with all layers' rounding in them."""
         found, expected = (t.where(expected.isfinite(), 0) for t in (logits[:, -expected.shape[1] :].float(), expected))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from cachekit.errors import Unrecordable
@@ -58,6 +59,7 @@ class Cut:
     given: Form
     result: Form
     following: set[int] = field(compare=False, repr=False)  # the modules that run between this cut and the next
+    held: list[int] = field(compare=False, repr=False)  # the earlier cuts of whose tensors the forward still holds one
 
 
 # Takes a cut, the tensors that are given there and those that would go on, and returns those that do.
@@ -120,10 +122,11 @@ class Cutting(AtHooks):
         self.places, self.cuts = {id(module): place for place, module in enumerate(modules)}, cuts
         self._running: list[int] = []
         self._following: set[int] = set()
+        self._memory: list[list[StorageWeakRef]] = []  # of each cut's tensors
 
     def __call__(self, module: Any, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if not self._running:  # another forward
-            self._following = set()
+            self._following, self._memory = set(), []
         self._running.append(place := self.places.get(id(module), 0))
         self._following.add(place)
         try:
@@ -138,8 +141,10 @@ class Cutting(AtHooks):
             (form, tensors), (result, results) = taken_apart(given), taken_apart(going)
             if form is None or result is None or id(module) not in self.places or any(map(_repeats, tensors)):
                 raise Unrecordable("a hook is given more than tensors of its own")
+            held = [place for place, refs in enumerate(self._memory) if not all(ref.expired() for ref in refs)]
+            self._memory.append([StorageWeakRef(own.untyped_storage()) for own in tensors])
         self._following = set(self._running)
-        self.cuts.append(cut := Cut(self.places[id(module)], is_before, form, result, self._following))
+        self.cuts.append(cut := Cut(self.places[id(module)], is_before, form, result, self._following, held))
         listener = _listener.get()
         return result.filled(listener(cut, tensors, results)) if listener else going
 

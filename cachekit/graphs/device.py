@@ -101,18 +101,20 @@ class DeviceGraph:
 
     def _pause(self, hooks: HookCalls, lent: dict[int, Any], is_unbroken: Callable[[], bool], place: int) -> None:
         """Hooks get copies, which are theirs to keep. `lent` has the one for each of the graph's tensors, by its id."""
-        cut, shown, going = self._pauses[place]
-        for own in shown:
-            if id(own) not in lent or own._version != self._writes[id(own)]:  # the model may have written to it
-                lent[id(own)] = own, own.clone()
-        results = hooks(cut, [lent[id(own)][1] for own in shown])
+        _, shown, going = self._pauses[place]
+        lent.update({id(own): (own, own.clone()) for own in shown if id(own) not in lent})
+        given = [lent[id(own)][1] for own in shown]
+        in_use = set(map(id, given + hooks.held))
+        for own, copy in lent.values():
+            if id(copy) in in_use and own._version != self._writes[id(own)]:  # the model may have written to it
+                copy.data.copy_(own)
+        results = hooks(given)
         if not is_unbroken():
             raise Diverged
         lent.update({id(own): (own, result) for own, result in zip(going, results, strict=True)})
-        written = {id(tensor) for tensor, _ in hooks.done[-1].values}
-        for own, copy in lent.values():
-            if id(copy) in written:
-                own.data.copy_(copy)
+        in_use.update(map(id, results))
+        if pairs := [(own, copy) for own, copy in lent.values() if id(copy) in in_use]:
+            torch._foreach_copy_([own.data for own, _ in pairs], [copy for _, copy in pairs])
 
     def launch(self) -> None:
         """Replays the bare graph once, with its last inputs."""

@@ -1,7 +1,6 @@
 """Calls the hooks of a replayed step, and finishes the step eagerly if one does what the graph cannot follow."""
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from cachekit.model.frozen import Frozen
 from cachekit.model.identity import Watch
 from cachekit.model.walk import Version
 
-_WRITES, _ADDRESS = attrgetter("_version"), torch.Tensor.data_ptr
+_ADDRESS = torch.Tensor.data_ptr
 
 
 class Diverged(Exception):
@@ -36,36 +35,35 @@ class _Done(NamedTuple):
     cut: Cut
     given: Tensors
     result: Any
-    values: list[tuple[torch.Tensor, torch.Tensor]]  # each tensor that they may have written to, and a copy of it
+    tensors: Tensors  # those that were given or returned. A hook may keep any, and edit it at a later cut
+    values: list[tuple[torch.Tensor, torch.Tensor]]  # each tensor that the forward may go on to read, and a copy
 
 
 class HookCalls:
-    """Serves one step. Calling it with a cut and its tensors gives the tensors to go on with."""
+    """Serves one step, whose `cuts` an eager forward has met. Call it with each cut's tensors, for those that go on."""
 
     def __init__(self, watch: Watch, cuts: list[Cut]) -> None:
         self.watch, self.walk, self.version, self.cuts = watch, watch.walk, watch.latest, cuts
         self.done: list[_Done] = []
         self._tests = self.walk.guards(cuts, [cut.following for cut in cuts])
-        self._shown: Tensors = []  # a hook may keep any of these, and edit it at a later cut
-        self._writes: list[int] = []
-        self._addresses: list[int] = []
         self._has_written = self.walk.writes_from_now()
 
-    def __call__(self, cut: Cut, tensors: Tensors) -> Tensors:
+    @property
+    def held(self) -> Tensors:
+        """The tensors of earlier cuts in which an edit by the next hooks would matter to the forward."""
+        return [own for place in self.cuts[len(self.done)].held for own in self.done[place].tensors]
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        cut, held = self.cuts[len(self.done)], self.held
         module, given = self.walk.module_at(cut.module), cut.given.filled(tensors)
         hooks = around_the_cut(hooks_of(module, cut.is_before))[1]
-        inputs = tensors if cut.is_before else taken_apart(given[:2])[1]
-        addresses = self._addresses + list(map(_ADDRESS, inputs))
+        inputs = held + (tensors if cut.is_before else taken_apart(given[:2])[1])
+        addresses = list(map(_ADDRESS, inputs))
         result = (run_before if cut.is_before else run_after)(hooks, module, *given)
         form, results = taken_apart(result)
-        new = list({id(own): own for own in (*tensors, *results)}.values())
         # A graph would go on reading the old memory of a tensor whose `.data` has been assigned.
-        has_moved = addresses != list(map(_ADDRESS, (*self._shown, *inputs)))
-        moved = [own for own, old in zip(self._shown, addresses, strict=False) if has_moved and own.data_ptr() != old]
-        self.done.append(_Done(cut, tensors, result, [(own, own.clone()) for own in (*self._edited(), *moved, *new)]))
-        self._shown += (new := [own for own in new if not own.is_inference()])
-        self._writes += map(_WRITES, new)
-        self._addresses += map(_ADDRESS, new)
+        has_moved = addresses != list(map(_ADDRESS, inputs))
+        self.done.append(_Done(cut, tensors, result, tensors + results, _with_copies(held + tensors + results)))
         if has_moved or form != cut.result:
             raise Diverged
         # After the last hook the whole model is read, so that nobody need read it again for this step.
@@ -73,13 +71,6 @@ class HookCalls:
         if not (is_unchanged or self._tests[len(self.done) - 1]() or self._has_same_graph()):
             raise Diverged
         return results
-
-    def _edited(self) -> Tensors:
-        """Since the last cut."""
-        before, self._writes = self._writes, list(map(_WRITES, self._shown))
-        if before == self._writes:
-            return []
-        return [own for own, old, new in zip(self._shown, before, self._writes, strict=True) if old != new]
 
     def _has_same_graph(self) -> bool:
         paths = {self.walk.modules[place].path for place in self._ahead()}
@@ -96,8 +87,15 @@ class HookCalls:
                 "A hook has written to weights that this step had used, and done more that a replay cannot follow. "
                 "Pass compile=False, so that steps are eager."
             )
+        # Catching up gives each tensor its old values in turn. Those that the forward has let go of need theirs back.
+        self.done[-1].values[:0] = _with_copies([own for done in self.done for own in done.tensors])
         with taken_over(around=_CatchingUp(self.done, frozen, {id(self.walk.module_at(own)) for own in ahead})):
             return eager()
+
+
+def _with_copies(tensors: Tensors) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Only a copy shows a write through `.data` or NumPy."""
+    return [(own, own.clone()) for own in {id(own): own for own in tensors}.values()]
 
 
 def _for_a_graph(version: Version, paths: set[str]) -> tuple[Any, ...]:

@@ -57,12 +57,16 @@ class Replay:
             self.is_invariant = bool(step.reach) and not (self.graph.in_torch or call.state or call.constants)
             self.verdict = self._repeats = new_verdict(call, "replay", *form)
             self._digest = None if self.verdict.passed else recorder.digest()
+        # Only an eager forward shows how long the model holds the tensors at each cut.
+        self.cuts = call.eager_cuts() if self.graph.cuts else []
+        if self.cuts != self.graph.cuts:
+            raise Unrecordable("its hooks are given other tensors than in an eager step")
 
     def __call__(self, call: StepCall) -> torch.Tensor | None:
         """Takes the step. None, with nothing changed, if the replay has turned out to be of no more use."""
         if self.bindings and not self.bindings.hold:
             return self._drop(call)
-        hooks = HookCalls(call.profile.watch, self.graph.cuts) if self.graph.cuts and not call.is_trial else None
+        hooks = HookCalls(call.profile.watch, self.cuts) if self.cuts and not call.is_trial else None
         try:
             with call.taken_back(only_on_error=True) if self.graph.may_fail else nullcontext():
                 writes = call.writes(call.count)

@@ -228,6 +228,13 @@ def attend(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """query `[batch, heads, new, width]` -> output `[batch, new, heads, value width]`, and the weights if asked for."""
     require_storage(query, weighting.mask, weighting.bias, weighting.sinks, *span.unstored or ())
+    return attend_unchecked(query, span, weighting, with_weights)
+
+
+def attend_unchecked(
+    query: torch.Tensor, span: Span, weighting: Weighting, with_weights: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """For tensors whose memory is known to be there."""
     if (home := span.columns.layout.device) != query.device:  # offloaded: a query is far less to move than its keys
         output, weights = attend(query.to(home), span, weighting.to(home), with_weights)
         return output.to(query.device), None if weights is None else weights.to(query.device)

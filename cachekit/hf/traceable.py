@@ -12,8 +12,9 @@ import torch
 
 from cachekit.attention.exact import Weighting
 from cachekit.errors import CacheError
-from cachekit.hf.routing import attend
-from cachekit.memory.span import Pair
+from cachekit.hf.routing import attend_unchecked
+from cachekit.memory.span import Pair, Span
+from cachekit.model.storage import require_storage
 from cachekit.plan.packing import SHORT_STEP
 
 _tickets: "WeakValueDictionary[int, Ticket]" = WeakValueDictionary()
@@ -24,7 +25,7 @@ class Ticket:
     """Of one cache. Its number is a tensor, so that one graph serves every cache."""
 
     def __init__(self, core: Any) -> None:
-        self.core, self.spans = core, dict[int, Any]()  # by layer, from its last update
+        self.core, self.spans = core, dict[int, tuple[int, Span]]()  # by layer: its last update, and the length before
         _tickets[number := next(_numbers)] = self
         with torch.inference_mode(False):
             self.number = torch.tensor(number, device="cpu")
@@ -36,14 +37,26 @@ class Ticket:
         """While a graph is traced. Where our attention takes over, the compiler drops the pair as unused."""
         pager, new = self.core.pager, keys.shape[2]
         columns = pager.mask_sizes(layer, new)[0]
-        stored = torch.ops.cachekit.store(self.number, layer, pager.length(layer), keys, values)
+        update = self.number, layer, pager.length(layer), keys, values
         self.grow(layer, new)
         # The compiler lets only an operator's sole result have attributes.
-        pair = [own.detach() for own in torch.ops.cachekit.stored(stored, layer, columns, keys, values)]
-        span = _Span(stored, layer, columns, values)
+        pair = [own.detach() for own in torch.ops.cachekit.stored(*update, columns)]
+        span = _Span(update, columns)
         for side, tensor in enumerate(pair):
             tensor.span, tensor.side = span, side
         return pair[0], pair[1]
+
+    def span(self, layer: int, length: int, keys: torch.Tensor, values: torch.Tensor) -> Span:
+        """While a graph runs. The first operator to need a layer's new tokens adds them, and may have to store them."""
+        pager = self.core.pager
+        if (held := pager.length(layer)) == length:
+            if pager.is_under_way(layer):  # so the forward has been admitted
+                self.spans[layer] = length, pager.update(layer, keys, values, later=True)
+            else:
+                self.spans[layer] = length, self.core.update(layer, keys, values)[0].span
+        elif (held, self.spans.get(layer, [None])[0]) != (length + keys.shape[2], length):
+            raise CacheError(f"Layer {layer} has {held} tokens, and a compiled forward saw {length}. Call it eagerly.")
+        return self.spans[layer][1]
 
     def count(self, layer: int, new: int) -> None:
         """While a graph is traced, for a recurrent layer. Its tensors are part of the graph."""
@@ -61,34 +74,31 @@ class _Span:
 
     is_direct = False
 
-    def __init__(self, stored: torch.Tensor, layer: int, columns: int, values: torch.Tensor) -> None:
-        self.stored, self.layer, self.count, self.width = stored, layer, columns, values.shape[3]
+    def __init__(self, update: tuple[Any, ...], columns: int) -> None:
+        self.update, self.count = update, columns
 
     def attend(self, query: torch.Tensor, how: Weighting) -> torch.Tensor:
         extras = how.mask, how.bias, how.sinks, how.scale, how.softcap, how.causal
-        return torch.ops.cachekit.attend_stored(self.stored, self.layer, self.width, query, *extras)
+        return torch.ops.cachekit.attend_stored(*self.update, query, *extras)
 
 
-def _store(number: torch.Tensor, layer: int, length: int, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Returns the number again, so that what reads the layer has to wait for this."""
-    ticket = _tickets[int(number)]
-    if (held := ticket.core.pager.length(layer)) != length:
-        raise CacheError(f"Layer {layer} has {held} tokens, and a compiled forward saw {length}. Call it eagerly.")
-    ticket.spans[layer] = ticket.core.update(layer, keys, values)[0].span
-    return number.clone()
-
-
-def _stored(number: torch.Tensor, layer: int, columns: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
-    spans = _tickets[int(number)].spans
-    span = spans.pop(layer) if keys.shape[2] > SHORT_STEP else spans[layer]  # a long step's holds a copy of its keys
+def _stored(number: torch.Tensor, layer: int, length: int, keys: torch.Tensor, values: torch.Tensor, _: int) -> Pair:
+    span = (ticket := _tickets[int(number)]).span(layer, length, keys, values)
+    if keys.shape[2] > SHORT_STEP:  # a long step's holds a copy of its keys
+        del ticket.spans[layer]
     pair, span.gathered = span.ordered(), None
     first, second = (own.clone(memory_format=torch.contiguous_format) if pair is span.newest else own for own in pair)
     return first, second
 
 
-def _attend(number: torch.Tensor, layer: int, width: int, query: torch.Tensor, *extras: Any) -> torch.Tensor:
-    (mask, bias, sinks, scale, softcap, causal), span = extras, _tickets[int(number)].spans[layer]
-    output = attend(query, span, Weighting(scale, mask, bias, softcap, sinks, causal), False)[0]
+def _attend(number: torch.Tensor, layer: int, length: int, keys: Any, values: Any, query: Any, *extras: Any) -> Any:
+    (mask, bias, sinks, scale, softcap, causal), span = extras, _tickets[int(number)].span(layer, length, keys, values)
+    try:
+        if sinks is not None:  # a weight. The graph has just computed the rest
+            require_storage(sinks)
+        output = attend_unchecked(query, span, Weighting(scale, mask, bias, softcap, sinks, causal), False)[0]
+    finally:
+        span.store()  # unless attention has
     span.gathered = None
     return output.to(query.dtype).contiguous()
 
@@ -100,21 +110,20 @@ def _count(number: torch.Tensor, layer: int, new: int) -> None:
     state.length += new
 
 
-def _like_stored(number: torch.Tensor, layer: int, columns: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
+def _like_stored(number: Any, layer: int, length: int, keys: torch.Tensor, values: torch.Tensor, columns: int) -> Any:
     return tuple(own.new_empty(*own.shape[:2], columns, own.shape[3]) for own in (keys, values))
 
 
-def _like_attended(number: torch.Tensor, layer: int, width: int, query: torch.Tensor, *extras: Any) -> torch.Tensor:
-    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], width)
+def _like_attended(number: Any, layer: int, length: int, keys: Any, values: Any, query: Any, *extras: Any) -> Any:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], values.shape[3])
 
 
-_LAYER, _PAIR = "Tensor number, SymInt layer", "Tensor keys, Tensor values"
+_UPDATE = "Tensor number, SymInt layer, SymInt length, Tensor keys, Tensor values"
 _WEIGHTING = "Tensor? mask, Tensor? bias, Tensor? sinks, float scale, float? softcap, bool causal"
 _library = torch.library.Library("cachekit", "FRAGMENT")
 _OPERATORS: list[tuple[str, Any, Any]] = [
-    (f"store({_LAYER}, SymInt length, {_PAIR}) -> Tensor", _store, lambda own, *_: own.clone()),
-    (f"stored({_LAYER}, SymInt columns, {_PAIR}) -> (Tensor, Tensor)", _stored, _like_stored),
-    (f"attend_stored({_LAYER}, SymInt width, Tensor query, {_WEIGHTING}) -> Tensor", _attend, _like_attended),
+    (f"stored({_UPDATE}, SymInt columns) -> (Tensor, Tensor)", _stored, _like_stored),
+    (f"attend_stored({_UPDATE}, Tensor query, {_WEIGHTING}) -> Tensor", _attend, _like_attended),
     ("count(Tensor(a!) number, SymInt layer, SymInt new) -> ()", _count, lambda *_: None),
 ]
 for _schema, _real, _fake in _OPERATORS:

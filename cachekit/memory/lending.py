@@ -52,13 +52,13 @@ class LendingPager(Pager):
             return self._length_with(layer, keys)
         return super().length(layer)
 
-    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Span | Pair:
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor, later: bool = False) -> Span | Pair:
         if self._loans or self._watched:
             self._take_back()
             self._loans = {}
         if keys.requires_grad or values.requires_grad or layer in self._attached:
             return self._update_attached(layer, keys, values)
-        return super().update(layer, keys, values)
+        return super().update(layer, keys, values, later)
 
     def flush(self) -> None:
         if self._loans or self._watched:

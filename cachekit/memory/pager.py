@@ -99,6 +99,11 @@ class Pager:
     def is_writing(self) -> bool:
         return bool(self._writes)
 
+    def is_under_way(self, layer: int) -> bool:
+        """Whether a forward has begun with that layer's group, and does not end it with that layer."""
+        write = self._writes[layer][0] if layer in self._writes else None
+        return write is not None and layer not in write.done and len(write.done) + 1 < len(write.members)
+
     def group_of(self, layer: int) -> Group | None:
         """As that layer sees it, in the middle of a forward too."""
         if layer in self._writes and layer in (write := self._writes[layer][0]).done:
@@ -125,8 +130,8 @@ class Pager:
 
     # Writing.
 
-    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
-        """Store `[rows, heads, new, width]`, and return the `Span` that those tokens may attend to."""
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor, later: bool = False) -> Any:
+        """Store `[rows, heads, new, width]`, and return the `Span` that they may attend to. See `Write.add`."""
         if self.sizing.offloaded:
             keys, values = keys.cpu(), values.cpu()
         form = keys.shape, values.shape, keys.dtype, values.dtype, keys.device, values.device
@@ -135,7 +140,7 @@ class Pager:
             write = self._begin(layer, keys, values)
             self._writes.update(dict.fromkeys(write.before.layers, (write, form)))
         self.written = True
-        span = write.add(layer, keys, values)
+        span = write.add(layer, keys, values, later=later and self.is_under_way(layer))
         if self.shows_padding and not write.before.length:
             span = Span(write.before.columns(), span.member, (keys, values))
         if len(write.done) == len(write.members):

@@ -121,6 +121,9 @@ def _why_not(request: GenerateRequest, prompt: Prompt, held_back: int) -> str | 
             return f"cachekit does not serve {min(request.output_flags)} with this padding"
         if (reason := profile.why_no_padding(prompt.length)) and _sees_padding(request, prompt, held_back):
             return reason
+        chunk = request.option("prefill_chunk_size")
+        if chunk and profile.why_not_per_token() and not prompt.mask[:, :chunk].any():
+            return f"the first chunk is nothing but padding, and {profile.why_foreign()}"
         if prompt.has_gaps and profile.why_not_per_token() and request.origin is None:
             return f"the prompt has padding after a token, and {profile.why_foreign()}"
     if held_back and profile.rope_threshold:

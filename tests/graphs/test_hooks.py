@@ -98,9 +98,17 @@ def assigning_data_later(model, log):
     yield layer.self_attn.o_proj.register_forward_hook(lambda *_: setattr(log[-1], "data", -log[-1]))
 
 
+def editing_unseen(model, log):
+    """torch counts no write through `.data`. The forward holds the second tensor, and has let go of the first."""
+    layer = model.model.layers[1]
+    yield model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda module, args, output: log.append(output))
+    yield layer.register_forward_pre_hook(lambda module, args: log.append(args[0]))
+    yield layer.self_attn.o_proj.register_forward_hook(lambda *_: [own.data.mul_(-2) for own in log[-2:]] and None)
+
+
 REPLAYED = [
     *(collecting, counting, editing_in_place, replacing_an_input, editing_what_it_kept),
-    *(returning_other_strides, writing_to_a_weight, with_kwargs),
+    *(returning_other_strides, writing_to_a_weight, with_kwargs, editing_unseen),
 ]
 
 
@@ -118,6 +126,11 @@ def changing_a_shape(model, log):
     yield from editing_what_it_kept(model, log)
     yield at_the_fourth_call(model.model.layers[1].self_attn.v_proj, [], lambda output: output[None])
     yield from counting(model, [])
+
+
+def editing_unseen_and_then_changing_a_shape(model, log):
+    yield from editing_unseen(model, log)
+    yield at_the_fourth_call(model.model.norm, [], lambda output: output.repeat(1, 2, 1))
 
 
 def changing_the_model(model, log):
@@ -178,7 +191,7 @@ def needed_by_the_forward(model, log):
 OTHERS = [
     *(changing_a_shape, changing_the_model, moving_a_weight, adding_a_hook, calling_the_model, pruned),
     *(seeing_the_cache, seeing_attention_weights, needed_by_the_forward),
-    *(editing_an_earlier_weight_once, assigning_data, assigning_data_later),
+    *(editing_an_earlier_weight_once, assigning_data, assigning_data_later, editing_unseen_and_then_changing_a_shape),
 ]
 
 
@@ -230,6 +243,11 @@ def test_a_step_whose_weights_are_gone_is_not_taken_again():
 
 def test_hooks_see_the_columns_in_which_all_rows_are_padded():
     compare(collecting, pads=(2, 3))
+
+
+def test_hooks_see_a_chunk_that_is_all_padding():
+    with pytest.raises(cachekit.CacheError, match="nothing but padding"):  # so that stock serves it
+        compare(collecting, pads=(4, 5), prefill_chunk_size=3)
 
 
 def test_a_hook_inside_the_latents_fold_turns_it_off():

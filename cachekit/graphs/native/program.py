@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from cachekit.errors import Unrecordable
-from cachekit.graphs.cuts import Cut
 from cachekit.graphs.native.calls import strides_over, touched_by
 from cachekit.graphs.recorder import Buffer, Launch, Operation, Pause, View, aten, views_in
 from cachekit.kernels import compiler
@@ -32,7 +31,7 @@ _PRODUCTS = {
     aten.convolution: torch.convolution,
 }
 Storage = torch.UntypedStorage
-Hooks = Callable[[Cut, list[torch.Tensor]], list[torch.Tensor]]
+Hooks = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
 class Outdated(Exception):
@@ -170,7 +169,7 @@ class Program:
     def _pause(self, pause: Pause, memory: _Memory) -> None:
         """Later calls read a hook's tensors where they lie, so an edit shows wherever it would in an eager forward."""
         given = self._tensors(pause.given, memory)
-        found = memory.hooks(pause.cut, given) if memory.hooks else given[len(given) - len(pause.results) :]
+        found = memory.hooks(given) if memory.hooks else given[len(given) - len(pause.results) :]
         for view, tensor in zip(pause.results, found, strict=True):
             base, shape = self._places[view.buffer][0], view.shape
             if strides_over(shape, shape, tensor.stride()) != strides_over(shape, shape, view.strides):
