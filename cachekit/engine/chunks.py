@@ -59,7 +59,7 @@ def chunk_size(runner: Runner, rows: int) -> int | None:
     if runner.profile.traits.cold_scan and runner.device.type != "cpu":
         return None  # chunks would trade a fused scan for a Python loop
     size = _CPU_CHUNK if runner.device.type == "cpu" else _ACCELERATOR_CHUNK
-    return max((_FLASH_CHUNK if _has_flash(runner) else size) // rows, _SMALLEST_CHUNK)
+    return max((_FLASH_CHUNK if _attends_in_tiles(runner) else size) // rows, _SMALLEST_CHUNK)
 
 
 def rows_in_a_chunk(runner: Runner, rows: int, count: int) -> int:
@@ -69,7 +69,7 @@ def rows_in_a_chunk(runner: Runner, rows: int, count: int) -> int:
     return max(_CPU_CHUNK // count, 1) if is_split else rows
 
 
-def _has_flash(runner: Runner) -> bool:
+def _attends_in_tiles(runner: Runner) -> bool:
     return (
         runner.device.type == "cuda"
         and not runner.hidden_layers  # a forward then keeps each layer's output

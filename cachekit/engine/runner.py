@@ -154,15 +154,12 @@ class Runner:
     def own_forward(self) -> Iterator[None]:
         """Around each forward, eager or not."""
         watch, stepper = self.profile.watch, self.stepper
-        replayed: int | None = None
-
-        def is_fresh() -> bool:
-            """A replay reads the model after its last hook."""
-            is_cut = stepper is not None and stepper.has_replayed and watch.latest.can_be_cut
-            return is_cut and self.tally.replayed != replayed
-
-        with watch.own_forward(is_fresh), nullcontext() if watch.latest.wrapped else standing_in():
-            replayed = self.tally.replayed
+        with (
+            watch.own_forward(lambda: bool(stepper and stepper.is_watch_fresh)),
+            nullcontext() if watch.latest.wrapped else standing_in(),
+        ):
+            if stepper:
+                stepper.is_watch_fresh = False
             yield
 
     def mixing(self, mix: Mix | None) -> AbstractContextManager[None]:
@@ -219,6 +216,7 @@ class Runner:
             # Inference mode saves a few percent, but what is made in it can never be changed outside. A first
             # forward, transformers' own layers and changing rotary frequencies all make tensors that are kept.
             keeps_tensors = stop - start > 1 or not start or profile.rope_threshold or cache.plan.has_stock_layers
+            keeps_tensors = keeps_tensors or profile.watch.walk.may_change_itself  # quanto's 4 bits fail in it
             with (
                 torch.no_grad() if keeps_tensors or not is_unwatched else torch._C._InferenceMode(True),
                 self.products(len(pads) * (stop - start)),

@@ -82,6 +82,8 @@ class Stepper:
         self.on_device = replays and self.kind in CAPTURERS  # then padding is free, and a replay runs beside the host
         self.is_native = replays and not self.on_device
         self.has_replayed = False  # whether the last step was a replay that needed no check
+        # Whether no module's Python has run since the model was read. A replay runs none, and reads it after its hooks.
+        self.is_watch_fresh = False
         self.is_invariant = False  # as that replay is
         self._bindings: Bindings | None = None  # and its functions
         self._rows = self._fillers = 0  # of the last step, and how many rows have only kept their place at that size
@@ -117,6 +119,7 @@ class Stepper:
         with torch.inference_mode(False), torch.no_grad(), self._autocast():
             graph = self._ready.get(key := self._key(call))
             if graph is not None and (logits := self._take(graph, call)) is not None:
+                self.is_watch_fresh = self.has_replayed
                 return logits
             self._ready.pop(key, None)
             if self.watch.read() is not call.version:  # another thread's change must not get into a graph

@@ -76,11 +76,15 @@ class LinearVariant(NamedTuple):
     rows: int  # 0 for any number
     step: int  # inputs that it takes at a time. Their number must be a multiple.
     transposed: bool = False  # the weights are `[inputs, outputs]`
+    bits: int = 0  # of each weight, if they are codes: 8 or 4
+    levels: tuple[float, ...] = ()  # what 4-bit codes stand for, from -1 to 1
+    block: int = 0  # 4-bit codes that share a scale
 
 
+CODES_STEP = 64  # the `step` of weights that are codes
 JOINED = 4  # matrices that one call can multiply the same input by
 LINEAR_FIELDS = tuple("next_thread counters team threads input rows inputs".split())
-MATRIX_FIELDS = tuple("weight bias output outputs".split())  # they follow for each matrix, and the bias may be 0
+MATRIX_FIELDS = tuple("weight bias output outputs scales".split())  # for each matrix. A bias and scales may be 0
 LINEAR_ARGUMENTS = struct.Struct(f"={len(LINEAR_FIELDS) + JOINED * len(MATRIX_FIELDS)}q")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F32, I32, I64, VOID, Code, Matrix, Value, Variable, totals
+from cachekit.kernels.emit import F32, I64, VOID, Code, Matrix, Value, Variable, totals
 from cachekit.kernels.interface import (
     ITEM_SIZES,
     JOINED,
@@ -19,6 +19,7 @@ from cachekit.kernels.interface import (
     MATRIX_FIELDS,
     LinearVariant,
 )
+from cachekit.kernels.weights import weights_of
 
 _AHEAD = 1024  # bytes of weights to prefetch
 _UNROLLED = 8  # inputs
@@ -104,31 +105,24 @@ class FewRows:
 
     def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:
         self.code, self.variant, self.args = code, variant, args
-        self.lanes, self.size = min(16 if wide else 8, variant.step), ITEM_SIZES[variant.dtype]
+        self.weights = weights_of(variant, wide)
+        self.lanes, self.size = self.weights.lanes, ITEM_SIZES[variant.dtype]
+        wide &= not variant.bits
         self.together = 4 if wide or variant.rows < 4 else 3
         self.turns = -(-variant.rows * self.together // (24 if wide else 12))
         self.outputs_a_task = self.together * _IN_A_ROW
         self.sums = Matrix(code, self.together * variant.rows, _IN_A_ROW)
 
-    def _as_floats(self, code: Code, address: Value) -> Iterator[Value]:
-        """A step's numbers in float32. Of bfloat16 it takes even and odd ones apart, which needs no shuffle."""
-        dtype, step, lanes = self.variant.dtype, self.variant.step, self.lanes
-        in_pairs = dtype == "bfloat16" and step > lanes
-        for at in range(0, step, lanes * (1 + in_pairs)):
-            if in_pairs:
-                yield (code.load(address + 2 * at, I32, lanes) << 16).to("bitcast", F32)
-                yield (code.load(address + 2 * at, I32, lanes) & -(2**16)).to("bitcast", F32)
-            else:
-                yield code.read(address + at * self.size, dtype, lanes)
-
     def input_bytes(self, args: Any) -> Value:
         return args.inputs * (4 * self.variant.rows)
 
     def reorder_input(self, code: Code, args: Any, inputs: Value) -> Value:
-        """In float32, in the order in which the workers read it."""
+        """In the form and the order in which the workers read it."""
         rows, step = self.variant.rows, self.variant.step
         with code.loop(0, args.inputs, step) as at, code.loop(0, rows) as row:
-            for number, part in enumerate(self._as_floats(code, args.input + (row * args.inputs + at) * self.size)):
+            for number, part in enumerate(
+                self.weights.prepared(code, args.input + (row * args.inputs + at) * self.size)
+            ):
                 code.store(inputs + (at * rows + row * step + number * self.lanes) * 4, part)
         return inputs
 
@@ -138,33 +132,30 @@ class FewRows:
         with code.loop(0, _IN_A_ROW) as column:
             outputs = [(strip * number + first + column).at_most(matrix.outputs - 1) for number in range(self.together)]
             for turn in range(self.turns):
-                self._take_turn([matrix.weight + own * self.args.inputs * self.size for own in outputs], column, turn)
+                self._take_turn(matrix, outputs, column, turn)
         with code.loop(0, self.together) as number:
             _write(code, self.variant.dtype, matrix, self.sums, rows, strip * number + first, _IN_A_ROW, number * rows)
 
-    def _take_turn(self, lines: list[Value], column: Value, turn: int) -> None:
-        code, variant, args, lanes, size = self.code, self.variant, self.args, self.lanes, self.size
-        rows = range(turn, variant.rows, self.turns)
+    def _take_turn(self, matrix: Any, outputs: list[Value], column: Value, turn: int) -> None:
+        code, variant, args, lanes = self.code, self.variant, self.args, self.lanes
+        line_bytes, step_bytes = args.inputs * self.weights.bits >> 3, variant.step * self.weights.bits // 8
+        rows, lines = range(turn, variant.rows, self.turns), [own * line_bytes for own in outputs]
         sums = [[Variable(code.zeros(lanes)) for _ in lines] for _ in rows]
-        share = variant.step * size // self.turns  # so that memory is kept busy evenly
-        ahead = args.inputs * size * int(self.turns > 1) + args.inputs // variant.step * (share * turn) + _AHEAD
+        share = step_bytes // self.turns  # so that memory is kept busy evenly
+        ahead = line_bytes * int(self.turns > 1) + args.inputs // variant.step * (share * turn) + _AHEAD
         place, passed = Variable(args.input), Variable(ahead)
-        with code.loop(0, args.inputs * size, variant.step * size) as at:
+        with code.loop(0, line_bytes, step_bytes) as at:
             for line in lines:
-                code.prefetch(line + passed.get(), share, locality=0)
-            parts = zip(*(self._as_floats(code, line + at) for line in lines), strict=True)
-            for number, weights in enumerate(parts):
-                for row, own in zip(rows, sums, strict=True):
-                    inputs = code.load(place.get() + (row * variant.step + number * lanes) * 4, F32, lanes)
-                    for total, weight in zip(own, weights, strict=True):
-                        total.add(weight * inputs)
-                code.forget_loads()
+                code.prefetch(matrix.weight + line + passed.get(), share, locality=0)
+            inputs = [place.get() + row * variant.step * 4 for row in rows]
+            self.weights.add(code, matrix, [line + at for line in lines], inputs, sums)
             place.add(variant.rows * variant.step * 4)
             passed.add(share)
         for row, own in zip(rows, sums, strict=True):
             results = totals([total.get() for total in own])
-            for number in range(self.together):
-                self.sums.set(number * variant.rows + row, results.lane(number), column)
+            for number, output in enumerate(outputs):
+                total = self.weights.finished(code, matrix, output, results.lane(number))
+                self.sums.set(number * variant.rows + row, total, column)
 
 
 class Transposed:
@@ -186,7 +177,7 @@ class Transposed:
         return args.input
 
     def multiply(self, matrix: Any, task: Value) -> None:
-        code, args, size, (dtype, rows, step, _) = self.code, self.args, self.size, self.variant
+        code, args, size, (dtype, rows, step, *_) = self.code, self.args, self.size, self.variant
         count = (matrix.outputs - (first := task * self.outputs_a_task)).at_most(self.outputs_a_task)
         with code.loop(0, rows) as row, code.loop(0, count, 16) as at:
             self.sums.set(row, code.zeros(16), at)

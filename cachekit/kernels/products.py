@@ -65,7 +65,7 @@ def linear_by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None
     ):
         require_contiguous_storage(*((input, weight) if bias is None else (input, weight, bias)))
         output = input.new_empty((*shape[:-1], sizes[0]))
-        matrix = weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr(), sizes[0]
+        matrix = weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr(), sizes[0], 0
         arguments = LINEAR_ARGUMENTS.pack(*linear_arguments(input.data_ptr(), rows, sizes[1], [matrix]))
         compiler.launch(kernel, arguments, input, weight, bias, output)
         return output
@@ -84,7 +84,7 @@ def linear_variant(
     return next((LinearVariant(DTYPES[dtype], rows, step) for step in (32, 8, 4) if inputs % step == 0), None)
 
 
-def linear_arguments(input: Any, rows: int, inputs: int, matrices: list[tuple[Any, Any, Any, int]]) -> list[Any]:
+def linear_arguments(input: Any, rows: int, inputs: int, matrices: list[tuple[Any, Any, Any, int, Any]]) -> list[Any]:
     """Each matrix is its `MATRIX_FIELDS`."""
     threads = threads_for(inputs * sum([matrix[3] for matrix in matrices]) // _WEIGHTS_A_THREAD)
     unused = [0] * (len(MATRIX_FIELDS) * (JOINED - len(matrices)))
@@ -142,7 +142,8 @@ def grouped_variant(
 def grouped_arguments(addresses: list[Any], rows: int, shape: Sequence[int], spacing: int) -> list[Any]:
     (input, matrices, ends, output), (count, inputs, outputs) = addresses, shape
     threads = threads_for(min(count, rows) * inputs * outputs // _WEIGHTS_A_THREAD)
-    return [0, 0, thread_team(), threads, input, rows, inputs, matrices, 0, output, outputs, ends, count, spacing, 0, 0]
+    matrix = matrices, 0, output, outputs, 0
+    return [0, 0, thread_team(), threads, input, rows, inputs, *matrix, ends, count, spacing, 0, 0]
 
 
 # Each returns None for a call that it leaves to torch.
@@ -171,6 +172,8 @@ class _Widened(Products):
             output = _by_kernel(func, args, kwargs) if func in BY_KERNEL else None
             if output is not None or (output := widening.widened(func, args, kwargs or {})) is not None:
                 return output
+        if widening.has_codes(func, args) and _may_replace():
+            return widening.with_codes(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
 

@@ -81,6 +81,24 @@ def _convolved(function: Any, input: Any, weight: Any, bias: Any = None, *args: 
     return function(*wide, *args, **options).to(input.dtype)
 
 
+def has_codes(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it is a long product with quanto's 8-bit weights or bitsandbytes' 4-bit ones."""
+    if function is F.linear:
+        is_known = len(args) > 1 and type(args[1]).__name__ == "WeightQBytesTensor"
+    else:
+        is_known = type(function) is torch._ops.OpOverload and function.name() == "bitsandbytes::gemm_4bit"
+    return is_known and _alike(args[0]) and args[0].shape[:-1].numel() > _NOT_WIDENED
+
+
+def with_codes(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    if function is F.linear:
+        wide = widened(function, (args[0], args[1].dequantize(), *args[2:]), kwargs)
+        return function(*args, **kwargs) if wide is None else wide
+    # It decodes the weights to the dtype of the input.
+    options = kwargs if (bias := kwargs.get("bias")) is None else kwargs | {"bias": bias.float()}
+    return function(args[0].float(), *args[1:], **options).to(args[0].dtype)
+
+
 def _alike(*tensors: Any) -> bool:
     for tensor in tensors:
         if not (type(tensor) in PLAIN and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested):

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import cachekit
 from cachekit import CacheError, decode, prefill
+from cachekit.graphs.replay import replays_of
+from cachekit.kernels.emit import has_instructions
 from tests import zoo
 from tests.helpers import (
     MEMORY,
@@ -91,6 +93,54 @@ def test_quantized_weights(saved, tmp_path, library, compiled):
     with served() as patch:
         model.generate(IDS, min_new_tokens=4, max_new_tokens=4)
     assert patch.calls[0].replayed == 3
+
+
+def test_a_weight_that_fails_in_inference_mode(saved):
+    """As quanto's 4-bit ones do, which need a compiler."""
+
+    class Picky(torch.nn.Linear):
+        def forward(self, input):
+            assert not torch.is_inference_mode_enabled()
+            return super().forward(input)
+
+    Picky.__module__, model = "optimum.quanto.nn", AutoModelForCausalLM.from_pretrained(saved)
+    model.model.layers[0].mlp.up_proj.__class__ = Picky
+    (state := prefill(model, IDS, compile=False)).step([4, 5])
+    assert_right(model, state)
+
+
+def four_bits(dtype, kind):
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_type=kind)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "config", "rows"),
+    [
+        (torch.float16, lambda dtype: transformers.QuantoConfig("int8"), 1),
+        (torch.bfloat16, lambda dtype: transformers.QuantoConfig("int8"), 5),
+        (torch.float16, lambda dtype: four_bits(dtype, "fp4"), 5),
+        (torch.bfloat16, lambda dtype: four_bits(dtype, "nf4"), 1),
+    ],
+)
+@pytest.mark.filterwarnings("error:cachekit")
+def test_a_replay_reads_the_codes_of_quantized_weights(saved, dtype, config, rows):
+    bnb = pytest.importorskip("bitsandbytes").functional
+    if not has_instructions("avx2") or (bnb.has_avx512bf16() and config(dtype).quant_method == "bitsandbytes"):
+        pytest.skip("the kernel needs AVX2, and with bfloat16 instructions bitsandbytes repacks its weights")
+    model = AutoModelForCausalLM.from_pretrained(
+        saved, dtype=dtype, quantization_config=config(dtype), device_map="cpu"
+    )
+    state = prefill(model, tokens(rows, 30))
+    for token in tokens(3, rows):
+        state.step(token)
+    exact = AutoModelForCausalLM.from_pretrained(saved, dtype=dtype).float()
+    for name, module in model.model.named_modules():
+        if isinstance(module, torch.nn.Linear):  # the weights that its library decodes
+            is_four = hasattr(weight := module.weight, "quant_state")
+            weight = bnb.dequantize_4bit(weight.data, weight.quant_state) if is_four else weight.dequantize()
+            exact.model.get_submodule(name).weight.data.copy_(weight)
+    assert_as_near_as(state.logits, oracle(model, state.tokens), oracle(exact, state.tokens))
+    assert state.inner.engine.tally.replayed == 3 and not any(own.graph.in_torch for own in replays_of(model).values())
 
 
 @pytest.mark.filterwarnings("error:cachekit")

@@ -28,12 +28,19 @@ class Map(NamedTuple):
     common: torch.dtype | None
 
 
+class Matrix(NamedTuple):
+    weight: View
+    bias: View | None
+    out: View
+    scales: View | None = None  # of weights that are codes
+
+
 class Product(NamedTuple):
-    """`[rows, inputs]` times each of some matrices, which are a weight, a bias or None, and an output."""
+    """`[rows, inputs]` times each of some matrices."""
 
     variant: LinearVariant
     input: View
-    matrices: list[tuple[View, View | None, View]]
+    matrices: list[Matrix]
 
 
 Call = Map | Product | Launch | Operation
@@ -81,7 +88,8 @@ def touched_by(call: Call | Pause) -> tuple[list[View], list[View]]:
     if isinstance(call, Map):
         return [own for own in call.operands if type(own) is View], [call.out]
     if isinstance(call, Product):
-        return views_in([call.input, [own[:2] for own in call.matrices]]), [own[2] for own in call.matrices]
+        matrices = [[own.weight, own.bias, own.scales] for own in call.matrices]
+        return views_in([call.input, matrices]), [own.out for own in call.matrices]
     if isinstance(call, Pause):
         return call.given, [*call.given, *call.results]
     if isinstance(call, Launch):

@@ -91,7 +91,7 @@ def _joined(calls: list[tuple[Call, list[View], list[View]]]) -> Iterator[tuple[
 
 
 def _launch_of(call: Product) -> Launch:
-    matrices = [(weight, bias or 0, out, out.shape[1]) for weight, bias, out in call.matrices]
+    matrices = [(weight, bias or 0, out, out.shape[1], scales or 0) for weight, bias, out, scales in call.matrices]
     rows, inputs = call.input.shape
     return Launch(kernel_for(call.variant), linear_arguments(call.input, rows, inputs, matrices))
 

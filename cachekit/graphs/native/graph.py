@@ -42,9 +42,11 @@ _SUMS = {
     "bmm": 0,
     "convolution": 0,
     "cumsum": 0,
+    "gemm_4bit": 0,
     "mean": 0,
     "mm": 0,
     "native_layer_norm": 0,
+    "qbytes_mm": 0,
     "sum": 0,
     ATTENTION: 2,
 }

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from cachekit.attention.cpu import WIDEST, tiles_for
-from cachekit.graphs.native import routers
+from cachekit.graphs.native import quantized, routers
 from cachekit.graphs.native.calls import (
     MOST_STRIDED,
     Call,
     Calls,
     Map,
+    Matrix,
     Product,
     Shape,
     Unsupported,
@@ -145,7 +146,7 @@ def _addmm(calls: Calls, out: View, bias: View | None, x: View, weight: View) ->
     require(x.dtype is out.dtype and (rows <= FEW_ROWS or kernel_pays(out.dtype, rows)))
     if (variant := linear_variant(out.dtype, rows, inputs, outputs, transposed)) is None:
         raise Unsupported
-    calls.append(Product(variant, calls.dense(x), [(weight, bias and calls.dense(bias), out)]))
+    calls.append(Product(variant, calls.dense(x), [Matrix(weight, bias and calls.dense(bias), out)]))
 
 
 def _mm(calls: Calls, out: View, x: View, weight: View) -> None:
@@ -311,6 +312,7 @@ def _row_for(operator: Any, count: int, names: tuple[str, ...], is_complex: bool
     """If it takes `count` arguments and these keywords. A name with a last underscore writes to its first argument."""
     name = operator.overloadpacket.__name__.removesuffix("_")
     row = (COMPLEX if is_complex else OPERATORS).get(name) if operator.namespace == "aten" else None
+    row = row or quantized.OPERATORS.get(operator.name())
     try:
         inspect.signature(row).bind(*range(2 + count), **dict.fromkeys(names))  # type: ignore[arg-type]
     except TypeError:
