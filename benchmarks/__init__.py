@@ -5,6 +5,7 @@ turns the report into a table.
 """
 
 NAMES = {
+    "ordinary": "Whole calls beside stock and llama.cpp, with whole and with quantized weights.",
     "engines": "A step beside stock, llama.cpp and CTranslate2.",
     "replies": "Real replies to twelve tasks, with and without lookahead, and beside llama.cpp.",
     "chat": "What conversations gain and cost.",

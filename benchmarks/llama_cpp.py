@@ -38,8 +38,14 @@ EXACT = {"flash attention": "--flash-attn on", "plain attention": "--flash-attn 
 PACKED = "--flash-attn on --cache-type-k q4_0 --cache-type-v q4_0"  # which needs flash attention
 
 
-def write_gguf(model, tokenizer, path):
-    """A Llama with SmolLM's tokenizer, in its own dtype. llama.cpp wants the norms in float32."""
+def gguf_type(name, weight, kind):
+    """In a file of a quantized `kind`, such as "Q4_0", the embedding keeps 8 bits. None for a weight that stays."""
+    is_rounded = kind and weight.ndim == 2
+    return gguf.GGMLQuantizationType["Q8_0" if "embed_tokens" in name else kind] if is_rounded else None
+
+
+def write_gguf(model, tokenizer, path, kind=None):
+    """A Llama with SmolLM's tokenizer, by default in its own dtype. llama.cpp wants the norms in float32."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -58,8 +64,11 @@ def write_gguf(model, tokenizer, path):
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers a head's two halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        name, weight = names.get_name(name, try_suffixes=(".weight",)), weight.detach()
-        if weight.ndim == 2 and weight.dtype is torch.bfloat16:
+        rounded, name = gguf_type(name, weight, kind), names.get_name(name, try_suffixes=(".weight",))
+        weight = weight.detach()
+        if rounded:
+            writer.add_tensor(name, gguf.quantize(weight.float().numpy(), rounded), raw_dtype=rounded)
+        elif weight.ndim == 2 and weight.dtype is torch.bfloat16:
             writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
             writer.add_tensor(name, (weight if weight.ndim == 2 else weight.float()).numpy())

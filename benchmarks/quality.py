@@ -24,20 +24,34 @@ FOUR_BITS = ["cachekit-4bit", "stock-quanto-4bit"]
 SMALLER = [*(f"cachekit-keep{share}" for share in (50, 30, 20, 10)), "cachekit-keep30-4bit", *FOUR_BITS]
 
 
-def measure(licence: Annotated[Path, Option(help="A text file with the GNU GPL, version 3.")] = GPL):
+def measure(
+    licence: Annotated[Path, Option(help="A text file with the GNU GPL, version 3.")] = GPL,
+    alike: Annotated[bool, Option("--alike", help="Give the table of facts that are alike, and no other.")] = False,
+    threads: Annotated[int, Option(min=1, help="torch's thread count.")] = 1,
+):
     if not licence.is_file():
         raise CacheError(f"There is no {licence}. Give --licence a text file with the GNU GPL, version 3.")
     prose = "".join(topics[name] for name in ("execmodel", "objects", "types")).rstrip("\n")
     texts = {"prose": prose, "licence": read_text(licence), "code": read_text(Path(argparse.__file__))}
     reports = {size: {} for size in MODELS}
     for size, name in MODELS.items():
-        model, tokenizer = load(setup := Setup(name, precision=Dtype.bf16))
+        model, tokenizer = load(setup := Setup(name, precision=Dtype.bf16, threads=threads))
         for kind, text in texts.items():
+            if alike:
+                reports[size][kind] = quality.recall_of(model, tokenizer, Workload(text), "alike", ["exact", *SMALLER])
+                continue
             # The first report has every quantized cache, and those on the other texts have the recall.
-            only = None if (size, kind) == ("135M", "prose") else ",".join(FOUR_BITS if kind == "prose" else SMALLER)
-            reports[size][kind] = quality.measure(model, tokenizer, Workload(text, only=only), kind != "prose")
-    draw(reports)
-    return {"setup": describe(setup, model) | {"model": " and ".join(MODELS.values())}, "reports": reports}
+            only = None if (size, kind) == ("135M", "prose") else ",".join(FOUR_BITS)
+            reports[size][kind] = quality.measure(model, tokenizer, Workload(text, only=only), with_recall=False)
+            if kind != "prose":
+                found = quality.recall_of(model, tokenizer, Workload(text), "distinct", ["exact", *SMALLER])
+                reports[size][kind]["recall"] = found
+    if not alike:
+        draw(reports)
+    return {
+        "setup": describe(setup, model) | {"model": " and ".join(MODELS.values())},
+        "alike" if alike else "reports": reports,
+    }
 
 
 def draw(reports):
@@ -74,7 +88,20 @@ def recall_table(reports):
     return table([header, *rows])
 
 
+def alike_table(reports):
+    """Of the facts that the whole cache recalls, how many each smaller one still does."""
+
+    def kept(name, texts):
+        results = [own["contenders"] for own in texts.values()]
+        return str(sum(len({*own[name]["facts"]} & {*own["exact"]["facts"]}) for own in results))
+
+    header = ["", *(f"{size}, of {sum(own['facts'] for own in texts.values())}" for size, texts in reports.items())]
+    return table([header, *([name, *(kept(name, own) for own in reports.values())] for name in ["exact", *SMALLER])])
+
+
 def render(report):
+    if "alike" in report:
+        return alike_table(report["alike"])
     reports = report["reports"]
     each = [f"{size}, {kind}: {quality.render(own)}" for size, texts in reports.items() for kind, own in texts.items()]
     return "\n\n".join([*each, kl_table(reports), recall_table(reports)])

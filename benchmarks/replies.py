@@ -27,6 +27,7 @@ from cachekit.formatting import table
 OURS, PLAIN, ROWS = "cachekit", "lookahead=False", 32
 SERVERS = {"llama.cpp": "", "llama.cpp n-grams": "--spec-type ngram-simple"}
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+SERVER_SAMPLING = {**SAMPLED, "samplers": ["temperature", "top_k", "top_p"], "top_k": 50}  # as transformers samples
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def by_cachekit(model, lookahead, count, rows, is_sampled, **options):
 
 def by_llama_cpp(complete, count, rows, is_sampled):
     """It makes its own reply, which parts from ours at the first near-tie or draw."""
-    sampling = {**SAMPLED, "samplers": ["temperature", "top_k", "top_p"], "top_k": 50} if is_sampled else {}
+    sampling = SERVER_SAMPLING if is_sampled else {}
     reply = complete(rows[0], count, reuse=True, ignore_eos=False, seed=0, **sampling)
     return Reply(1000 * (len(reply["tokens"]) - 1) / reply["timings"]["predicted_ms"], [reply["tokens"]])
 

@@ -17,6 +17,7 @@ from cachekit.cli.options import (
     COMPILE,
     STORE_BYTES,
     Batch,
+    BatchFiles,
     Bits,
     CacheSettings,
     ChatOptions,
@@ -35,10 +36,6 @@ from cachekit.cli.textfile import piped_text, read_text
 from cachekit.errors import CacheError, one_line
 from cachekit.formatting import printable
 from cachekit.launcher.parent import run_command
-
-# Flags that `bench` once had, and the benchmark in the repository that replaces each.
-_MOVED = {f"--{name}": name for name in "beams calls cold lookup prefill requests reuse score".split()}
-_MOVED |= {"--prompt-tokens": "requests", "--new-tokens": "requests"}
 
 app = typer.Typer(
     help="Generate text through cachekit, run a command with it, plan a cache, or compare it with transformers' own.",
@@ -71,49 +68,42 @@ def generate(
 @app.command()
 @grouped
 def chat(loading: Loading, options: ChatOptions, max_new_tokens: NewTokens = 512) -> None:
-    """Talk to a model, one line a turn, feeding only what is new. Ctrl-C stops a reply, /reset starts anew, and Ctrl-D
-    ends it."""
+    """Talk to a model, feeding only what is new. /help lists the commands and keys."""
+    from cachekit.cli.chat import run_chat
     from cachekit.cli.conversation import Conversation
 
-    Conversation(loading, options, max_new_tokens, raw=False).chat()
+    run_chat(Conversation(loading, options, max_new_tokens, raw=False))
 
 
 @app.command()
 @grouped
 def batch(
     loading: Loading,
-    file: Annotated[Path, Argument(metavar="FILE", help="JSON Lines of requests; - is standard input.")],
+    files: BatchFiles,
     *,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="The default is FILE with the suffix .results.jsonl; - is standard output."),
-    ] = None,
     max_new_tokens: NewTokens = 256,
     raw: Raw = False,
     replies: Replies,
+    num_beams: Annotated[int | None, Option(min=1, help="The default is the model's own. 1 is the fastest.")] = None,
     max_rows: Annotated[int | None, Option(min=1, help="The most requests that run at a time.")] = None,
     max_bytes: Annotated[int | None, size_option(help="The most memory for their caches, such as 4GB.")] = None,
     memory: CacheSettings,
     compile: Compile = None,
     folder: StoreFolder,
-    as_json: Annotated[bool, Option("--json", help="Print a summary as JSON.")] = False,
 ) -> None:
     """Answer a file of requests. Run it again to go on where it stopped.
 
-    A line is {"prompt": "..."} or {"messages": [...]}. It may also have "id", "metadata", "seed", "logprobs", "raw",
-    and generation options such as "max_new_tokens", "temperature" or "stop_strings".
+    FILE is CSV, TSV, JSON Lines, a JSON array, Parquet, a .txt with one prompt a line, or OpenAI's batch format, and
+    may be gzipped. A request has a "prompt" or "messages". It may also have "id", "system", "n", "seed" and options
+    such as "max_tokens", "temperature" or "stop". Other columns are copied to the result's "metadata".
     """
-    if output is None:
-        output = file.with_suffix(".results.jsonl") if file.is_file() and str(file) != "-" else Path("-")
-    if as_json and str(output) == "-":
-        raise CacheError("The results and --json cannot both go to standard output. Give --output a file.")
     replies.check_raw(raw)
     from cachekit.cli.batch.requests import Defaults
     from cachekit.cli.batch.run import run_batch
 
     defaults = Defaults(max_new_tokens, raw, replies)
     batching = {"max_rows": max_rows, "max_bytes": max_bytes, "compile": COMPILE[compile]}
-    if not run_batch(loading, memory, defaults, file, output, as_json, prefix_cache=folder.store(0), **batching):
+    if not run_batch(loading, memory, defaults, files, num_beams, prefix_cache=folder.store(0), **batching):
         raise typer.Exit(1)
 
 
@@ -233,8 +223,6 @@ def run_app(app: typer.Typer, name: str, arguments: list[str]) -> None:
         if os.environ.get("CACHEKIT_TRACEBACK"):
             raise
         message = _with_flags(one_line(error))
-        if arguments[:1] == ["bench"] and (moved := _MOVED.get(getattr(error, "option_name", ""))):
-            message = f"That benchmark has moved. In a clone of cachekit, run: python -m benchmarks {moved} MODEL"
         print(printable(f"cachekit: {message}"), file=sys.stderr)
         status = getattr(error, "exit_code", 1)
     sys.exit(status or 0)

@@ -1,6 +1,5 @@
 """`cachekit generate` and `cachekit chat`: one turn, or many."""
 
-import io
 import json
 import re
 import sys
@@ -23,7 +22,6 @@ from cachekit.api.prefill import run_prefill
 from cachekit.api.state import DecodeState, load
 from cachekit.cli.loading import load_model
 from cachekit.cli.options import COMPILE, STORE_BYTES, ChatOptions, Loading, with_sampling
-from cachekit.cli.textfile import MOST_TEXT
 from cachekit.engine.compression import why_not_compressed
 from cachekit.engine.reread import Rereading
 from cachekit.errors import CacheError
@@ -39,7 +37,7 @@ Messages = list[dict[str, str]]
 
 _LONG_PREFILL = 1024
 _WORTH_COMPRESSING = 512  # tokens of a chat
-_NOT_TEXT = "That has bytes which are not text, so it was not sent. Use UTF-8."
+NOT_TEXT = "That has bytes which are not text, so it was not sent. Use UTF-8."
 
 
 class _Streamer(TextStreamer):
@@ -68,6 +66,9 @@ class Conversation:
         elif system is not None:
             raise CacheError(f"{source.name} has no chat template, so it takes no --system message.")
         self.generator = None if seed is None else torch.Generator(self.model.device).manual_seed(seed)
+        if (beams := self.model.generation_config.num_beams or 1) > 1:
+            message = f"The model asks for {beams} beams, and a reply that streams has one. cachekit batch uses all."
+            warnings.warn(message, stacklevel=1)
         self.profile, self._warned = Profile(self.model), False
         self.memory = self._cache_options()
         self.plan = self.state.inner.cache.plan if self.state else plan_cache(self.model, **self.memory)
@@ -83,35 +84,17 @@ class Conversation:
             memory = replace(memory, keep_first=first)
         return memory.overrides()
 
-    def chat(self) -> None:
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(errors="surrogateescape")  # or one bad byte would end the chat
+    def check_is_a_chat(self) -> None:
         if self.messages is None:
             resume = self.settings.resume
             cause = f"{resume} is not a saved chat" if self.state else "This model has no chat template"
             raise CacheError(f"{cause}. Use cachekit generate to continue plain text.")
-        while True:
-            if sys.stdin.isatty():
-                print("> ", end="", file=sys.stderr, flush=True)
-            if not (line := sys.stdin.readline(MOST_TEXT + 1)):
-                return
-            if len(line) > MOST_TEXT:
-                raise CacheError(f"A line is longer than {format_bytes(MOST_TEXT)}, which is the limit. Split it.")
-            try:
-                if line.strip() == "/reset":
-                    self._reset()
-                elif not _is_text(line):
-                    print(f"cachekit: {_NOT_TEXT}", file=sys.stderr)
-                elif line.strip():
-                    self.answer(line.rstrip("\r\n"), in_chat=True)
-            except KeyboardInterrupt:
-                print("Stopped.", file=sys.stderr)
 
     def answer(self, text: str, in_chat: bool = False) -> None:
         """If the reply is interrupted or fails, what there is of it is kept and shown before that is raised."""
         started, as_json = time.perf_counter(), self.settings.as_json
-        if not _is_text(text):
-            raise CacheError(_NOT_TEXT)
+        if not is_text(text):
+            raise CacheError(NOT_TEXT)
         earlier = self._earlier_turns(text) if in_chat else self.messages
         self._check_length(len(ids := self._encode(earlier, text)))
         reused = self._compress(earlier, text, ids, in_chat)
@@ -157,7 +140,7 @@ class Conversation:
         if cut_by is not None:
             raise cut_by
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self.messages = [turn for turn in (self.messages or [])[:1] if turn["role"] == "system"]
         first = self.state and _ids(self.state)[:1]
         self._drop_compressed()
@@ -267,7 +250,7 @@ def _ids(state: DecodeState) -> list[int]:
     return state.tokens[0, state.attention_mask[0].bool()].tolist()
 
 
-def _is_text(text: str) -> bool:
+def is_text(text: str) -> bool:
     """Python keeps a byte that it could not decode as half of a character."""
     return not re.search("[\0\ud800-\udfff]", text)
 

@@ -1,6 +1,7 @@
 """Loads configs and models, and says in one line why it could not."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,11 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
 
 from cachekit.cli.options import Loading, ModelSource
 from cachekit.cli.textfile import read_text
+from cachekit.cli.weights import quantizing, require
 from cachekit.errors import CacheError, check_layers
 
 
@@ -23,14 +26,21 @@ def load_config(source: ModelSource) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     path = Path(source.name).expanduser()
-    if not path.exists() and (source.name.startswith((".", "/", "~")) or path.suffix == ".json"):
+    if not path.exists() and (
+        source.name.startswith((".", "/", "~"))
+        or path.suffix == ".json"
+        or (source.gguf and source.name.count("/") < 2)
+    ):
         raise CacheError(f"Cannot load {source.name}: no such file or folder.")
+    if path.exists() and source.revision is not None:
+        raise CacheError(f"--revision picks a version on the hub, and {source.name} is on this disk.")
     with explained(source):
+        if source.gguf:
+            require("A .gguf file", "gguf")
+            return _gguf_config(source, *source.gguf)
         if not path.exists():
             _check_sizes(transformers.PreTrainedConfig.get_config_dict(source.name, **_hub(source))[0])
             return transformers.AutoConfig.from_pretrained(source.name, **_hub(source))
-        if source.revision is not None:
-            raise CacheError(f"--revision picks a version on the hub, and {source.name} is on this disk.")
         file = path / "config.json" if path.is_dir() else path
         try:
             values = json.loads(read_text(file))
@@ -48,6 +58,16 @@ def load_config(source: ModelSource) -> Any:
             return transformers.AutoConfig.from_pretrained(folder)
 
 
+def _gguf_config(source: ModelSource, home: str, file: str) -> Any:
+    """transformers unpacks quantized weights, by default to float32. Half of that holds all that they have."""
+    from transformers.integrations.gguf.reader import GgufHeader
+
+    config = transformers.AutoConfig.from_pretrained(**_where(source))
+    path = transformers.utils.cached_file(home, file, revision=source.revision)
+    config.dtype = GgufHeader.from_file(path).dtype or torch.bfloat16
+    return config
+
+
 def _check_sizes(values: dict[str, Any]) -> None:
     """Before transformers makes a list with an entry for each layer."""
     for name, value in values.items():
@@ -57,24 +77,37 @@ def _check_sizes(values: dict[str, Any]) -> None:
             check_layers(value)
 
 
-def load_model(source: Loading, **options: Any) -> tuple[Any, Any]:
+def load_model(source: Loading, may_have_an_encoder: bool = False, **options: Any) -> tuple[Any, Any]:
     """The model, on its device, and its tokenizer. `options` go to `from_pretrained`."""
     device = usable_device(source.device)
-    if Path(source.name).is_file():
+    if Path(source.name).is_file() and not source.gguf:
         raise CacheError(f"{source.name} is a file. Pass the folder that holds the model's config and weights.")
     config = load_config(source)
-    check_decoder_only(source, config)
+    if not may_have_an_encoder:
+        check_decoder_only(source, config)
+    elif config.is_encoder_decoder and config.model_type in MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES:
+        raise CacheError(f"{source.name} reads speech, and this command only text. Use cachekit.Batcher.")
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    options |= quantizing(source, config, device)
+    if source.gguf:  # reading its config again would take seconds
+        options |= {"config": config, "dtype": config.dtype if source.dtype == "auto" else source.dtype}
     with explained(source):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **_hub(source))
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=source.dtype, **options, **_hub(source)
-        )
-    return model.to(device), tokenizer
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**_where(source))
+        model = kind.from_pretrained(**_where(source), **{"dtype": source.dtype} | options)
+    return model if "device_map" in options else model.to(device), tokenizer
 
 
 def check_decoder_only(source: ModelSource, config: Any) -> None:
     if config.is_encoder_decoder:
-        raise CacheError(f"{source.name} is an encoder-decoder model, and this command runs decoder-only ones.")
+        raise CacheError(
+            f"{source.name} is an encoder-decoder model, and this command runs decoder-only ones. Use cachekit batch."
+        )
+
+
+def _where(source: ModelSource) -> dict[str, Any]:
+    """The arguments with which `from_pretrained` finds it."""
+    name, file = source.gguf or (os.path.expanduser(source.name), None)
+    return {"pretrained_model_name_or_path": name, **({"gguf_file": file} if file else {}), **_hub(source)}
 
 
 def _hub(source: ModelSource) -> dict[str, Any]:
@@ -82,8 +115,10 @@ def _hub(source: ModelSource) -> dict[str, Any]:
 
 
 def usable_device(name: str | None) -> torch.device:
+    if name == "cuda" or (name is None and torch.cuda.is_available()):
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # under torchrun, each rank has its own
     try:
-        probe = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        probe = torch.zeros(1, device=name or "cpu")
         probe.item()
         return probe.device
     except (AssertionError, ImportError, RuntimeError) as error:

@@ -39,6 +39,13 @@ class CompileMode(StrEnum):
     background = "background"
 
 
+class FileFormat(StrEnum):
+    json = "json"
+    csv = "csv"
+    lines = "lines"
+    parquet = "parquet"
+
+
 STORE_BYTES = 1 << 30  # in memory, beside a folder
 COMPILE: dict[str | None, Any] = {None: None, "off": False, "wait": True, "background": "background"}
 
@@ -54,7 +61,7 @@ def size_option(*names: str, help: str) -> Any:
     return Option(*names, parser=parse_size, metavar="SIZE", help=help)
 
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name, a folder or a .gguf file.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Precision = Annotated[Dtype, Option("--dtype", help="The weights' type; auto takes the checkpoint's.")]
 Batch = Annotated[int, Option("--batch", "--batch-size", min=1, help="Rows in the batch.")]
@@ -68,10 +75,24 @@ Compile = Annotated[CompileMode | None, Option(help="Compile the decode step: wa
 class ModelSource:
     name: Model
     precision: Precision = Dtype.auto
+    weight_bits: Annotated[int | None, Option(help="Quantize the weights to 8 or 4 bits as they load.")] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False
+
+    def __post_init__(self) -> None:
+        if self.weight_bits not in (None, 8, 4):
+            raise CacheError(f"--weight-bits {self.weight_bits} is not a width that weights load in. Use 8 or 4.")
+
+    @property
+    def gguf(self) -> tuple[str, str] | None:
+        """The folder or hub name, and the file in it, if the model is a .gguf file."""
+        if not self.name.lower().endswith(".gguf") or (path := Path(self.name).expanduser()).is_dir():
+            return None
+        if path.exists() or len(parts := self.name.split("/", 2)) < 3:
+            return str(path.parent), path.name
+        return "/".join(parts[:2]), parts[2]
 
     @property
     def dtype(self) -> str:
@@ -204,6 +225,33 @@ class ChatOptions:
             raise CacheError("A resumed state keeps the cache that it was saved with. Drop the cache options.")
         if self.compress is not None and not 0 < self.compress < 1:
             raise CacheError(f"--compress takes the share to keep, between 0 and 1, not {self.compress:g}. Try 0.3.")
+
+
+@dataclass(frozen=True)
+class BatchFiles:
+    """What `batch` reads and writes."""
+
+    file: Annotated[Path, Argument(metavar="FILE", help="The requests; - is standard input.")]
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="The default is FILE with the suffix .results.jsonl; - is standard output."),
+    ] = None
+    kind: Annotated[FileFormat | None, Option("--format", help="FILE's format, if its name does not tell.")] = None
+    template: Annotated[str | None, Option(help="The prompt, with {column} filled in from each row.")] = None
+    as_json: Annotated[bool, Option("--json", help="Print a summary as JSON.")] = False
+
+    def __post_init__(self) -> None:
+        if self.as_json and str(self.results) == "-":
+            raise CacheError("The results and --json cannot both go to standard output. Give --output a file.")
+
+    @property
+    def unpacked_name(self) -> Path:
+        return self.file.with_suffix("") if self.file.suffix.lower() == ".gz" else self.file
+
+    @property
+    def results(self) -> Path:
+        has_a_name = self.file.is_file() and str(self.file) != "-"
+        return self.output or (self.unpacked_name.with_suffix(".results.jsonl") if has_a_name else Path("-"))
 
 
 def _is_state(path: Path) -> bool:

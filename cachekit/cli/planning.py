@@ -13,6 +13,7 @@ import transformers
 
 from cachekit.cli.loading import explained, load_config
 from cachekit.cli.options import CacheSettings, ModelSource
+from cachekit.cli.weights import check_can_quantize, weights_bytes
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes, table
 from cachekit.hf.cache import Cache
@@ -56,20 +57,25 @@ def _plan(
     return plan
 
 
+def weights_of(source: ModelSource, config: Any, dtype: Any) -> int:
+    """Their bytes, once they are loaded."""
+    check_can_quantize(source, config)
+    outline = _without_weights(source, config, dtype=dtype)
+    with explained(source):
+        return weights_bytes(source, outline)
+
+
 def print_longest(source: ModelSource, cache: CacheSettings, batch: int, room: int, as_json: bool) -> None:
     config, subject = _subject(source)
     exact, widths = _plan(source, config, subject, CacheSettings(), batch, None), (8, 4, 2)
     asked = [cache] if cache.nbits or cache.backend else [CacheSettings(nbits=width) for width in widths]
     packings = [_plan(source, config, subject, own, batch, None).packing for own in asked]
     plans = {"exact": exact} | {f"{own.key_bits}-bit": replace(exact, packing=own) for own in packings if own}
-    model = _without_weights(source, config, dtype=exact.dtype)
-    if (weights := sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))) >= room:
+    if (weights := weights_of(source, config, exact.dtype)) >= room:
         raise CacheError(
             f"The weights alone take {format_bytes(weights)}, and --memory is {format_bytes(room)}. "
-            "Try a smaller --dtype or model."
+            "Try --weight-bits, or a smaller model."
         )
-    if getattr(config, "quantization_config", None):
-        warnings.warn("The weights are counted as if they were not quantized, so more will fit.", stacklevel=1)
     longest = {name: _longest(plan, room - weights) for name, plan in plans.items()}
     context = context_of(config) or getattr(config, "max_target_positions", None)
     if as_json:
@@ -95,7 +101,9 @@ def print_plan(source: ModelSource, cache: CacheSettings, batch: int, length: in
     plan = _plan(source, config, subject, cache, batch, length)
     if plan.length > (context := context_of(config) or plan.length):
         warnings.warn(f"The model's config has positions for only {context:,} tokens.", stacklevel=1)
+    weights = {"weights_bytes": weights_of(source, config, plan.dtype)} if source.weight_bits else {}
     if as_json:
-        print(json.dumps({**plan.summary(), "nbytes": plan.nbytes, "layers": list(map(asdict, plan.layers))}))
+        layers = list(map(asdict, plan.layers))
+        print(json.dumps({**plan.summary(), "nbytes": plan.nbytes, **weights, "layers": layers}))
     else:
-        print(plan)
+        print(plan, *(f"The weights take {format_bytes(own)}." for own in weights.values()), sep="\n")

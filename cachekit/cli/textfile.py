@@ -35,8 +35,11 @@ def read_bytes(path: Path, most: int = MOST_TEXT) -> bytes:
 
 
 def read_text(path: Path) -> str:
+    return as_text(read_bytes(path), _name(path))
+
+
+def as_text(data: bytes, name: str) -> str:
     """UTF-8, UTF-16 or UTF-32, with any line endings. Line breaks at the end are dropped."""
-    data = read_bytes(path)
     # Nearly any bytes are valid UTF-16, so without its mark it counts only with the zeros that its spaces would have.
     encodings = ["utf_8", "utf_16", "utf_32", *["utf_16_le", "utf_16_be"] * (20 * data.count(0) > len(data))]
     readings = map(str, from_bytes(data, cp_isolation=encodings, threshold=1e9, preemptive_behaviour=False))
@@ -45,7 +48,7 @@ def read_text(path: Path) -> str:
         (own for own in readings if "\0" not in own), key=lambda own: len(own.encode("ascii", "ignore")), default=None
     )
     if text is None:
-        raise CacheError(f"{_name(path)} is not Unicode text. Save it as UTF-8.")
+        raise CacheError(f"{name} is not Unicode text. Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
 
 

@@ -1,20 +1,27 @@
+import gzip
 import json
 import os
 import shutil
-import signal
+import socket
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 import transformers
+import xxhash
 from filelock import FileLock
+from transformers import AutoModelForCausalLM
 
 from cachekit.batching.scheduler import Scheduler
 from cachekit.cli import conversation
 from cachekit.cli.batch import run as batch_run
+from cachekit.model.description import config_facts
+from cachekit.model.digests import checkpoint_digest
 from cachekit.plan.options import GENERATION_OPTIONS
+from tests import zoo
 from tests.batching.helpers import alone, logprobs
 from tests.helpers import close
 
@@ -71,19 +78,26 @@ BAD = [
     (b'{"prompt": "a", "prompt": "b"}', "twice"),
     (b"[" * 100_000, "100 levels"),
     (b'{"prompt": "a\0\r"}', "not JSON"),
-    ({"prompt": "a", "stop": "b"}, "stop_strings"),
-    ({"prompt": "a", "do_sample": "false"}, "True or False"),
+    ({"prompt": "a", "stop": "b", "stop_strings": "c"}, "twice"),
+    ({"prompt": "a", "do_sample": "no"}, "True or False"),
     ("text", "not a JSON object"),
     ({"id": 3}, "either"),
     ({"prompt": ""}, "some text"),
-    ({"prompt": "a", "max_tokens": 3}, "Did you mean 'max_new_tokens'"),
-    ({"prompt": "a", "answer": 3}, "metadata"),
+    ({"prompt": "a", "max_token": 3}, "Did you mean 'max_tokens'"),
+    ({"prompt": "a", "Temperture": 3}, "Did you mean 'temperature'"),
+    ({"prompt": "a", "max_tokens": "1.000"}, "thousands"),
+    ({"prompt": "a", "presence_penalty": 1}, "no presence_penalty"),
+    ({"prompt": "a", "tools": [{"type": "function"}]}, "no place for tools"),
+    ({"prompt": "a", "raw": True, "system": "b"}, '"system" needs one'),
+    ({"prompt": "a", "n": 10**6}, "limit"),
+    ({"url": "/v1/embeddings", "body": {"input": "a"}}, "/v1/embeddings"),
+    ({"body": {"messages": [{"role": "user", "content": "a"}], "audio": {}}}, "no audio"),
     ({"prompt": "a", "cache_implementation": "static"}, "command line"),
     ({"prompt": "a", "encoder_no_repeat_ngram_size": 10**30}, "limit"),
     ({"prompt": "a", "seed": -1}, "seed"),
     ({"prompt": "a", "temperature": "hot"}, "temperature"),
     ({"prompt": "a", "temperature": 0, "do_sample": True}, "greedy"),
-    ({"prompt": "a", "num_beams": 2}, "num_beams"),
+    ({"prompt": "a", "num_beams": 2, "logprobs": 1}, "num_beams"),
     ({"prompt": "a", "max_new_tokens": 10**12}, "Lower max_new_tokens"),
     ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "Message 1"),
     ({"messages": [{"role": "user", "content": "a"}], "raw": True}, "raw"),
@@ -117,19 +131,6 @@ def test_a_run_that_resumes_gives_what_a_whole_one_does(run, folder, file, cut, 
     assert len({own["tokens"][0] for own in whole}) > 1
 
 
-def test_after_a_kill_nothing_is_lost_or_done_twice(run, folder, file):
-    command = [sys.executable, "-m", "cachekit", "batch", folder, write(file, SAMPLED * 3), *SEEDED]
-    output, deadline = file.with_suffix(".results.jsonl"), time.monotonic() + 300
-    with subprocess.Popen(list(map(str, command))) as process:
-        while not (output.exists() and output.stat().st_size) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        os.kill(process.pid, signal.SIGKILL)
-    before = output.read_bytes()
-    report = json.loads(run("batch", folder, file, *SEEDED, "--json")[1])
-    assert 0 < report["finished_earlier"] == before.count(b"\n") < 24 and output.read_bytes().startswith(before)
-    assert [own["line"] for own in results(file)] == list(range(1, 25))
-
-
 def test_an_interrupt_keeps_what_is_finished_and_progress_reaches_a_log(run, folder, file, monkeypatch):
     rounds, original = iter(range(100)), Scheduler.round
 
@@ -149,12 +150,11 @@ def test_results_of_anything_else_are_never_mixed_in_or_overwritten(run, folder,
     output = file.with_suffix(".results.jsonl")
     before = output.read_bytes()
     for options in (["--temperature", 1], ["--nbits", 4], ["--dtype", "bf16"]):
-        assert "another request, model or options" in run("batch", folder, file, *options)[2]
+        assert "another model or other options" in run("batch", folder, file, *options)[2]
     for name, old, new in [("config.json", "1e-06", "1e-05"), ("chat_template.jinja", "helpful", "terse")]:
         changed = shutil.copytree(folder, file.parent / name) / name
         changed.write_text(changed.read_text().replace(old, new))
-        assert "another request, model or options" in run("batch", changed.parent, file)[2]
-    assert "result for line 2" in run("batch", folder, write(file, [SAMPLED[0], SAMPLED[3]]))[2]
+        assert "another model or other options" in run("batch", changed.parent, file)[2]
     assert "is not a result" in run("batch", folder, file, "--output", file)[2]
     assert not list(file.parent.glob("*.lock"))
     with FileLock(f"{output}.lock"):
@@ -173,7 +173,9 @@ def test_standard_input_goes_to_standard_output_and_the_cache_options_hold(run, 
     ("content", "options", "words"),
     [
         (b"", [], "is empty"),
-        (b'[\n{"prompt": "a"},\n]', [], "No line of"),
+        (b'[\n{"prompt": "a"},\n]', [], "line 3, column 1"),
+        (b'{"text": "a"}', [], "No line of"),
+        (b'{"prompt": "a"}', ["--template", "{{prompt}}"], "names no column"),
         (b'{"prompt": "a"}', ["--output", "/no/such/folder/out"], "Cannot write"),
         (b'{"prompt": "a"}', ["--output", "-", "--json"], "standard output"),
         (b'{"prompt": "a"}', ["--raw", "--system", "a"], "--raw"),
@@ -214,11 +216,107 @@ def test_escape_codes_in_a_streamed_reply_stay_text(run, folder, command, monkey
     assert run(command[0], folder, *command[1:], stdin="Hi\n")[1] == "a\\u001b[2J\tb\r\nc\\u000dd\n"
 
 
-def test_results_of_the_last_release_resume_though_their_lines_are_now_over_a_limit(run, folder, file, monkeypatch):
-    lines = [nested(200), {"prompt": "a", "id": 10**400}, {"prompt": "a", "id": float("nan")}]
-    with monkeypatch.context() as as_released:
-        as_released.setattr("cachekit.cli.batch.lines._over_a_limit", lambda line: None)
-        as_released.setattr("cachekit.cli.batch.results._as_json", json.dumps)
-        run("batch", folder, write(file, lines), "--max-new-tokens", 1)
-    status, _, err = run("batch", folder, write(file, [*lines, {"prompt": "b"}]), "--max-new-tokens", 1)
-    assert status == 0 and "4 of 4 requests done, 3 of them earlier" in err
+def test_results_of_the_first_format_resume_after_their_lines_have_moved(run, folder, file):
+    """Their key is worked out here as release 0.2.0 did it."""
+    lines = [{"prompt": "a", "id": 1, "metadata": "x", "repetition_penalty": 1.5}, *[{"prompt": "b"}] * 2]
+    model, tokenizer = (kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, transformers.AutoTokenizer))
+    replies = dict.fromkeys("system temperature top_p top_k repetition_penalty stop seed".split())
+    facts = [
+        checkpoint_digest(model),
+        config_facts(model.config),
+        model.generation_config.to_diff_dict() | {"transformers_version": None},
+        [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.get_vocab()],
+        [False, None, {"max_new_tokens": 1, "raw": False, "replies": replies}],
+    ]
+    settings = xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True, default=repr).encode())
+    keys = [xxhash.xxh3_64_hexdigest(json.dumps([settings, own], sort_keys=True).encode()) for own in lines]
+    write(file.with_suffix(".results.jsonl"), [{"line": number, "key": key} for number, key in enumerate(keys, 1)])
+    assert "other options" in run("batch", folder, write(file, lines), "--max-new-tokens", 2)[2]
+    status, _, err = run("batch", folder, write(file, [lines[1], *lines]), "--max-new-tokens", 1)
+    assert status == 0 and "4 of 4 requests done, 3 of them earlier" in err and len(results(file)) == 4
+
+
+def test_lines_may_be_deleted_moved_and_repeated(run, folder, file):
+    a, b, c = ({"prompt": own, "max_tokens": 4} for own in "abc")
+    run("batch", folder, write(file, [a, b, a, c]), *SEEDED)
+    status, _, err = run("batch", folder, write(file, [c, a | {"id": 7}, a, a]), *SEEDED)
+    assert status == 0 and "3 of them earlier" in err and "moved, changed or deleted" in err
+    resumed = {tuple(own["tokens"]) for own in results(file)}
+    run("batch", folder, write(fresh := file.with_name("fresh.jsonl"), [b, a, a, c, a]), *SEEDED)
+    assert len(resumed) == 5 and resumed == {tuple(own["tokens"]) for own in results(fresh)}
+
+
+def test_two_ranks_are_killed_and_one_goes_on(run, folder, file):
+    lines = [{"prompt": f"Say {number}", "max_tokens": 30} for number in range(40)]
+    ranks = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        ranks += ["--master-port", probe.getsockname()[1], "-m", "cachekit", "batch", folder, write(file, lines)]
+    output, deadline = file.with_suffix(".results.jsonl"), time.monotonic() + 300
+
+    def have_both_written():
+        whole = output.read_bytes().split(b"\n")[:-1] if output.exists() else []
+        return len({json.loads(own)["line"] % 2 for own in whole}) == 2
+
+    with subprocess.Popen(list(map(str, [*ranks, *SEEDED]))) as process:
+        while not have_both_written() and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for own in (*psutil.Process(process.pid).children(), process):
+            own.kill()
+    assert have_both_written()
+    report = json.loads(run("batch", folder, file, *SEEDED, "--json")[1])
+    assert 2 <= report["finished_earlier"] < 40 and [own["line"] for own in results(file)] == list(range(1, 41))
+    run("batch", folder, write(fresh := file.with_name("fresh.jsonl"), lines[:4]), *SEEDED)
+    assert [own["tokens"] for own in results(file)[:4]] == [own["tokens"] for own in results(fresh)]
+
+
+@pytest.mark.parametrize("name", ["t5", "llama"])
+def test_encoders_and_a_checkpoints_beams(run, folder, file, name):
+    tokenizer, path = transformers.AutoTokenizer.from_pretrained(folder), file.parent / name
+    make = zoo.tiny_special_model if name == "t5" else zoo.tiny_model
+    model, tokenizer.chat_template = make(name, vocab_size=len(tokenizer)), None
+    model.generation_config.num_beams = 3
+    for own in (model, tokenizer):
+        own.save_pretrained(path)
+    lines = [{"prompt": "One two", "n": 2}, {"prompt": "One two", "num_beams": 1}]
+    assert run("batch", path, write(file, lines), "--max-new-tokens", 4)[0] == 0
+    (beams, greedy), ids = results(file), torch.tensor([tokenizer("One two")["input_ids"]])
+    expected = model.generate(ids, max_new_tokens=4, num_return_sequences=2)[:, -4:].tolist()
+    assert [own["tokens"] for own in beams["choices"]] == expected and beams["finish_reason"] == "length"
+    assert greedy["tokens"] == model.generate(ids, max_new_tokens=4, num_beams=1)[0, -4:].tolist()
+
+
+def test_openais_format_is_answered_in_kind(run, folder, file):
+    turns = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    ]
+    ours = [{"system": "Be brief.", "prompt": "Hi", "n": 2, "logprobs": 2}, {"prompt": "Hi", "raw": True, "seed": 1}]
+    options = "--max-new-tokens", 4, *SEEDED
+    run("batch", folder, write(twin := file.with_name("twin.jsonl"), ours), *options)
+    chat, text = results(twin)
+    stop = transformers.AutoTokenizer.from_pretrained(folder).decode(text["tokens"][2])
+    bodies = {
+        "/v1/chat/completions": {"messages": turns, "n": 2, "logprobs": True, "top_logprobs": 2, "presence_penalty": 0},
+        "/v1/completions": {"prompt": "Hi", "seed": 1, "stop": [stop]},
+    }
+    lines = [
+        {"custom_id": url, "method": "POST", "url": url, "body": own | {"model": "m"}} for url, own in bodies.items()
+    ]
+    assert run("batch", folder, write(file, lines), *options)[0] == 0
+    assert [(own["custom_id"], own["error"]) for own in results(file)] == [(url, None) for url in bodies]
+    first, second = (own["response"]["body"] for own in results(file))
+    assert [own["message"]["content"] for own in first["choices"]] == [own["text"] for own in chat["choices"]]
+    assert chat["choices"][0]["text"] == chat["text"] != chat["choices"][1]["text"]
+    steps = first["choices"][0]["logprobs"]["content"]
+    assert [own["logprob"] for own in steps] == pytest.approx(chat["logprobs"], abs=1e-4)
+    assert len(steps[0]["top_logprobs"]) == 2 and first["usage"]["total_tokens"] == chat["prompt_tokens"] + 8
+    assert [(own["text"], own["finish_reason"]) for own in second["choices"]] == [(text["text"].split(stop)[0], "stop")]
+    assert "2 of them earlier" in run("batch", folder, file, *options)[2]
+
+
+def test_a_spreadsheet_with_a_template_gets_the_answers_of_its_twin(run, folder, file):
+    (sheet := file.with_name("sheet.csv.gz")).write_bytes(gzip.compress(b"N;Word;Max Tokens;Who\r\n3;cat;2;Ada\r\n"))
+    assert run("batch", folder, sheet, "--template", "Say {word} {n} times", *SEEDED)[0] == 0
+    run("batch", folder, write(file, [{"prompt": "Say cat 3 times", "max_new_tokens": 2}]), *SEEDED)
+    (found,), (expected,) = results(sheet.with_suffix("")), results(file)
+    assert (found["tokens"], found["metadata"], found["line"]) == (expected["tokens"], {"Who": "Ada"}, 2)

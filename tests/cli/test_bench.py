@@ -47,12 +47,3 @@ def test_planted_facts_are_recalled_from_a_whole_cache_and_lost_with_the_entries
 def test_a_window(run):
     report = json.loads(run("bench", SMOL, *QUICK, "--window", 8, "--only", "stock-generate,cachekit", "--json")[1])
     assert report["same_tokens"] and report["contenders"]["cachekit"]["cache_bytes"] == 11 * 30 * 2 * 3 * 64 * 4
-
-
-@pytest.mark.parametrize(
-    ("flags", "name"), [("--reuse", "reuse"), ("--beams=4", "beams"), ("--new-tokens 9 --requests", "requests")]
-)
-def test_a_removed_flag_names_the_new_command(run, flags, name):
-    status, out, err = run("bench", "MODEL", *flags.split())
-    assert (status, out, err.count("\n")) == (2, "", 1) and f"python -m benchmarks {name} MODEL" in err
-    assert "benchmarks" not in run("plan", "MODEL", *flags.split())[2]

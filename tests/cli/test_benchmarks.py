@@ -9,12 +9,14 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import transformers
 
 import cachekit
 from benchmarks import NAMES, harness
 from benchmarks.__main__ import main
 from benchmarks.tasks import TASKS
 from cachekit.cli.bench import models
+from tests import zoo
 from tests.gpu import TINY
 from tests.helpers import SMOL
 
@@ -136,6 +138,17 @@ def test_replies_are_timed_and_compared_with_and_without_lookahead(results):
     assert len(TASKS) == 12 == 2 * sum(task.is_sampled for task in TASKS.values())
 
 
+def test_ordinary_calls_are_timed_with_their_weights_size_and_error(results, monkeypatch):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model = zoo.tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=512)
+    stand_ins = {"server": lambda *_: nullcontext(lambda ids, count, **_: {"tokens": ids[:count]}), "SCORED": 9}
+    stand_ins |= {"load_model": lambda _: (model, tokenizer), "CALLS": ("chat",)}
+    found = results(f"ordinary {SMOL} --tokens 2 --rounds 1 --threads 1", **stand_ins)
+    whole, eight, four = (found[f"llama.cpp{kind}"] for kind in ("", " Q8_0", " Q4_0"))
+    assert 0 == whole["kl"] < eight["kl"] < four["kl"] and whole["mib"] > eight["mib"] > four["mib"]
+    assert all(own["mean"] > 0 for own in found.values())
+
+
 def test_a_pipelines_chat_computes_no_earlier_prompt_again(results):
     found = results(f"chat {SMOL} --rounds 1 --threads 1", TURNS=["Say hello.", "Again."], REPLY=2, PROMPT=3)
     (first, second), computed = found["cachekit"]["prompt_tokens"], found["cachekit"]["computed"]
@@ -191,8 +204,7 @@ def test_growth_has_a_row_for_each_length_and_age(results):
 
 
 def test_llama_cpp_gets_every_workload(results, model, monkeypatch):
-    """With a stand-in for gguf and the server, which the tests do not install."""
-    monkeypatch.setitem(sys.modules, "gguf", mock.Mock())
+    """With a stand-in for the server, which the tests do not install."""
     setup = models.Setup(model.split()[1], random_weights=True)
 
     def complete(ids, new, reuse=False):
@@ -215,13 +227,21 @@ def test_quality_gives_both_tables_and_both_plots(results, model, monkeypatch):
         monkeypatch.setitem(sys.modules, name, mock.Mock())
     setup, plots = models.Setup(model.split()[1], random_weights=True), mock.Mock()
 
+    def recall_of(model, tokenizer, workload, kind, names):
+        figures = {name: {"cache_bytes": 2**20, "recalled": 2, "facts": [0, 1 + (name == "exact")]} for name in names}
+        return {"kind": kind, "tokens": 9, "facts": 3, "contenders": figures}
+
     def measure(model, tokenizer, workload, with_recall):
-        names = ["exact", *(workload.only or "cachekit-4bit,stock-quanto-4bit").split(",")]
-        figures = {name: {"mean_kl": 0.5, "cache_bytes": 2**20, "recalled": 3} for name in names}
-        recall = {"recall": {"tokens": 9, "facts": 3, "contenders": figures}} if with_recall else {}
-        return {"workload": {"tokens": 9, "prefilled": 2, "step": 1}, "contenders": figures, **recall}
+        figures = {name: {"mean_kl": 0.5} for name in ("exact", "cachekit-4bit", "stock-quanto-4bit")}
+        return {"workload": {"tokens": 9, "prefilled": 2, "step": 1}, "contenders": figures}
 
     monkeypatch.setattr("cachekit.cli.bench.quality.measure", measure)
+    monkeypatch.setattr("cachekit.cli.bench.quality.recall_of", recall_of)
     text = results("quality --licence LICENSE", load=lambda _: models.load(setup), plots=plots)
     assert text.count("0.5000 against 0.5000") == 6 and "360M: facts" in text
     assert plots.kl.called and plots.recall.call_args.args[1] == 6
+    assert [line.split()[-1] for line in results("quality --licence LICENSE --alike").splitlines()[:3]] == [
+        "9",
+        "6",
+        "3",
+    ]

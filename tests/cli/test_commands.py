@@ -7,9 +7,12 @@ import sys
 
 import pytest
 import transformers
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 
 import cachekit
-from cachekit.cli import textfile
+from cachekit.cli import chat, textfile
 from cachekit.cli.textfile import read_text
 from tests.api.test_rolling import predicted
 from tests.batching.helpers import alone
@@ -293,3 +296,18 @@ def test_plan_finds_the_longest_context_that_fits_beside_the_weights(run, tmp_pa
     assert "weights alone" in run("plan", SMOL, "--memory", "100MiB")[2]
     tiny("mistral").config.save_pretrained(tmp_path)
     assert "no limit" in run("plan", tmp_path, "--memory", "1GB")[1]
+
+
+def test_a_terminal_has_commands_pasted_lines_and_history(run, folder, tmp_path, monkeypatch):
+    keys = "/help\r", "\x1b[200~one\ntwo\x1b[201~\r", "a\x1b\rb\r", "\x1b[A\r", "/bye\r", "never\r"
+    monkeypatch.setattr(chat, "_from_a_pipe", lambda: chat._from_a_terminal([]))
+    with create_pipe_input() as pipe, create_app_session(pipe):
+        # Each is typed once its prompt is up, as the history loads with that.
+        typed, prompt = iter(keys), PromptSession.prompt
+        monkeypatch.setattr(
+            PromptSession, "prompt", lambda own: prompt(own, pre_run=lambda: pipe.send_text(next(typed)))
+        )
+        status, _, err = run("chat", folder, "--max-new-tokens", 1, "--save", tmp_path / "chat")
+    state = cachekit.load(tmp_path / "chat", transformers.AutoModelForCausalLM.from_pretrained(folder))
+    assert [turn["content"] for turn in state.inner.messages[::2]] == ["one\ntwo", "a\nb", "a\nb"]
+    assert status == 0 and "/reset" in err

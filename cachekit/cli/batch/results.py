@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -16,12 +16,21 @@ from cachekit.formatting import printable
 _START = b'{"line": '  # of every result
 
 
+class Done(NamedTuple):
+    """What a result says of the line that it answers. Those of 0.2.0 have only the first two."""
+
+    line: int
+    key: str
+    copy: int
+    settings: str | None
+
+
 class Results:
-    """`done` has the key of each line that an earlier run finished. Without a `path` this is a stream."""
+    """`done` is what earlier runs have finished. Without a `path` this is a stream."""
 
     def __init__(self, file: BinaryIO, path: Path | None = None) -> None:
         self.file, self.path = file, path
-        self.done: dict[int, str] = {}
+        self.done: list[Done] = []
         self._torn_at: int | None = None
         self._lacks_break = False
         if path is not None:
@@ -33,7 +42,8 @@ class Results:
             try:
                 if line.strip():
                     result = json.loads(line)
-                    self.done[int(result["line"])] = result["key"]
+                    known = int(result["line"]), str(result["key"]), int(result.get("copy", 0))
+                    self.done.append(Done(*known, str(result["settings"]) if "settings" in result else None))
                 self._lacks_break = not line.endswith(b"\n")
             except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
                 # After a loss of power, a file may end in zeros.

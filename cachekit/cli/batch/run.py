@@ -4,23 +4,36 @@ import json
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from cachekit.batching.batcher import Request
 from cachekit.cli.batch.lines import Line, read_lines
-from cachekit.cli.batch.requests import Defaults, Requests
+from cachekit.cli.batch.ranks import Ranks, joined_ranks
+from cachekit.cli.batch.requests import Asked, Defaults, Requests
 from cachekit.cli.batch.results import Results, open_results
+from cachekit.cli.batch.resume import unanswered
 from cachekit.cli.loading import load_model
-from cachekit.cli.options import CacheSettings, Loading
-from cachekit.errors import CacheError, one_line
+from cachekit.cli.options import BatchFiles, CacheSettings, Loading
+from cachekit.errors import one_line
 from cachekit.formatting import printable
 
 _QUEUED = 512  # requests in the batcher at a time, or twice its rows
 _QUIET = 10.0  # seconds between lines of progress in a log
+
+
+class Outcome(NamedTuple):
+    """A line's result and how many tokens it has, or why there is none."""
+
+    number: int
+    result: dict[str, Any] | None = None
+    tokens: int = 0
+    fault: str | None = None
 
 
 class Tally:
@@ -38,9 +51,12 @@ class Tally:
         )
         self._task = self.bar.add_task("Requests", total=total, completed=earlier)
 
-    def fail(self, line: Line, cause: str | None) -> None:
-        self.failed.append(line.number)
-        print(printable(f"cachekit: line {line.number}: {cause}"), file=sys.stderr)
+    def add(self, outcome: Outcome) -> None:
+        if outcome.result is None:
+            self.failed.append(outcome.number)
+            print(printable(f"cachekit: line {outcome.number}: {outcome.fault}"), file=sys.stderr)
+        else:
+            self.finished, self.tokens = self.finished + 1, self.tokens + outcome.tokens
 
     def show(self) -> None:
         count = self.earlier + self.finished + len(self.failed)
@@ -73,58 +89,74 @@ def run_batch(
     source: Loading,
     cache: CacheSettings,
     defaults: Defaults,
-    file: Path,
-    output: Path,
-    as_json: bool,
+    files: BatchFiles,
+    beams: int | None,
     **options: Any,
 ) -> bool:
     """Returns whether every line has its result. `options` are the batcher's."""
-    lines, overrides = read_lines(file), cache.overrides()
-    with open_results(output) as results:
-        requests = Requests(*load_model(source), defaults, overrides, **options)
-        _check_earlier(results, {line.number: line for line in lines}, requests)
-        tally = Tally(len(lines), len(results.done))
-        try:
-            with tally.bar:
-                _run(deque(line for line in lines if line.number not in results.done), requests, results, tally)
-        finally:
-            print(tally.summary(results.path), file=sys.stderr)
-    if as_json:
-        print(json.dumps(tally.report | {"output": str(output)}))
+    overrides = cache.overrides()
+    with joined_ranks() as ranks:
+        lines = read_lines(files) if ranks.is_first else []
+        if beams:
+            lines = [replace(line, fields={"num_beams": beams} | line.fields) for line in lines]
+        with open_results(files.results) if ranks.is_first else nullcontext() as results:
+            requests = Requests(*load_model(source, may_have_an_encoder=True), defaults, overrides, **options)
+            if results is None:
+                ranks.report(filter(None, _answers(ranks.share([], requests.settings), requests)))
+                return True
+            tally = _lead(ranks, lines, requests, results)
+    if files.as_json:
+        print(json.dumps(tally.report | {"output": str(files.results)}))
     return not tally.failed
 
 
-def _check_earlier(results: Results, lines: dict[int, Line], requests: Requests) -> None:
-    for number, key in sorted(results.done.items()):
-        if number not in lines or requests.key(lines[number]) != key:
-            raise CacheError(
-                f"{results.path} has a result for line {number} that came from another request, model or options. "
-                "Remove that result or the file, or give --output another name."
-            )
+def _lead(ranks: Ranks, lines: list[Line], requests: Requests, results: Results) -> Tally:
+    left = unanswered(lines, results, requests.settings)
+    tally = Tally(len(lines), len(lines) - len(left))
 
-
-def _run(lines: deque[Line], requests: Requests, results: Results, tally: Tally) -> None:
-    for line in lines:  # at once, so that they can be mended while the rest run
-        if line.fault:
-            tally.fail(line, line.fault)
-    going: dict[Request, Line] = {}
-    while lines or going:
-        while lines and len(going) < max(_QUEUED, 2 * requests.batcher.scheduler.max_rows):
-            try:
-                if not (line := lines.popleft()).fault:
-                    going[requests.add(line)] = line
-            except Exception as error:  # a chat template may raise anything
-                tally.fail(line, one_line(error))
-        requests.batcher.step()
-        finished = []
-        for request in [request for request in going if request.finish_reason]:
-            line = going.pop(request)
-            if request.error is None:
-                finished.append(requests.result(line, request))
-            else:
-                tally.fail(line, one_line(request.error))
-        if finished:
+    def keep(outcomes: list[Outcome]) -> None:
+        if finished := [own.result for own in outcomes if own.result is not None]:
             results.write(finished)
-            tally.finished += len(finished)
-            tally.tokens += sum(len(result["tokens"]) for result in finished)
+        for outcome in outcomes:
+            tally.add(outcome)
         tally.show()
+
+    try:
+        with tally.bar:
+            # At once, so that they can be mended while the rest run.
+            keep([Outcome(line.number, fault=line.fault) for line in left if line.fault])
+            for outcomes in _answers(
+                ranks.share([line for line in left if not line.fault], requests.settings), requests
+            ):
+                keep(outcomes + ranks.heard())
+            while ranks.are_working:
+                keep(ranks.heard(waits=True))
+    finally:
+        print(tally.summary(results.path), file=sys.stderr)
+    return tally
+
+
+def _answers(lines: list[Line], requests: Requests) -> Iterator[list[Outcome]]:
+    """What each step has finished."""
+    waiting, going, room = deque(lines), list[Asked](), max(_QUEUED, 2 * requests.batcher.scheduler.max_rows)
+    while waiting or going:
+        outcomes, queued = [], sum(len(asked.requests) for asked in going)
+        while waiting and queued < room:
+            try:
+                going.append(asked := requests.add(line := waiting.popleft()))
+            except Exception as error:  # a chat template may raise anything
+                outcomes.append(Outcome(line.number, fault=one_line(error)))
+                continue
+            queued += len(asked.requests)
+            if asked.has_ended:  # it had beams
+                break
+        requests.batcher.step()
+        outcomes += [_outcome(asked, requests) for asked in going if asked.has_ended]
+        going = [asked for asked in going if not asked.has_ended]
+        yield outcomes
+
+
+def _outcome(asked: Asked, requests: Requests) -> Outcome:
+    for error in filter(None, (request.error for request in asked.requests)):
+        return Outcome(asked.line.number, fault=one_line(error))
+    return Outcome(asked.line.number, requests.result(asked), sum(len(request.tokens) for request in asked.requests))

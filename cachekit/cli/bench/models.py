@@ -22,9 +22,11 @@ from cachekit.kernels.compiler import processor
 
 def load(setup: Setup) -> tuple[Any, Any]:
     """The model and its tokenizer."""
+    if setup.window is not None and setup.weight_bits:
+        raise CacheError("--window builds the model anew, so it cannot go with --weight-bits.")
     torch.set_num_threads(setup.threads)
     options = {"attn_implementation": str(setup.attention)} if setup.attention else {}
-    model, tokenizer = random_model(setup, **options) if setup.random_weights else load_model(setup, **options)
+    model, tokenizer = random_model(setup, **options) if setup.random_weights else load_model(setup, False, **options)
     if setup.window is not None:
         model = _with_window(model, setup.window)
     # Plain greedy decoding that never stops early, so that every contender does the same work.
@@ -35,6 +37,7 @@ def load(setup: Setup) -> tuple[Any, Any]:
 def describe(setup: Setup, model: Any) -> dict[str, Any]:
     return {
         "model": setup.name,
+        **({"weight_bits": setup.weight_bits} if setup.weight_bits else {}),
         **({"random_weights": model.num_parameters()} if setup.random_weights else {}),
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": str(model.device),
@@ -95,6 +98,8 @@ def random_model(source: Loading, **options: Any) -> tuple[Any, ByteTokenizer]:
 
 
 def random_config(source: ModelSource) -> Any:
+    if source.weight_bits:
+        raise CacheError("--weight-bits quantizes a checkpoint as it loads, so it cannot go with --random-weights.")
     if source.revision is not None:
         raise CacheError("--revision picks a version on the hub, and --random-weights downloads nothing.")
     if source.name and Path(source.name).expanduser().exists():

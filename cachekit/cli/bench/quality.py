@@ -1,7 +1,7 @@
 """How far each quantized cache's predictions lie from the exact cache's, on a text, and what each recalls."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from cachekit.hf.factory import prepare_cache
 
 _TOKENS, _FEWEST = 1024, 64
 _STEP = 15  # odd, so that the lengths at which bytes are counted fill pages and blocks to every degree
+_RECALLS = {"recall": "distinct", "recall_alike": "alike"}  # a report's key for each kind of fact
 _COLUMNS: dict[str, Cell] = {
     "mean KL": "{mean_kl:.5f}",
     "top-1": "{top1_agreement:.1%}",
@@ -54,8 +55,7 @@ def measure(model: Any, tokenizer: Any, workload: Workload, with_recall: bool) -
         }
 
     makers = _caches(model)
-    fillers = recall.contenders(model, tokenizer, makers)
-    names = {"exact", *chosen(dict.fromkeys([*makers, *fillers]), workload.only)}
+    names = {"exact", *chosen(dict.fromkeys([*makers, *recall.contenders(model, tokenizer, makers)]), workload.only)}
     exact, token_bytes = predictions(cache := prepare_cache(model, cache_implementation="dynamic"))
     if not (values := sum(t.numel() for keys, values, _ in cache for t in (keys, values) if t is not None)):
         raise CacheError("This model has no keys and values to quantize.")
@@ -67,10 +67,15 @@ def measure(model: Any, tokenizer: Any, workload: Workload, with_recall: bool) -
             results[name] = failure(error)
     facts = {"tokens": ids.shape[1], "prefilled": prefilled, "step": _STEP}
     report: Report = {"mode": "quality", "workload": facts, "contenders": results}
-    if with_recall:
-        fillers = {name: own for name, own in fillers.items() if name in names}
-        report["recall"] = recall.measure(model, tokenizer, workload.prompt, workload.context, fillers)
+    for key, kind in _RECALLS.items() if with_recall else ():
+        report[key] = recall_of(model, tokenizer, workload, kind, names)
     return report
+
+
+@torch.no_grad()
+def recall_of(model: Any, tokenizer: Any, workload: Workload, kind: str, names: Container[str]) -> Report:
+    fillers = {name: own for name, own in recall.contenders(model, tokenizer, _caches(model)).items() if name in names}
+    return recall.measure(model, tokenizer, workload.prompt, kind, workload.context, fillers)
 
 
 def _caches(model: Any) -> dict[str, Callable[[], Any]]:
@@ -89,4 +94,4 @@ def _caches(model: Any) -> dict[str, Callable[[], Any]]:
 def render(report: Report) -> str:
     title = "{tokens} tokens: {prefilled} prefilled, the rest fed {step} at a time".format(**report["workload"])
     text = f"{title}\n{results_table(report['contenders'], _COLUMNS)}"
-    return f"{text}\n{recall.render(report['recall'])}" if "recall" in report else text
+    return "\n".join([text, *(recall.render(report[key]) for key in _RECALLS if key in report)])

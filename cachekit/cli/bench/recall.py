@@ -19,11 +19,10 @@ from cachekit.hf.cache import Cache
 from cachekit.kernels.products import fast_products
 from cachekit.model.kinds import context_of
 
-_TOKENS, _TOKENS_A_FACT = 4000, 60
+_TOKENS_A_FACT = 60
 _ROOM = 96  # positions that the text leaves for a question, the timed steps, or being repeated
 _STEPS = 24
-# Each ends in its own words. With one pattern for all, small models mix them up even with a whole cache.
-_ASKS = """The lighthouse at Kelmar stands on plot
+_DISTINCT = """The lighthouse at Kelmar stands on plot
 Ingrid's violin bears the serial
 The Torvik glacier was surveyed from station
 Our falcon Pip wears ring
@@ -43,6 +42,9 @@ The dolphin Juno carries tag
 The ghost of Brack Castle haunts room
 The rocket to Ceres leaves as flight
 Rosa's bakery gets its mail at box""".splitlines()
+_DOORS = "red blue green yellow black white silver golden purple orange brown grey".split()
+# What is asked, and the tokens of the text. Small models mix up facts of one pattern, even with a whole cache.
+KINDS = {"distinct": (_DISTINCT, 4000), "alike": ([f"The code for the {own} door is" for own in _DOORS], 2000)}
 
 Filler = Callable[[torch.Tensor], Any]  # from a text's ids to the cache that holds them
 
@@ -86,15 +88,17 @@ def contenders(model: Any, tokenizer: Any, caches: dict[str, Callable[[], Any]])
     return found | {name: partial(filled, make) for name, make in caches.items() if name.startswith("stock")}
 
 
-def measure(model: Any, tokenizer: Any, text: str, length: int | None, fillers: dict[str, Filler]) -> Report:
+def measure(model: Any, tokenizer: Any, text: str, kind: str, length: int | None, fillers: dict[str, Filler]) -> Report:
     """The caches know nothing of the questions, and each question gets a copy of its own."""
-    length = min(length or _TOKENS, (context_of(model.config) or _TOKENS + _ROOM) - _ROOM)
-    ids, facts = _planted(tokenizer, text, max(length, _TOKENS_A_FACT))
+    asks, usual = KINDS[kind]
+    length = min(length or usual, (context_of(model.config) or usual + _ROOM) - _ROOM)
+    ids, facts = _planted(tokenizer, text, asks, max(length, _TOKENS_A_FACT))
     results, caches = dict[str, Any](), {}
     for name, fill in fillers.items():
         try:
             cache = fill(torch.tensor([ids], device=model.device))
-            results[name] = {"recalled": sum(_recalls(model, cache, *fact) for fact in facts)}
+            hits = [place for place, fact in enumerate(facts) if _recalls(model, cache, *fact)]
+            results[name] = {"recalled": len(hits), "facts": hits}
             results[name]["cache_bytes"], caches[name] = cache_bytes(cache), cache
         except Exception as error:
             results[name] = failure(error)
@@ -104,10 +108,12 @@ def measure(model: Any, tokenizer: Any, text: str, length: int | None, fillers: 
             seconds[name].append(seconds_each(partial(forward, model, token, cache), model.device, 1))
     for name, own in seconds.items():
         results[name]["step_ms"] = 1000 * statistics.median(own)
-    return {"tokens": len(ids), "facts": len(facts), "contenders": results}
+    return {"kind": kind, "tokens": len(ids), "facts": len(facts), "contenders": results}
 
 
-def _planted(tokenizer: Any, text: str, length: int) -> tuple[list[int], list[tuple[list[int], list[int]]]]:
+def _planted(
+    tokenizer: Any, text: str, asks: list[str], length: int
+) -> tuple[list[int], list[tuple[list[int], list[int]]]]:
     """`length` tokens with facts at even distances, and for each fact the ids of its question and its answer."""
 
     def encode(piece: str) -> list[int]:
@@ -115,11 +121,11 @@ def _planted(tokenizer: Any, text: str, length: int) -> tuple[list[int], list[tu
 
     ids, numbers = (
         tokenizer(text, verbose=False)["input_ids"][:length],
-        random.Random(text[:1000]).sample(range(1000, 10000), len(_ASKS)),
+        random.Random(text[:1000]).sample(range(1000, 10000), len(asks)),
     )
-    if not (count := min(len(ids) // _TOKENS_A_FACT, len(_ASKS))):
-        raise CacheError(f"The text has {len(ids)} tokens, too few to plant a fact in. Give {_TOKENS}.")
-    asks = [f"\n{ask}" for ask in _ASKS[:count]]
+    if not (count := min(len(ids) // _TOKENS_A_FACT, len(asks))):
+        raise CacheError(f"The text has {len(ids)} tokens, too few to plant a fact in. Give a longer one.")
+    asks = [f"\n{ask}" for ask in asks[:count]]
     lines = [encode(f"{ask} {number}.\n") for ask, number in zip(asks, numbers, strict=False)]
     ids = ids[: length - sum(map(len, lines))]
     for place, line in reversed(list(enumerate(lines, 1))):
@@ -144,6 +150,6 @@ def _fork(cache: Any) -> Any:
 
 def render(report: Report) -> str:
     columns: dict[str, Cell] = {"recalled": "{recalled}", "cache": size("cache_bytes"), "ms a step": "{step_ms:.1f}"}
-    return "{tokens} tokens with {facts} facts planted\n".format(**report) + results_table(
+    return "{tokens} tokens with {facts} {kind} facts planted\n".format(**report) + results_table(
         report["contenders"], columns
     )

@@ -1,0 +1,84 @@
+"""Quantized weights: how `--weight-bits` loads them, and how many bytes a checkpoint's take."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from cachekit.cli.options import ModelSource
+from cachekit.errors import CacheError
+
+_NF4_BLOCK = 64  # weights that share a scale
+
+
+def require(purpose: str, library: str) -> None:
+    """transformers needs accelerate with each of them."""
+    try:
+        import_module("accelerate")
+        import_module(library)
+    except ImportError as error:
+        package = library.replace(".", "-")
+        raise CacheError(f"{purpose} needs more libraries. Run: pip install accelerate {package}") from error
+
+
+def check_can_quantize(source: ModelSource, config: Any) -> None:
+    if source.weight_bits and (source.gguf or getattr(config, "quantization_config", None)):
+        cause = (
+            "transformers cannot quantize a .gguf file again" if source.gguf else "Its weights are quantized already"
+        )
+        raise CacheError(f"Cannot use --weight-bits on {source.name}. {cause}. Drop the option.")
+
+
+def quantizing(source: ModelSource, config: Any, device: torch.device) -> dict[str, Any]:
+    """Options of `from_pretrained`. Of the libraries that it supports, these two had the best speed, size and error."""
+    check_can_quantize(source, config)
+    if source.weight_bits is None:
+        return {}
+    require(f"--weight-bits {source.weight_bits}", "optimum.quanto" if source.weight_bits == 8 else "bitsandbytes")
+    if source.weight_bits == 8:
+        chosen = transformers.QuantoConfig("int8")
+    else:
+        dtype = (config.dtype or "float32") if source.dtype == "auto" else source.dtype
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        chosen = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    return {"quantization_config": chosen, "device_map": device}
+
+
+def weights_bytes(source: ModelSource, outline: Any) -> int:
+    """Once they are loaded. `outline` is the model, with no data and not quantized."""
+    buffers = sum(tensor.nbytes for tensor in outline.buffers())
+    if getattr(outline.config, "quantization_config", None) and not source.gguf:
+        return _checkpoint_bytes(source) + buffers
+    sizes = {id(weight): weight.nbytes for weight in outline.parameters()}
+    if source.weight_bits:
+        from transformers.quantizers.base import get_keys_to_not_convert
+        from transformers.quantizers.quantizers_utils import should_convert_module
+
+        kinds = (torch.nn.Linear, *[transformers.Conv1D] * (source.weight_bits == 4))
+        kept = [*get_keys_to_not_convert(outline), *(outline._keep_in_fp32_modules or ())]
+        for name, module in outline.named_modules():
+            if type(module) in kinds and should_convert_module(name, kept):
+                count = module.weight.numel()
+                scales = module.weight[:, 0].nbytes if source.weight_bits == 8 else 4 * -(-count // _NF4_BLOCK)
+                sizes[id(module.weight)] = count * source.weight_bits // 8 + scales
+    return sum(sizes.values()) + buffers
+
+
+def _checkpoint_bytes(source: ModelSource) -> int:
+    """Each quantizer lays its weights out in its own way, so only the files tell."""
+    if (path := Path(source.name).expanduser()).exists():
+        folder = path if path.is_dir() else path.parent
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    else:
+        files = huggingface_hub.model_info(source.name, revision=source.revision, files_metadata=True).siblings
+        sizes = {file.rfilename: file.size or 0 for file in files or () if "/" not in file.rfilename}
+    # A repository may hold its weights in several forms. This is transformers' order.
+    for start, end in (("model", ".safetensors"), ("pytorch_model", ".bin"), ("", ".safetensors")):
+        if total := sum(size for name, size in sizes.items() if name.startswith(start) and name.endswith(end)):
+            return total
+    raise CacheError(
+        f"{source.name} describes quantized weights, whose size only their files tell. Pass the model's folder or name."
+    )
