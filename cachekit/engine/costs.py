@@ -1,6 +1,7 @@
 """What further tokens in a step cost. It goes by sizes and by the processor's features, never by the clock."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from cachekit.kernels.emit import has_instructions
 from cachekit.model.experts import are_experts
@@ -20,6 +21,11 @@ def has_experts(profile: Profile) -> bool:
     return any(are_experts(part.attributes) for part in profile.watch.walk.modules)
 
 
+def is_weight_only(weight: Any) -> bool:
+    """Whether it is quanto's 8 bits or bitsandbytes' 4, which take each token's activations as they are."""
+    return type(weight).__name__ in ("WeightQBytesTensor", "Params4bit")
+
+
 @dataclass(frozen=True)
 class Costs:
     free: float  # tokens; up to about this many, a step waits for memory
@@ -32,6 +38,7 @@ class Costs:
     def of(cls, profile: Profile, plan: CachePlan) -> "Costs":
         weights = profile.watch.walk.tensors(WEIGHTS)
         count, size = max(sum(weight.numel() for weight in weights), 1), profile.dtype.itemsize
+        size = 1 if any(map(is_weight_only, weights)) else size  # 4 bits take as long to decode as 8 do to read
         rate = _ACCELERATOR if profile.device.type != "cpu" else _AVX512 if has_instructions("avx512f") else _AVX2
         return cls(
             free=rate * size,

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from cachekit.engine.costs import Costs
+from cachekit.engine.costs import Costs, is_weight_only
 from cachekit.engine.guesses import GAP, Corpus, Trail, character_of, text_of
 from cachekit.engine.runner import Runner
 from cachekit.engine.verification import Answers, why_no_drafts
@@ -171,8 +171,8 @@ def why_no_guesses(profile: Profile, plan: CachePlan) -> str | None:
         return reason
     if version.hooked or version.wrapped:
         return "a hook or a replaced function would see the guesses"
-    is_plain = all(type(weight) is torch.nn.Parameter and weight.itemsize > 1 for weight in walk.tensors(WEIGHTS))
-    if not is_plain or getattr(profile.model, "hf_quantizer", None):
+    others = [own for own in walk.tensors(WEIGHTS) if type(own) is not torch.nn.Parameter or own.itemsize == 1]
+    if (others or getattr(profile.model, "hf_quantizer", None)) and not (others and all(map(is_weight_only, others))):
         return "its weights are quantized, and a quantizer may scale all tokens of a forward together"
     if any("expert_capacity" in part.attributes for part in walk.modules):
         return "the tokens of a forward compete for its experts"

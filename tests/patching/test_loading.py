@@ -130,7 +130,7 @@ def test_a_replay_reads_the_codes_of_quantized_weights(saved, dtype, config, row
     model = AutoModelForCausalLM.from_pretrained(
         saved, dtype=dtype, quantization_config=config(dtype), device_map="cpu"
     )
-    state = prefill(model, tokens(rows, 30))
+    state = prefill(model, tokens(rows, 30), lookahead=False)
     for token in tokens(3, rows):
         state.step(token)
     exact = AutoModelForCausalLM.from_pretrained(saved, dtype=dtype).float()
@@ -141,6 +141,11 @@ def test_a_replay_reads_the_codes_of_quantized_weights(saved, dtype, config, row
             exact.model.get_submodule(name).weight.data.copy_(weight)
     assert_as_near_as(state.logits, oracle(model, state.tokens), oracle(exact, state.tokens))
     assert state.inner.engine.tally.replayed == 3 and not any(own.graph.in_torch for own in replays_of(model).values())
+    repeats = tokens(1, 5).repeat(1, 5)
+    plain, guessing = (prefill(model, repeats[:, :12], lookahead=mode) for mode in (False, True))
+    for token in repeats[0, 12:, None]:
+        plain.step(token), guessing.step(token)
+    assert torch.equal(guessing.logits, plain.logits) and guessing.inner.engine.tally.steps < 13
 
 
 @pytest.mark.filterwarnings("error:cachekit")
