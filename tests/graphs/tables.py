@@ -1,7 +1,6 @@
-"""Compiles with inductor and writes docs/compile-tables.md: `python -m tests.graphs.tables`."""
+"""Compiles each named model and each processor with inductor, and prints two tables: `python -m tests.graphs.tables`."""
 
 from multiprocessing import get_context
-from pathlib import Path
 
 import torch
 import transformers
@@ -45,10 +44,7 @@ if __name__ == "__main__":
     with get_context("spawn").Pool(2) as pool:
         models, rules = pool.map(model_row, NAMED, 1), pool.map(rule_row, ARGUMENTS, 1)
     lines = [
-        "# What compiles\n",
-        f"Written by `python -m tests.graphs.tables` with inductor on a CPU, torch {torch.__version__} and "
-        f"transformers {transformers.__version__}. The [support table](support-table.md) traces every other "
-        "architecture.\n",
+        f"With inductor on a CPU, torch {torch.__version__} and transformers {transformers.__version__}.\n",
         "## Models\n",
         "Tiny random models in float32, on a padded batch: 20 steps on a growing cache, through a window of 8, and "
         "then 12 steps on a static cache after a longer prompt.\n",
@@ -59,4 +55,4 @@ if __name__ == "__main__":
         "| class | runs | new graphs | against eager |\n|---|---|---|---|",
         *rules,
     ]
-    Path("docs/compile-tables.md").write_text("\n".join(lines) + "\n")
+    print(*lines, sep="\n")
