@@ -13,7 +13,7 @@ _HELP = """\
 /help      Show this.
 /reset     Start anew.
 /bye       Leave, as Ctrl-D does.
-Ctrl-C     Stop a reply, and keep what there is of it.
+Ctrl-C     Stop a reply and keep it, or clear the line. On an empty line, leave.
 Alt-Enter  Begin another line. Pasted lines are one message too.
 Up, Down   Go through your earlier messages. Ctrl-R searches them."""
 
@@ -47,14 +47,18 @@ def _from_a_pipe() -> Callable[[], str | None]:
 def _from_a_terminal(earlier: list[str]) -> Callable[[], str | None]:
     """The history stays in memory, so that nothing which is typed reaches the disk without `--save`."""
     from prompt_toolkit import PromptSession
+    from prompt_toolkit.filters import Condition
     from prompt_toolkit.history import InMemoryHistory
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    keys.add("c-c", filter=Condition(lambda: bool(session.default_buffer.text)))(
+        lambda event: event.current_buffer.reset()
+    )
     history, output = InMemoryHistory(earlier), create_output(sys.stderr)
-    session = PromptSession[str]("> ", history=history, key_bindings=keys, output=output)
+    session: PromptSession[str] = PromptSession("> ", history=history, key_bindings=keys, output=output)
     print("/help lists the commands, and /bye ends the chat.", file=sys.stderr)
 
     def read() -> str | None:

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class Conversation:
         self.settings, self.store = settings, prefixes_of(settings.folder.store(STORE_BYTES))
         self.model, self.tokenizer = load_model(source)
         resume, system, seed = settings.resume, settings.replies.system, settings.replies.seed
-        self.state = load(resume, self.model) if resume else None
+        self.state = _resumed(resume, self.model) if resume else None
         self.messages: Messages | None = None  # None for plain text
         if self.state is not None:
             if self.state.tokens.shape[0] != 1:
@@ -243,6 +244,15 @@ class Conversation:
         total = self.plan.sizing.held(len(ids))
         with _progress("prefill", total, total - (self.state.length if self.state else 0)) as progress:
             return run_prefill(self.model, [ids], None, cache, None, compile, options, store, progress)
+
+
+def _resumed(path: Path, model: Any) -> DecodeState:
+    try:
+        return load(path, model)
+    except CacheError as error:
+        if "checkpoint that saved it" not in str(error):
+            raise
+        raise CacheError(f"{error} --dtype and --weight-bits must be the same too.") from error
 
 
 def _ids(state: DecodeState) -> list[int]:

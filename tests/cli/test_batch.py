@@ -149,14 +149,15 @@ def test_results_of_anything_else_are_never_mixed_in_or_overwritten(run, folder,
     run("batch", folder, write(file, SAMPLED[:2]))
     output = file.with_suffix(".results.jsonl")
     before = output.read_bytes()
-    for options in (["--temperature", 1], ["--nbits", 4], ["--dtype", "bf16"]):
+    for options in (["--temperature", 1], ["--nbits", 4], ["--dtype", "bf16"], ["--template", "{prompt}?"]):
         assert "another model or other options" in run("batch", folder, file, *options)[2]
     for name, old, new in [("config.json", "1e-06", "1e-05"), ("chat_template.jinja", "helpful", "terse")]:
         changed = shutil.copytree(folder, file.parent / name) / name
         changed.write_text(changed.read_text().replace(old, new))
         assert "another model or other options" in run("batch", changed.parent, file)[2]
     assert "is not a result" in run("batch", folder, file, "--output", file)[2]
-    assert not list(file.parent.glob("*.lock"))
+    output.write_bytes(before + b'{"line": 9, "te')
+    assert run("batch", folder, file)[0] == 0 and not list(file.parent.glob("*.lock"))
     with FileLock(f"{output}.lock"):
         assert "Another run" in run("batch", folder, file)[2]
     assert output.read_bytes() == before and len(file.read_bytes().splitlines()) == 2

@@ -54,6 +54,7 @@ TWINS = {
     "nameless": sheet([HEADER, *ROWS]),
     "array.json": json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
     "lines.txt": "\n\n".join(map(json.dumps, OBJECTS)).encode(),
+    "returns.jsonl": "\r".join(map(json.dumps, OBJECTS)).encode(),
     "table.parquet": parquet(OBJECTS),
 }
 
@@ -84,6 +85,7 @@ def test_any_text_in_a_cell_stays_that_text(read, seed):
     assert [own["prompt"] for own in read("a.csv", sheet(rows, draw.choice(",;\t")))] == prompts
 
 
+@pytest.mark.filterwarnings("ignore:Some lines have nothing")
 def test_a_template_takes_its_columns_away_from_the_options(read):
     data = sheet(
         [["id", "Temperature", "seed", "prompt", "Note"], ["1", "21 °C", "4", "p", ""], ["2", "", "", "", "x"]]
@@ -106,6 +108,19 @@ def test_parquets_own_types(read):
     }
 
 
+def test_values_that_look_like_none_or_like_an_option(read):
+    data = sheet([["Ann's", "stop", "logit_bias", "speed"], ["a", "\n", '{"5": 2}', "9"], ["", "", "", "1"]])
+    with pytest.warns(match="nothing for {Ann's}"):
+        first, _ = read("a.csv", data, template="{Ann's}!")
+    assert first == {"prompt": "a!", "stop_strings": "\n", "sequence_bias": [[[5], 2]], "metadata": {"speed": "9"}}
+    assert read("a.jsonl", b'{"prompt": "a", "stop": []}') == [{"prompt": "a"}]
+
+
+def test_pandas_index_is_a_column(read):
+    frame = pytest.importorskip("pandas").DataFrame({"id": [1, 2], "prompt": ["a", "b"]}).set_index("id")
+    assert read("a.parquet", frame.to_parquet()) == [{"id": 1, "prompt": "a"}, {"id": 2, "prompt": "b"}]
+
+
 def test_a_row_with_too_many_cells_fails_alone(read):
     found = read("a.csv", b"id, prompt\n1, a, b\n2, c\n")
     assert "3 cells" in found[0] and found[1] == {"id": "2", "prompt": "c"}
@@ -120,6 +135,11 @@ def test_a_row_with_too_many_cells_fails_alone(read):
         ("a.csv", b'prompt,id\na,1\n"b,2\nc,3', "Row 3 has a stray quotation mark"),
         ("a.csv", "prompt\ncafé".encode("cp1252"), "Save it as UTF-8"),
         ("a.csv", b"prompt,top-pp\na,1", "Did you mean 'top_p'"),
+        ("a.csv", b"question,kind\na,b\nc,prompt\nd,e", "no header with 'prompt'"),
+        ("a.csv", b"a\nprompt\nb", "no header"),
+        ("a.csv", b"prompt,stop\na,['b' 'c']", "as JSON"),
+        ("a.csv", b"prompt\n[{'role': 'user'}]", "messages"),
+        ("a.json", b'{"prompt": {"0": "a"}}', "orient"),
         ("a.csv", b"prompt\n", "is empty"),
         ("a", b"Hello\nthere", "--format lines"),
         ("a.xlsx", b"PK\3\4", "Save the sheet as CSV"),

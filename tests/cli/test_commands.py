@@ -299,7 +299,7 @@ def test_plan_finds_the_longest_context_that_fits_beside_the_weights(run, tmp_pa
 
 
 def test_a_terminal_has_commands_pasted_lines_and_history(run, folder, tmp_path, monkeypatch):
-    keys = "/help\r", "\x1b[200~one\ntwo\x1b[201~\r", "a\x1b\rb\r", "\x1b[A\r", "/bye\r", "never\r"
+    keys = "/help\r", "\x1b[200~one\ntwo\x1b[201~\r", "oops\x03a\x1b\rb\r", "\x1b[A\r", "/bye\r", "never\r"
     monkeypatch.setattr(chat, "_from_a_pipe", lambda: chat._from_a_terminal([]))
     with create_pipe_input() as pipe, create_app_session(pipe):
         # Each is typed once its prompt is up, as the history loads with that.

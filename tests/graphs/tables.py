@@ -1,4 +1,4 @@
-"""Compiles each named model and each processor with inductor, and prints two tables: `python -m tests.graphs.tables`."""
+"""Compiles each named model and processor with inductor, and prints two tables: `python -m tests.graphs.tables`."""
 
 from multiprocessing import get_context
 

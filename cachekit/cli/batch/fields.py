@@ -15,7 +15,7 @@ COPIED = ("id", "metadata")  # to the result
 OPTIONS = GENERATION_OPTIONS - CACHE_OPTIONS
 _MOST_SAMPLES = 1024
 _ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop": "stop_strings"}
-_SETTINGS = frozenset({"raw", "seed", "logprobs", "n", "system", "tools", *OPTIONS, *_ALIASES})
+_SETTINGS = frozenset({"raw", "seed", "logprobs", "n", "system", "tools", "logit_bias", *OPTIONS, *_ALIASES})
 _KNOWN = _SETTINGS | {"prompt", "messages", *COPIED}
 _TEXT = ("prompt", "system", "stop_strings", *COPIED)
 _WHOLE = ("seed", "logprobs", "top_k", "_beams", "_tokens", "_length", "_size", "_token_id")  # how such names end
@@ -23,9 +23,12 @@ _WHOLE = ("seed", "logprobs", "top_k", "_beams", "_tokens", "_length", "_size", 
 _ELSEWHERE = {
     "temp": "temperature",
     "system_prompt": "system",
+    "system_message": "system",
+    "stop_sequence": "stop",
     "stop_sequences": "stop",
     "max_output_tokens": "max_tokens",
 }
+_WORDS = ("draw", "speed", "tool", "top")  # close to an option's name, and yet no misspelling
 # OpenAI's options that we lack, each with the value at which it does nothing.
 _LACKING = {"frequency_penalty": 0, "presence_penalty": 0, "response_format": {"type": "text"}, "tool_choice": "auto"}
 
@@ -40,8 +43,8 @@ def fields_of(values: dict[str, Any], template: Template | None = None, has_extr
             continue
         if name in _KNOWN and not (template and name in ("prompt", "messages")):
             if (name := _ALIASES.get(name, name)) in fields:
-                raise CacheError(f"It gives {name} twice, once as {given!r}. Keep one.")
-            if value != "" or name in ("prompt", *COPIED):
+                raise CacheError(f"It gives {name} twice, under two names. Keep one.")
+            if (value != "" or name in ("prompt", *COPIED)) and (name, value) != ("stop_strings", []):
                 fields[name] = _typed(name, value)
         elif name in _LACKING:
             if value != "" and _typed(name, value) != _LACKING[name]:
@@ -49,6 +52,12 @@ def fields_of(values: dict[str, Any], template: Template | None = None, has_extr
         else:
             _check_extra(given, has_extras)
             extras[given] = value
+    if (bias := fields.pop("logit_bias", None)) not in (None, {}):
+        if not (isinstance(bias, dict) and all(map(str.isdecimal, bias))) or "sequence_bias" in fields:
+            raise CacheError(
+                'logit_bias has a number for each token\'s id, as in {"5": 2}, and no sequence_bias beside it.'
+            )
+        fields["sequence_bias"] = _typed("sequence_bias", [[[int(token)], by] for token, by in bias.items()])
     if template:
         fields["prompt"] = within_limits(template.filled({plain_name(name): own for name, own in values.items()}))
     if extras:
@@ -63,7 +72,11 @@ def fields_of(values: dict[str, Any], template: Template | None = None, has_extr
 def _check_extra(given: str, is_allowed: bool) -> None:
     if (name := plain_name(given)) in CACHE_OPTIONS:
         raise CacheError(f"{name} is the same for all lines. Set the cache on the command line.")
-    close = get_close_matches(name, sorted(_SETTINGS), 1, 0.82 if is_allowed else 0.6) if len(name) < 50 else []
+    close = (
+        get_close_matches(name, sorted(_SETTINGS), 1, 0.82 if is_allowed else 0.6)
+        if len(name) < 50 and name not in _WORDS
+        else []
+    )
     if meant := _ELSEWHERE.get(name) or next(iter(close), None):
         own = " If it is data of your own, rename it." * is_allowed
         raise CacheError(f"Unknown option {given!r}. Did you mean {meant!r}?{own}")
@@ -75,7 +88,7 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     if ("prompt" in fields) == ("messages" in fields):
         raise CacheError('It must have either "prompt" or "messages". To use other columns, pass --template.')
     if "prompt" in fields and not (isinstance(fields["prompt"], str) and fields["prompt"]):
-        raise CacheError('"prompt" must be some text. A conversation goes under "messages".')
+        raise CacheError('"prompt" must be some text. Give each its own line, and put a conversation under "messages".')
     if "messages" in fields:
         fields["messages"] = _checked_messages(fields["messages"])
     if not isinstance(fields.get("system", ""), str):

@@ -19,6 +19,8 @@ from cachekit.cli.textfile import as_text, read_bytes
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 
+# How zip and so .xlsx, .xls, bzip2, xz and zstd begin.
+_ARCHIVES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".tab": "csv"}
 
 
@@ -46,7 +48,8 @@ def read_lines(files: BatchFiles) -> list[Line]:
     if not lines:
         raise CacheError(f'{path} is empty. Each line is a request, such as {{"prompt": "Hello"}}.')
     if all(line.fault for line in lines):
-        raise CacheError(f"No line of {path} is a request. Line {lines[0].number}: {lines[0].fault}")
+        hint = ' If pandas wrote the file, give it orient="records".' * (suffix == ".json" and len(lines) == 1)
+        raise CacheError(f"No line of {path} is a request. Line {lines[0].number}: {lines[0].fault}{hint}")
     return lines
 
 
@@ -72,8 +75,8 @@ def _unpacked(data: bytes) -> bytes:
 
 def _records(data: bytes, kind: str | None, suffix: str, template: Template | None) -> Iterator[Record]:
     """Without a `kind`, the name's suffix or the beginning of the data tells the format."""
-    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise CacheError("It is a workbook or an archive. Save the sheet as CSV.")
+    if data.startswith(_ARCHIVES):
+        raise CacheError("It is a workbook, or an archive other than gzip. Save the sheet as CSV, or unpack it.")
     if kind == "parquet" or (kind is None and (suffix == ".parquet" or data[:4] == data[-4:] == b"PAR1")):
         return parquet_records(data)
     if (kind := kind or _FORMATS.get(suffix)) in (None, "json"):
@@ -102,8 +105,8 @@ def _text_records(text: str, kind: str | None, suffix: str, template: Template |
         return (record(number, dict, {"prompt": line}) for number, line in lines if line.strip())
     if kind is None:
         raise CacheError('It is no JSON, and has no "prompt" column. For one prompt a line, pass --format lines.')
-    names = first_row(text)
-    lacks = " and ".join(map(repr, template.columns.values())) if template else "'prompt'"
+    names, needed = first_row(text), template.columns if template else {"prompt": "prompt"}
+    lacks = " and ".join(repr(own) for plain, own in needed.items() if plain not in map(plain_name, names))
     raise CacheError(
         f"It has no header with {lacks}. Its first row has {', '.join(map(repr, names))[:300]}. "
         f"Add such a header, or name the columns in --template, as in '{{{names[0].strip()[:40]}}}'."

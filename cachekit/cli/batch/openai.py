@@ -28,8 +28,6 @@ def fields(values: dict[str, Any]) -> dict[str, Any]:
         raise CacheError(f'The body for {CHAT} has "messages", and that for {COMPLETIONS} a "prompt".')
     if "top_logprobs" in body:
         body["logprobs"] = body.pop("top_logprobs")
-    if isinstance(bias := body.get("logit_bias"), dict) and all(map(str.isdecimal, bias)):
-        body["sequence_bias"] = [[[int(token)], by] for token, by in body.pop("logit_bias").items()] or None
     found = fields_of(body | {"id": values.get("custom_id"), "raw": url == COMPLETIONS or None}, has_extras=False)
     return found | {"url": url} | ({"messages": list(map(_for_a_template, found["messages"]))} if url == CHAT else {})
 

@@ -41,7 +41,7 @@ def json_records(text: str) -> Iterator[Record]:
         with suppress(CacheError):
             return iter([record(1, dict, parse_json(text))])
     # Not `splitlines`, which also splits at characters that a JSON string may hold. Joined files keep their marks.
-    lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+    lines = (line.lstrip("\ufeff").strip() for line in text.split("\n" if "\n" in text else "\r"))
     return (record(number, parse_json, line) for number, line in enumerate(lines, 1) if line)
 
 

@@ -43,7 +43,10 @@ class Asked(NamedTuple):
 
 
 class Requests:
-    def __init__(self, model: Any, tokenizer: Any, defaults: Defaults, cache: dict[str, Any], **options: Any) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, defaults: Defaults, cache: dict[str, Any], reading: list[Any], **options: Any
+    ) -> None:
+        """`reading` are the options that have gone into the lines' fields."""
         if defaults.replies.system is not None and not tokenizer.chat_template:
             raise CacheError("This model has no chat template, so it takes no --system message.")
         self.model, self.tokenizer, self.defaults = model, tokenizer, defaults
@@ -58,6 +61,7 @@ class Requests:
             [cache["cache_implementation"] == "quantized", cache["cache_config"], asdict(defaults)],
         ]
         self.settings = xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True, default=repr).encode())
+        self.label = xxhash.xxh3_64_hexdigest(json.dumps([self.settings, *reading]).encode())
 
     def add(self, line: Line) -> Asked:
         """A line with beams is answered at once, as the batcher has none."""
@@ -123,7 +127,7 @@ class Requests:
         else:
             found = {name: fields[name] for name in COPIED if name in fields} | replies[0]
             found |= {"choices": replies} if len(replies) > 1 else {}
-        return {"line": line.number, **found, "key": key, "copy": line.copy, "settings": self.settings[:16]}
+        return {"line": line.number, **found, "key": key, "copy": line.copy, "settings": self.label}
 
     def _reply(self, asked: Asked, request: Request | Beam) -> dict[str, Any]:
         reply = {

@@ -34,12 +34,12 @@ def question_of(line: Line) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(fields | numbers, sort_keys=True).encode())
 
 
-def unanswered(lines: list[Line], results: Results, settings: str) -> list[Line]:
-    """Each with a number for its `copy` that no line with the same question has."""
+def unanswered(lines: list[Line], results: Results, settings: str, label: str) -> list[Line]:
+    """Each with a number for its `copy` that no line with the same question has. `label` is the run's."""
     matched = _matched({line.number: key_of(settings, line) for line in lines if not line.fault}, results.done)
     # A result of 0.2.0 does not name its settings, but a file has only ever had one set of them.
     named = {done.settings for done in results.done} - {None}
-    if results.done and not (named == {settings[:16]} if named else matched):
+    if results.done and not (named == {label} if named else matched):
         raise CacheError(
             f"{results.path} has results that came from another model or other options. "
             "Remove the file, or give --output another name."

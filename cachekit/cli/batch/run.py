@@ -100,9 +100,10 @@ def run_batch(
         if beams:
             lines = [replace(line, fields={"num_beams": beams} | line.fields) for line in lines]
         with open_results(files.results) if ranks.is_first else nullcontext() as results:
-            requests = Requests(*load_model(source, may_have_an_encoder=True), defaults, overrides, **options)
+            model, tokenizer = load_model(source, may_have_an_encoder=True)
+            requests = Requests(model, tokenizer, defaults, overrides, [files.template, beams], **options)
             if results is None:
-                ranks.report(filter(None, _answers(ranks.share([], requests.settings), requests)))
+                ranks.report(filter(None, _answers(ranks.share([], requests.label), requests)))
                 return True
             tally = _lead(ranks, lines, requests, results)
     if files.as_json:
@@ -111,7 +112,8 @@ def run_batch(
 
 
 def _lead(ranks: Ranks, lines: list[Line], requests: Requests, results: Results) -> Tally:
-    left = unanswered(lines, results, requests.settings)
+    left = unanswered(lines, results, requests.settings, requests.label)
+    results.write([])  # removes a result that was cut off
     tally = Tally(len(lines), len(lines) - len(left))
 
     def keep(outcomes: list[Outcome]) -> None:
@@ -125,9 +127,7 @@ def _lead(ranks: Ranks, lines: list[Line], requests: Requests, results: Results)
         with tally.bar:
             # At once, so that they can be mended while the rest run.
             keep([Outcome(line.number, fault=line.fault) for line in left if line.fault])
-            for outcomes in _answers(
-                ranks.share([line for line in left if not line.fault], requests.settings), requests
-            ):
+            for outcomes in _answers(ranks.share([line for line in left if not line.fault], requests.label), requests):
                 keep(outcomes + ranks.heard())
             while ranks.are_working:
                 keep(ranks.heard(waits=True))

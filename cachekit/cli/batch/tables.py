@@ -3,12 +3,14 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import Any
 
 from cachekit.cli.batch.records import Record, record
+from cachekit.cli.batch.template import plain_name
 from cachekit.errors import CacheError
 from cachekit.formatting import format_bytes
 
@@ -30,8 +32,11 @@ def find_header(text: str, is_header: IsHeader, separators: Any = SEPARATORS) ->
     found = []
     for separator in separators:
         with suppress(csv.Error):
-            rows = islice(_rows(text[: 1 << 20], separator, skipinitialspace=True), _TITLE_ROWS + 1)
-            found += [(place, separator) for place, row in enumerate(rows) if is_header(row)]
+            widest = 0  # a title has fewer cells than the header. A row that has as many is data
+            for place, row in enumerate(islice(_rows(text[: 1 << 20], separator, skipinitialspace=True), _TITLE_ROWS)):
+                if (width := sum(bool(cell.strip()) for cell in row)) > widest and is_header(row):
+                    found.append((place, separator))
+                widest = max(widest, width)
     return min(found, key=lambda own: own[0], default=None)
 
 
@@ -53,7 +58,7 @@ def table_records(text: str, start: int, separator: str) -> Iterator[Record]:
                 yield record(number, _by_column, header, row)
     except csv.Error as error:
         raise CacheError(
-            f"Row {number + 1} has a stray quotation mark ({error}). Quote its cell, and double those in it."
+            f"Row {number + 1} has a stray quotation mark. Quote its cell, and double those in it."
         ) from error
 
 
@@ -61,7 +66,18 @@ def _by_column(header: list[str], row: list[str]) -> dict[str, Any]:
     if "".join(row[len(header) :]).strip():
         raise CacheError(f"It has {len(row)} cells, and the header {len(header)}. Put quotes around its text.")
     cells = enumerate(zip_longest(header, row[: len(header)], fillvalue=""), 1)
-    return {name or f"column {place}": cell if cell.strip() else None for place, (name, cell) in cells}
+    return {name or f"column {place}": _value(name, cell) for place, (name, cell) in cells}
+
+
+def _value(column: str, cell: str) -> str | None:
+    """pandas writes a list as Python prints it, which would pass for text."""
+    if (name := plain_name(column)) in ("stop", "stop_strings"):
+        if cell.startswith("['") and cell.endswith("]"):
+            raise CacheError(f'Its {column} is a list as Python prints it. Write it as JSON, as in ["a", "b"].')
+        return cell or None  # a line break is a common stop
+    if name == "prompt" and re.match(r"""\[\{['"](role|content)['"]:""", cell):
+        raise CacheError('Its prompt is a conversation. Write that as JSON, in a column that is called "messages".')
+    return cell if cell.strip() else None
 
 
 def parquet_records(data: bytes) -> Iterator[Record]:
@@ -71,13 +87,18 @@ def parquet_records(data: bytes) -> Iterator[Record]:
         raise CacheError("Parquet needs a reader. Run: pip install pyarrow") from error
     number = size = 0
     try:
-        for batch in pyarrow.parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=64):
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        # pandas keeps an index of evenly spaced numbers only as its start and its step.
+        indices = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        ranges = [own for own in indices if isinstance(own, dict) and own["name"]]
+        for batch in file.iter_batches(batch_size=64):
             if (size := size + batch.nbytes) > MOST_BYTES:
                 raise CacheError(f"It unpacks to more than {format_bytes(MOST_BYTES)}, which is the limit. Split it.")
             for row in batch.to_pylist():
+                index = {str(own["name"]): own["start"] + number * own["step"] for own in ranges}
                 number += 1
                 if any(value not in (None, "") for value in row.values()):
-                    yield record(number, _as_json, row)
+                    yield record(number, _as_json, index | row)
     except (OSError, pyarrow.ArrowException) as error:
         raise CacheError(f"It is not a whole Parquet file ({error}). Save it again.") from error
 

@@ -2,12 +2,13 @@
 
 import json
 import re
+import warnings
 from typing import Any
 
 from cachekit.errors import CacheError
 
-# Braces around quotes are JSON, which prompts often show. Double braces stand for single ones.
-_PLACE = re.compile(r"""\{\{([^{}"'\n]+)\}\}|\{([^{}"'\n]+)\}""")
+_NAME = r"""(?! *')[^{}"\n]+"""  # braces around quotes are JSON, which prompts often show
+_PLACE = re.compile(rf"\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}}")  # double braces stand for single ones
 
 
 def plain_name(name: str) -> str:
@@ -25,7 +26,10 @@ class Template:
     def filled(self, values: dict[str, Any]) -> str:
         """`values` are by their plain names."""
         for name in (own for plain, own in self.columns.items() if plain not in values):
-            raise CacheError(f"It has no {name!r} for --template. Add it, or write {{{{{name}}}}} for plain braces.")
+            has = ", ".join(f"{{{own}}}" for own in values)[:200]
+            raise CacheError(f"It has no {name!r} for --template, only {has}. For plain braces, write {{{{{name}}}}}.")
+        for name in (own for plain, own in self.columns.items() if values[plain] is None):
+            warnings.warn(f"Some lines have nothing for {{{name}}}, so their prompts have a gap there.", stacklevel=1)
         return _PLACE.sub(lambda at: _as_text(values[plain_name(at[2])]) if at[2] else f"{{{at[1]}}}", self.text)
 
 
