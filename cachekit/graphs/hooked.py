@@ -22,7 +22,7 @@ from cachekit.model.frozen import Frozen
 from cachekit.model.identity import Watch
 from cachekit.model.walk import Version
 
-_ADDRESS = torch.Tensor.data_ptr
+Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Diverged(Exception):
@@ -36,7 +36,8 @@ class _Done(NamedTuple):
     given: Tensors
     result: Any
     tensors: Tensors  # those that were given or returned. A hook may keep any, and edit it at a later cut
-    values: list[tuple[torch.Tensor, torch.Tensor]]  # each tensor that the forward may go on to read, and a copy
+    values: Pairs  # each tensor that the forward may go on to read, and a copy
+    moves: Pairs  # each whose `.data` was assigned, and what to
 
 
 class HookCalls:
@@ -58,13 +59,16 @@ class HookCalls:
         module, given = self.walk.module_at(cut.module), cut.given.filled(tensors)
         hooks = around_the_cut(hooks_of(module, cut.is_before))[1]
         inputs = held + (tensors if cut.is_before else taken_apart(given[:2])[1])
-        addresses = list(map(_ADDRESS, inputs))
+        memory = [own.data for own in inputs]
         result = (run_before if cut.is_before else run_after)(hooks, module, *given)
         form, results = taken_apart(result)
         # A graph would go on reading the old memory of a tensor whose `.data` has been assigned.
-        has_moved = addresses != list(map(_ADDRESS, inputs))
-        self.done.append(_Done(cut, tensors, result, tensors + results, _with_copies(held + tensors + results)))
-        if has_moved or form != cut.result:
+        moved = [(own, old, own.data) for own, old in zip(inputs, memory, strict=True) if not own.is_set_to(old)]
+        for own, old, _ in moved:  # until the eager step has come this far
+            own.data = old
+        values, moves = _with_copies(held + tensors + results), [(own, new) for own, _, new in moved]
+        self.done.append(_Done(cut, tensors, result, tensors + results, values, moves))
+        if moved or form != cut.result:
             raise Diverged
         # After the last hook the whole model is read, so that nobody need read it again for this step.
         is_unchanged = len(self.done) == len(self.cuts) and self.watch.read() is self.version
@@ -93,7 +97,7 @@ class HookCalls:
             return eager()
 
 
-def _with_copies(tensors: Tensors) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _with_copies(tensors: Tensors) -> Pairs:
     """Only a copy shows a write through `.data` or NumPy."""
     return [(own, own.clone()) for own in {id(own): own for own in tensors}.values()]
 
@@ -111,6 +115,7 @@ class _CatchingUp(AtHooks):
 
     def __init__(self, done: list[_Done], frozen: Frozen, unfinished: set[int]) -> None:
         self.left, self.twins, self.unfinished = done[::-1], frozen.twins(), unfinished
+        self.stand_ins: Pairs = []  # each tensor of this forward, and the one that the hooks got for it
 
     def __call__(self, module: Any, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         old = self.twins.get(id(module), module)
@@ -136,6 +141,10 @@ class _CatchingUp(AtHooks):
             if not ours.equal(theirs):
                 ours.copy_(theirs)  # for the views that have been made of it
             ours.data = theirs  # for a hook that edits it later
+            self.stand_ins.append((ours, theirs))
+        for tensor, data in done.moves:
+            for own in (tensor, *(ours for ours, theirs in self.stand_ins if theirs is tensor)):
+                own.data = data
         if not self.left:
             stop_taking_over_hooks()
         return done.result

@@ -120,6 +120,8 @@ def deferred_mask(builder: Any, *args: Any, **given: Any) -> Any:
     """Takes the place of the function that builds a mask."""
     offset: Any = given.get("q_offset")
     if not (isinstance(offset, (torch.Tensor, _Offset)) and hasattr(offset, "padding")):
+        if torch.compiler.is_dynamo_compiling() and given.get("local_size") and given["q_length"] == 1:
+            given["allow_is_causal_skip"] = False  # or the step would be compiled again once its window is full
         return builder(*args, **given)
     pads, function = offset.padding.pads, given["mask_function"]
     window = function.window if isinstance(function, Sliding) else None

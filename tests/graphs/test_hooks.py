@@ -98,6 +98,19 @@ def assigning_data_later(model, log):
     yield layer.self_attn.o_proj.register_forward_hook(lambda *_: setattr(log[-1], "data", -log[-1]))
 
 
+def assigning_data_that_is_read_again(model, log):
+    layer = model.model.layers[1]
+    yield layer.input_layernorm.register_forward_hook(lambda module, args, output: log.append(output))
+    yield layer.self_attn.q_proj.register_forward_hook(lambda *_: setattr(log[-1], "data", -log[-1]))
+
+
+def assigning_data_that_has_a_view(model, log):
+    """The view keeps the old memory."""
+    attention = model.model.layers[1].self_attn
+    yield attention.k_proj.register_forward_hook(lambda module, args, output: log.append(output))
+    yield attention.v_proj.register_forward_hook(lambda *_: (log[-1].set_(-log[-1]), None)[1])
+
+
 def editing_unseen(model, log):
     """torch counts no write through `.data`. The forward holds the second tensor, and has let go of the first."""
     layer = model.model.layers[1]
@@ -189,6 +202,7 @@ def needed_by_the_forward(model, log):
 
 
 OTHERS = [
+    *(assigning_data_that_is_read_again, assigning_data_that_has_a_view),
     *(changing_a_shape, changing_the_model, moving_a_weight, adding_a_hook, calling_the_model, pruned),
     *(seeing_the_cache, seeing_attention_weights, needed_by_the_forward),
     *(editing_an_earlier_weight_once, assigning_data, assigning_data_later, editing_unseen_and_then_changing_a_shape),

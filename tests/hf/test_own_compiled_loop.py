@@ -29,7 +29,7 @@ def follow(compiled, model, cache, ids, start):
     assert cache.get_seq_length() == ids.shape[1]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "falcon_h1", "lfm2", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "mistral", "falcon_h1", "lfm2", "gpt2", "qwen3_next"])
 def test_one_graph_takes_every_step_of_every_cache(name):
     model, compiler, ids = copy.deepcopy(shallow(name)).to(DEVICE), Counting(), tokens(2, 70).to(DEVICE)
     compiled = torch.compile(model, fullgraph=True, backend=compiler.compile)
