@@ -16,8 +16,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SPEECH_SEQ_2_SEQ_MA
 
 from cachekit.cli.options import Loading, ModelSource
 from cachekit.cli.textfile import read_text
-from cachekit.cli.weights import quantizing, require
+from cachekit.cli.weights import check_was_quantized, quantizing, require
 from cachekit.errors import CacheError, check_layers
+from cachekit.model.storage import is_weight_only
 
 
 def load_config(source: ModelSource) -> Any:
@@ -94,6 +95,7 @@ def load_model(source: Loading, may_have_an_encoder: bool = False, **options: An
     with explained(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(**_where(source))
         model = kind.from_pretrained(**_where(source), **{"dtype": source.dtype} | options)
+    check_was_quantized(source, any(map(is_weight_only, model.parameters())))
     return model if "device_map" in options else model.to(device), tokenizer
 
 

@@ -1,11 +1,11 @@
 """What further tokens in a step cost. It goes by sizes and by the processor's features, never by the clock."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from cachekit.kernels.emit import has_instructions
 from cachekit.model.experts import are_experts
 from cachekit.model.profile import Profile
+from cachekit.model.storage import is_weight_only
 from cachekit.model.walk import WEIGHTS
 from cachekit.plan.plan import CachePlan
 
@@ -19,11 +19,6 @@ _DEAREST_RECORDING = 32  # steps; a tiny model's step is mostly Python
 
 def has_experts(profile: Profile) -> bool:
     return any(are_experts(part.attributes) for part in profile.watch.walk.modules)
-
-
-def is_weight_only(weight: Any) -> bool:
-    """Whether it is quanto's 8 bits or bitsandbytes' 4, which take each token's activations as they are."""
-    return type(weight).__name__ in ("WeightQBytesTensor", "Params4bit")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from cachekit.engine.costs import Costs, is_weight_only
+from cachekit.engine.costs import Costs
 from cachekit.engine.guesses import GAP, Corpus, Trail, character_of, text_of
 from cachekit.engine.runner import Runner
 from cachekit.engine.verification import Answers, why_no_drafts
@@ -18,6 +18,7 @@ from cachekit.graphs.autocast import autocast_dtype
 from cachekit.memory.sequence import Sequence
 from cachekit.model.foreign import shows_operators
 from cachekit.model.profile import Profile
+from cachekit.model.storage import is_weight_only
 from cachekit.model.walk import WEIGHTS, Version
 from cachekit.plan.packing import SHORT_STEP
 from cachekit.plan.plan import CachePlan

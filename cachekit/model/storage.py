@@ -23,6 +23,11 @@ def is_plain(value: Any) -> bool:
     return type(value) in PLAIN and value.layout is torch.strided and not value.is_nested
 
 
+def is_weight_only(weight: Any) -> bool:
+    """Whether it is quanto's 8 bits or bitsandbytes' 4, which take each token's activations as they are."""
+    return type(weight).__name__ in ("WeightQBytesTensor", "Params4bit")
+
+
 def has_address(tensor: torch.Tensor) -> bool:
     """A sparse tensor has none, and nor has the weight of a lazy module that has not run."""
     return not torch.nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided

@@ -315,6 +315,26 @@ def test_openais_format_is_answered_in_kind(run, folder, file):
     assert "2 of them earlier" in run("batch", folder, file, *options)[2]
 
 
+def test_tools_reach_the_template_and_calls_are_parsed(run, folder, file, monkeypatch):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path := shutil.copytree(folder, file.parent / "model"))
+    tokenizer.chat_template = "{{ tools | tojson }}" + tokenizer.chat_template
+    calls = {"open": "<call>", "close": "</call>", "repeats": True, "content": "json"}
+    fields = {"tool_calls": calls, "content": {"close": "<|im_end|>", "content": "text"}}
+    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    tokenizer.save_pretrained(path)
+    replies = '<call>{"name": "add", "arguments": {"a": 1}}</call>', '<call>{"name": </call>'
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "tools": [{"type": "function", "function": {"name": "add"}}],
+    }
+    for number, reply in enumerate(replies):
+        monkeypatch.setattr("cachekit.batching.batcher.Request.tokens", tokenizer(reply)["input_ids"])
+        assert run("batch", path, write(file, [{"custom_id": number, "body": body}]), "--max-new-tokens", 1)[0] == 0
+    whole, broken = (own["response"]["body"]["choices"][0] for own in results(file))
+    assert whole["message"]["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a": 1}'}
+    assert whole["finish_reason"] == "tool_calls" and broken["message"] == {"role": "assistant", "content": reply}
+
+
 def test_a_spreadsheet_with_a_template_gets_the_answers_of_its_twin(run, folder, file):
     (sheet := file.with_name("sheet.csv.gz")).write_bytes(gzip.compress(b"N;Word;Max Tokens;Who\r\n3;cat;2;Ada\r\n"))
     assert run("batch", folder, sheet, "--template", "Say {word} {n} times", *SEEDED)[0] == 0

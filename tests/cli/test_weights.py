@@ -49,7 +49,15 @@ def test_plan_counts_a_quantized_checkpoint_by_its_files(run, llama, tmp_path):
     assert 0 <= planned(run, tmp_path) - (tmp_path / "model.safetensors").stat().st_size < 1000
     assert "quantized already" in run("generate", tmp_path, "a", "--weight-bits", 8)[2]
     (tmp_path / "model.safetensors").unlink()
-    assert "only their files" in run("plan", tmp_path / "config.json", "--memory", "1GB")[2]
+    assert "Without their files" in run("plan", tmp_path / "config.json", "--memory", "1GB")[2]
+
+
+def test_a_width_that_would_change_nothing_is_refused(run, llama, tmp_path):
+    """quanto knows no `Conv1D`."""
+    zoo.tiny_model("gpt2").save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(llama).save_pretrained(tmp_path)
+    for command in (["generate", tmp_path, "a"], ["plan", tmp_path]):
+        assert "or try 4" in run(*command, "--weight-bits", 8)[2]
 
 
 def test_a_gguf_file_gives_the_tokens_of_its_checkpoint(run, llama):
