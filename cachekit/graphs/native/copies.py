@@ -4,7 +4,7 @@ from collections import defaultdict
 from math import prod
 from typing import Any
 
-from cachekit.graphs.native.calls import Call, Map, Product, is_dense, touched_by
+from cachekit.graphs.native.calls import Call, Map, Matrix, Product, is_dense, touched_by
 from cachekit.graphs.recorder import Buffer, Launch, Operation, View, views_in
 
 Names = dict[Buffer, Buffer]  # what stands for each
@@ -73,6 +73,6 @@ def _renamed(value: Any, names: Names) -> Any:
         return View(names[value.buffer], *value[1:]) if value.buffer in names else value
     if kind is dict:
         return {key: _renamed(own, names) for key, own in value.items()}
-    if kind in (Map, Product, Launch, Operation):
+    if kind in (Map, Product, Matrix, Launch, Operation):
         return kind(*[_renamed(own, names) for own in value])
     return kind([_renamed(own, names) for own in value]) if kind in (list, tuple) else value
