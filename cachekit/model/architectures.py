@@ -96,6 +96,7 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("gpt_neo", {"no_graph": "it applies its window from the number of keys"}),
     ("ctrl mllama_text_model", {"no_graph": "torch.compile cannot trace it"}),
     ("jetmoe phimoe xglm xmod", {"no_capture": True}),
+    ("led nllb-moe", {"no_capture": True}),  # a replay of theirs fails its check
     ("mpt", {"context_field": "max_seq_len"}),
     ("gpt_neo mpt xglm", {"replays_padded": True}),
     ("bigbird_pegasus", {"causal_by_mask": True}),

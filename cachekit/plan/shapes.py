@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache
+from transformers.integrations.heterogeneity.configuration_utils import AmbiguousGlobalPerLayerAttributeError
 
 from cachekit.errors import CacheError
 from cachekit.model.kinds import LayerSpec, decoder_of
@@ -95,6 +96,13 @@ class Shapes:
 
     def estimate(self, spec: LayerSpec) -> LayerShape:
         """From the config alone."""
+        try:
+            return self._estimate(spec)
+        except AmbiguousGlobalPerLayerAttributeError as error:
+            cause = f"the layers of {self.config.model_type} differ in their sizes"
+            raise CacheError(f"Cannot size a cache, as {cause}. Fill one and read its .nbytes.") from error
+
+    def _estimate(self, spec: LayerSpec) -> LayerShape:
         decoder, dtype = decoder_of(self.config), self.dtype
         widths = {"indexer": getattr(decoder, "index_head_dim", 0), "compressor": getattr(decoder, "head_dim", 0)}
         entries = {name: Heads(1, widths[name], dtype) for name, _ in spec.streams if widths[name]}

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, Mistra
 import cachekit
 from cachekit import CacheError, plan_cache, prepare_cache
 from cachekit.cli.bench.shapes import SHAPES
-from tests import zoo
+from tests import media_zoo, zoo
 from tests.helpers import CORE, MEMORY, close, oracle, tiny, tokens
 
 SMALL = {
@@ -169,3 +169,7 @@ def test_a_long_prompt_that_fits_with_room_to_spare_needs_no_run_on_the_meta_dev
     bound = plan.nbytes_at_most(1, 32768)
     assert "_found" not in vars(plan.shapes)
     assert plan.nbytes <= bound <= 5 * plan.nbytes
+
+
+def test_layers_with_their_own_numbers_of_heads_have_a_bound():
+    assert prepare_cache(media_zoo.tiny_model("step3p7")).plan.nbytes_at_most(1, 10) > 0

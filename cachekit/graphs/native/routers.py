@@ -84,7 +84,8 @@ def _scatter(calls: Calls, out: View, x: View, dim: int, index: View, values: An
 
 
 def _index_put(calls: Calls, out: View, x: View, indices: list[View], values: View) -> None:
-    require(len(x.shape) == len(indices[0].shape) == 1 and values.shape in ((), (1,), indices[0].shape))
+    require(len(x.shape) == 1)  # or the first index may be None
+    require(len(indices[0].shape) == 1 and values.shape in ((), (1,), indices[0].shape))
     _put(calls, out, x, indices[0], values, wraps=True)
 
 

@@ -388,3 +388,13 @@ def test_dead_buffers_are_reused():
         return x
 
     assert native(step, POOLS[0]).program.arena_bytes < 3 * 4096
+
+
+def test_putting_along_a_later_axis_stays_with_torch():
+    def step(given):
+        scores = given["x"].clone()
+        scores[:, given["at"]] = -1
+        return scores
+
+    given = {"x": torch.arange(6.0).view(2, 3), "at": torch.tensor([2, 0])}
+    assert_near(run(native(step, given), given), step(given))
