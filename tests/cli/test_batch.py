@@ -263,8 +263,11 @@ def test_two_ranks_are_killed_and_one_goes_on(run, folder, file):
             time.sleep(0.01)
         for own in (*psutil.Process(process.pid).children(), process):
             own.kill()
-    assert have_both_written()
-    report = json.loads(run("batch", folder, file, *SEEDED, "--json")[1])
+    with FileLock(f"{output}.lock", timeout=60):  # a killed process takes a moment to let go of it
+        assert have_both_written()
+    status, out, err = run("batch", folder, file, *SEEDED, "--json")
+    assert status == 0, err
+    report = json.loads(out)
     assert 2 <= report["finished_earlier"] < 40 and [own["line"] for own in results(file)] == list(range(1, 41))
     run("batch", folder, write(fresh := file.with_name("fresh.jsonl"), lines[:4]), *SEEDED)
     assert [own["tokens"] for own in results(file)[:4]] == [own["tokens"] for own in results(fresh)]
