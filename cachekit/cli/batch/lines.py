@@ -12,12 +12,19 @@ from typing import Any
 from cachekit.cli.batch import openai
 from cachekit.cli.batch.fields import OPTIONS, fields_of
 from cachekit.cli.batch.records import Record, json_records, record
-from cachekit.cli.batch.tables import MOST_BYTES, SEPARATORS, find_header, first_row, parquet_records, table_records
+from cachekit.cli.batch.tables import (
+    MOST_BYTES,
+    SEPARATORS,
+    check_unpacked,
+    find_header,
+    first_row,
+    parquet_records,
+    table_records,
+)
 from cachekit.cli.batch.template import Template, plain_name
 from cachekit.cli.options import BatchFiles
 from cachekit.cli.textfile import as_text, read_bytes
 from cachekit.errors import CacheError
-from cachekit.formatting import format_bytes
 
 # How zip and so .xlsx, .xls, bzip2, xz and zstd begin.
 _ARCHIVES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
@@ -54,9 +61,9 @@ def read_lines(files: BatchFiles) -> list[Line]:
 
 
 def _line(own: Record, template: Template | None) -> Line:
+    if own.fault:
+        return Line(own.number, fault=own.fault)
     try:
-        if own.fault:
-            raise CacheError(own.fault)
         is_openai = template is None and openai.is_request(own.values)
         return Line(own.number, openai.fields(own.values) if is_openai else fields_of(own.values, template))
     except CacheError as error:
@@ -68,8 +75,7 @@ def _unpacked(data: bytes) -> bytes:
         data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_BYTES + 1) if data[:2] == b"\x1f\x8b" else data
     except (EOFError, OSError, zlib.error) as error:
         raise CacheError(f"It is not a whole gzip file ({error}). Pack it again.") from error
-    if len(data) > MOST_BYTES:
-        raise CacheError(f"It unpacks to more than {format_bytes(MOST_BYTES)}, which is the limit. Split it.")
+    check_unpacked(len(data))
     return data
 
 

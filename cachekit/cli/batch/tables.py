@@ -18,8 +18,14 @@ MOST_BYTES = 1 << 30  # of a file, also once it is unpacked
 _ONE_COLUMN = "\0"  # a separator that no text has, as the cells of a single column need no quotes
 SEPARATORS = (_ONE_COLUMN, ",", ";", "\t", "|")
 _TITLE_ROWS = 20  # that may stand above the header
+_HEAD = 1 << 20  # characters in which the header is looked for
 
 IsHeader = Callable[[list[str]], bool]
+
+
+def check_unpacked(nbytes: int) -> None:
+    if nbytes > MOST_BYTES:
+        raise CacheError(f"It unpacks to more than {format_bytes(MOST_BYTES)}, which is the limit. Split it.")
 
 
 def _rows(text: str, separator: str, **options: bool) -> Any:
@@ -33,7 +39,7 @@ def find_header(text: str, is_header: IsHeader, separators: Any = SEPARATORS) ->
     for separator in separators:
         with suppress(csv.Error):
             widest = 0  # a title has fewer cells than the header. A row that has as many is data
-            for place, row in enumerate(islice(_rows(text[: 1 << 20], separator, skipinitialspace=True), _TITLE_ROWS)):
+            for place, row in enumerate(islice(_rows(text[:_HEAD], separator, skipinitialspace=True), _TITLE_ROWS)):
                 if (width := sum(bool(cell.strip()) for cell in row)) > widest and is_header(row):
                     found.append((place, separator))
                 widest = max(widest, width)
@@ -46,7 +52,7 @@ def first_row(text: str) -> list[str]:
 
 def table_records(text: str, start: int, separator: str) -> Iterator[Record]:
     """Of the rows after the header, which is at `start`. They are numbered as a spreadsheet shows them."""
-    is_spaced = all(cell[:1] == " " for cell in next(islice(_rows(text, separator), start, None))[1:] or [""])
+    is_spaced = all(cell[:1] == " " for cell in next(islice(_rows(text[:_HEAD], separator), start, None))[1:] or [""])
     rows, number = _rows(text, separator, strict=True, skipinitialspace=is_spaced), start
     try:
         header = [name.strip() for name in next(islice(rows, start, None))]
@@ -92,8 +98,7 @@ def parquet_records(data: bytes) -> Iterator[Record]:
         indices = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
         ranges = [own for own in indices if isinstance(own, dict) and own["name"]]
         for batch in file.iter_batches(batch_size=64):
-            if (size := size + batch.nbytes) > MOST_BYTES:
-                raise CacheError(f"It unpacks to more than {format_bytes(MOST_BYTES)}, which is the limit. Split it.")
+            check_unpacked(size := size + batch.nbytes)
             for row in batch.to_pylist():
                 index = {str(own["name"]): own["start"] + number * own["step"] for own in ranges}
                 number += 1
