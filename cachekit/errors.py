@@ -17,6 +17,10 @@ class Compressed(CacheError):
     """Something asked for one tensor of keys or values, and each head has kept its own number."""
 
 
+class OtherWeights(CacheError):
+    """A file was saved with other weights than the model's."""
+
+
 class NotDirect(CacheError):
     """A step needs a mask or gathered keys, so a graph of it serves only a range of lengths."""
 

@@ -25,7 +25,7 @@ from cachekit.cli.loading import load_model
 from cachekit.cli.options import COMPILE, STORE_BYTES, ChatOptions, Loading, with_sampling
 from cachekit.engine.compression import why_not_compressed
 from cachekit.engine.reread import Rereading
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, OtherWeights
 from cachekit.formatting import format_bytes, printable
 from cachekit.memory.allocation import device_memory
 from cachekit.model.profile import Profile
@@ -249,9 +249,7 @@ class Conversation:
 def _resumed(path: Path, model: Any) -> DecodeState:
     try:
         return load(path, model)
-    except CacheError as error:
-        if "checkpoint that saved it" not in str(error):
-            raise
+    except OtherWeights as error:
         raise CacheError(f"{error} --dtype and --weight-bits must be the same too.") from error
 
 

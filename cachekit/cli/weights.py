@@ -98,5 +98,6 @@ def _checkpoint_bytes(source: ModelSource) -> int:
 
 def _weight_files(names: list[str]) -> list[str]:
     """A repository may hold its weights in several forms. This is transformers' order."""
+    names = [name for name in names if "/" not in name]  # the hub also lists subfolders
     forms = (fnmatch.filter(names, form) for form in ("model*.safetensors", "pytorch_model*.bin"))
     return next(filter(None, forms), [])

@@ -94,9 +94,10 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ),
     ("dbrx git mpt mvp roformer trocr", {"no_graph": "it branches or slices on the position or on its data"}),
     ("gpt_neo", {"no_graph": "it applies its window from the number of keys"}),
+    ("led", {"no_graph": "it drops the mask of a single token, which would then see empty slots"}),
+    ("nllb-moe", {"no_graph": "its router takes the mask's last columns for the new tokens"}),
     ("ctrl mllama_text_model", {"no_graph": "torch.compile cannot trace it"}),
     ("jetmoe phimoe xglm xmod", {"no_capture": True}),
-    ("led nllb-moe", {"no_capture": True}),  # a replay of theirs fails its check
     ("mpt", {"context_field": "max_seq_len"}),
     ("gpt_neo mpt xglm", {"replays_padded": True}),
     ("bigbird_pegasus", {"causal_by_mask": True}),

@@ -14,7 +14,7 @@ import torch
 import transformers
 import xxhash
 
-from cachekit.errors import CacheError
+from cachekit.errors import CacheError, OtherWeights
 from cachekit.model.description import Describer, attributes_of, config_facts
 from cachekit.model.digests import (
     adapter_switches,
@@ -108,7 +108,7 @@ def check_file(path: object, header: dict[str, Any], profile: Profile, identity:
         if header["weights"] == checkpoint_digest(model, entries):
             break
     else:
-        raise CacheError(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
+        raise OtherWeights(f"{path} was saved with other weights. Load it with the checkpoint that saved it.")
     if saved is not None and (what := _difference(saved, _settings(profile, identity, entries))):
         raise _other_model(path, what)
 

@@ -52,6 +52,14 @@ def test_plan_counts_a_quantized_checkpoint_by_its_files(run, llama, tmp_path):
     assert "Without their files" in run("plan", tmp_path / "config.json", "--memory", "1GB")[2]
 
 
+def test_a_chat_does_not_resume_with_other_bits(run, llama, tmp_path):
+    run("generate", llama, *ASK, "--save", tmp_path / "chat")
+    assert (
+        "--weight-bits must be the same"
+        in run("generate", llama, "a", "--resume", tmp_path / "chat", "--weight-bits", 8)[2]
+    )
+
+
 def test_a_width_that_would_change_nothing_is_refused(run, llama, tmp_path):
     """quanto knows no `Conv1D`."""
     zoo.tiny_model("gpt2").save_pretrained(tmp_path)

@@ -6,8 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
 import cachekit
+from cachekit.cli.options import Loading
+from cachekit.cli.weights import quantizing
 from cachekit.graphs import capture
 from cachekit.graphs.replay import replays_of
 from tests.api import test_hidden
@@ -120,6 +123,19 @@ def test_adapters_share_a_graph():
     assert batcher.scheduler.engine.tally.replayed
     for name, request in zip(test_adapters.NAMES, requests, strict=True):
         test_adapters.assert_under(copy.deepcopy(model).cpu(), name, request)
+
+
+@pytest.mark.parametrize(("bits", "library"), [(8, "optimum.quanto"), (4, "bitsandbytes")])
+def test_quantized_weights(tmp_path, bits, library):
+    pytest.importorskip(library)
+    tiny("llama").save_pretrained(tmp_path)
+    options = quantizing(Loading(str(tmp_path), weight_bits=bits), tiny("llama").config, torch.device("cuda"))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert type(model.model.layers[0].mlp.up_proj) is not torch.nn.Linear
+    state = cachekit.prefill(model, tokens(2, 40), left_padded(40, 0, 7))
+    list(cachekit.decode(state, max_new_tokens=12, eos_token_id=None))
+    assert_right(model, state)
+    assert as_stock(lambda: model.generate(tokens(2, 20).cuda(), **FIVE)).served
 
 
 def test_threads_and_streams_share_a_model():
