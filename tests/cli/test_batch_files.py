@@ -98,6 +98,15 @@ def test_a_template_takes_its_columns_away_from_the_options(read):
     assert found[0] == {"prompt": "1"} and "no 'a'" in found[1]
 
 
+def test_a_frame_gives_the_same_requests_as_parquet_and_as_csv(read):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"day": pandas.to_datetime(["2020-01-02"]), "price": [0.1], "temperature": [0.7]})
+    frame, template = frame.astype({"price": "float32", "temperature": "float32"}), "{price} on {day}"
+    expected = [{"prompt": "0.1 on 2020-01-02", "temperature": 0.7}]
+    assert read("a.parquet", frame.to_parquet(), template=template) == expected
+    assert read("a.csv", frame.to_csv(index=False).encode(), template=template) == expected
+
+
 def test_parquets_own_types(read):
     turns = [{"role": "user", "content": "a", "name": None}, {"role": "user", "content": "b", "name": "c"}]
     (found,) = read("a.parquet", parquet([{"messages": turns, "day": datetime.date(2020, 1, 2), "n": 2.0}]))

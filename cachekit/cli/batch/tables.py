@@ -99,7 +99,9 @@ def parquet_records(data: bytes) -> Iterator[Record]:
         ranges = [own for own in indices if isinstance(own, dict) and own["name"]]
         for batch in file.iter_batches(batch_size=64):
             check_unpacked(size := size + batch.nbytes)
-            for row in batch.to_pylist():
+            # Widened as it is, float32's 0.7 would be 0.699999988.
+            columns = [own.cast("string").cast("float64") if own.type == "float32" else own for own in batch.columns]
+            for row in pyarrow.record_batch(columns, batch.schema.names).to_pylist():
                 index = {str(own["name"]): own["start"] + number * own["step"] for own in ranges}
                 number += 1
                 if any(value not in (None, "") for value in row.values()):
@@ -114,4 +116,7 @@ def _as_json(row: dict[str, Any]) -> dict[str, Any]:
     def without_nulls(own: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in own.items() if value is not None}
 
-    return dict.fromkeys(row) | json.loads(json.dumps(row, default=str), object_hook=without_nulls)
+    def as_text(value: Any) -> str:
+        return str(value).removesuffix(" 00:00:00")  # pandas keeps a date as its midnight
+
+    return dict.fromkeys(row) | json.loads(json.dumps(row, default=as_text), object_hook=without_nulls)
