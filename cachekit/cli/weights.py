@@ -49,7 +49,8 @@ def quantizing(source: ModelSource, config: Any, device: torch.device) -> dict[s
         dtype = (config.dtype or "float32") if source.dtype == "auto" else source.dtype
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         chosen = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
-    return {"quantization_config": chosen, "device_map": device}
+    # With a `device_map`, transformers would also fetch kernels from the hub, which fails offline.
+    return {"quantization_config": chosen, "device_map": device, "use_kernels": False}
 
 
 def check_was_quantized(source: ModelSource, is_any: bool) -> None:

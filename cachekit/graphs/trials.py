@@ -22,6 +22,7 @@ from cachekit.hf.flash import has_flash
 from cachekit.kernels.compiler import switched_off
 from cachekit.kernels.products import Products, linear
 from cachekit.kernels.verdicts import Verdict, require_near
+from cachekit.model.foreign import hub_kernels
 from cachekit.model.storage import has_address
 from cachekit.model.walk import WEIGHTS
 
@@ -181,4 +182,4 @@ def new_verdict(call: StepCall, *facts: Any) -> Verdict:
     homes = [sys.modules.get(cls.__module__) for cls in walk.classes] + [part.origin for part in walk.functions]
     files = [Path(name) for name in sorted({getattr(home, "__file__", None) or "" for home in homes})]
     written = [file.stat().st_mtime_ns for file in files if file.is_file()]
-    return Verdict(model.device, model.dtype, call.facts, written, switched_off(), facts)
+    return Verdict(model.device, model.dtype, call.facts, written, sorted(hub_kernels()), switched_off(), facts)

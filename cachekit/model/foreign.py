@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from kernels import get_loaded_kernels
 from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
@@ -43,6 +44,8 @@ _UNSAFE = (
     "transformers.distributed.pipeline_parallel.",
     "transformers.model_debugging_utils.",
 )
+# On a GPU, `from_pretrained` puts the norms and activations of these in place of a model's own, unasked.
+_SAFE_HUB_KERNELS = tuple(f"kernels-community/{name}" for name in ("activation", "fla", "liger-kernels"))
 # Every model calls functions of these, beside those of its own modeling module.
 SHARED_MODULES = (
     "torch.nn.functional",
@@ -316,7 +319,14 @@ def is_of_a_known_package(home: str) -> bool:
 
 
 def is_safe(home: str) -> bool:
-    return f"{home}.".startswith(_SAFE) and not f"{home}.".startswith(_UNSAFE)
+    if f"{home}.".startswith(_SAFE):
+        return not f"{home}.".startswith(_UNSAFE)
+    return hub_kernels().get(home.partition(".")[0]) in _SAFE_HUB_KERNELS
+
+
+def hub_kernels() -> dict[str, str | None]:
+    """The repository of each that this process has loaded, by its package's name, which differs for each build."""
+    return {own.module.__name__: own.repo_info.repo_id if own.repo_info else None for own in get_loaded_kernels()}
 
 
 def _wrapped_names(function: Any) -> Iterator[tuple[str, str]]:
