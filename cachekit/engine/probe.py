@@ -47,8 +47,12 @@ def check_per_token(profile: Profile) -> None:
 def _logits(profile: Profile, prompt: Prompt, stops: list[int]) -> torch.Tensor:
     """After each token, less their mean, which a softmax ignores."""
     runner = Runner.of(profile, build_cache(profile.model, make_plan(profile.model, (Sizing(), None))))
-    with runner.cache.core.running():
-        batch = runner.show(Batch(rows_of(prompt), [EMPTY] * prompt.rows, 0, [0] * prompt.rows))
-        logits = torch.cat([runner.forward(batch, stop, keep=stop - batch.start) for stop in stops], 1)
+    try:
+        with runner.cache.core.running():
+            batch = runner.show(Batch(rows_of(prompt), [EMPTY] * prompt.rows, 0, [0] * prompt.rows))
+            logits = torch.cat([runner.forward(batch, stop, keep=stop - batch.start) for stop in stops], 1)
+    except Exception as error:
+        error.add_note("This was per_token's test, on rows of its own. Code that needs your rows must do without it.")
+        raise
     logits = logits.nan_to_num(neginf=0)
     return logits - logits.mean(2, keepdim=True)

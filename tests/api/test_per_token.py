@@ -86,6 +86,12 @@ def test_a_false_word_is_refused_and_leaves_nothing_behind(model, hook):
                 call(PROMPTS[:1])
 
 
+def test_an_error_in_the_test_says_whose_rows_those_are(model):
+    hook = model.model.layers[0].register_forward_hook(lambda module, args, output: output + torch.ones(3, 1, 1))
+    with hook, pytest.raises(RuntimeError, match="per_token's test"):
+        cachekit.per_token(model)
+
+
 def test_reuse_between_calls_still_needs_a_scope(model):
     store = cachekit.PrefixCache(10**8)
 
