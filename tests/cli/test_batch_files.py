@@ -13,6 +13,7 @@ import pytest
 
 from cachekit import CacheError
 from cachekit.cli.batch import lines, tables
+from cachekit.cli.batch.resume import question_of
 from cachekit.cli.options import BatchFiles
 
 CLEAN = [
@@ -128,6 +129,22 @@ def test_values_that_look_like_none_or_like_an_option(read):
 def test_pandas_index_is_a_column(read):
     frame = pytest.importorskip("pandas").DataFrame({"id": [1, 2], "prompt": ["a", "b"]}).set_index("id")
     assert read("a.parquet", frame.to_parquet()) == [{"id": 1, "prompt": "a"}, {"id": 2, "prompt": "b"}]
+
+
+def test_a_frames_other_rows_stay_the_same_when_one_is_dropped(read):
+    frame = pytest.importorskip("pandas").DataFrame({"prompt": list("abcd")})
+    assert read("a.parquet", frame.drop(1).to_parquet()) == [{"prompt": text} for text in "acd"]
+
+
+def test_a_template_does_not_take_whole_columns(read):
+    with pytest.raises(CacheError, match=r"whole columns.*orient"):
+        read("a.json", b'{"text": {"0": "a", "1": "b"}}', template="Say {text}")
+
+
+def test_the_noise_of_float32_changes_no_seed():
+    temperatures = (0.7, 0.6999999881, 0.7001)
+    clean, noisy, other = (question_of(lines.Line(1, {"prompt": "a", "temperature": own})) for own in temperatures)
+    assert clean == noisy != other
 
 
 def test_a_row_with_too_many_cells_fails_alone(read):

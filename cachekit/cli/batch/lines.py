@@ -63,6 +63,8 @@ def read_lines(files: BatchFiles) -> list[Line]:
 def _line(own: Record, template: Template | None) -> Line:
     if own.fault:
         return Line(own.number, fault=own.fault)
+    if own.values and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in own.values.values()):
+        return Line(own.number, fault="Its values are whole columns, by the numbers of their rows.")
     try:
         is_openai = template is None and openai.is_request(own.values)
         return Line(own.number, openai.fields(own.values) if is_openai else fields_of(own.values, template))

@@ -31,6 +31,8 @@ def question_of(line: Line) -> str:
     if isinstance(stop := fields.get("stop_strings"), str):
         fields["stop_strings"] = [stop]
     numbers = {name: float(value) for name, value in fields.items() if type(value) is int}
+    # Some writers spell float32's 0.7 as 0.6999999881.
+    numbers |= {name: float(f"{value:.6g}") for name, value in fields.items() if type(value) is float and value % 1}
     return xxhash.xxh3_128_hexdigest(json.dumps(fields | numbers, sort_keys=True).encode())
 
 

@@ -19,6 +19,7 @@ _ONE_COLUMN = "\0"  # a separator that no text has, as the cells of a single col
 SEPARATORS = (_ONE_COLUMN, ",", ";", "\t", "|")
 _TITLE_ROWS = 20  # that may stand above the header
 _HEAD = 1 << 20  # characters in which the header is looked for
+_ROW_NUMBER = "__index_level_0__"  # pandas adds this to Parquet once a row has been dropped or moved
 
 IsHeader = Callable[[list[str]], bool]
 
@@ -102,6 +103,8 @@ def parquet_records(data: bytes) -> Iterator[Record]:
             # Widened as it is, float32's 0.7 would be 0.699999988.
             columns = [own.cast("string").cast("float64") if own.type == "float32" else own for own in batch.columns]
             for row in pyarrow.record_batch(columns, batch.schema.names).to_pylist():
+                if type(row.get(_ROW_NUMBER)) is int:
+                    del row[_ROW_NUMBER]
                 index = {str(own["name"]): own["start"] + number * own["step"] for own in ranges}
                 number += 1
                 if any(value not in (None, "") for value in row.values()):
