@@ -34,7 +34,10 @@ def per_token(model: Any) -> PerToken:
     see too. If rows differ when they are fed apart or in pieces, this raises `CacheError`.
     """
     profile = Profile.for_state(model)
-    given = PerToken(profile.watch.word)
+    word = profile.watch.word
+    # The same hooks may act otherwise than at an earlier test, as at another strength.
+    word.tested -= {profile.watch.latest.structure} if word.holders else set(word.tested)
+    given = PerToken(word)
     try:
         check_per_token(profile)
     except BaseException:

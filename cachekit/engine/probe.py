@@ -1,10 +1,17 @@
 """Tests the caller's word that a model's foreign code treats each token by itself."""
 
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 
 from cachekit.engine.runner import Batch, Runner
 from cachekit.errors import CacheError
+from cachekit.graphs.cuts import taken_apart
 from cachekit.hf.factory import build_cache
+from cachekit.hf.module_calls import Args, Forward, Kwargs, hooks_of, run_after, run_before, taken_over
 from cachekit.kernels.verdicts import noise_on
 from cachekit.memory.sequence import EMPTY
 from cachekit.model.profile import Profile
@@ -30,7 +37,8 @@ def check_per_token(profile: Profile) -> None:
     source = Source(noise(profile.dtype, 2, 4, profile.decoder.hidden_size)) if profile.has_encoder else None
     prompt = Prompt(ids, ids >= 0, source=source)
 
-    together = _logits(profile, prompt, [_LENGTH])
+    with taken_over(around=(without_effect := _HooksWithoutEffect())):
+        together = _logits(profile, prompt, [_LENGTH])
     # Hooks often single out a forward's first tokens, or its last, or a forward of one token.
     ends = [_LENGTH - 1 if profile.traits.cold_scan == "refuse" else 1, _LENGTH - 1]
     apart = torch.cat([_logits(profile, prompt.select([row]), [end, _LENGTH]) for row, end in enumerate(ends)])
@@ -41,7 +49,41 @@ def check_per_token(profile: Profile) -> None:
             f"{error:.1%} when they are fed apart and in pieces. Make that code ignore a token's row and its place "
             "in the forward, or do without per_token."
         )
+    if without_effect.modules:
+        warnings.warn(
+            f"per_token cannot test a hook on {type(without_effect.modules[0]).__name__}, as its edit changes nothing "
+            "now. If you will change its strength, enter per_token while that is not 0.",
+            stacklevel=1,
+        )
     watch.word.tested.add(watch.read().structure)
+
+
+class _HooksWithoutEffect:
+    """An `Around` that finds hooks which write and change no value, as at a strength of 0. Any such hook would pass."""
+
+    def __init__(self) -> None:
+        self.modules: list[Any] = []
+
+    def __call__(self, module: Any, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        if hooks := hooks_of(module, before=True):
+            args, kwargs = self._watch(module, (args, kwargs), partial(run_before, hooks, module, args, kwargs))
+        output = forward(*args, **kwargs)
+        if hooks := hooks_of(module, before=False):
+            output = self._watch(module, output, partial(run_after, hooks, module, args, kwargs, output))
+        return output
+
+    def _watch(self, module: Any, given: Any, run_hooks: Callable[[], Any]) -> Any:
+        old = taken_apart(given)[1]
+        marks, values = _marks(old), [own.clone() for own in old]
+        new = taken_apart(result := run_hooks())[1]
+        if _marks(new) != marks and len(new) == len(old) and all(map(torch.equal, new, values)):
+            self.modules.append(module)
+        return result
+
+
+def _marks(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
+    """They change if a tensor is replaced or written to. In inference mode torch counts no writes."""
+    return [(own.data_ptr(), 0 if own.is_inference() else own._version) for own in tensors]
 
 
 def _logits(profile: Profile, prompt: Prompt, stops: list[int]) -> torch.Tensor:

@@ -86,6 +86,51 @@ def test_a_false_word_is_refused_and_leaves_nothing_behind(model, hook):
                 call(PROMPTS[:1])
 
 
+def edit_in_place(strength, hidden):
+    hidden[:, -1] += strength
+
+
+def edited(strength, hidden):
+    return hidden + strength * (torch.arange(hidden.shape[1]) == 0)[:, None]
+
+
+@pytest.mark.parametrize("edit", [edit_in_place, edited])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_hook_at_strength_zero_does_not_pass_in_silence(model, edit, when):
+    layer, strength = model.model.layers[0], 0
+    if when == "before":
+        layer.register_forward_pre_hook(lambda module, args: edit(strength, args[0]))
+    else:
+        layer.register_forward_hook(lambda module, args, output: edit(strength, output))
+    with pytest.warns(UserWarning, match="cannot test a hook on LlamaDecoderLayer"), cachekit.per_token(model):
+        pass
+    strength = 1
+    with pytest.raises(CacheError, match="does not hold"):  # the warning's way out
+        cachekit.per_token(model)
+
+
+def test_a_word_that_is_given_again_is_tested_again_and_its_failure_ends_the_first(model):
+    is_on = False
+    model.model.layers[0].register_forward_hook(lambda *given: at_the_last_token(*given) if is_on else None)
+    with cachekit.per_token(model):
+        is_on = True
+        for call in (cachekit.per_token, lambda model: cachekit.prefill(model, PROMPTS)):
+            with pytest.raises(CacheError, match="does not hold"):
+                call(model)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_hooks_that_only_read_or_that_act_get_no_warning(model, mode):
+    first, kept = model.model.layers[0], []
+    first.register_forward_hook(shifted)
+    first.mlp.register_forward_hook(lambda module, args, output: kept.append(output) or output.detach())
+    first.self_attn.register_forward_hook(lambda module, args, output: (output[0], *output[1:]))
+    first.self_attn.register_forward_pre_hook(lambda module, args, kwargs: (args, kwargs), with_kwargs=True)
+    with mode(), cachekit.per_token(model):
+        assert len(kept) == 5
+
+
 def test_an_error_in_the_test_says_whose_rows_those_are(model):
     hook = model.model.layers[0].register_forward_hook(lambda module, args, output: output + torch.ones(3, 1, 1))
     with hook, pytest.raises(RuntimeError, match="per_token's test"):
