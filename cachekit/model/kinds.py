@@ -85,16 +85,29 @@ def layer_specs(config: Any) -> tuple[LayerSpec, ...]:
     if traits.refusal:
         raise CacheError(f"cachekit cannot serve {config.model_type}: {traits.refusal}. Use model.generate instead.")
     decoder = decoder_of(config)
-    layers = _layer_configs(decoder)
-    declared = getattr(decoder, "layer_types", None) if _declares(decoder, "layer_types") else None
-    types = declared or [_implied_type(layer) for layer in layers]
-    layers += layers[-1:] * (len(types) - len(layers))
+    layers = layer_configs(decoder)
+    types = _declared_types(decoder) or [_implied_type(layer) for layer in layers]
     sharing = getattr(decoder, "kv_sharing_modes", None) or [None] * len(types)
     indexers = [*(getattr(decoder, "indexer_types", None) or ()), *[None] * len(types)]
     return tuple(
         _spec("dummy" if mode == "reuse" else name, layer, traits, indexer != "shared" and not traits.indexes_keys)
         for name, layer, mode, indexer in zip(types, layers, sharing, indexers, strict=False)
     )
+
+
+def layer_configs(decoder: Any) -> list[Any]:
+    """A config for each layer. They differ where the layers' sizes do."""
+    for name in ("decoder_layers", "num_hidden_layers"):
+        check_layers(getattr(decoder, name, None))
+    # In the BART family num_hidden_layers counts the encoder's layers, even in a model that has no encoder.
+    if count := getattr(decoder, "decoder_layers", None):
+        layers = [decoder] * count
+    elif getattr(decoder, "num_hidden_layers", None):
+        whole_number("The config's num_hidden_layers", decoder.num_hidden_layers)
+        layers = list(decoder.per_layer_config)
+    else:
+        raise CacheError(f"{type(decoder).__name__} has no num_hidden_layers. Pass a model that generates text.")
+    return layers + layers[-1:] * (len(_declared_types(decoder) or ()) - len(layers))
 
 
 def mask_ignores_window(config: Any, specs: tuple[LayerSpec, ...]) -> bool:
@@ -124,16 +137,8 @@ def _declares(config: Any, field: str) -> bool:
     return hasattr(cls, field) or field in cls.attribute_map or not cls.__module__.startswith("transformers.")
 
 
-def _layer_configs(decoder: Any) -> list[Any]:
-    for name in ("decoder_layers", "num_hidden_layers"):
-        check_layers(getattr(decoder, name, None))
-    # In the BART family num_hidden_layers counts the encoder's layers, even in a model that has no encoder.
-    if count := getattr(decoder, "decoder_layers", None):
-        return [decoder] * count
-    if not getattr(decoder, "num_hidden_layers", None):
-        raise CacheError(f"{type(decoder).__name__} has no num_hidden_layers. Pass a model that generates text.")
-    whole_number("The config's num_hidden_layers", decoder.num_hidden_layers)
-    return list(decoder.per_layer_config)
+def _declared_types(decoder: Any) -> list[str] | None:
+    return getattr(decoder, "layer_types", None) if _declares(decoder, "layer_types") else None
 
 
 def _implied_type(layer: Any) -> str:

@@ -85,7 +85,7 @@ class CachePlan:
         if any(spec.kind not in ("full", "sliding", "chunked") for spec in self.specs):
             return len(self.specs) * widest
         try:  # a config's heads may not tell all, as when a model loops over its layers
-            return len(self.specs) * min(_MARGIN * self.shapes.estimate(self.specs[0]).token_bytes, widest)
+            return sum(min(_MARGIN * layer.token_bytes, widest) for layer in self.shapes.estimate())
         except CacheError:
             return len(self.specs) * widest
 

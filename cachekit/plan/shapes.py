@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import transformers
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, Cache
-from transformers.integrations.heterogeneity.configuration_utils import AmbiguousGlobalPerLayerAttributeError
 
 from cachekit.errors import CacheError
-from cachekit.model.kinds import LayerSpec, decoder_of
+from cachekit.model.kinds import LayerSpec, decoder_of, layer_configs
 from cachekit.plan.paging import Heads
 
 _PROBE_TOKENS = 16
@@ -66,7 +65,7 @@ class Shapes:
                     f"Cannot size {self.config.model_type}'s recurrent state without running it ({error}). "
                     "Fill a cache and read its .nbytes instead."
                 ) from error
-            return [self.estimate(spec) if spec.attends else LayerShape() for spec in self.specs], True
+            return self.estimate(), True
 
     def _probe(self) -> list[LayerShape]:
         config = copy.deepcopy(self.config)
@@ -94,26 +93,26 @@ class Shapes:
                 module.config._experts_implementation_internal = "batched_mm"
         return model
 
-    def estimate(self, spec: LayerSpec) -> LayerShape:
+    def estimate(self) -> list[LayerShape]:
         """From the config alone."""
-        try:
-            return self._estimate(spec)
-        except AmbiguousGlobalPerLayerAttributeError as error:
-            cause = f"the layers of {self.config.model_type} differ in their sizes"
-            raise CacheError(f"Cannot size a cache, as {cause}. Fill one and read its .nbytes.") from error
+        layers = list(zip(self.specs, layer_configs(decoder_of(self.config)), strict=False))
+        distinct = {(spec, id(layer)): layer for spec, layer in layers}  # a config is slow to read
+        shapes = {key: self._estimate(key[0], layer) for key, layer in distinct.items()}
+        return [shapes[spec, id(layer)] for spec, layer in layers]
 
-    def _estimate(self, spec: LayerSpec) -> LayerShape:
-        decoder, dtype = decoder_of(self.config), self.dtype
-        widths = {"indexer": getattr(decoder, "index_head_dim", 0), "compressor": getattr(decoder, "head_dim", 0)}
-        entries = {name: Heads(1, widths[name], dtype) for name, _ in spec.streams if widths[name]}
-        if rank := getattr(decoder, "kv_lora_rank", None):
-            return LayerShape([Heads(1, rank, dtype), Heads(1, decoder.qk_rope_head_dim, dtype)], entries=entries)
-        hidden, heads = getattr(decoder, "hidden_size", None), getattr(decoder, "num_attention_heads", None)
+    def _estimate(self, spec: LayerSpec, layer: Any) -> LayerShape:
+        if not spec.attends:
+            return LayerShape()
+        dtype, width = self.dtype, getattr(layer, "head_dim", None)
+        widths = {"indexer": getattr(layer, "index_head_dim", None), "compressor": width} if spec.streams else {}
+        entries = {name: Heads(1, own, dtype) for name, _ in spec.streams if (own := widths[name])}
+        if rank := getattr(layer, "kv_lora_rank", None):
+            return LayerShape([Heads(1, rank, dtype), Heads(1, layer.qk_rope_head_dim, dtype)], entries=entries)
+        hidden, heads = getattr(layer, "hidden_size", None), getattr(layer, "num_attention_heads", None)
         if not (hidden and heads):
             raise CacheError(f"Cannot size a cache for {self.config.model_type}. Fill one and read its .nbytes.")
-        width = getattr(decoder, "head_dim", None) or hidden // heads
-        heads = getattr(decoder, "num_key_value_heads", None) or heads
-        return LayerShape([Heads(heads, width, dtype)] * 2, entries=entries)
+        keys = Heads(getattr(layer, "num_key_value_heads", None) or heads, width or hidden // heads, dtype)
+        return LayerShape([keys] * 2, entries=entries)
 
 
 def model_from_config(config: Any, **options: Any) -> Any:

@@ -171,5 +171,9 @@ def test_a_long_prompt_that_fits_with_room_to_spare_needs_no_run_on_the_meta_dev
     assert plan.nbytes <= bound <= 5 * plan.nbytes
 
 
-def test_layers_with_their_own_numbers_of_heads_have_a_bound():
-    assert prepare_cache(media_zoo.tiny_model("step3p7")).plan.nbytes_at_most(1, 10) > 0
+@pytest.mark.parametrize("name", ["step3p7", "gemma4"])
+def test_layers_with_sizes_of_their_own_are_estimated_as_they_are_measured(name):
+    plan = plan_cache(media_zoo.tiny_model(name), length=10)
+    assert plan.shapes.config.get_text_config().is_heterogeneous and not plan.shapes.estimated
+    assert [own.per_token for own in plan.shapes.estimate()] == [own.per_token for own in plan.shapes.layers]
+    assert plan.nbytes <= plan.nbytes_at_most(1, 10)
