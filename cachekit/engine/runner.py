@@ -145,8 +145,9 @@ class Runner:
         return [*range(count)] if count == rows else [*going, *[None] * (count - len(going))]
 
     def products(self, tokens: int) -> AbstractContextManager[Any]:
-        """For an eager forward. Small products cannot win back the cost of watching every torch call."""
-        if tokens * (self.cache.plan.hidden_size or LEAST_PRODUCT) ** 2 < LEAST_PRODUCT:
+        """For an eager forward. Small or empty products cannot win back the cost of watching every torch call."""
+        are_mostly_empty = tokens <= 2 and self.profile.traits.calls_idle_experts
+        if are_mostly_empty or tokens * (self.cache.plan.hidden_size or LEAST_PRODUCT) ** 2 < LEAST_PRODUCT:
             return nullcontext()
         return fast_products(self.profile.device, self.profile.dtype, tokens)
 

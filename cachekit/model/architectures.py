@@ -40,6 +40,8 @@ class Traits:
     no_capture: bool = False
     # Despite those two, a CPU can replay its step if that is padded on the left to a fixed length.
     replays_padded: bool = False
+    # It calls every expert from Python, also those that no token has chosen.
+    calls_idle_experts: bool = False
     # Its attention modules say that they are not causal, and its mask makes them so.
     causal_by_mask: bool = False
     # The position of a row's first token, which its own `prepare_inputs_for_generation` sets.
@@ -98,6 +100,7 @@ _TABLE: list[tuple[str, dict[str, Any]]] = [
     ("nllb-moe", {"no_graph": "its router takes the mask's last columns for the new tokens"}),
     ("ctrl mllama_text_model", {"no_graph": "torch.compile cannot trace it"}),
     ("jetmoe phimoe xglm xmod", {"no_capture": True}),
+    ("jetmoe", {"calls_idle_experts": True}),
     ("mpt", {"context_field": "max_seq_len"}),
     ("gpt_neo mpt xglm", {"replays_padded": True}),
     ("bigbird_pegasus", {"causal_by_mask": True}),

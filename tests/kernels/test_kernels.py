@@ -137,6 +137,15 @@ def test_a_narrow_model_steps_without_the_linear_kernel(kernel_runs, monkeypatch
     assert_right(model, state)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_a_step_that_calls_mostly_idle_experts_goes_without_the_linear_kernel(kernel_runs, rows):
+    state = cachekit.prefill(model := shallow("jetmoe"), tokens(rows, 5), compile=False)
+    kernel_runs.clear()
+    state.step([4] * rows)
+    assert bool(kernel_runs) == (rows == 3)
+    assert_right(model, state)
+
+
 def test_compiled_code_is_kept_on_disk_and_rebuilt_if_damaged(fresh, monkeypatch):
     compiled, original = [], compiler._compile
     monkeypatch.setattr(compiler, "_compile", lambda *args, **more: compiled.append(1) or original(*args, **more))
