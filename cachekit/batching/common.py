@@ -24,7 +24,7 @@ class _Kept:
 
 
 class CommonPrefixes:
-    """A job's hashes are its prompt's, after one number for its scope, its adapter and its rotary regime."""
+    """A job's hashes are its prompt's, after one number for its group and its rotary regime."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile, padded = profile, gains_from_padding(profile.device)
@@ -32,7 +32,7 @@ class CommonPrefixes:
         whole = profile.traits.cold_scan == "refuse" or (padded and profile.traits.cold_scan)
         self._worth = float("inf") if whole else _WORTH_ON_AN_ACCELERATOR if padded else WORTH_A_FORWARD
         self._wanted: Tree[int] = Tree()  # how many jobs have each prompt
-        self._scopes: dict[object, list[int]] = {}  # the number of each, and its jobs
+        self._groups: dict[object, list[int]] = {}  # the number of each, and its jobs
         self._count = 0
         self._holders: Tree[dict[Job, None]] = Tree()  # the jobs, by as much of their prompts as they have computed
         self._computed: dict[Job, np.ndarray] = {}  # where each is in that tree
@@ -44,10 +44,10 @@ class CommonPrefixes:
 
     def join(self, job: Job) -> None:
         self._count += 1
-        scope = self._scopes.setdefault((job.scope, job.adapter), [self._count, 0])
-        hashes = np.append(2 * scope[0] + self.profile.is_long(job.prompt.total), job.prompt.hashes)
+        group = self._groups.setdefault(job.group, [self._count, 0])
+        hashes = np.append(2 * group[0] + self.profile.is_long(job.prompt.total), job.prompt.hashes)
         self._wanted.put(hashes, (self._wanted.get(hashes) or 0) + 1)
-        job.hashes, scope[1] = hashes, scope[1] + 1
+        job.hashes, group[1] = hashes, group[1] + 1
 
     def leave(self, job: Job) -> None:
         if (hashes := job.hashes) is None:
@@ -60,9 +60,9 @@ class CommonPrefixes:
             self._wanted.put(hashes, count - 1)
         else:
             self._wanted.remove(hashes)
-        self._scopes[job.scope, job.adapter][1] -= 1
-        if not self._scopes[job.scope, job.adapter][1]:
-            del self._scopes[job.scope, job.adapter]
+        self._groups[job.group][1] -= 1
+        if not self._groups[job.group][1]:
+            del self._groups[job.group]
         for kept in self._kept.match(hashes).within:
             if self._wanted.match(kept.hashes).length < len(kept.hashes):
                 self._remove(kept)

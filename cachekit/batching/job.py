@@ -47,6 +47,7 @@ class Job:
         self._cut_short: Reason | None = None
         self.is_private = start is not EMPTY  # whether its keys may be other than the model would compute now
         self.hashes: np.ndarray | None = None  # of its prompt, while it shares prefixes
+        self.group: Hashable = None  # equal for the jobs that it may share them with
         self.marks: list[int] = []  # the lengths at which the store is to get its sequence
         self.awaited = 0  # the length of a prefix that another job is about to compute for it
         self.noise: dict[int, torch.Tensor] = {}  # for steps that are yet to be taken, by their number

@@ -23,14 +23,19 @@ class Reuse:
         self._identity: Identity | None = None
         self._key: Key | None = None
         self._warned = False
+        self._rounds = 0
 
     def arrive(self, job: Job) -> None:
         self.caller_has_run = True
         if self.shares and not job.is_private:
+            # Between two rounds the caller may change what a hook does, unseen. Only a scope says that they have not.
+            may_differ = job.version and job.version.foreign and job.scope is None
+            job.group = job.scope, job.adapter, self._rounds if may_differ else None
             self.common.join(job)
 
     def check_model(self, before_sharing: bool = False) -> None:
         """Call before each round. Reading every weight takes as long as a step, so that is only `before_sharing`."""
+        self._rounds += not before_sharing
         old, reads = self._identity, self._identity is None or (before_sharing and self.caller_has_run)
         self._identity = now = self.profile.watch.identify(None if reads else old, can_wait=False)
         self.caller_has_run &= not reads
