@@ -3,18 +3,28 @@
 from typing import Any
 
 from cachekit.engine.probe import check_per_token
-from cachekit.model.identity import Word
 from cachekit.model.profile import Profile
 
 
 class PerToken:
     """What `cachekit.per_token` returns. Leaving its `with` block takes the word back."""
 
-    def __init__(self, word: Word) -> None:
-        self._word, self._holder = word, object()
-        word.holders.add(self._holder)
+    def __init__(self, profile: Profile) -> None:
+        self._profile, self._word, self._holder = profile, profile.watch.word, object()
+        self.__enter__()
 
     def __enter__(self) -> "PerToken":
+        word = self._word
+        if self._holder not in word.holders:
+            # The same hooks may act otherwise than at an earlier test, as at another strength.
+            structure = self._profile.watch.read().structure
+            word.tested -= {structure} if word.holders else set(word.tested)
+            word.holders.add(self._holder)
+            try:
+                check_per_token(self._profile)
+            except BaseException:
+                self.__exit__()
+                raise
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -33,14 +43,4 @@ def per_token(model: Any) -> PerToken:
     The code is tested now, and code that comes later before its first call: five forwards of a few tokens, which hooks
     see too. If rows differ when they are fed apart or in pieces, this raises `CacheError`.
     """
-    profile = Profile.for_state(model)
-    word = profile.watch.word
-    # The same hooks may act otherwise than at an earlier test, as at another strength.
-    word.tested -= {profile.watch.latest.structure} if word.holders else set(word.tested)
-    given = PerToken(word)
-    try:
-        check_per_token(profile)
-    except BaseException:
-        given.__exit__()
-        raise
-    return given
+    return PerToken(Profile.for_state(model))

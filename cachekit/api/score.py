@@ -83,7 +83,8 @@ def _scores(
     # Any identity makes a feed keep checkpoints. Only a store needs the true one, which reads every weight.
     identity = profile.watch.unnamed() if store is None else profile.watch.identify()
     key = store.key(profile, cache, identity, store.scopes.name) if store else None
-    alone = bool(profile.why_fed_as_given() or profile.why_two_way or profile.dynamic_rope)
+    is_untested = profile.has_encoder and profile.foreign  # per_token's test runs no encoder
+    alone = bool(profile.why_fed_as_given() or is_untested or profile.why_two_way or profile.dynamic_rope)
     for window in _windows(pairs, 1 if alone else ROWS_AT_A_TIME):
         prompt = rolled_prompt(cache.plan.sizing, _prompt(engine, options, [pair.context for pair in window]))
         contents = Contents.unfed(prompt, identity)

@@ -39,11 +39,15 @@ class Form(NamedTuple):
 
 
 def taken_apart(value: Any) -> tuple[Form | None, Tensors]:
-    """There is no form if it holds any other object, such as a cache or a mask that is not yet built."""
+    """There is no form if it holds any other object, such as a cache, a sparse tensor or a mask not yet built."""
     leaves, nest = tree_flatten(value)
-    tensors = [own for own in leaves if type(own) is torch.Tensor]
-    leaves = [_Slot(own.shape, own.dtype, own.device) if type(own) is torch.Tensor else own for own in leaves]
+    tensors = [own for own in leaves if _is_dense(own)]
+    leaves = [_Slot(own.shape, own.dtype, own.device) if _is_dense(own) else own for own in leaves]
     return Form(nest, leaves) if all(type(own) in (_Slot, *_LITERALS) for own in leaves) else None, tensors
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided
 
 
 @dataclass

@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -98,11 +99,12 @@ def edited(strength, hidden):
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_hook_at_strength_zero_does_not_pass_in_silence(model, edit, when):
     layer, strength = model.model.layers[0], 0
+    layer.register_forward_hook(shifted)  # it acts, and must not hide the other
     if when == "before":
         layer.register_forward_pre_hook(lambda module, args: edit(strength, args[0]))
     else:
         layer.register_forward_hook(lambda module, args, output: edit(strength, output))
-    with pytest.warns(UserWarning, match="cannot test a hook on LlamaDecoderLayer"), cachekit.per_token(model):
+    with pytest.warns(UserWarning, match="cannot test the hook .*<lambda>"), cachekit.per_token(model):
         pass
     strength = 1
     with pytest.raises(CacheError, match="does not hold"):  # the warning's way out
@@ -119,16 +121,73 @@ def test_a_word_that_is_given_again_is_tested_again_and_its_failure_ends_the_fir
                 call(model)
 
 
+def test_one_word_may_be_entered_twice(model):
+    with WAYS["hook"](model):
+        word = cachekit.per_token(model)
+        for _ in range(2):
+            with word:
+                assert as_stock(lambda: model.generate(PROMPTS, **FIVE)).reused == 80
+            assert not as_stock(lambda: model.generate(PROMPTS, **FIVE)).reused
+
+
+@pytest.mark.parametrize("ban", [-1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf])
+def test_banned_tokens_pass_the_test_and_hide_no_other_hook(model, ban):
+    def banning(places):
+        def hook(module, args, output):
+            output[:, places, 5:7] = ban
+
+        return model.lm_head.register_forward_hook(hook)
+
+    with banning(slice(None)):
+        with cachekit.per_token(model):
+            assert as_stock(lambda: model.generate(PROMPTS, **FIVE)).reused == 80
+        with (
+            model.model.layers[0].register_forward_hook(at_the_last_token),
+            pytest.raises(CacheError, match="not hold"),
+        ):
+            cachekit.per_token(model)
+    with banning(-1), pytest.raises(CacheError, match="not hold"):
+        cachekit.per_token(model)
+
+
+@pytest.mark.parametrize("scope", [None, "the same"])
+def test_a_later_request_gets_no_keys_of_a_running_one_without_a_scope(model, scope):
+    store, strength, options = cachekit.PrefixCache(10**8), 1, {"max_new_tokens": 4, "eos_token_id": None}
+    model.model.layers[0].register_forward_hook(lambda *given: given[2].lerp(shifted(*given), strength))
+    batcher = cachekit.Batcher(model, prefix_cache=store if scope else None, **options)
+    with cachekit.per_token(model), store.scope(scope) if scope else nullcontext():
+        batcher.add(PROMPTS[0])
+        batcher.step()
+        strength = 1 if scope else -1
+        later = [batcher.add(ids, logprobs=0) for ids in PROMPTS[1:]]
+        with forwards(model) as seen:
+            batcher.run()
+        assert fed(seen) == (0 if scope else 40) + 2 * 4 + 3 * 3
+        for request, ids in zip(later, PROMPTS[1:].tolist(), strict=True):
+            assert_as_alone(model, request, ids, **options)
+
+
+@pytest.mark.parametrize("hook", [at_the_last_token, by_row])
+def test_scoring_does_not_trust_the_word_for_an_encoder(hook):
+    model, pairs = media_zoo.tiny_model("t5"), [(tokens(1, length, length)[0], [5, 6]) for length in (3, 4, 7)]
+    with model.encoder.final_layer_norm.register_forward_hook(hook), cachekit.per_token(model):
+        for (context, labels), score in zip(pairs, cachekit.score(model, pairs), strict=True):
+            logits = model(context[None], labels=torch.tensor([labels])).logits[0]
+            close(score.logprobs, logits.log_softmax(-1)[[0, 1], labels])
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_hooks_that_only_read_or_that_act_get_no_warning(model, mode):
     first, kept = model.model.layers[0], []
     first.register_forward_hook(shifted)
     first.mlp.register_forward_hook(lambda module, args, output: kept.append(output) or output.detach())
-    first.self_attn.register_forward_hook(lambda module, args, output: (output[0], *output[1:]))
+    first.self_attn.register_forward_hook(lambda module, args, output: (output[0], output[0].to_sparse()))
+    first.self_attn.register_forward_hook(lambda module, args, output: (output[0], output[1]))
     first.self_attn.register_forward_pre_hook(lambda module, args, kwargs: (args, kwargs), with_kwargs=True)
     with mode(), cachekit.per_token(model):
         assert len(kept) == 5
+        assert as_stock(lambda: model.generate(PROMPTS, **FIVE)).served
 
 
 def test_an_error_in_the_test_says_whose_rows_those_are(model):
