@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from cachekit.kernels.emit import has_instructions
+import torch
+
+from cachekit.kernels.emit import has_instructions, multiplies_pairs
 from cachekit.model.experts import are_experts
 from cachekit.model.profile import Profile
 from cachekit.model.storage import is_weight_only
@@ -11,6 +13,7 @@ from cachekit.plan.plan import CachePlan
 
 # The tokens that are multiplied in the time that it takes to read a weight, for each of its bytes.
 _AVX2, _AVX512, _ACCELERATOR = 1.25, 2.0, 32
+_PAIRS = 2.5  # times as many, where linear layers multiply bfloat16 as it is. Attention does not
 _ATTENTION = 1.3  # its time for a product, over a linear layer's
 _EXPERTS = 0.5  # of a step, for each further token, which reads experts of its own
 _RECORDING = 280e6  # bytes of weights that could be read while one layer is recorded
@@ -35,9 +38,11 @@ class Costs:
         count, size = max(sum(weight.numel() for weight in weights), 1), profile.dtype.itemsize
         size = 1 if any(map(is_weight_only, weights)) else size  # 4 bits take as long to decode as 8 do to read
         rate = _ACCELERATOR if profile.device.type != "cpu" else _AVX512 if has_instructions("avx512f") else _AVX2
+        in_pairs = profile.device.type == "cpu" and profile.dtype is torch.bfloat16 and multiplies_pairs()
+        gain = _PAIRS if in_pairs else 1
         return cls(
-            free=rate * size,
-            each_key=_ATTENTION * 2 * (plan.hidden_size or 0) / count,
+            free=rate * gain * size,
+            each_key=_ATTENTION * gain * 2 * (plan.hidden_size or 0) / count,
             windows=tuple(spec.window for spec in plan.specs if spec.attends),
             each_token=_EXPERTS * has_experts(profile),
             recording=min(len(plan.specs) * _RECORDING / (count * size), _DEAREST_RECORDING),

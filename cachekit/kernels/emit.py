@@ -181,6 +181,11 @@ class Variable:
     def add(self, value: Operand) -> None:
         self.set(self.get() + value)
 
+    def add_pairs(self, left: Value, right: Value) -> None:
+        """Each of their 16 lanes is two bfloat16 numbers, whose two products are added. See `multiplies_pairs`."""
+        total = self.get()
+        self.set(self.code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total, *left.aligned(right)))
+
 
 class Matrix:
     """Scratch memory for `rows` vectors of `width` numbers, or for scalars if that is 0. A loop may choose the row."""
@@ -360,6 +365,11 @@ def fitting(width: int, copies: int, wide: bool) -> int:
 @cache
 def has_instructions(feature: str) -> bool:
     return bool(binding.get_host_cpu_features().get(feature))
+
+
+def multiplies_pairs() -> bool:
+    """Whether bfloat16 is multiplied faster in pairs than as float32. Where there is AMX, that was not measured."""
+    return has_instructions("avx512bf16") and not has_instructions("amx-bf16")
 
 
 def vector(element: Any, width: int) -> Any:

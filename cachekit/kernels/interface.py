@@ -79,9 +79,11 @@ class LinearVariant(NamedTuple):
     bits: int = 0  # of each weight, if they are codes: 8 or 4
     levels: tuple[float, ...] = ()  # what 4-bit codes stand for, from -1 to 1
     block: int = 0  # 4-bit codes that share a scale
+    repacked: bool = False  # as bitsandbytes orders 4-bit codes where the processor has bfloat16 arithmetic
 
 
 CODES_STEP = 64  # the `step` of weights that are codes
+REPACKED_OUTPUTS = 32  # whose codes lie side by side
 JOINED = 4  # matrices that one call can multiply the same input by
 LINEAR_FIELDS = tuple("next_thread counters team threads input rows inputs".split())
 MATRIX_FIELDS = tuple("weight bias output outputs scales".split())  # for each matrix. A bias and scales may be 0

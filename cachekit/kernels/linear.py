@@ -1,4 +1,4 @@
-"""Up to some dozens of rows times weight matrices. Three kernels share the frame, and differ in their tiles.
+"""Up to some dozens of rows times weight matrices. Four kernels share the frame, and differ in their tiles.
 
 Up to 16 rows, an output's sum takes the same order whatever the other rows and the threads are.
 """
@@ -10,16 +10,17 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F32, I64, VOID, Code, Matrix, Value, Variable, totals
+from cachekit.kernels.emit import F32, I8, I16, I32, I64, VOID, Code, Matrix, Value, Variable, totals
 from cachekit.kernels.interface import (
     ITEM_SIZES,
     JOINED,
     LINEAR_ARGUMENTS,
     LINEAR_FIELDS,
     MATRIX_FIELDS,
+    REPACKED_OUTPUTS,
     LinearVariant,
 )
-from cachekit.kernels.weights import weights_of
+from cachekit.kernels.weights import Pairs, weights_of
 
 _AHEAD = 1024  # bytes of weights to prefetch
 _UNROLLED = 8  # inputs
@@ -34,6 +35,7 @@ def build(variant: LinearVariant, wide: bool) -> ir.Module:
     args = code.fields(LINEAR_FIELDS)
     args.thread = code.take_next(code.argument)
     kind: Any = Transposed if variant.transposed else FewRows if variant.rows else _ManyRows
+    kind = _Repacked if variant.repacked else kind
     _take_tasks(code, args, tiles := kind(code, variant, args, wide))
     code.ir.ret_void()
 
@@ -107,14 +109,14 @@ class FewRows:
         self.code, self.variant, self.args = code, variant, args
         self.weights = weights_of(variant, wide)
         self.lanes, self.size = self.weights.lanes, ITEM_SIZES[variant.dtype]
-        wide &= not variant.bits
+        wide &= self.weights.uses_wide_registers
         self.together = 4 if wide or variant.rows < 4 else 3
         self.turns = -(-variant.rows * self.together // (24 if wide else 12))
         self.outputs_a_task = self.together * _IN_A_ROW
         self.sums = Matrix(code, self.together * variant.rows, _IN_A_ROW)
 
     def input_bytes(self, args: Any) -> Value:
-        return args.inputs * (4 * self.variant.rows)
+        return args.inputs * (self.weights.size * self.variant.rows)
 
     def reorder_input(self, code: Code, args: Any, inputs: Value) -> Value:
         """In the form and the order in which the workers read it."""
@@ -123,7 +125,7 @@ class FewRows:
             for number, part in enumerate(
                 self.weights.prepared(code, args.input + (row * args.inputs + at) * self.size)
             ):
-                code.store(inputs + (at * rows + row * step + number * self.lanes) * 4, part)
+                code.store(inputs + (at * rows + row * step) * self.weights.size + number * self.lanes * 4, part)
         return inputs
 
     def multiply(self, matrix: Any, task: Value) -> None:
@@ -147,9 +149,9 @@ class FewRows:
         with code.loop(0, line_bytes, step_bytes) as at:
             for line in lines:
                 code.prefetch(matrix.weight + line + passed.get(), share, locality=0)
-            inputs = [place.get() + row * variant.step * 4 for row in rows]
+            inputs = [place.get() + row * variant.step * self.weights.size for row in rows]
             self.weights.add(code, matrix, [line + at for line in lines], inputs, sums)
-            place.add(variant.rows * variant.step * 4)
+            place.add(variant.rows * variant.step * self.weights.size)
             passed.add(share)
         for row, own in zip(rows, sums, strict=True):
             results = totals([total.get() for total in own])
@@ -194,6 +196,60 @@ class Transposed:
         _write(code, dtype, matrix, self.sums, rows, first, count)
 
 
+class _Repacked:
+    """For 4-bit codes that are `[outputs / 32, inputs / 2, 32]` bytes, with bfloat16 scales `[blocks, outputs]`.
+
+    The low halves of 32 bytes are a pair of weights for each of 16 outputs, and the high halves are the next 16's.
+    """
+
+    def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:
+        self.code, self.variant, self.args = code, variant, args
+        self.together = 4 if variant.rows <= 2 else 2 if variant.rows <= 6 else 1  # so that no sum waits for itself
+        self.turns, self.outputs_a_task = -(-variant.rows // 12), self.together * REPACKED_OUTPUTS
+        self.sums = Matrix(code, variant.rows, self.outputs_a_task)
+
+    def input_bytes(self, args: Any) -> int:
+        return 0
+
+    def reorder_input(self, code: Code, args: Any, inputs: Value) -> Value:
+        return args.input
+
+    def multiply(self, matrix: Any, task: Value) -> None:
+        code, rows, first = self.code, self.variant.rows, task * self.outputs_a_task
+        with code.loop(0, rows) as row:
+            self.sums.set(row, code.zeros(self.outputs_a_task))
+        firsts = [
+            (first + n * REPACKED_OUTPUTS).at_most(matrix.outputs - REPACKED_OUTPUTS) for n in range(self.together)
+        ]
+        with code.loop(0, self.args.inputs // self.variant.block) as block:
+            for turn in range(self.turns):
+                self._add_block(matrix, firsts, block, range(turn, rows, self.turns))
+        _write(code, "bfloat16", matrix, self.sums, rows, first, self.outputs_a_task)
+
+    def _add_block(self, matrix: Any, firsts: list[Value], block: Value, rows: range) -> None:
+        code, args, size = self.code, self.args, self.variant.block
+        levels = code.constant(F32, [*self.variant.levels] * 2)  # twice, as a lookup takes five bits
+        table = levels.bfloat16_bits().to("trunc", I16)
+        lines = [matrix.weight + (first * args.inputs >> 1) for first in firsts]
+        sums = [[Variable(code.zeros(16)) for _ in range(2 * len(lines))] for _ in rows]
+        with code.loop(block * size, (block + 1) * size, 4) as step:
+            for line in lines:
+                code.prefetch(line + step * 16 + _AHEAD, _LINE, locality=0)
+            for at in (step, step + 2):
+                codes = [code.load(line + at * 16, I8, 32).to("zext", I16) for line in lines]
+                places = [half for own in codes for half in (own, own >> 4)]
+                weights = [code.call("llvm.x86.avx512.permvar.hi.512", table.raw.type, table, own) for own in places]
+                for row, own in zip(rows, sums, strict=True):
+                    pair = code.load(args.input + (args.inputs * row + at) * 2, I32)
+                    for total, weight in zip(own, weights, strict=True):
+                        total.add_pairs(weight.cast(I32), pair)
+                code.forget_loads()
+        for number, output in enumerate(first + half for first in firsts for half in (0, 16)):
+            scales = code.read(matrix.scales + (block * matrix.outputs + output) * 2, "bfloat16", 16)
+            for row, own in zip(rows, sums, strict=True):
+                self.sums.set(row, self.sums.get(row, 16 * number, 16) + own[number].get() * scales, 16 * number)
+
+
 def _transposed(lines: list[Value]) -> list[Value]:
     """Interleaving the two halves, as often as it takes to halve them down to one, transposes a square."""
     size, half = len(lines), len(lines) // 2
@@ -215,6 +271,8 @@ class _ManyRows:
     def __init__(self, code: Code, variant: LinearVariant, args: Any, wide: bool) -> None:
         self.code, self.variant, self.args, self.size = code, variant, args, ITEM_SIZES[variant.dtype]
         self.lanes, self.together = (16, 12) if wide else (8, 6)
+        self.in_pairs = isinstance(weights_of(variant, wide), Pairs)
+        self.line_bytes = args.inputs * (2 if self.in_pairs else 4)  # of a row or an output, as it is multiplied
         self.results = Matrix(code, self.together, 2 * self.lanes)
         self.spare = args.input - (args.thread + 1) * args.inputs * (4 * self.together)
 
@@ -222,13 +280,16 @@ class _ManyRows:
         return (args.threads * self.together + args.rows + self.lanes) * args.inputs * 4
 
     def reorder_input(self, code: Code, args: Any, memory: Value) -> Value:
-        """In float32, as `[rows / lanes, inputs, lanes]`, after the workers' own memory."""
+        """In float32 or in pairs, as `[rows / lanes, inputs, lanes]`, after the workers' own memory."""
         lanes, inputs = self.lanes, memory + args.threads * args.inputs * (4 * self.together)
-        with code.loop(0, args.rows, lanes) as first, code.loop(0, args.inputs, lanes) as at:
-            places = [(first + row).at_most(args.rows - 1) * args.inputs + at for row in range(lanes)]
-            lines = [code.read(args.input + place * self.size, self.variant.dtype, lanes) for place in places]
+        dtype, size, count = (
+            ("float32", 4, args.inputs >> 1) if self.in_pairs else (self.variant.dtype, self.size, args.inputs)
+        )
+        with code.loop(0, args.rows, lanes) as first, code.loop(0, count, lanes) as at:
+            places = [(first + row).at_most(args.rows - 1) * count + at for row in range(lanes)]
+            lines = [code.read(args.input + place * size, dtype, lanes) for place in places]
             for number, line in enumerate(_transposed(lines)):
-                code.store(inputs + (first * args.inputs + (at + number) * lanes) * 4, line)
+                code.store(inputs + (first * count + (at + number) * lanes) * 4, line)
         return inputs
 
     def multiply(self, matrix: Any, task: Value) -> None:
@@ -241,7 +302,7 @@ class _ManyRows:
         outputs = [(first + offset).at_most(matrix.outputs - 1) for offset in range(self.together)]
         lines = [matrix.weight + output * args.inputs * self.size for output in outputs]
         upcoming = lines[-1] + args.inputs * self.size
-        if self.variant.dtype != "float32":  # converted once, for all rows
+        if self.variant.dtype != "float32" and not self.in_pairs:  # converted once, for all rows
             given, lines = lines, [self.spare + args.inputs * (4 * offset) for offset in range(self.together)]
             with code.loop(0, args.inputs, lanes) as at:
                 for source, line in zip(given, lines, strict=True):
@@ -255,16 +316,20 @@ class _ManyRows:
 
     def _add_up(self, lines: list[Value], upcoming: Value, row: Value, vectors: int) -> None:
         code, args, lanes = self.code, self.args, self.lanes
-        starts = [args.input + (row + number * lanes) * args.inputs * 4 for number in range(vectors)]
+        starts = [args.input + (row + number * lanes) * self.line_bytes for number in range(vectors)]
         sums = [[Variable(code.zeros(lanes)) for _ in starts] for _ in lines]
-        with code.loop(0, args.inputs, _UNROLLED) as step:
-            code.prefetch(upcoming + step * (self.together * self.size), _UNROLLED * self.together * self.size)
+        element, share = (I32, self.together * 4) if self.in_pairs else (F32, self.together * self.size)
+        with code.loop(0, self.line_bytes >> 2, _UNROLLED) as step:
+            code.prefetch(upcoming + step * share, _UNROLLED * share)
             for at in (step + offset for offset in range(_UNROLLED)):
-                inputs = [code.load(start + at * (4 * lanes), F32, lanes) for start in starts]
+                inputs = [code.load(start + at * (4 * lanes), element, lanes) for start in starts]
                 for line, own in zip(lines, sums, strict=True):
-                    weight = code.load(line + at * 4, F32).spread(lanes)
+                    weight = code.load(line + at * 4, element).spread(lanes)
                     for total, values in zip(own, inputs, strict=True):
-                        total.add(weight * values)
+                        if self.in_pairs:
+                            total.add_pairs(weight, values)
+                        else:
+                            total.add(weight * values)
         for offset, own in enumerate(sums):
             for number, total in enumerate(own):
                 self.results.set(offset, total.get(), number * lanes)

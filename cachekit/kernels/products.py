@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from cachekit.kernels import compiler, widening
 from cachekit.kernels.compiler import kernel_for, processor, thread_team, threads_for
+from cachekit.kernels.emit import multiplies_pairs
 from cachekit.kernels.interface import (
     DTYPES,
     GROUPED_ARGUMENTS,
@@ -196,6 +197,8 @@ def kernel_pays(dtype: torch.dtype, rows: int) -> bool:
     if rows > MAX_ROWS or compiler.switched_off():
         return False
     is_emulated = widening.is_emulated(dtype)
+    if dtype is torch.bfloat16 and multiplies_pairs():
+        return True
     if rows > FEW_ROWS and dtype.itemsize < 4 and not is_emulated:  # torch has instructions that it lacks
         return False
     if rows == torch.get_num_threads() == 1 and reads_one_stream(dtype):

@@ -1,6 +1,6 @@
 """How the linear kernel multiplies a step of the input by weights that are floats, or a quantizer's codes.
 
-A step of a row is first `prepared`, into at most four bytes a number. `add` then adds its products to a sum for each
+A step of a row is first `prepared`, into `size` bytes a number. `add` then adds its products to a sum for each
 row and line of weights.
 """
 
@@ -10,7 +10,7 @@ from itertools import product
 from operator import add
 from typing import Any
 
-from cachekit.kernels.emit import F32, I8, I16, I32, Code, Value, Variable
+from cachekit.kernels.emit import F32, I8, I16, I32, Code, Value, Variable, multiplies_pairs
 from cachekit.kernels.interface import CODES_STEP, ITEM_SIZES, LinearVariant
 
 _LARGEST = 32767  # of 16-bit integers
@@ -18,6 +18,8 @@ Sums = list[list[Variable]]
 
 
 class Floats:
+    size, uses_wide_registers = 4, True
+
     def __init__(self, variant: LinearVariant, wide: bool) -> None:
         self.variant, self.lanes = variant, min(16 if wide else 8, variant.step)
         self.bits = 8 * ITEM_SIZES[variant.dtype]
@@ -47,12 +49,38 @@ class Floats:
         return total
 
 
+class Pairs(Floats):
+    """Multiplies bfloat16 as it is, which takes half the instructions that float32 does."""
+
+    size = 2
+
+    def __init__(self, variant: LinearVariant, wide: bool) -> None:
+        self.variant, self.lanes, self.bits = variant, 16, variant.bits or 16
+
+    def prepared(self, code: Code, address: Value) -> Iterator[Value]:
+        return (code.load(address + 2 * at, I32, 16) for at in range(0, self.variant.step, 32))
+
+    def add(self, code: Code, matrix: Any, lines: list[Value], rows: list[Value], sums: Sums) -> None:
+        for at in range(0, self.variant.step, 32):
+            weights = [self.decoded(code, matrix.weight + line + at * self.bits // 8) for line in lines]
+            for row, own in zip(rows, sums, strict=True):
+                inputs = code.load(row + 2 * at, I32, 16)
+                for total, weight in zip(own, weights, strict=True):
+                    total.add_pairs(weight, inputs)
+            code.forget_loads()
+
+    def decoded(self, code: Code, address: Value) -> Value:
+        """The 32 weights that begin there."""
+        return code.load(address, I32, 16)
+
+
 class _Codes(Floats):
     """Multiplies 16-bit integers, which takes half the instructions that floats do. It needs AVX2.
 
     Each step of the input gets a scale of its own, and so keeps 15 bits of its largest number.
     """
 
+    uses_wide_registers = False
     order: Sequence[int]  # in which `decoded` gives a step's weights
 
     def __init__(self, variant: LinearVariant, wide: bool) -> None:
@@ -117,5 +145,17 @@ class _Nibbles(_Codes):
         return total / _LARGEST
 
 
+class _BytePairs(Pairs):
+    """int8 as bfloat16, which holds each such number exactly."""
+
+    finished = _Bytes.finished
+
+    def decoded(self, code: Code, address: Value) -> Value:
+        numbers = code.load(address, I8, 32).to("sitofp", F32)
+        return numbers.to("bitcast", I32).cast(I16).lanes(range(1, 64, 2)).cast(I32)
+
+
 def weights_of(variant: LinearVariant, wide: bool) -> Floats:
+    if wide and multiplies_pairs() and variant.dtype == "bfloat16" and variant.step >= 32 and variant.bits != 4:
+        return (_BytePairs if variant.bits else Pairs)(variant, wide)
     return {0: Floats, 8: _Bytes, 4: _Nibbles}[variant.bits](variant, wide)

@@ -125,20 +125,20 @@ def four_bits(dtype, kind):
 @pytest.mark.filterwarnings("error:cachekit")
 def test_a_replay_reads_the_codes_of_quantized_weights(saved, dtype, config, rows):
     bnb = pytest.importorskip("bitsandbytes").functional
-    if not has_instructions("avx2") or (bnb.has_avx512bf16() and config(dtype).quant_method == "bitsandbytes"):
-        pytest.skip("the kernel needs AVX2, and with bfloat16 instructions bitsandbytes repacks its weights")
+    if not has_instructions("avx2") or has_instructions("amx-bf16"):
+        pytest.skip("the kernels need AVX2, and are not used for repacked weights where there is AMX")
     model = AutoModelForCausalLM.from_pretrained(
         saved, dtype=dtype, quantization_config=config(dtype), device_map="cpu"
     )
-    state = prefill(model, tokens(rows, 30), lookahead=False)
-    for token in tokens(3, rows):
-        state.step(token)
     exact = AutoModelForCausalLM.from_pretrained(saved, dtype=dtype).float()
     for name, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear):  # the weights that its library decodes
             is_four = hasattr(weight := module.weight, "quant_state")
             weight = bnb.dequantize_4bit(weight.data, weight.quant_state) if is_four else weight.dequantize()
             exact.model.get_submodule(name).weight.data.copy_(weight)
+    state = prefill(model, tokens(rows, 30), lookahead=False)  # in which bitsandbytes may repack them
+    for token in tokens(3, rows):
+        state.step(token)
     assert_as_near_as(state.logits, oracle(model, state.tokens), oracle(exact, state.tokens))
     assert state.inner.engine.tally.replayed == 3 and not any(own.graph.in_torch for own in replays_of(model).values())
     repeats = tokens(1, 5).repeat(1, 5)

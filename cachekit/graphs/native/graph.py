@@ -43,6 +43,7 @@ _SUMS = {
     "convolution": 0,
     "cumsum": 0,
     "gemm_4bit": 0,
+    "gemv_4bit": 0,
     "mean": 0,
     "mm": 0,
     "native_layer_norm": 0,

@@ -1,4 +1,4 @@
-"""Products with quantized weights. Their libraries decode a whole matrix first, and the kernel reads the codes."""
+"""Products with quantized weights. The kernel reads the codes, which is faster than their libraries' operators."""
 
 from functools import cache
 from math import prod
@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from cachekit.graphs.native.calls import Calls, Matrix, Product, Shape, is_dense, require
+from cachekit.graphs.native.calls import Calls, Matrix, Product, Shape, is_dense, new_view, require
 from cachekit.graphs.recorder import View
-from cachekit.kernels.emit import has_instructions
-from cachekit.kernels.interface import CODES_STEP, DTYPES, LinearVariant
+from cachekit.kernels.emit import has_instructions, multiplies_pairs
+from cachekit.kernels.interface import CODES_STEP, DTYPES, REPACKED_OUTPUTS, LinearVariant
 from cachekit.kernels.products import FEW_ROWS
 
 
@@ -38,6 +38,29 @@ def _four_bits(
     _product(calls, x, matrix, bits=4, levels=_levels(kind), block=block)
 
 
+def _repacked(
+    calls: Calls, out: View, x: View, codes: View, shape: Shape, scales: View, table: View, block: int
+) -> None:
+    """Whatever the model's dtype, this operator computes in bfloat16. It takes the kind of codes from the table."""
+    require(multiplies_pairs() and x.dtype.itemsize == 2)
+    require(tuple(shape) == (out.shape[-1], x.shape[-1]) and shape[0] % REPACKED_OUTPUTS == 0)
+    require(block % 4 == 0 == shape[1] % block and scales.shape == (shape[1] // block, shape[0]))
+    require(prod(codes.shape) * codes.dtype.itemsize * 2 == prod(shape))
+    levels = _levels("fp4" if _second_number(table) > 0 else "nf4")
+    result = out if out.dtype is torch.bfloat16 else new_view(torch.bfloat16, out.shape)
+    matrix = Matrix(codes, None, result, calls.dense(scales, torch.bfloat16))
+    _product(calls, calls.dense(x, torch.bfloat16), matrix, bits=4, levels=levels, block=block, repacked=True)
+    if result is not out:
+        calls.map("copy", result, out=out)
+
+
+def _second_number(table: View) -> float:
+    """Of a tensor that the model holds."""
+    require(not table.buffer.is_own and table.buffer.storage and table.strides == (1,))
+    numbers = torch.empty(0, dtype=table.dtype, device="cpu").set_(table.buffer.storage())  # type: ignore[misc, arg-type]
+    return float(numbers[table.offset // table.dtype.itemsize + 1])
+
+
 @cache
 def _levels(kind: str) -> tuple[float, ...]:
     from bitsandbytes.functional import get_4bit_type
@@ -45,4 +68,8 @@ def _levels(kind: str) -> tuple[float, ...]:
     return tuple(get_4bit_type(kind, device="cpu").tolist())
 
 
-OPERATORS: dict[str, Any] = {"quanto::qbytes_mm": _eight_bits, "bitsandbytes::gemm_4bit": _four_bits}
+OPERATORS: dict[str, Any] = {
+    "quanto::qbytes_mm": _eight_bits,
+    "bitsandbytes::gemm_4bit": _four_bits,
+    "bitsandbytes::gemv_4bit": _repacked,
+}
