@@ -8,9 +8,14 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
+from cachekit.attention.cpu import WIDEST
 from cachekit.attention.exact import Weighting, attend_exact
 from cachekit.errors import CacheError
+from cachekit.kernels import compiler
+from cachekit.kernels.compiler import processor
+from cachekit.kernels.interface import CHUNK_ARGUMENTS, DTYPES, ChunkVariant
 from cachekit.kernels.verdicts import Verdict, warning
+from cachekit.model.storage import is_plain, require_storage
 
 aten = torch.ops.aten
 Partial = tuple[torch.Tensor, torch.Tensor]  # the output over some keys, and the log of their summed weights
@@ -18,6 +23,7 @@ Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float, int | None],
 # cuDNN plans each new shape, which takes longer than it saves on any but a few large ones.
 _PLANNED_CHUNKS = (8192, 16384)
 _CHECKED_QUERIES = 4
+_KERNEL_QUERIES, _KERNEL_KEYS = 24, 64  # of a KV head, below which the CPU's kernel gains nothing
 _verdict_on = cache(Verdict)
 
 
@@ -39,7 +45,7 @@ def attend_chunk(
         return None
     scale, window = width**-0.5 if scale is None else scale, window if window and count > window else None
     for kernel in _kernels(query, keys, values, window):
-        if kernel is _on_cpu:
+        if query.is_cpu:
             return kernel(query, keys, values, scale, window)
         if (output := _checked(kernel, query, keys, values, scale, window)) is not None:
             return output
@@ -49,6 +55,8 @@ def attend_chunk(
 def _kernels(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None) -> list[Attend]:
     """The best comes first."""
     new, count = query.shape[2], keys.shape[2]
+    if query.is_cpu and _kernel_pays(query, keys, values):
+        return [_by_kernel]
     if not query.is_cuda:
         return [_on_cpu] if query.is_cpu and window is None and count > new else []
     own = query, keys[:, :, -new:], values[:, :, -new:], None, 0.0, True
@@ -58,6 +66,49 @@ def _kernels(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, wind
         chosen = torch._fused_sdp_choice(*own, enable_gqa=True)
         return [_with_cudnn, _with_flash] if chosen == SDPBackend.CUDNN_ATTENTION.value else [_with_flash]
     return [_with_flash]
+
+
+def _kernel_pays(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> bool:
+    """It was measured on AMD Zen, for which torch's BLAS is not tuned."""
+    (_, heads, new, width), (_, kv_heads, count, _) = query.shape, keys.shape
+    return (
+        processor().startswith("znver")
+        and heads // kv_heads * new >= _KERNEL_QUERIES
+        and count >= max(new, _KERNEL_KEYS)
+        and all(
+            is_plain(own) and own.is_cpu and own.stride(3) == 1 and not own.requires_grad
+            for own in (query, keys, values)
+        )
+        and (query.dtype in DTYPES and width % 16 == 0 and width <= WIDEST)
+        and bool(compiler.thread_team() or torch.get_num_threads() == 1)
+        and compiler.kernel_for(ChunkVariant(DTYPES[query.dtype], width)) is not None
+    )
+
+
+def _by_kernel(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None
+) -> torch.Tensor:
+    (batch, heads, new, width), (_, kv_heads, count, _) = query.shape, keys.shape
+    require_storage(query, keys, values)
+    kernel, output = (
+        compiler.kernel_for(ChunkVariant(DTYPES[query.dtype], width)),
+        query.new_empty(batch, new, heads, width),
+    )
+    assert kernel is not None
+    tensors = output.transpose(1, 2), query, keys, values
+    sizes = (
+        compiler.thread_team(),
+        compiler.threads_for(batch * heads * new // _KERNEL_QUERIES),
+        batch,
+        kv_heads,
+        heads // kv_heads,
+        new,
+        count,
+    )
+    with torch._C.DisableTorchFunction():  # a recording takes a look at an address for a read of the data
+        places = [word for own in tensors for word in (own.data_ptr(), *own.stride()[:3])]
+    compiler.launch(kernel, CHUNK_ARGUMENTS.pack(0, *sizes, window or count, *places, scale), *tensors, outputs=1)
+    return output
 
 
 def _on_cpu(

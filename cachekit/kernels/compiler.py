@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from cachekit.kernels.disk import cache_folder, instruction_set, keep_file
 from cachekit.kernels.interface import (
     AttentionVariant,
+    ChunkVariant,
     Failure,
     GroupedVariant,
     LinearVariant,
@@ -121,10 +122,11 @@ def _sources() -> str:
 
 
 def _compile(machine: Any, variant: Variant, wide: bool) -> bytes:
-    from cachekit.kernels import attention, grouped, linear, lines, loops, pack, player, recurrent, transfer
+    from cachekit.kernels import attention, chunk, grouped, linear, lines, loops, pack, player, recurrent, transfer
 
     builders: dict[type, Any] = {
         AttentionVariant: attention,
+        ChunkVariant: chunk,
         GroupedVariant: grouped,
         LinearVariant: linear,
         LineVariant: lines,

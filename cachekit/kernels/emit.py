@@ -355,6 +355,15 @@ def totals(lines: list[Value]) -> Value:
     return total.lanes(range(count))
 
 
+def transposed(lines: list[Value]) -> list[Value]:
+    """Interleaving the two halves, as often as it takes to halve them down to one, transposes a square."""
+    size, half = len(lines), len(lines) // 2
+    picks = [[start + at + side for at in range(half) for side in (0, size)] for start in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        lines = [a.lanes(pick, b) for a, b in zip(lines[:half], lines[half:], strict=True) for pick in picks]
+    return lines
+
+
 def fitting(width: int, copies: int, wide: bool) -> int:
     """The widest even share of `width` of which `copies` running sums stay in the registers."""
     while width * copies > (384 if wide else 96) and width % 16 == 0:

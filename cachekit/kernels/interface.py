@@ -71,6 +71,19 @@ FORWARD_ARGUMENTS = struct.Struct(f"={len(_FORWARD_FIELDS)}q")  # the same for a
 LAYER_ARGUMENTS = struct.Struct(f"={len(_LAYER_FIELDS)}q{len(ATTENTION_FLOATS)}f")
 
 
+class ChunkVariant(NamedTuple):
+    dtype: str
+    width: int  # a multiple of 16
+
+
+# The queries are the last `new` of the `columns`. Each tensor comes with its strides, in elements.
+CHUNK_FIELDS = (
+    *"next_task team threads batch kv_heads sharing new columns window".split(),
+    *(name + axis for name in ("output", "query", "keys", "values") for axis in ("", "_batch", "_head", "_token")),
+)
+CHUNK_ARGUMENTS = struct.Struct(f"={len(CHUNK_FIELDS)}qf4x")  # and the scale, in a word of its own
+
+
 class LinearVariant(NamedTuple):
     dtype: str
     rows: int  # 0 for any number

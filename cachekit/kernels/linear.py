@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F32, I8, I16, I32, I64, VOID, Code, Matrix, Value, Variable, totals
+from cachekit.kernels.emit import F32, I8, I16, I32, I64, VOID, Code, Matrix, Value, Variable, totals, transposed
 from cachekit.kernels.interface import (
     ITEM_SIZES,
     JOINED,
@@ -250,15 +250,6 @@ class _Repacked:
                 self.sums.set(row, self.sums.get(row, 16 * number, 16) + own[number].get() * scales, 16 * number)
 
 
-def _transposed(lines: list[Value]) -> list[Value]:
-    """Interleaving the two halves, as often as it takes to halve them down to one, transposes a square."""
-    size, half = len(lines), len(lines) // 2
-    picks = [[start + at + side for at in range(half) for side in (0, size)] for start in (0, half)]
-    for _ in range(size.bit_length() - 1):
-        lines = [a.lanes(pick, b) for a, b in zip(lines[:half], lines[half:], strict=True) for pick in picks]
-    return lines
-
-
 class _ManyRows:
     """For a step of many requests. A tile is two vectors of rows by as many outputs as leave their sums in registers.
 
@@ -288,7 +279,7 @@ class _ManyRows:
         with code.loop(0, args.rows, lanes) as first, code.loop(0, count, lanes) as at:
             places = [(first + row).at_most(args.rows - 1) * count + at for row in range(lanes)]
             lines = [code.read(args.input + place * size, dtype, lanes) for place in places]
-            for number, line in enumerate(_transposed(lines)):
+            for number, line in enumerate(transposed(lines)):
                 code.store(inputs + (first * count + (at + number) * lanes) * 4, line)
         return inputs
 

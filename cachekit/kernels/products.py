@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from cachekit.kernels import compiler, widening
 from cachekit.kernels.compiler import kernel_for, processor, thread_team, threads_for
-from cachekit.kernels.emit import multiplies_pairs
+from cachekit.kernels.emit import has_instructions, multiplies_pairs
 from cachekit.kernels.interface import (
     DTYPES,
     GROUPED_ARGUMENTS,
@@ -24,9 +24,10 @@ from cachekit.kernels.interface import (
 from cachekit.model.storage import PLAIN, is_plain, require_contiguous_storage, require_storage
 
 FEW_ROWS = 16  # up to here, each number of rows has a kernel of its own
-MAX_ROWS = 128  # beyond, torch's BLAS is as fast
+MAX_ROWS = 128  # in one run of the kernel. Beyond, torch's BLAS is as fast, unless `_outruns_blas`
 _ROWS_A_MATRIX = 48  # on average. Beyond, a BLAS is faster than the grouped kernel
 _WEIGHTS_A_THREAD = 8192
+_LONG_WEIGHTS = 1 << 16  # with fewer, several runs of the kernel cost more than they save
 _SKYLAKES = ("skylake-avx512", "cascadelake")
 
 
@@ -46,7 +47,10 @@ def linear_by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None
         and weight.layout is torch.strided
         and len(sizes) == 2
         and shape[-1:] == sizes[1:]
-        and 0 < (count := input.numel()) <= MAX_ROWS * sizes[1]
+        and (
+            (rows := input.numel() // sizes[1]) <= MAX_ROWS
+            or (weight.numel() >= _LONG_WEIGHTS and _outruns_blas(dtype))
+        )
         and dtype is weight.dtype
         and dtype in DTYPES
         and (input.is_cpu and weight.is_cpu and input.is_contiguous() and weight.is_contiguous())
@@ -61,14 +65,18 @@ def linear_by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: Any = None
             )
         )
         and (thread_team() or torch.get_num_threads() == 1)
-        and (variant := linear_variant(dtype, rows := count // sizes[1], sizes[1], sizes[0]))
+        and (variant := linear_variant(dtype, min(rows, MAX_ROWS), sizes[1], sizes[0]))
         and (kernel := kernel_for(variant))
     ):
         require_contiguous_storage(*((input, weight) if bias is None else (input, weight, bias)))
         output = input.new_empty((*shape[:-1], sizes[0]))
-        matrix = weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr(), sizes[0], 0
-        arguments = LINEAR_ARGUMENTS.pack(*linear_arguments(input.data_ptr(), rows, sizes[1], [matrix]))
-        compiler.launch(kernel, arguments, input, weight, bias, output)
+        pieces: Any = [(input, output)]
+        if rows > MAX_ROWS:  # so that a piece stays in the processor's cache
+            pieces = zip(*(own.view(rows, -1).split(MAX_ROWS) for own in (input, output)), strict=True)
+        for given, result in pieces:
+            matrix = weight.data_ptr(), 0 if bias is None else bias.data_ptr(), result.data_ptr(), sizes[0], 0
+            words = linear_arguments(given.data_ptr(), given.numel() // sizes[1], sizes[1], [matrix])
+            compiler.launch(kernel, LINEAR_ARGUMENTS.pack(*words), given, weight, bias, result)
         return output
     require_storage(input, weight, bias)
     return None
@@ -192,10 +200,17 @@ def reads_one_stream(dtype: torch.dtype) -> bool:
     return dtype is torch.float32 and processor() == "znver3"
 
 
+def _outruns_blas(dtype: torch.dtype) -> bool:
+    """For any number of rows. On AMD Zen, torch gains from AVX-512 only in bfloat16."""
+    return dtype is not torch.bfloat16 and has_instructions("avx512f") and processor().startswith("znver")
+
+
 def kernel_pays(dtype: torch.dtype, rows: int) -> bool:
     """Where the kernel was measured to beat torch, whose BLAS has no tuned small products for AMD Zen."""
-    if rows > MAX_ROWS or compiler.switched_off():
+    if compiler.switched_off():
         return False
+    if rows > MAX_ROWS:
+        return _outruns_blas(dtype)
     is_emulated = widening.is_emulated(dtype)
     if dtype is torch.bfloat16 and multiplies_pairs():
         return True

@@ -52,6 +52,16 @@ def test_the_kernel_for_many_rows_matches_float64(dtype, registers, monkeypatch)
             torch.testing.assert_close(products.linear(*given), expected, **{} if dtype.itemsize < 4 else LOOSE)
 
 
+def test_a_long_product_goes_in_pieces_where_torch_is_slow(monkeypatch):
+    """The last piece has one row."""
+    given = [torch.randn(size) for size in ((1, 257, 64), (1030, 64), (1030,))]
+    monkeypatch.setattr(products, "_outruns_blas", lambda dtype: False)
+    assert products.linear_by_kernel(*given) is None
+    monkeypatch.setattr(products, "_outruns_blas", lambda dtype: True)
+    expected = F.linear(*(tensor.double() for tensor in given)).float()
+    torch.testing.assert_close(products.linear_by_kernel(*given), expected, **LOOSE)
+
+
 def test_what_the_linear_kernel_does_not_serve_goes_to_torch():
     for x, weight in [(torch.randn(1, 22), torch.randn(5, 22)), (torch.randn(1, 16), torch.randn(16, 5).T)]:
         assert torch.equal(products.linear(x, weight), F.linear(x, weight))
