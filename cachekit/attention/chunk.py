@@ -90,24 +90,15 @@ def _by_kernel(
 ) -> torch.Tensor:
     (batch, heads, new, width), (_, kv_heads, count, _) = query.shape, keys.shape
     require_storage(query, keys, values)
-    kernel, output = (
-        compiler.kernel_for(ChunkVariant(DTYPES[query.dtype], width)),
-        query.new_empty(batch, new, heads, width),
-    )
+    kernel = compiler.kernel_for(ChunkVariant(DTYPES[query.dtype], width))
     assert kernel is not None
+    output = query.new_empty(batch, new, heads, width)
     tensors = output.transpose(1, 2), query, keys, values
-    sizes = (
-        compiler.thread_team(),
-        compiler.threads_for(batch * heads * new // _KERNEL_QUERIES),
-        batch,
-        kv_heads,
-        heads // kv_heads,
-        new,
-        count,
-    )
+    threads = compiler.threads_for(batch * heads * new // _KERNEL_QUERIES)
+    sizes = compiler.thread_team(), threads, batch, kv_heads, heads // kv_heads, new, count, window or count
     with torch._C.DisableTorchFunction():  # a recording takes a look at an address for a read of the data
         places = [word for own in tensors for word in (own.data_ptr(), *own.stride()[:3])]
-    compiler.launch(kernel, CHUNK_ARGUMENTS.pack(0, *sizes, window or count, *places, scale), *tensors, outputs=1)
+    compiler.launch(kernel, CHUNK_ARGUMENTS.pack(0, 0, 0, *sizes, *places, scale), *tensors, outputs=1)
     return output
 
 

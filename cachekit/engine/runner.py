@@ -22,6 +22,7 @@ from cachekit.hf.recurrences import standing_in
 from cachekit.kernels.products import fast_products
 from cachekit.memory.sequence import EMPTY, Hidden, Sequence
 from cachekit.model.profile import Profile
+from cachekit.model.storage import require_untransformed
 from cachekit.model.wrappers import is_spread
 from cachekit.plan.sizing import Sizing
 from cachekit.prompts.prompt import EMBEDDED, Prompt, Row, Source, rows_of
@@ -154,6 +155,7 @@ class Runner:
     @contextmanager
     def own_forward(self) -> Iterator[None]:
         """Around each forward, eager or not."""
+        require_untransformed()
         watch, stepper = self.profile.watch, self.stepper
         with (
             watch.own_forward(lambda: bool(stepper and stepper.is_watch_fresh)),

@@ -19,6 +19,7 @@ from cachekit.memory.lending import LendingPager
 from cachekit.memory.parts import BatchState, Part, RowState, StateRows
 from cachekit.memory.room import Room
 from cachekit.memory.sequence import EMPTY, Hidden, Sequence, groups_of, nbytes_of
+from cachekit.model.storage import require_untransformed
 from cachekit.plan.plan import CachePlan
 from cachekit.prompts.prompt import Prompt, Source
 
@@ -285,6 +286,7 @@ class Core(Rectangle):
         """Call before a forward from outside adds `new` columns to a layer of `length`."""
         if self.is_running:
             return
+        require_untransformed()
         sizing = self.plan.sizing
         sizing.check(length + new, can_roll=False)
         if (known := self._contents) and known.why_no_padding and min(known.prompt.totals) < length == known.columns:

@@ -8,10 +8,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from cachekit.kernels.emit import F32, I32, I64, Code, Matrix, Value, Variable, add_entry, transposed
+from cachekit.kernels.emit import F32, I32, I64, VOID, Code, Matrix, Value, Variable, transposed
 from cachekit.kernels.interface import CHUNK_ARGUMENTS, CHUNK_FIELDS, ITEM_SIZES, ChunkVariant
 
 _VECTORS = 3  # of queries in a task
+_CHANNEL = 64 * _VECTORS  # bytes that one channel of them takes, at most
 _KEYS = 32  # between two updates of the softmax
 _LOWEST = -3.0e38
 
@@ -22,13 +23,23 @@ def build(variant: ChunkVariant, wide: bool) -> ir.Module:
     args = code.fields(CHUNK_FIELDS, ["scale"])
     lanes = 16 if wide else 8
     parts = (args.new * args.sharing + (_VECTORS * lanes - 1)) // (_VECTORS * lanes)
+    room_bytes = variant.width * (2 * _CHANNEL + 4 * _KEYS)  # for a thread, whose stack may be too small
+    args.room = args.rooms + code.take_next(code.argument + 8) * room_bytes
     task = Variable(code.take_next(code.argument))
     with code.repeat(task, args.batch * args.kv_heads * parts) as index:
         # The last queries have the most keys. Taking them first leaves short tasks to even out the threads.
         _Task(code, variant, args, lanes, index // parts, parts - 1 - index % parts).run()
         task.set(code.take_next(code.argument))
     code.ir.ret_void()
-    add_entry(module, code, CHUNK_FIELDS, CHUNK_ARGUMENTS.size)
+
+    entry = Code(module, "run", I64)
+    entry.copy_arguments(CHUNK_ARGUMENTS.size)
+    args = entry.fields(CHUNK_FIELDS)
+    memory = entry.allocate(args.threads * room_bytes + 64)
+    entry.store(entry.argument + 8 * CHUNK_FIELDS.index("rooms"), (memory + 63) & -64)
+    entry.run_team(code.function, args.team, args.threads)
+    entry.call("free", VOID, memory)
+    entry.ir.ret(I64(0))
     return module
 
 
@@ -40,8 +51,9 @@ class _Task:
         self.vectors = range(0, self.count, lanes)  # the first lane of each
         self.tile = list(product(range(self.together), self.vectors))
         self.batch, self.kv_head, self.first = group // args.kv_heads, group % args.kv_heads, part * self.count
-        self.queries, self.outputs = (Matrix(code, variant.width, self.count) for _ in range(2))
-        self.scores, self.lines = Matrix(code, _KEYS, self.count), Matrix(code, _KEYS, variant.width)
+        starts = [args.room + number * variant.width * _CHANNEL for number in range(3)]
+        self.queries, self.outputs = (Matrix(code, variant.width, self.count, start=own) for own in starts[:2])
+        self.scores, self.lines = Matrix(code, _KEYS, self.count), Matrix(code, _KEYS, variant.width, start=starts[2])
         self.columns = Matrix(code, 1, self.count, I32)  # each query's own
         self.places = Matrix(code, self.count, 0, I64)  # of each query's output
         self.tops, self.totals, self.fades = (Matrix(code, 1, self.count) for _ in range(3))

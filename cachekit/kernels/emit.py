@@ -188,13 +188,16 @@ class Variable:
 
 
 class Matrix:
-    """Scratch memory for `rows` vectors of `width` numbers, or for scalars if that is 0. A loop may choose the row."""
+    """Scratch memory for `rows` vectors of `width` numbers, or for scalars if that is 0. A loop may choose the row.
 
-    def __init__(self, code: "Code", rows: int, width: int = 0, element: Any = F32) -> None:
+    It lies on the stack, unless it is given a `start`.
+    """
+
+    def __init__(self, code: "Code", rows: int, width: int = 0, element: Any = F32, start: Value | None = None) -> None:
         self.code, self.width, self.element = code, width, element
         self.size = 4 if element == F32 else element.width // 8
         self.stride = -(-width * self.size // 64) * 64 or self.size
-        self.start = code.scratch(-(-rows * self.stride // 4))
+        self.start = start or code.scratch(-(-rows * self.stride // 4))
 
     def address(self, row: Operand, column: Operand = 0) -> Value:
         return self.start + row * self.stride + column * self.size

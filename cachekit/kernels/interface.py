@@ -78,7 +78,7 @@ class ChunkVariant(NamedTuple):
 
 # The queries are the last `new` of the `columns`. Each tensor comes with its strides, in elements.
 CHUNK_FIELDS = (
-    *"next_task team threads batch kv_heads sharing new columns window".split(),
+    *"next_task next_room rooms team threads batch kv_heads sharing new columns window".split(),
     *(name + axis for name in ("output", "query", "keys", "values") for axis in ("", "_batch", "_head", "_token")),
 )
 CHUNK_ARGUMENTS = struct.Struct(f"={len(CHUNK_FIELDS)}qf4x")  # and the scale, in a word of its own

@@ -52,6 +52,20 @@ def require_storage(*values: Any) -> None:
         raise CacheError(reason)
 
 
+def why_transformed() -> str | None:
+    """These follow tensors through torch's operators, and would lose them in a kernel or a page."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "cachekit cannot carry forward-mode derivatives"
+    if torch._C._are_functorch_transforms_active():
+        return "cachekit cannot run inside a transform of torch.func"
+    return "cachekit cannot run inside torch.jit.trace" if torch._C._is_tracing() else None
+
+
+def require_untransformed() -> None:
+    if reason := why_transformed():
+        raise CacheError(f"{reason}. Call the model with one of transformers' caches there, or with none.")
+
+
 def require_contiguous_storage(*tensors: torch.Tensor) -> None:
     """For plain, contiguous tensors. It runs for each linear layer, where `require_storage` costs 3% of a step."""
     for tensor in tensors:

@@ -8,6 +8,7 @@ import torch
 from cachekit.errors import CacheError, one_line
 from cachekit.graphs.limits import can_replay, obstacle
 from cachekit.hf.flash import has_known_attention
+from cachekit.model.storage import why_transformed
 from cachekit.patching.outputs import against_outputs
 from cachekit.plan.options import is_offloaded, is_served
 from cachekit.plan.plan import make_plan
@@ -62,6 +63,8 @@ def _against_building(request: "GenerateRequest") -> Iterator[str]:
         yield "the model's owner has compiled it"
     if isinstance(config, dict) and config.get("backend") == "hqq" and config.get("nbits") in (1, 3):
         yield "only transformers' cache packs 1 or 3 bits"
+    if reason := why_transformed():
+        yield reason
     if not has_known_attention(model.config):
         yield f"the model's attention is {model.config._attn_implementation}, not sdpa, eager or flash attention"
     if not model._supports_default_dynamic_cache():

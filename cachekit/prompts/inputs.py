@@ -7,6 +7,7 @@ import torch
 
 from cachekit.errors import CacheError, unknown_option
 from cachekit.model.profile import Profile
+from cachekit.model.storage import require_untransformed
 from cachekit.plan.options import GENERATION_OPTIONS
 from cachekit.prompts.checks import checked_mask, checked_tokens
 from cachekit.prompts.media import has_media, media_names, readings, with_media
@@ -52,6 +53,7 @@ def with_embeds(profile: Profile, held: Prompt, embeds: Any) -> Prompt:
     if not is_table or embeds.shape != (held.rows, width or embeds.shape[1]):
         given = f"{list(embeds.shape)} {embeds.dtype}" if isinstance(embeds, torch.Tensor) else type(embeds).__name__
         raise CacheError(f"step takes inputs_embeds as floats [{held.rows}, {width}], not {given}.")
+    require_untransformed()
     return held.append_embeds(embeds)
 
 

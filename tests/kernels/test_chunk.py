@@ -1,6 +1,8 @@
 """The CPU's kernel for a chunk of a prompt."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -55,6 +57,16 @@ def test_a_key_that_is_not_finite_spoils_the_queries_that_see_it_and_no_other():
     keys[0, 0, 40] = torch.nan
     is_spoilt = chunk.attend_chunk(query, keys, values, None, 30)[0, :, 0].isnan().all(-1)
     assert is_spoilt.nonzero().flatten().tolist() == [*range(40, 70)]
+
+
+def test_wide_heads_fit_a_thread_with_a_small_stack():
+    given = *torch.randn(3, 1, 1, 64, 512), None
+    expected, usual = chunk.attend_chunk(*given), threading.stack_size(128 * 1024)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(chunk.attend_chunk, *given).result(), expected)
+    finally:
+        threading.stack_size(usual)
 
 
 def test_what_the_kernel_cannot_serve_is_left_to_torch(monkeypatch):
